@@ -1,0 +1,46 @@
+"""NVIDIA's LocateAnything-3B on AWS Inferentia2 and Trainium: name things in words, get their boxes."""
+
+from la_neuron.compile import compile_model
+from la_neuron.detector import NeuronDetector
+from la_neuron.errors import (
+    ArtifactError,
+    CheckpointError,
+    CompileError,
+    DeviceError,
+    ImageError,
+    InputError,
+    LaNeuronError,
+    LaNeuronWarning,
+    MissingPackageError,
+    NumericalError,
+    ProfileError,
+    PromptError,
+    RequestCancelledError,
+    SettingsError,
+)
+from la_neuron.results.parsing import parse_answer
+from la_neuron.results.result import Detection, Result
+from la_neuron.version import __version__
+
+__all__ = [
+    "ArtifactError",
+    "CheckpointError",
+    "CompileError",
+    "Detection",
+    "DeviceError",
+    "ImageError",
+    "InputError",
+    "LaNeuronError",
+    "LaNeuronWarning",
+    "MissingPackageError",
+    "NeuronDetector",
+    "NumericalError",
+    "ProfileError",
+    "PromptError",
+    "RequestCancelledError",
+    "Result",
+    "SettingsError",
+    "__version__",
+    "compile_model",
+    "parse_answer",
+]

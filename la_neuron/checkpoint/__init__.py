@@ -1,0 +1,1 @@
+"""Reads a model in the layout of the release: config, tokenizer and weights. No remote code runs."""

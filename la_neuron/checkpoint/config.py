@@ -1,0 +1,156 @@
+"""The sizes and token ids of a model, read from its checkpoint."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from la_neuron.errors import CheckpointError
+from la_neuron.validation import read_json_object, validated
+
+WINDOW = 6  # tokens that one window predicts; the decision rules are written for this number
+MAX_COORDINATE = 1000
+MAX_SEQUENCE = 16_384  # prompt plus answer, as the model was trained
+MERGE = 2  # an image token stands for MERGE × MERGE patches
+PATCHES_PER_TOKEN = MERGE * MERGE
+
+Size = Annotated[int, Field(gt=0, le=2**20)]
+Depth = Annotated[int, Field(gt=0, le=512)]
+TokenId = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class _Section(BaseModel):
+    """Keys are spelt as in config.json, which has many more that do not concern inference."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+
+class _Tower(_Section):
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Depth
+    num_attention_heads: Size
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "_Tower":
+        if self.hidden_size % (4 * self.num_attention_heads):
+            raise ValueError("hidden_size should be a multiple of 4 × num_attention_heads")
+        return self
+
+
+class VisionConfig(_Tower):
+    patch_size: Annotated[int, Field(gt=0, le=64)]
+    init_pos_emb_height: Size
+    init_pos_emb_width: Size
+    merge_kernel_size: tuple[Literal[2], Literal[2]]
+
+    @property
+    def patch_values(self) -> int:
+        return 3 * self.patch_size**2
+
+
+class TextConfig(_Tower):
+    num_key_value_heads: Size
+    vocab_size: Size
+    rms_norm_eps: Positive
+    rope_theta: Positive
+    block_size: Literal[6]
+    eos_token_id: TokenId
+    null_token_id: TokenId
+    text_mask_token_id: TokenId
+    tie_word_embeddings: bool = False
+    # Stated so that a checkpoint which computes something else is refused.
+    hidden_act: Literal["silu"] = "silu"
+    rope_scaling: None = None
+    use_sliding_window: Literal[False] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_transformers_5_rope(cls, data: Any) -> Any:
+        rope = data.get("rope_parameters") if isinstance(data, dict) else None
+        if not isinstance(rope, dict):
+            return data
+        scaling = None if rope.get("rope_type", "default") == "default" else rope
+        return {"rope_theta": rope.get("rope_theta"), **data, "rope_scaling": scaling}
+
+    @model_validator(mode="after")
+    def _heads_form_groups(self) -> "TextConfig":
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads should be a multiple of num_key_value_heads")
+        return self
+
+
+class ImageConfig(_Section):
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
+    in_token_limit: Size = 25_600  # in patches, despite its name
+
+
+class ModelConfig(_Section):
+    vision_config: VisionConfig
+    text_config: TextConfig
+    preprocessor: ImageConfig
+    image_token_index: TokenId
+    box_start_token_id: TokenId
+    box_end_token_id: TokenId
+    ref_start_token_id: TokenId
+    ref_end_token_id: TokenId
+    coord_start_token_id: TokenId
+    coord_end_token_id: TokenId
+    none_token_id: TokenId
+
+    @model_validator(mode="after")
+    def _ids_are_usable(self) -> "ModelConfig":
+        if self.coord_end_token_id - self.coord_start_token_id != MAX_COORDINATE:
+            raise ValueError(f"coord_start_token_id to coord_end_token_id should span {MAX_COORDINATE + 1} tokens")
+        ids = [*Markup(self).ids, self.image_token_index, self.text_config.text_mask_token_id]
+        if max(ids) >= self.text_config.vocab_size or len(set(ids)) < len(ids):
+            raise ValueError("the token ids should be distinct and below text_config.vocab_size")
+        return self
+
+    def with_layers(self, layers: int) -> "ModelConfig":
+        """The same model with at most this many layers in each tower."""
+        towers = {"vision_config": self.vision_config, "text_config": self.text_config}
+        return self.model_copy(
+            update={
+                key: tower.model_copy(update={"num_hidden_layers": min(layers, tower.num_hidden_layers)})
+                for key, tower in towers.items()
+            }
+        )
+
+
+class Markup:
+    """The ids of the tokens that give an answer its structure."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.box, self.box_end = config.box_start_token_id, config.box_end_token_id
+        self.ref, self.ref_end = config.ref_start_token_id, config.ref_end_token_id
+        self.none = config.none_token_id
+        self.null = config.text_config.null_token_id
+        self.end = config.text_config.eos_token_id
+        self.coordinates = range(config.coord_start_token_id, config.coord_end_token_id + 1)
+        self.structural = (self.box, self.box_end, self.ref, self.ref_end, self.none, self.null, self.end)
+
+    @property
+    def ids(self) -> list[int]:
+        return [*self.coordinates, *self.structural]
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise CheckpointError(f"{folder} has no config.json, so it is not a checkpoint")
+    data = read_json_object(path, CheckpointError)
+    if data.get("model_type") != "locateanything":
+        raise CheckpointError(
+            f"{folder} holds another model: its model_type is {data.get('model_type')!r}, not 'locateanything'. "
+            "Use nvidia/LocateAnything-3B or a fine-tune of it"
+        )
+    preprocessor = folder / "preprocessor_config.json"
+    data["preprocessor"] = read_json_object(preprocessor, CheckpointError) if preprocessor.exists() else {}
+    return validated(ModelConfig, data, CheckpointError, str(path))

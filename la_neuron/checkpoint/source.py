@@ -1,0 +1,138 @@
+"""A checkpoint, in a folder or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from la_neuron.checkpoint.config import ModelConfig, read_config
+from la_neuron.checkpoint.files import StoredTensor, list_tensors
+from la_neuron.checkpoint.tensors import EMBEDDING, HEAD, PATCH_PROJECTION, Shape, release_name, tensor_shapes
+from la_neuron.checkpoint.tokenizer import Tokenizer, read_tokenizer
+from la_neuron.errors import CheckpointError
+from la_neuron.validation import read_json_object
+
+if TYPE_CHECKING:
+    import torch
+
+PathLike = str | os.PathLike[str]
+
+CONFIG_FILES = ["config.json", "preprocessor_config.json"]
+LICENCE_FILES = ["LICENSE*", "LICENCE*", "NOTICE*"]
+MODEL_FILES = ["*.json", "merges.txt", "model*.safetensors", *LICENCE_FILES]
+LICENCE_NOTICE = (
+    "NVIDIA's LocateAnything-3B weights, and what is compiled or fine-tuned from them, "
+    "are for non-commercial use (research or evaluation) only."
+)
+
+
+class ModelSource(ABC):
+    """Where a model is read from: a checkpoint, or an artifact compiled from one."""
+
+    name: str
+    folder: Path
+    config: ModelConfig
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hash of the checkpoint's weights, however they are split into files."""
+
+    @abstractmethod
+    def read(self, name: str) -> torch.Tensor:
+        """One tensor of `tensor_shapes`, in the dtype that it is stored in."""
+
+    def licence_files(self) -> list[Path]:
+        return sorted(path for pattern in LICENCE_FILES for path in self.folder.glob(pattern) if path.is_file())
+
+
+class Checkpoint(ModelSource):
+    def __init__(self, location: PathLike) -> None:
+        # The config comes first, so that another model is refused before its weights are downloaded.
+        self.config = read_config(locate(location, CONFIG_FILES))
+        self.folder = locate(location, MODEL_FILES)
+        self.name = self.folder.resolve().name if Path(location).expanduser().is_dir() else str(location)
+        self._shapes = tensor_shapes(self.config)
+        stored = list_tensors(_weight_files(self.folder))
+        if self.config.text_config.tie_word_embeddings and release_name(EMBEDDING) in stored:
+            stored.setdefault(release_name(HEAD), stored[release_name(EMBEDDING)])
+        self._tensors = {name: self._checked(stored, name, shape) for name, shape in self._shapes.items()}
+
+    def _checked(self, stored: dict[str, StoredTensor], name: str, shape: Shape) -> StoredTensor:
+        tensor = stored.get(release_name(name))
+        if tensor is None:
+            raise CheckpointError(f"the tensor {release_name(name)} is missing from the weights in {self.folder}")
+        if name == PATCH_PROJECTION:  # stored as a convolution
+            side = self.config.vision_config.patch_size
+            shape = (shape[0], 3, side, side)
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"the tensor {tensor.key} in {tensor.path} has shape {list(tensor.shape)}, "
+                f"but config.json asks for {list(shape)}"
+            )
+        if tensor.dtype not in ("BF16", "F32"):
+            kind = "float16" if tensor.dtype == "F16" else tensor.dtype
+            raise CheckpointError(
+                f"the tensor {tensor.key} in {tensor.path} is {kind}. Use weights saved in bfloat16 or float32"
+            )
+        return tensor
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = read_tokenizer(self.folder)
+        if tokenizer.special("<box>") != self.config.box_start_token_id:
+            raise CheckpointError(f"the tokenizer in {self.folder} disagrees with config.json on the id of <box>")
+        return tokenizer
+
+    @cached_property
+    def fingerprint(self) -> str:
+        import torch
+
+        digest = hashlib.sha256()
+        for name in self._shapes:
+            digest.update(self.read(name).contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._tensors[name].read().reshape(self._shapes[name])
+
+
+def locate(location: PathLike, patterns: list[str]) -> Path:
+    """The folder itself, or the local copy of a hub repository's files that match the patterns."""
+    path = Path(location).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise CheckpointError(f"{location} is a file. Give the folder that holds the model")
+    if not isinstance(location, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", location):
+        raise CheckpointError(f"there is no folder {location}. Give a model's folder, or a hub id such as org/name")
+
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = location.partition("@")
+    try:
+        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+    except Exception as cause:  # the hub's errors share no base, and differ between its versions
+        reason = str(cause).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"there is no folder {location}, and the Hugging Face hub did not give a model of that name: {reason}"
+        ) from None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return sorted(folder.glob("model*.safetensors")) or [folder / "model.safetensors"]
+    shards = read_json_object(index, CheckpointError).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
+        raise CheckpointError(f"{index} is damaged: its weight_map should name files in the same folder")
+    return [folder / name for name in sorted(set(shards.values()))]

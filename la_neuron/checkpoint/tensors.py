@@ -1,0 +1,78 @@
+"""The tensors that a model needs: our names for them, their shapes, and the release's names."""
+
+import math
+
+from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig
+
+Shape = tuple[int, ...]
+
+POSITION_TABLE = "position_table"
+EMBEDDING = "text.embed_tokens.weight"
+HEAD = "text.lm_head.weight"
+PATCH_PROJECTION = "vision.patch_projection.weight"
+
+_RELEASE_PREFIXES = {  # the first match counts
+    POSITION_TABLE: "vision_model.patch_embed.pos_emb.weight",
+    "vision.patch_projection.": "vision_model.patch_embed.proj.",
+    "vision.projector.": "mlp1.",
+    "vision.": "vision_model.encoder.",
+    "text.lm_head.": "language_model.lm_head.",
+    "text.": "language_model.model.",
+}
+
+
+def release_name(name: str) -> str:
+    ours = next(prefix for prefix in _RELEASE_PREFIXES if name.startswith(prefix))
+    return _RELEASE_PREFIXES[ours] + name.removeprefix(ours)
+
+
+def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
+    """Matrices are [out, in]. After `vision.` or `text.`, a name is the parameter's path in that module."""
+    vision = config.vision_config
+    return {
+        POSITION_TABLE: (vision.init_pos_emb_height, vision.init_pos_emb_width, vision.hidden_size),
+        **{f"vision.{name}": shape for name, shape in _vision_shapes(config).items()},
+        **{f"text.{name}": shape for name, shape in _text_shapes(config).items()},
+    }
+
+
+def parameter_count(config: ModelConfig) -> int:
+    return sum(math.prod(shape) for shape in tensor_shapes(config).values())
+
+
+def _biased(name: str, *shape: int) -> dict[str, Shape]:
+    return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+
+
+def _vision_shapes(config: ModelConfig) -> dict[str, Shape]:
+    vision, text_width = config.vision_config, config.text_config.hidden_size
+    width, inner = vision.hidden_size, vision.intermediate_size
+    shapes = _biased("patch_projection", width, vision.patch_values)
+    for index in range(vision.num_hidden_layers):
+        block = f"blocks.{index}"
+        shapes |= _biased(f"{block}.norm0", width) | _biased(f"{block}.norm1", width)
+        shapes |= _biased(f"{block}.wqkv", 3 * width, width) | _biased(f"{block}.wo", width, width)
+        shapes |= _biased(f"{block}.mlp.fc0", inner, width) | _biased(f"{block}.mlp.fc1", width, inner)
+    merged = PATCHES_PER_TOKEN * width
+    shapes |= _biased("final_layernorm", width) | _biased("projector.0", merged)
+    return shapes | _biased("projector.1", text_width, merged) | _biased("projector.3", text_width, text_width)
+
+
+def _text_shapes(config: ModelConfig) -> dict[str, Shape]:
+    text = config.text_config
+    width, inner, keys = text.hidden_size, text.intermediate_size, text.num_key_value_heads * text.head_size
+    shapes: dict[str, Shape] = {"embed_tokens.weight": (text.vocab_size, width)}
+    for index in range(text.num_hidden_layers):
+        layer = {
+            "input_layernorm.weight": (width,),
+            **_biased("self_attn.q_proj", width, width),
+            **_biased("self_attn.k_proj", keys, width),
+            **_biased("self_attn.v_proj", keys, width),
+            "self_attn.o_proj.weight": (width, width),
+            "post_attention_layernorm.weight": (width,),
+            "mlp.gate_proj.weight": (inner, width),
+            "mlp.up_proj.weight": (inner, width),
+            "mlp.down_proj.weight": (width, inner),
+        }
+        shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes | {"norm.weight": (width,), "lm_head.weight": (text.vocab_size, width)}

@@ -1,0 +1,30 @@
+"""The demo model: a 3 MB checkpoint in the release's layout that knows four coloured shapes."""
+
+from functools import cache
+from pathlib import Path
+
+from la_neuron.checkpoint.config import ModelConfig, read_config
+
+CHECKPOINT = Path(__file__).parent / "model"
+SAMPLE_PICTURE = Path(__file__).parent / "sample.png"
+LABELS = ("circle", "square", "triangle", "diamond")
+
+
+@cache
+def _demo_config() -> ModelConfig:
+    return read_config(CHECKPOINT)
+
+
+def is_demo_model(config: ModelConfig) -> bool:
+    """True of a shallow build of it too."""
+    return config.with_layers(1) == _demo_config().with_layers(1)
+
+
+def unknown_label_notice(labels: list[str]) -> str | None:
+    unknown = [label for label in labels if not any(known in label for known in LABELS)]
+    if not unknown:
+        return None
+    return (
+        f"the demo model knows only {', '.join(LABELS)}, so its answer for {', '.join(map(repr, unknown[:5]))} means "
+        "nothing. For other things, use nvidia/LocateAnything-3B"
+    )

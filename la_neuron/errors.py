@@ -1,0 +1,63 @@
+"""Every refusal and warning of the package. A message names the cause and the way out."""
+
+
+class LaNeuronError(Exception):
+    """The base of every error that la_neuron raises on purpose."""
+
+    results: list[object] | None = None  # when one request of a batch failed: every request's result or error
+
+
+class InputError(LaNeuronError, ValueError):
+    """Something that the caller passed cannot be used."""
+
+
+class ImageError(InputError):
+    """The input is no image, or is past a limit."""
+
+
+class PromptError(InputError):
+    """The labels or the prompt are missing or too long."""
+
+
+class SettingsError(InputError):
+    """A setting is unknown or out of range."""
+
+
+class ProfileError(InputError):
+    """A bucket profile is malformed, or does not fit the model or the chip."""
+
+
+class CheckpointError(LaNeuronError):
+    """The checkpoint is missing, incomplete or another model's."""
+
+
+class ArtifactError(LaNeuronError):
+    """The compiled artifact is damaged or too new, or cannot be written."""
+
+
+class CompileError(LaNeuronError):
+    """A graph could not be traced or compiled."""
+
+
+class MissingPackageError(LaNeuronError, ImportError):
+    """An optional package is needed and not installed."""
+
+
+class PassError(LaNeuronError):
+    """One pass of a graph failed. That fails one request, and the detector goes on."""
+
+
+class NumericalError(PassError):
+    """A pass gave NaN or infinity."""
+
+
+class DeviceError(LaNeuronError):
+    """The device is absent, busy or has failed. The detector cannot be used."""
+
+
+class RequestCancelledError(LaNeuronError):
+    """The request was cancelled, or its detector was closed."""
+
+
+class LaNeuronWarning(UserWarning):
+    """The call succeeded, with something that the caller should know."""

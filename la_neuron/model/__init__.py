@@ -1,0 +1,1 @@
+"""LocateAnything in PyTorch, written once for every back end. It knows no device."""

@@ -1,0 +1,79 @@
+"""The layers that differ between back ends, and the factory that the model gets them from."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+WIDENED_BLOCK = 2**20  # weights widened at a time: few enough to stay in the processor's cache
+
+
+def parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
+
+
+class Linear(nn.Module):
+    """Its weight may be narrower than its input: bfloat16 weights then give float32 answers in half the memory."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = parameter(outputs, inputs, dtype=dtype)
+        self.bias = parameter(outputs, dtype=dtype) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.dtype == x.dtype:
+            return F.linear(x, self.weight, self.bias)
+        step = max(1, WIDENED_BLOCK // self.weight.shape[1])
+        y = x.new_empty(len(x), len(self.weight))
+        for start in range(0, len(self.weight), step):
+            y[:, start : start + step] = F.linear(x, self.weight[start : start + step].to(x.dtype))
+        return y if self.bias is None else y + self.bias
+
+
+class TransposedLinear(nn.Module):
+    """Holds its weight as [in, out], which XLA's CPU multiplies by a few rows several times faster."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = parameter(inputs, outputs, dtype=dtype)
+        self.bias = parameter(outputs, dtype=dtype) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = x @ self.weight
+        return y if self.bias is None else y + self.bias
+
+
+class Embedding(nn.Module):
+    def __init__(self, tokens: int, width: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = parameter(tokens, width, dtype=dtype)
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return F.embedding(token_ids, self.weight)
+
+
+class Layers:
+    """Makes the layers of one rank. Sizes are the whole model's, and linear layers take 2-D inputs.
+
+    Under tensor parallelism `column` leaves each rank its share of the outputs, `row` takes such a share and sums
+    across ranks, and `whole` gives every rank all the outputs.
+    """
+
+    degree = 1
+    writes_in_place = False
+
+    def __init__(self, dtype: torch.dtype, linear: type[Linear | TransposedLinear] = Linear) -> None:
+        self.dtype = dtype
+        self._linear = linear
+
+    def column(self, inputs: int, outputs: int, bias: bool, stacked: int = 1) -> nn.Module:
+        """`stacked` counts the matrices that lie one above the other in the weight, each shared out alone."""
+        return self._linear(inputs, outputs, bias, self.dtype)
+
+    def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+        return self._linear(inputs, outputs, bias, self.dtype)
+
+    def whole(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+        return self._linear(inputs, outputs, bias, self.dtype)
+
+    def embedding(self, tokens: int, width: int) -> nn.Module:
+        return Embedding(tokens, width, self.dtype)

@@ -1,0 +1,20 @@
+"""The model's two modules, built without weights."""
+
+import torch
+from torch import nn
+
+from la_neuron.checkpoint.config import ModelConfig
+from la_neuron.model.decoder import Decoder
+from la_neuron.model.layers import Layers
+from la_neuron.model.vision import VisionEncoder
+from la_neuron.shapes import CacheShape, Part
+
+
+def build_part(part: Part, config: ModelConfig, cache: CacheShape, layers: Layers) -> nn.Module:
+    return (VisionEncoder(config, layers) if part == "vision" else Decoder(config, cache, layers)).eval()
+
+
+def build_empty_part(part: Part, config: ModelConfig, cache: CacheShape, layers: Layers) -> nn.Module:
+    """Its tensors have shapes and take no memory."""
+    with torch.device("meta"):
+        return build_part(part, config, cache, layers)
