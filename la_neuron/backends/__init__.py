@@ -1,0 +1,1 @@
+"""Where the graphs run. Each back end implements `protocol.Backend`."""

@@ -1,0 +1,108 @@
+"""The model's modules in plain PyTorch, on any torch device. Nothing is compiled, and nothing is padded."""
+
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import nn
+
+from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
+from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN
+from la_neuron.checkpoint.source import ModelSource
+from la_neuron.checkpoint.tensors import parameter_count
+from la_neuron.compiler.plan import UnpaddedPlan
+from la_neuron.compiler.profile import MAX_PATCHES, Profile
+from la_neuron.errors import DeviceError, PassError, SettingsError
+from la_neuron.model.cache import LayerCache
+from la_neuron.model.layers import Layers
+from la_neuron.model.parts import build_empty_part
+from la_neuron.shapes import PARTS, Graph, Part
+from la_neuron.validation import validated
+
+CPU_PATCHES = 4096  # the checkpoint's own limit would keep a laptop busy for many minutes a photo
+PIECE_ROWS = 512
+WIDENED_SHARE_OF_MEMORY = 0.4
+
+
+class EagerLayers(Layers):
+    writes_in_place = True
+
+
+class EagerBackend(Backend):
+    def __init__(
+        self, source: ModelSource, device: str, dtype: str | None, max_patches: int | None, slots: int | None
+    ) -> None:
+        self.device = _usable_device(device)
+        on_cpu = self.device.type == "cpu"
+        dtype = dtype or ("float32" if on_cpu else "bfloat16")
+        self.dtype = getattr(torch, dtype)
+        if max_patches is None:
+            max_patches = CPU_PATCHES if on_cpu else MAX_PATCHES
+        limits = {
+            "patches": [max_patches - max_patches % PATCHES_PER_TOKEN],
+            "context_rows": [PIECE_ROWS],
+            "cache_length": [MAX_SEQUENCE],
+            "slots": (8 if on_cpu else 4) if slots is None else slots,  # only the CPU leaves unused slots unpaid for
+            "answer_tokens": 2048,
+        }
+        plan = UnpaddedPlan(validated(Profile, limits, SettingsError, "max_patches or slots"))
+        super().__init__(f"eager ({self.device}, {dtype})", source, plan)
+        try:
+            self.parts = {part: self._load(part) for part in PARTS}
+            self.clear_cache()
+        except torch.OutOfMemoryError:
+            raise DeviceError(f"the model does not fit in the memory of {self.device}. Try slots=1") from None
+
+    def _load(self, part: Part) -> nn.Module:
+        config = self.source.config
+        module = build_empty_part(part, config, self.plan.cache, EagerLayers(self.dtype))
+        # Matrices that would crowd the host once widened stay as stored, and are widened piecewise when used.
+        crowded = 4 * parameter_count(config) > WIDENED_SHARE_OF_MEMORY * psutil.virtual_memory().total
+        keep_narrow = crowded and self.device.type == "cpu" and self.dtype == torch.float32
+        weights = {}
+        for name, _ in module.named_parameters():
+            stored = self.source.read(f"{part}.{name}")
+            dtype = stored.dtype if keep_narrow and stored.ndim == 2 else self.dtype
+            weights[name] = stored.to(self.device, dtype, copy=True)  # a copy, as the file may be deleted or replaced
+        module.load_state_dict(weights, assign=True)
+        return module
+
+    def clear_cache(self) -> None:
+        for cache in self.parts["text"].modules():
+            if isinstance(cache, LayerCache):
+                cache.entries = self._zeros(cache.entries.shape)
+
+    def _zeros(self, shape: torch.Size) -> torch.Tensor:
+        if self.device.type != "cpu":
+            return torch.zeros(shape, dtype=self.dtype, device=self.device)
+        # A fresh mapping is zero already, and takes memory only where it is written.
+        pages = mmap.mmap(-1, math.prod(shape) * self.dtype.itemsize, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=self.dtype).reshape(shape)
+
+    def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:
+        return self._run(graph, inputs).cpu().numpy()
+
+    def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
+        summary, *logits = self._run(graph, inputs)
+        return DecoderOutput(summary.cpu().numpy(), lambda row: logits[row].cpu().numpy())
+
+    def _run(self, graph: Graph, inputs: Inputs) -> Any:
+        try:
+            with torch.no_grad():
+                tensors = {name: torch.from_numpy(array).to(self.device) for name, array in inputs.items()}
+                return self.parts[graph.part](**tensors)
+        except torch.OutOfMemoryError:
+            raise PassError(f"{self.device} ran out of memory in {graph.name}. Lower max_patches or slots") from None
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as cause:
+        reason = str(cause).partition("\n")[0][:200]
+        raise DeviceError(f"PyTorch cannot use the device {name!r}: {reason}. 'cpu' works everywhere") from None
+    return device

@@ -1,0 +1,1 @@
+"""The `cpu` target: graphs traced and run by torch-xla, the tracer that Neuron uses too."""

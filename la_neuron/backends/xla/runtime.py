@@ -1,0 +1,93 @@
+"""Runs a `cpu` artifact's stored graphs. The model's Python modules are never imported."""
+
+import math
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
+from la_neuron.backends.xla import calls
+from la_neuron.backends.xla.stored import Held, Signature, hlo_file, signature_file
+from la_neuron.compiler.artifact import Artifact
+from la_neuron.compiler.plan import GraphPlan
+from la_neuron.errors import ArtifactError, DeviceError
+from la_neuron.progress import progress_bar
+from la_neuron.shapes import PARTS, Graph, Part
+
+TRANSPOSED_BLOCK = 256  # rows at a time, which stay in the processor's cache
+
+
+class XlaBackend(Backend):
+    def __init__(self, artifact: Artifact, progress: bool) -> None:
+        manifest = artifact.manifest
+        super().__init__(f"xla (cpu, {manifest.dtype})", artifact, GraphPlan(manifest.buckets))
+        artifact.files()
+        graphs = self.plan.graphs()
+        signatures = {
+            graph: Signature.model_validate_json(artifact.file(signature_file(graph)).read_bytes()) for graph in graphs
+        }
+        self._parts = {graph.part: signature for graph, signature in signatures.items()}
+        self._refuse_if_too_large()
+        self.held: dict[Part, dict[str, Tensor]] = {part: {} for part in PARTS}
+        weights = [(part, name, held) for part in PARTS for name, held in self._parts[part].weights.items()]
+        weights.sort(key=lambda weight: -_bytes(weight[2]))  # each is held twice for a moment, so large ones first
+        for part, name, held in progress_bar(weights, "Loading weights", progress):
+            self.held[part][name] = calls.to_device(_arranged(artifact.read(f"{part}.{name}"), held))
+        self.clear_cache()
+        self._executables = {
+            graph: self._compile(artifact, graph, signatures[graph])
+            for graph in progress_bar(graphs, "Preparing graphs for this CPU", progress)
+        }
+
+    def _refuse_if_too_large(self) -> None:
+        needed = sum(_bytes(held) for part in self._parts.values() for held in (part.weights | part.state).values())
+        if needed > psutil.virtual_memory().total:
+            raise DeviceError(
+                f"this artifact needs {needed / 2**30:.1f} GiB, and this machine has "
+                f"{psutil.virtual_memory().total / 2**30:.1f} GiB. Uncompiled, the model needs about half"
+            )
+
+    def _compile(self, artifact: Artifact, graph: Graph, signature: Signature) -> calls.Executable:
+        examples = {
+            name: calls.to_device(torch.zeros(shape, dtype=getattr(torch, dtype)))
+            for name, (shape, dtype) in graph.inputs(artifact.config).items()
+        }
+        traced = calls.Traced(artifact.file(hlo_file(graph)).read_bytes(), signature.parameters)
+        try:
+            return calls.Executable(graph.name, traced, self.held[graph.part] | examples, list(signature.state))
+        except RuntimeError as cause:
+            raise ArtifactError(
+                f"torch-xla {calls.torch_xla.__version__} cannot load the graph {graph.name}, which was traced with "
+                f"{artifact.manifest.versions.get('torch-xla')}: {str(cause)[:200]}. "
+                f"Rebuild it with `la-neuron compile {artifact.folder} --out NEW`"
+            ) from None
+
+    def clear_cache(self) -> None:
+        for name, held in self._parts["text"].state.items():
+            self.held["text"][name] = calls.to_device(torch.zeros(held.shape, dtype=getattr(torch, held.dtype)))
+
+    def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:
+        return self._run(graph, inputs)[0].cpu().numpy()
+
+    def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
+        summary, *logits = self._run(graph, inputs)
+        return DecoderOutput(summary.cpu().numpy(), lambda row: logits[row].cpu().numpy())
+
+    def _run(self, graph: Graph, inputs: Inputs) -> list[Tensor]:
+        tensors = {name: calls.to_device(torch.from_numpy(array)) for name, array in inputs.items()}
+        return self._executables[graph].run(self.held[graph.part], tensors)
+
+
+def _bytes(held: Held) -> int:
+    return math.prod(held.shape) * getattr(torch, held.dtype).itemsize
+
+
+def _arranged(stored: Tensor, held: Held) -> Tensor:
+    if not held.transposed:
+        return stored.to(getattr(torch, held.dtype))
+    arranged = torch.empty(held.shape, dtype=getattr(torch, held.dtype))
+    for start in range(0, len(stored), TRANSPOSED_BLOCK):
+        arranged[:, start : start + TRANSPOSED_BLOCK] = stored[start : start + TRANSPOSED_BLOCK].T
+    return arranged

@@ -1,0 +1,116 @@
+"""A compiled artifact's folder: reading it, and writing the files that every target has."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from la_neuron.checkpoint.files import StoredTensor, list_tensors
+from la_neuron.checkpoint.source import LICENCE_NOTICE, ModelSource, PathLike
+from la_neuron.checkpoint.tensors import POSITION_TABLE
+from la_neuron.checkpoint.tokenizer import Tokenizer
+from la_neuron.compiler.manifest import Build, FileRecord, Manifest, SourceRecord, read_manifest, write_manifest
+from la_neuron.demo import is_demo_model
+from la_neuron.errors import ArtifactError
+
+if TYPE_CHECKING:
+    import torch
+
+GRAPHS = "graphs"
+WEIGHTS = "weights"
+TOKENIZER = "tokenizer.json"
+POSITIONS = "position_table.safetensors"
+WEIGHT_FILE_BYTES = 2**30  # a file is held in memory while it is written
+HASHING_THREADS = 4
+
+
+class Artifact(ModelSource):
+    """Opening one reads only the manifest. Every file is checked against it before its first use."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        self.manifest = read_manifest(self.folder)
+        self.config = self.manifest.model
+        self.name = self.manifest.source.name
+        self._checked: set[str] = set()
+
+    def file(self, name: str) -> Path:
+        path = self.folder / name
+        if name in self._checked:
+            return path
+        record = self.manifest.files.get(name)
+        try:
+            if record is None or not path.is_file():
+                raise self._damaged(f"{name} is missing")
+            if path.stat().st_size != record.size:
+                raise self._damaged(f"{name} has {path.stat().st_size} bytes, not {record.size}")
+            if FileRecord.of(path) != record:
+                raise self._damaged(f"{name} has changed since it was compiled")
+        except OSError as cause:
+            raise ArtifactError(f"cannot read {path}: {cause.strerror}") from None
+        self._checked.add(name)
+        return path
+
+    def files(self, prefix: str = "") -> list[Path]:
+        with ThreadPoolExecutor(HASHING_THREADS) as pool:
+            return list(pool.map(self.file, [name for name in self.manifest.files if name.startswith(prefix)]))
+
+    def _damaged(self, fault: str) -> ArtifactError:
+        return ArtifactError(f"the artifact {self.folder} is damaged: {fault}. Copy it again, or compile it again")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.file(TOKENIZER).read_text(encoding="utf-8"))
+
+    @property
+    def fingerprint(self) -> str:
+        return self.manifest.source.fingerprint
+
+    @cached_property
+    def _tensors(self) -> dict[str, StoredTensor]:
+        return list_tensors(self.files(f"{WEIGHTS}/"))
+
+    def read(self, name: str) -> torch.Tensor:
+        stored = list_tensors([self.file(POSITIONS)]) if name == POSITION_TABLE else self._tensors
+        if name not in stored:
+            raise self._damaged(f"it has no tensor {name}")
+        return stored[name].read()
+
+
+def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], stem: str) -> None:
+    from safetensors.torch import save_file
+
+    (folder / WEIGHTS).mkdir(exist_ok=True)
+    held: dict[str, torch.Tensor] = {}
+    written = 0
+    for name, tensor in tensors:
+        if held and sum(each.nbytes for each in held.values()) + tensor.nbytes > WEIGHT_FILE_BYTES:
+            save_file(held, folder / WEIGHTS / f"{stem}-{written:03}.safetensors")
+            held, written = {}, written + 1
+        held[name] = tensor.contiguous()
+    save_file(held, folder / WEIGHTS / f"{stem}-{written:03}.safetensors")
+
+
+def finish_artifact(folder: Path, source: ModelSource, build: Build, versions: dict[str, str]) -> None:
+    """Adds to the graphs and weights in `folder` what the host needs, and last the manifest."""
+    from safetensors.torch import save_file
+
+    save_file({POSITION_TABLE: source.read(POSITION_TABLE).contiguous()}, folder / POSITIONS)
+    (folder / TOKENIZER).write_text(source.tokenizer.definition, encoding="utf-8")
+    licences = source.licence_files()
+    for path in licences:
+        shutil.copyfile(path, folder / path.name)
+    if not licences and not is_demo_model(build.model):
+        (folder / "NOTICE").write_text(LICENCE_NOTICE + "\n", encoding="utf-8")
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in paths:
+        shutil.copymode(folder / TOKENIZER, path)  # safetensors writes files that only their owner can read
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        records = pool.map(FileRecord.of, paths)
+        files = {path.relative_to(folder).as_posix(): record for path, record in zip(paths, records, strict=True)}
+    origin = SourceRecord(name=source.name, fingerprint=source.fingerprint)
+    write_manifest(folder, Manifest(**dict(build), versions=versions, source=origin, files=files))

@@ -1,0 +1,114 @@
+"""manifest.json: what an artifact is, and what each of its files should be. docs/formats.md describes it."""
+
+import hashlib
+import json
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
+
+from la_neuron.checkpoint.config import ModelConfig
+from la_neuron.compiler.profile import Profile
+from la_neuron.errors import ArtifactError, SettingsError
+from la_neuron.validation import Schema, read_json_object, validated
+
+MANIFEST = "manifest.json"
+FORMAT = "la-neuron-artifact"
+FORMAT_VERSION = 1
+
+Target = Literal["cpu", "inf2", "trn1"]
+Dtype = Literal["float32", "bfloat16"]
+
+
+def checked_dtype(dtype: object) -> Dtype:
+    """Takes a name or a torch dtype."""
+    name = str(dtype).removeprefix("torch.")
+    if name in ("float32", "fp32"):
+        return "float32"
+    if name in ("bfloat16", "bf16"):
+        return "bfloat16"
+    if name in ("float16", "fp16", "half"):
+        raise SettingsError("float16 is not supported: its range is too narrow for this model. Use bfloat16 or float32")
+    raise SettingsError(f"unknown dtype {name!r}. Use bfloat16 or float32")
+
+
+def _inside(name: str) -> str:
+    if name.startswith("/") or "\0" in name or ".." in PurePosixPath(name).parts:
+        raise ValueError("a file's name should stay inside the artifact")
+    return name
+
+
+class FileRecord(Schema):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "FileRecord":
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(2**22):
+                digest.update(block)
+        return cls(size=path.stat().st_size, sha256=digest.hexdigest())
+
+
+class SourceRecord(Schema):
+    name: str
+    fingerprint: str
+
+
+class Build(Schema):
+    """Everything that decides what the graphs are."""
+
+    target: Target
+    dtype: Dtype
+    tensor_parallel: Literal[1, 2, 4, 8] = 1
+    buckets: Profile
+    model: ModelConfig
+
+
+class Manifest(Build):
+    format: Literal["la-neuron-artifact"] = "la-neuron-artifact"
+    format_version: Literal[1] = 1
+    versions: dict[str, str]
+    source: SourceRecord
+    files: dict[Annotated[str, AfterValidator(_inside)], FileRecord]
+
+    @property
+    def build(self) -> Build:
+        return Build(**{field: getattr(self, field) for field in Build.model_fields})
+
+
+def is_artifact(folder: Path) -> bool:
+    """Also true of one that is damaged or newer, so long as its manifest still starts as ours do."""
+    try:
+        with (folder / MANIFEST).open("rb") as file:
+            return f'"{FORMAT}"'.encode() in file.read(2**24)
+    except (OSError, ValueError):
+        return False
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        if (folder / "config.json").exists():
+            raise ArtifactError(
+                f"{folder} is a checkpoint, not a compiled artifact. Compile it, or use NeuronDetector.from_checkpoint"
+            )
+        problem = f"{folder} has no {MANIFEST}" if folder.is_dir() else f"there is no folder {folder}"
+        raise ArtifactError(f"{problem}. Give the folder that `la-neuron compile` wrote")
+    data = read_json_object(path, ArtifactError)
+    version = data.get("format_version")
+    if data.get("format") != FORMAT:
+        raise ArtifactError(f"{path} is not a la-neuron manifest. Give the folder that `la-neuron compile` wrote")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ArtifactError(
+            f"{folder} was written by a newer la-neuron: its format version is {version}, and this release reads up "
+            f"to {FORMAT_VERSION}. Upgrade la-neuron, or compile the checkpoint again"
+        )
+    return validated(Manifest, data, ArtifactError, f"{path} is damaged")
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    # The format comes first, so that a manifest that is cut short can still be recognised and replaced.
+    data = {"format": FORMAT, "format_version": FORMAT_VERSION} | manifest.model_dump(mode="json")
+    (folder / MANIFEST).write_text(json.dumps(data, indent=1), encoding="utf-8")
