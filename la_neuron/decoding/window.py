@@ -1,0 +1,87 @@
+"""The official rules that turn a window's six rows into tokens. docs/decoding.md lists them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from la_neuron.checkpoint.config import WINDOW, Markup
+from la_neuron.decoding.distribution import Distribution
+
+DOUBTFUL = -1  # stands for a coordinate that hybrid mode does not trust
+TRUSTED_PROBABILITY = 0.9
+TRUSTED_SPAN = 60
+
+Rows = Callable[[int], Distribution]  # rows are weighed only when a rule reads them
+
+
+@dataclass(frozen=True)
+class Decision:
+    kind: Literal["im_end", "empty_box", "coord_box", "point_box", "error_box", "ref_object"]
+    tokens: list[int]
+
+
+def decide(row: Rows, chance: Callable[[int], float], markup: Markup, hybrid: bool) -> Decision:
+    six = _empty_box(row, markup) or _box(row, markup, hybrid) or _label(row, markup) or _picks(row, chance, markup)
+    return _commit(six, markup, hybrid)
+
+
+def _at_least(row: Distribution, threshold: float, *tokens: int) -> bool:
+    return row.probability(tokens, threshold) >= threshold
+
+
+def _empty_box(row: Rows, markup: Markup) -> list[int] | None:
+    rest = [(markup.none, 0.2), (markup.box_end, 0.2), (markup.null, 0.1), (markup.null, 0.1)]
+    if _at_least(row(0), 0.7, markup.box) and all(
+        row(index).probability((token,), threshold) > threshold for index, (token, threshold) in enumerate(rest, 1)
+    ):
+        return [markup.box, markup.none, markup.box_end]
+    return None
+
+
+def _box(row: Rows, markup: Markup, hybrid: bool) -> list[int] | None:
+    """Row 0 is not consulted, which is how greedy decoding comes to invent boxes."""
+    if not _at_least(row(5), 0.2, markup.box_end, markup.null, markup.end):
+        return None
+    coordinates = []
+    for index in range(1, 5):
+        found = row(index).coordinates_among_best(4)
+        if not found:
+            return None
+        spread = max(found) - min(found) > TRUSTED_SPAN
+        doubtful = hybrid and spread and not _at_least(row(index), TRUSTED_PROBABILITY, found[0])
+        coordinates.append(DOUBTFUL if doubtful else found[0])
+    return [markup.box, *coordinates, markup.box_end]
+
+
+def _label(row: Rows, markup: Markup) -> list[int] | None:
+    if not _at_least(row(0), 0.6, markup.ref):
+        return None
+    tokens = [markup.ref]
+    for index in range(1, WINDOW):
+        token = row(index).non_coordinate_among_best(5)
+        if token is None:
+            return None
+        tokens.append(token)
+    return tokens
+
+
+def _picks(row: Rows, chance: Callable[[int], float], markup: Markup) -> list[int]:
+    first = row(0).pick(chance(0))
+    if first in (markup.null, markup.end):  # the other rows cannot matter, and may be too flat for the summary
+        return [first]
+    return [first, *(row(index).pick(chance(index)) for index in range(1, WINDOW))]
+
+
+def _commit(six: list[int], markup: Markup, hybrid: bool) -> Decision:
+    if six[0] in (markup.null, markup.end):
+        return Decision("im_end", [markup.end])
+    if six[0] != markup.box:
+        tokens = six[: six.index(markup.null)] if markup.null in six else six
+        doubled = tokens[-2:] == [markup.ref_end, markup.ref_end]
+        return Decision("ref_object", tokens[:-1] if doubled else tokens)
+    if six[1] == markup.none:
+        return Decision("empty_box", [markup.box, markup.none, markup.box_end])
+    count = next((index for index in range(4) if six[1 + index] not in markup.coordinates), 4)
+    if count in (2, 4) and six[1 + count] == markup.box_end:
+        return Decision("coord_box" if count == 4 else "point_box", six[: count + 2])
+    return Decision("error_box", six[: count + 1]) if hybrid else Decision("coord_box", six)

@@ -1,0 +1,1 @@
+"""Runs many requests on one back end: slots, shared prefixes and continuous batching."""

@@ -1,0 +1,131 @@
+"""An input image, decoded and resized once however many prompts ask about it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from PIL import Image
+
+from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig
+from la_neuron.errors import ImageError
+from la_neuron.inputs.images import decoding, from_array, opened, refuse_oversized, upright_rgb
+from la_neuron.inputs.resizing import Size, fitted_sizes
+
+PREVIEW_SIDE = 512
+
+_loading = threading.Lock()  # a caller's PIL image loads lazily, which is not safe from two threads
+
+
+@dataclass(eq=False)
+class ModelImage:
+    """The pixels as the model sees them."""
+
+    pixels: np.ndarray  # uint8 [height, width, 3]
+    grid: tuple[int, int]  # rows and columns of patches
+    shrunk: bool
+    key: bytes = field(init=False)
+    pinned_features: WeakKeyDictionary[object, np.ndarray] = field(default_factory=WeakKeyDictionary)  # by encoder
+
+    def __post_init__(self) -> None:
+        digest = hashlib.sha256(repr(self.grid).encode())
+        digest.update(self.pixels.data)
+        self.key = digest.digest()
+
+    @property
+    def patches(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def tokens(self) -> int:
+        return self.patches // PATCHES_PER_TOKEN
+
+
+class Picture:
+    """Making one is quick, and takes a snapshot: the caller may then reuse its buffer. Decoding waits for first use."""
+
+    def __init__(self, source: object, name: str | None = None) -> None:
+        if hasattr(source, "read") and not isinstance(source, Image.Image):
+            source = source.read()
+        self.path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+        self.name = name or (str(source)[:500] if self.path else "the image")
+        self._source = self.path or self._snapshot(source)
+        self._lock = threading.RLock()
+        self._upright: Image.Image | None = None
+        self._resized: dict[tuple[Size, Size], ModelImage] = {}
+
+    def _snapshot(self, source: object) -> bytes | Image.Image:
+        if isinstance(source, bytes | bytearray | memoryview):
+            return bytes(source)
+        if isinstance(source, np.ndarray):
+            return from_array(source)
+        if not isinstance(source, Image.Image):
+            raise ImageError(
+                f"an image should be a path, bytes, a PIL image or a numpy array, not {type(source).__name__}"
+            )
+        refuse_oversized(source.size, self.name)
+        with _loading, decoding(self.name):
+            return source.copy()
+
+    @property
+    def upright(self) -> Image.Image:
+        with self._lock:
+            if self._upright is None:
+                if isinstance(self._source, Image.Image):
+                    with decoding(self.name):
+                        self._upright = upright_rgb(self._source)
+                else:
+                    with opened(self._source, self.name) as image:
+                        self._upright = upright_rgb(image)
+            return self._upright
+
+    @property
+    def size(self) -> Size:
+        return self.upright.size
+
+    def for_model(self, config: ModelConfig, max_patches: int) -> ModelImage:
+        patch = config.vision_config.patch_size
+        sizes = fitted_sizes(self.size, config.preprocessor.in_token_limit, max_patches, patch)
+        with self._lock:
+            if sizes not in self._resized:
+                image = self.upright
+                for size in sizes:
+                    image = image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
+                grid = (image.height // patch, image.width // patch)
+                self._resized[sizes] = ModelImage(np.asarray(image), grid, shrunk=sizes[0] != self.size)
+            return self._resized[sizes]
+
+    def crop(self, region: tuple[int, int, int, int]) -> Picture:
+        return Picture(self.upright.crop(region), f"a part of {self.name}")
+
+    def preview(self) -> Path | Image.Image:
+        """What a result keeps in order to show itself, without holding on to a large image."""
+        if self.path:
+            return self.path.absolute()
+        with self._lock:
+            seen = next(iter(self._resized.values()), None)
+        image = Image.fromarray(seen.pixels) if seen else self.upright
+        return image.reduce(-(-max(image.size) // PREVIEW_SIDE))
+
+
+@dataclass(frozen=True)
+class EncodedImage:
+    """What `NeuronDetector.encode` returns. Any call takes it in place of the image, and skips the vision encoder."""
+
+    picture: Picture
+    features: np.ndarray = field(repr=False)  # float32 [image tokens, width]
+
+
+ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | Picture | EncodedImage
+
+
+def as_picture(image: ImageLike) -> Picture:
+    if isinstance(image, EncodedImage):
+        return image.picture
+    return image if isinstance(image, Picture) else Picture(image)

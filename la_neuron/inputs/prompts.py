@@ -1,0 +1,118 @@
+"""Builds the official prompt around an image and some text, scaling the image to leave room for the answer."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+
+from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig
+from la_neuron.checkpoint.tokenizer import Tokenizer
+from la_neuron.errors import PromptError
+from la_neuron.inputs.picture import ModelImage, Picture
+
+MAX_PROMPT_CHARACTERS = 200_000  # far more than any cache holds; longer text is refused unread
+MARKUP_SPELLING = re.compile(r"(</c>|</?box>|</?ref>|<(?:0|[1-9][0-9]{0,2}|1000)>)")
+
+
+@dataclass(frozen=True)
+class Special:
+    """A special token. The same spelling inside a `str` stays text."""
+
+    spelling: str
+
+
+Wording = list[str | Special | Picture]
+LABEL_SEPARATOR = Special("</c>")
+_TURN, _TURN_END = Special("<|im_start|>"), Special("<|im_end|>")
+_OPENING: Wording = [_TURN, "system\nYou are a helpful assistant.\n", _TURN_END, "\n", _TURN, "user\n"]
+_CLOSING: Wording = [_TURN_END, "\n", _TURN, "assistant\n"]
+
+
+def raw_wording(prompt: str) -> Wording:
+    """A prompt written out in full may use `</c>` and the markup of answers, but no chat or image tokens."""
+    _refuse_unreadable(prompt)
+    return [Special(part) if index % 2 else part for index, part in enumerate(MARKUP_SPELLING.split(prompt))]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    images: list[tuple[int, ModelImage]]  # each with the position of its first token
+
+    @cached_property
+    def identity(self) -> np.ndarray:
+        """The ids, with each image's hash in place of its tokens: equal prefixes have equal keys and values."""
+        identity = np.array(self.token_ids, np.int64)
+        for start, image in self.images:
+            identity[start : start + image.tokens] = -1 - (int.from_bytes(image.key[:8], "big") >> 1)
+        return identity
+
+
+class PromptBuilder:
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, max_patches: int, max_tokens: int) -> None:
+        """`max_tokens` is what the cache holds, less the room kept for the answer."""
+        self._config = config
+        self._tokenizer = tokenizer
+        self._max_patches = max_patches
+        self._max_tokens = max_tokens
+
+    def build(self, picture: Picture, wording: Wording) -> Prompt:
+        pieces = self._tokenized([*_OPENING, picture, *wording, *_CLOSING])
+        pictures = [piece for piece in pieces if isinstance(piece, Picture)]
+        text_tokens = len(pieces) - len(pictures)
+        room = self._max_tokens - text_tokens
+        if room < len(pictures):
+            raise PromptError(
+                f"the prompt is too long: its text takes {text_tokens} tokens, and the cache leaves {self._max_tokens} "
+                "for text and image together. Shorten it, or compile with a longer cache_length"
+            )
+        fitted = {}
+        for index, each in reversed(list(enumerate(pictures))):  # examples take a share at most; the image, the rest
+            limit = min(self._max_patches, PATCHES_PER_TOKEN * (room // (index + 1)))
+            fitted[index] = each.for_model(self._config, limit)
+            room -= fitted[index].tokens
+        prompt = Prompt([], [])
+        for piece in pieces:
+            if isinstance(piece, Picture):
+                image = fitted[len(prompt.images)]
+                prompt.images.append((len(prompt.token_ids), image))
+                prompt.token_ids.extend([self._config.image_token_index] * image.tokens)
+            else:
+                prompt.token_ids.append(piece)
+        return prompt
+
+    def _tokenized(self, wording: Wording) -> list[int | Picture]:
+        framed: Wording = []
+        pictures = 0
+        for part in wording:
+            if isinstance(part, Picture):
+                pictures += 1
+                framed += [f"<image {pictures}>", Special("<img>"), part, Special("</img>")]
+            else:
+                framed.append(part)
+        pieces: list[int | Picture] = []
+        for is_text, parts in groupby(framed, lambda part: isinstance(part, str)):
+            if is_text:  # neighbours are joined, as tokens can span the join
+                text = "".join(map(str, parts))
+                _refuse_unreadable(text)
+                pieces += self._tokenizer.encode(text)
+            else:
+                pieces += [self._special_or_picture(part) for part in parts]
+        return pieces
+
+    def _special_or_picture(self, part: object) -> int | Picture:
+        if isinstance(part, Picture):
+            return part
+        assert isinstance(part, Special)
+        return self._tokenizer.special(part.spelling)
+
+
+def _refuse_unreadable(text: str) -> None:
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise PromptError(f"the prompt is too long for any cache: {len(text):,} characters. Shorten it")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise PromptError("the prompt holds bytes that are not text. Give it as UTF-8") from None
