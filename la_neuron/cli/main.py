@@ -1,0 +1,67 @@
+"""Picks the command, and turns errors and warnings into short lines."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from la_neuron.errors import LaNeuronError, LaNeuronWarning
+from la_neuron.version import __version__
+
+COMMANDS = {
+    "demo": "compile the demo model, find shapes in a sample picture and draw them",
+    "compile": "compile a checkpoint into an artifact",
+    "plan": "show a profile's graphs, memory and estimated cost, without compiling",
+    "tune": "write the bucket profile that suits a sample of your images",
+    "detect": "find things in images, folders, PDFs and videos",
+    "batch": "run requests with the flags and JSON Lines of the official batch_infer.py",
+    "export": "turn saved results into COCO, YOLO, CSV, images or video",
+    "eval": "measure accuracy and speed on labelled images",
+    "serve": "answer HTTP requests, as a SageMaker container does",
+    "sagemaker": "deploy and manage a SageMaker endpoint",
+    "doctor": "check this machine's Neuron device and SDK",
+    "verify": "compare an artifact's numbers with its checkpoint's",
+    "bench": "measure latency and throughput",
+}
+INTERRUPTED = 130
+
+
+def build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
+    """Only the named commands are imported and get their arguments."""
+    parser = argparse.ArgumentParser(prog="la-neuron", description="LocateAnything-3B on AWS Inferentia2 and Trainium")
+    parser.add_argument("--version", action="version", version=f"la-neuron {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        # No abbreviations: a flag added later must not change what a script means.
+        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in commands:
+            module = importlib.import_module(f"la_neuron.cli.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    arguments = build_parser(argv[:1]).parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", LaNeuronWarning)
+        warnings.showwarning = _show_warning
+        try:
+            return arguments.run(arguments) or 0
+        except BrokenPipeError:  # the reader, such as `head`, has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except (LaNeuronError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return INTERRUPTED
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,76 @@
+"""The flags that several commands share."""
+
+import argparse
+import logging
+from typing import Any, get_args
+
+from la_neuron.compiler.manifest import Target
+from la_neuron.detector import NeuronDetector
+from la_neuron.engine.trace import TRACE
+from la_neuron.tasks.settings import Settings
+
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+SETTING_FLAGS: dict[str, dict[str, Any]] = {
+    "generation_mode": {"metavar": "MODE", "help": "hybrid (the default), fast, or slow (the default for text)"},
+    "temperature": {"type": float, "help": "0 takes the best token (default 0.7)"},
+    "top_p": {"type": float, "help": "1 is off (default 0.9)"},
+    "top_k": {"type": int, "help": "0 is off (the default)"},
+    "repetition_penalty": {"type": float, "help": "1 is off (default 1.1)"},
+    "max_new_tokens": {"type": int, "help": "default 2048"},
+    "seed": {"type": int, "help": "default 0"},
+    "guards": {**SWITCH, "help": "stop loops; --no-guards gives the official token stream"},
+    "speculate": {**SWITCH, "help": "the same tokens in fewer passes (on by default)"},
+    "accept_above": {"type": float, "help": "keep a guess unchecked from this probability up"},
+    "alternatives": {"type": int, "help": "record each token's probability and this many rivals"},
+    "deadline": {"type": float, "help": "seconds, after which the boxes so far are returned"},
+    "labels_per_prompt": {"type": int, "help": "default 10"},
+    "ask_again": {**SWITCH, "help": "ask again for labels that an answer never reached (on by default)"},
+    "tile": {"type": int, "help": "also look at overlapping tiles of this many pixels a side"},
+    "tile_overlap": {"type": float, "help": "share of a tile (default 0.25)"},
+    "refine": {**SWITCH, "help": "for ground_gui and point: look again at full resolution"},
+    "min_confidence": {"type": float, "help": "drop what scores less"},
+    "dedupe_iou": {"type": float, "help": "drop a box that overlaps a better one of its label this much"},
+    "drop_whole_image": {**SWITCH, "help": "drop boxes that cover the whole image"},
+}
+
+
+def add_settings_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("settings")
+    for name, details in SETTING_FLAGS.items():
+        aliases = ["--mode"] if name == "generation_mode" else []
+        group.add_argument(f"--{name.replace('_', '-')}", *aliases, **details)
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(arguments, name, None) for name in Settings.model_fields}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an artifact, a checkpoint's folder or a hub id")
+    group = parser.add_argument_group("running the model")
+    group.add_argument("--slots", type=int, help="requests at once, at most the profile's")
+    group.add_argument("--cores", help="for a Neuron artifact: the NeuronCores to use, such as 2-3")
+    group.add_argument("--device", help="for a checkpoint: a torch device (default cpu)")
+    group.add_argument("--dtype", help="for a checkpoint: float32 or bfloat16")
+    group.add_argument("--max-patches", type=int, help="for a checkpoint: scale images down to this many patches")
+    group.add_argument("--trace", action="store_true", help="log each pass: graph, bucket, positions and tokens")
+
+
+def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `NeuronDetector.open`."""
+    given = {name: getattr(arguments, name) for name in ("slots", "cores", "device", "dtype", "max_patches")}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def open_detector(arguments: argparse.Namespace) -> NeuronDetector:
+    if arguments.trace:
+        TRACE.setLevel(logging.INFO)
+        TRACE.handlers = [logging.StreamHandler()]
+    return NeuronDetector.open(arguments.model, progress=True, **model_options(arguments))
+
+
+def add_build_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", default="cpu", help=f"{', '.join(get_args(Target))} (default cpu)")
+    parser.add_argument("--buckets", help="a profile's name or path (default: follows the model)")
+    parser.add_argument("--dtype", help="float32 or bfloat16 (default: float32 for cpu, bfloat16 for Neuron)")

@@ -1,0 +1,31 @@
+"""Text tables for the terminal."""
+
+from collections.abc import Sequence
+
+from la_neuron.results.result import Result
+
+
+def printable(text: object) -> str:
+    """A label or a file's name must not move the cursor or colour the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """The first column is aligned left, and the others right."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    first, *widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
+    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in cells)
+
+
+def result_table(result: Result) -> str:
+    if not result.detections:
+        return "nothing found"
+    rows = [
+        [
+            each.label,
+            "" if each.confidence is None else f"{each.confidence:.2f}",
+            *[*(f"{value:.0f}" for value in each.coordinates), "", ""][:4],
+        ]
+        for each in result
+    ]
+    return table(["label", "confidence", "x1", "y1", "x2", "y2"], rows)

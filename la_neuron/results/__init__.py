@@ -1,0 +1,1 @@
+"""What a call returns: parsing, merging, drawing and export. No torch."""

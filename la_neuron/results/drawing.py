@@ -1,0 +1,61 @@
+"""Draws boxes and points, in strokes and letters that scale with the image."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from la_neuron.inputs.picture import as_picture
+from la_neuron.results.detection import Detection
+from la_neuron.results.fonts import font_for
+
+# Dark enough for white letters.
+COLOURS = ("#c2185b", "#1565c0", "#2e7d32", "#bf5f00", "#6a1b9a", "#00838f", "#c62828", "#4e342e", "#37474f", "#827717")
+SMALLEST_SIDE = 320  # a smaller image is enlarged, or its captions would hide it
+LONGEST_CAPTION = 40
+
+
+def draw(detections: Sequence[Detection], image_size: tuple[int, int], image: Any) -> Image.Image:
+    """`image` may be a resized copy of the one that `image_size` and the detections refer to."""
+    canvas = as_picture(image).upright
+    zoom = -(-SMALLEST_SIDE // max(canvas.size))
+    canvas = canvas.resize((canvas.width * zoom, canvas.height * zoom), Image.Resampling.NEAREST)
+    scales = (canvas.width / image_size[0], canvas.height / image_size[1]) * 2
+    unit = max(1.0, (canvas.width * canvas.height) ** 0.5 / 600)
+    stroke = round(2 * unit)
+    pen = ImageDraw.Draw(canvas)
+    corners = []
+    for each in detections:
+        place = [at * scale for at, scale in zip(each.coordinates, scales, strict=False)]
+        if each.is_point:
+            (x, y), radius = place, 3 * stroke
+            place = [x - radius, y - radius, x + radius, y + radius]
+            pen.ellipse(place, fill=_colour(each), outline="white", width=stroke)
+        else:
+            place = [*map(min, place[:2], place[2:]), *map(max, place[:2], place[2:])]
+            pen.rectangle([place[0] - 1, place[1] - 1, place[2] + 1, place[3] + 1], outline="white", width=stroke + 2)
+            pen.rectangle(place, outline=_colour(each), width=stroke)
+        corners.append((place[0], place[1]))
+    for each, corner in zip(detections, corners, strict=True):  # last, so that no line crosses a caption
+        _caption(pen, each, corner, canvas.width, unit)
+    return canvas
+
+
+def _colour(detection: Detection) -> str:
+    index = zlib.crc32(detection.label.encode(errors="replace")) if detection.class_id is None else detection.class_id
+    return COLOURS[index % len(COLOURS)]
+
+
+def _caption(pen: ImageDraw.ImageDraw, each: Detection, corner: tuple[float, float], width: int, unit: float) -> None:
+    label = " ".join("".join(letter if letter.isprintable() else " " for letter in each.label).split())
+    label = label if len(label) <= LONGEST_CAPTION else label[: LONGEST_CAPTION - 3] + "..."
+    text = label if each.confidence is None else f"{label} {each.confidence:.2f}".strip()
+    if not text:
+        return
+    font, margin = font_for(text, round(14 * unit)), 2 * unit
+    left, top, right, bottom = pen.textbbox((0, 0), text, font=font)
+    box_width, box_height = right - left + 2 * margin, bottom - top + 2 * margin
+    x, y = max(0, min(corner[0], width - box_width)), max(0, corner[1] - box_height)
+    pen.rectangle([x, y, x + box_width, y + box_height], fill=_colour(each))
+    pen.text((x + margin - left, y + margin - top), text, fill="white", font=font)

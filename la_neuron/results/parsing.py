@@ -1,0 +1,93 @@
+"""Reads boxes and points out of an answer. It keeps every whole box and invents none, however the answer strays."""
+
+import math
+import re
+from numbers import Integral
+
+from la_neuron.checkpoint.config import MAX_COORDINATE
+from la_neuron.errors import InputError
+from la_neuron.results.detection import WHOLE_IMAGE_SHARE, Detection
+from la_neuron.results.result import Result
+
+END = "<|im_end|>"
+_MARKUP = re.compile(r"(</?ref>|</?box>|<[0-9]{1,4}>|<null>|<\|im_end\|>)")
+
+
+class AnswerParser:
+    """Takes an answer piece by piece, so that it serves whole answers and streams alike."""
+
+    def __init__(self, image_size: tuple[int, int]) -> None:
+        self.detections: list[Detection] = []
+        self.answered: list[str] = []  # the labels that got a box, a point or None
+        self._size = image_size
+        self._label = ""
+        self._unclosed_label: list[str] | None = None
+        self._box: list[int | str] | None = None
+        self._supports: list[float | None] = []
+
+    def text(self, text: str) -> None:
+        if self._box is not None:
+            self._box += [text.strip()] if text.strip() else []
+        elif self._unclosed_label is not None:
+            self._unclosed_label.append(text)
+
+    def markup(self, spelling: str, support: float | None = None) -> None:
+        if spelling == "<ref>":
+            self._label, self._unclosed_label, self._box = "", [], None
+        elif spelling in ("</ref>", "<box>"):
+            if self._unclosed_label is not None:
+                self._label, self._unclosed_label = "".join(self._unclosed_label).strip(), None
+            self._box, self._supports = ([] if spelling == "<box>" else None), [support]
+        elif spelling == "</box>":
+            self._close_box()
+        elif not spelling[1:-1].isdigit():
+            self._box = None
+        elif self._box is None:
+            self.text(spelling)
+        else:
+            self._box.append(int(spelling[1:-1]))
+            self._supports.append(support)
+
+    def _close_box(self) -> None:
+        box, self._box = self._box or [], None
+        values = [value for value in box if isinstance(value, int) and value <= MAX_COORDINATE]
+        if len(values) == len(box) and len(box) in (2, 4):
+            self.detections.append(self._detection(values))
+        elif box not in (["None"], ["none"]):
+            return
+        if self.answered[-1:] != [self._label]:
+            self.answered.append(self._label)
+
+    def _detection(self, values: list[int]) -> Detection:
+        xs, ys = sorted(values[0::2]), sorted(values[1::2])
+        width, height = self._size
+        corners = [(x * width / MAX_COORDINATE, y * height / MAX_COORDINATE) for x, y in zip(xs, ys, strict=True)]
+        return Detection(
+            self._label,
+            tuple(value for corner in corners for value in corner),
+            _confidence(self._supports),
+            spelling=self._label,
+            whole_image=(xs[-1] - xs[0]) * (ys[-1] - ys[0]) >= WHOLE_IMAGE_SHARE * MAX_COORDINATE**2,
+        )
+
+
+def _confidence(supports: list[float | None]) -> float | None:
+    """The probability that a box starts here, times the geometric mean of its coordinates' support."""
+    known = [support for support in supports if support is not None]
+    return known[0] * math.prod(known[1:]) ** (1 / len(known[1:])) if len(known) == len(supports) else None
+
+
+def parse_answer(answer: str, image_size: tuple[int, int]) -> Result:
+    """The result that an answer's text stands for, on an image of this (width, height). It needs no model."""
+    if not isinstance(answer, str):
+        raise InputError(f"an answer should be text, not {type(answer).__name__}")
+    sides = list(image_size) if hasattr(image_size, "__iter__") else []
+    if len(sides) != 2 or not all(isinstance(side, Integral | float) and 1 <= side < 2**31 for side in sides):
+        raise InputError(f"the image size should be (width, height), both at least 1, not {image_size!r:.60}")
+    size = (int(sides[0]), int(sides[1]))
+    parser = AnswerParser(size)
+    for index, piece in enumerate(_MARKUP.split(answer)):
+        (parser.markup if index % 2 else parser.text)(piece)
+    # Many tools strip the end token, so only an answer that stops in mid-unit is known to be cut off.
+    whole = not answer.strip() or answer.rstrip().endswith((END, "</box>"))
+    return Result(tuple(parser.detections), size, answer, stop_reason="end" if whole else "max_new_tokens")

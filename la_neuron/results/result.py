@@ -1,0 +1,196 @@
+"""The result of a call."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from la_neuron.errors import InputError, LaNeuronError
+from la_neuron.extras import require
+from la_neuron.records import Stats, StopReason
+from la_neuron.results.detection import Detection, TokenDetail
+from la_neuron.results.drawing import draw
+from la_neuron.results.merging import without_duplicates
+from la_neuron.results.serial import from_record, to_record
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from la_neuron.inputs.picture import ImageLike
+
+NO_CLASS = -1
+NOTEBOOK_SIDE = 800
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """A sequence of detections, boxes before points, with the same data as parallel arrays."""
+
+    detections: tuple[Detection, ...]
+    image_size: tuple[int, int]  # width and height of the upright original
+    answer: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    stop_reason: StopReason = "end"
+    classes: list[str] = field(default_factory=list)  # as asked; a class id is an index into it
+    unanswered: list[str] = field(default_factory=list)  # the model never said whether these are there
+    notices: list[str] = field(default_factory=list)
+    tokens: list[TokenDetail] = field(default_factory=list)  # only with the setting `alternatives`
+    stats: Stats = field(default_factory=Stats, compare=False)
+    preview: Path | Image.Image | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "detections", tuple(sorted(self.detections, key=lambda each: each.is_point)))
+
+    @cached_property
+    def _boxes(self) -> list[Detection]:
+        return [each for each in self.detections if not each.is_point]
+
+    @cached_property
+    def _points(self) -> list[Detection]:
+        return [each for each in self.detections if each.is_point]
+
+    @property
+    def xyxy(self) -> np.ndarray:
+        return np.array([box.coordinates for box in self._boxes], float).reshape(-1, 4)
+
+    @property
+    def labels(self) -> list[str]:
+        return [box.label for box in self._boxes]
+
+    @property
+    def confidence(self) -> np.ndarray:
+        return _confidences(self._boxes)
+
+    @property
+    def class_id(self) -> np.ndarray:
+        return np.array([NO_CLASS if box.class_id is None else box.class_id for box in self._boxes], int)
+
+    @property
+    def whole_image(self) -> np.ndarray:
+        return np.array([box.whole_image for box in self._boxes], bool)
+
+    @property
+    def points(self) -> np.ndarray:
+        return np.array([point.coordinates for point in self._points], float).reshape(-1, 2)
+
+    @property
+    def point_labels(self) -> list[str]:
+        return [point.label for point in self._points]
+
+    @property
+    def point_confidence(self) -> np.ndarray:
+        return _confidences(self._points)
+
+    @property
+    def unmatched(self) -> int:
+        """How many detections carry a label that is none of the classes asked for."""
+        return sum(each.class_id is None for each in self.detections) if self.classes else 0
+
+    @property
+    def cut_off(self) -> bool:
+        return self.stop_reason != "end"
+
+    def __len__(self) -> int:
+        return len(self.detections)
+
+    def __iter__(self) -> Iterator[Detection]:
+        return iter(self.detections)
+
+    @overload
+    def __getitem__(self, index: int) -> Detection: ...
+    @overload
+    def __getitem__(self, index: slice | list[int] | list[bool] | np.ndarray) -> Result: ...
+    def __getitem__(self, index: Any) -> Detection | Result:
+        """A mask may cover the boxes alone, as `result.confidence > 0.5` does. The points then stay."""
+        if isinstance(index, int | np.integer):
+            return self.detections[index]
+        if not isinstance(index, slice):
+            index = np.asarray(index) if len(index) else np.zeros(0, bool if not self._boxes else int)
+            if index.dtype == bool and len(index) == len(self._boxes):
+                index = np.concatenate([index, np.ones(len(self._points), bool)])
+        return replace(self, detections=tuple(self.detections[at] for at in np.arange(len(self))[index]))
+
+    def filter(
+        self,
+        min_confidence: float = 0.0,
+        labels: Iterable[str] | None = None,
+        drop_whole_image: bool = False,
+        dedupe_iou: float | None = None,
+    ) -> Result:
+        wanted = None if labels is None else {labels} if isinstance(labels, str) else set(labels)
+        kept = [
+            each
+            for each in self.detections
+            if (each.confidence is None or each.confidence >= min_confidence)
+            and (wanted is None or each.label in wanted)
+            and not (drop_whole_image and each.whole_image)
+        ]
+        return replace(self, detections=tuple(kept if dedupe_iou is None else without_duplicates(kept, dedupe_iou)))
+
+    def draw(self, image: ImageLike | None = None) -> Image.Image:
+        """The detections on a copy of the image. Left out, that is the file that was read, or a small preview."""
+        if image is None and self.preview is None:
+            raise InputError("this result does not know its image. Pass the image to draw on")
+        return draw(self.detections, self.image_size, self.preview if image is None else image)
+
+    def to_dict(self) -> dict[str, Any]:
+        return to_record(vars(self))
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), ensure_ascii=False)
+
+    @classmethod
+    def from_dict(cls, record: object) -> Result:
+        return cls(**from_record(record))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Result:
+        try:
+            record = json.loads(text)
+        except (ValueError, RecursionError) as cause:
+            raise InputError(f"this is not a saved result: it is not valid JSON ({cause})") from None
+        return cls.from_dict(record)
+
+    def to_supervision(self) -> Any:
+        """The boxes as `supervision.Detections`. A label that is no class asked for gets an id after the classes."""
+        supervision = require("supervision", "supervision", "Converting to supervision.Detections")
+        ids = {name: index for index, name in enumerate(dict.fromkeys([*self.classes, *self.labels]))}
+        return supervision.Detections(
+            xyxy=self.xyxy,
+            confidence=None if np.isnan(self.confidence).any() else self.confidence,
+            class_id=np.array([ids[label] for label in self.labels], int),
+            data={"class_name": np.array(self.labels, str)},
+        )
+
+    def __repr__(self) -> str:
+        counts = Counter(each.label for each in self.detections)
+        found = ", ".join(f"{count} × {label!r:.40}" for label, count in counts.most_common(8))
+        parts = [
+            (found + (", ..." if len(counts) > 8 else "")) or "nothing found",
+            "{}×{} image".format(*self.image_size),
+        ]
+        parts += [f"cut off: {self.stop_reason}"] if self.cut_off else []
+        parts += [f"{len(self.unanswered)} unanswered"] if self.unanswered else []
+        return f"Result({'; '.join(parts)})"
+
+    def _repr_png_(self) -> bytes | None:
+        try:
+            drawing = self.draw()
+        except LaNeuronError:
+            return None
+        drawing.thumbnail((NOTEBOOK_SIDE, NOTEBOOK_SIDE))
+        drawing.save(buffer := io.BytesIO(), "PNG")
+        return buffer.getvalue()
+
+
+def _confidences(detections: list[Detection]) -> np.ndarray:
+    return np.array([math.nan if each.confidence is None else each.confidence for each in detections], float)

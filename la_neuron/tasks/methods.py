@@ -1,0 +1,67 @@
+"""The task methods that a local detector and a client of an endpoint both have."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from la_neuron.errors import SettingsError
+from la_neuron.inputs.labels import LabelsLike
+from la_neuron.inputs.picture import ImageLike, as_picture
+from la_neuron.results.result import Result
+from la_neuron.tasks.question import example_from_box
+
+
+class TaskMethods(ABC):
+    @abstractmethod
+    def run(self, image: ImageLike, query: Any = None, task: str = "detect", **settings: Any) -> Result:
+        """Any task, by name."""
+
+    def detect(self, image: ImageLike, labels: LabelsLike, **settings: Any) -> Result:
+        """Every instance of each label. `labels` is a list, a comma-separated string, a {class: phrase} or a Path."""
+        return self.run(image, labels, "detect", **settings)
+
+    def predict(self, image: ImageLike, prompt: str, **settings: Any) -> Result:
+        """The answer to a prompt that you word yourself."""
+        return self.run(image, prompt, "predict", **settings)
+
+    def ground_single(self, image: ImageLike, phrase: str, **settings: Any) -> Result:
+        """The one thing that a phrase describes."""
+        return self.run(image, phrase, "ground_single", **settings)
+
+    def ground_multi(self, image: ImageLike, phrase: str, **settings: Any) -> Result:
+        """Everything that a phrase describes."""
+        return self.run(image, phrase, "ground_multi", **settings)
+
+    def ground_text(self, image: ImageLike, phrase: str, **settings: Any) -> Result:
+        """Where this text is written."""
+        return self.run(image, phrase, "ground_text", **settings)
+
+    def detect_text(self, image: ImageLike, **settings: Any) -> Result:
+        """All text: each box's label is what it says."""
+        return self.run(image, None, "detect_text", **settings)
+
+    def ground_gui(self, image: ImageLike, phrase: str, output_type: str = "box", **settings: Any) -> Result:
+        """The element of a screen that a phrase describes, as a `box` or a `point`."""
+        if output_type not in ("box", "point"):
+            raise SettingsError(f"output_type should be 'box' or 'point', not {output_type!r}")
+        return self.run(image, phrase, "ground_gui" if output_type == "box" else "point", **settings)
+
+    def point(self, image: ImageLike, phrase: str, **settings: Any) -> Result:
+        """A point on everything that a phrase describes."""
+        return self.run(image, phrase, "point", **settings)
+
+    def detect_visual_prompt(
+        self,
+        image: ImageLike,
+        example: ImageLike | list[ImageLike] | None = None,
+        box: Sequence[float] | None = None,
+        **settings: Any,
+    ) -> Result:
+        """Everything like an example image, or like what a box (in pixels) holds.
+
+        The public weights are not trained for this; fine-tunes can be.
+        """
+        picture = as_picture(image)
+        examples: list[Any] = list(example) if isinstance(example, list) else [] if example is None else [example]
+        examples += [] if box is None else [example_from_box(picture, box)]
+        return self.run(picture, examples, "visual_prompt", **settings)

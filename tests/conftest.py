@@ -1,0 +1,76 @@
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    HF_HUB_OFFLINE="1",
+    TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",  # the demo model's products are too small to share out
+)
+
+from la_neuron import NeuronDetector, compile_model
+from la_neuron.cli.main import main
+from tests.support.recorded import SHARED, TINY
+
+
+@pytest.fixture(scope="session")
+def eager():
+    with NeuronDetector.from_checkpoint(TINY) as detector:
+        yield detector
+
+
+@pytest.fixture(scope="session")
+def needs_xla():
+    if find_spec("torch_xla") is None:
+        pytest.skip("torch-xla has no wheel for this platform")
+
+
+@pytest.fixture(scope="session")
+def artifact(needs_xla, tmp_path_factory):
+    """The demo profile. Its graphs take half a minute to prepare, once in each process."""
+    return compile_model(TINY, tmp_path_factory.mktemp("compiled") / "demo", progress=False)
+
+
+@pytest.fixture(scope="session")
+def compiled(artifact):
+    with NeuronDetector(artifact) as detector:
+        yield detector
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def detector(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def thin_twin(tmp_path_factory):
+    """The release's widths, vocabulary and tokenizer, computing what the demo model does."""
+    widen = SHARED / "tools" / "widen.py"
+    if not widen.exists():
+        pytest.skip("needs the release's config and tokenizer, which the project may not hold")
+    out = tmp_path_factory.mktemp("twin")
+    subprocess.run([sys.executable, widen, out, "--layers", "3", "--vision-layers", "2"], check=True)
+    yield out
+    for weights in out.glob("*.safetensors"):
+        weights.unlink()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `la-neuron` in this process, and returns its exit status, output and errors."""
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit_:
+            status = exit_.code
+        return (status, *capsys.readouterr())
+
+    return run

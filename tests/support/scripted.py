@@ -1,0 +1,98 @@
+"""A back end that replays scripted answers under the real engine, for faults that the demo model cannot make."""
+
+from functools import cache
+
+import numpy as np
+import tokenizers
+import torch
+
+from la_neuron import NeuronDetector
+from la_neuron.backends.protocol import Backend, DecoderOutput
+from la_neuron.checkpoint.config import WINDOW, Markup
+from la_neuron.checkpoint.source import Checkpoint
+from la_neuron.compiler.plan import UnpaddedPlan
+from la_neuron.compiler.profile import Profile
+from la_neuron.model.summary import summarise
+from la_neuron.shapes import STEP_ROWS
+from tests.support.recorded import TINY
+
+SURE = 30.0
+
+
+@cache
+def tiny():
+    checkpoint = Checkpoint(TINY)
+    return checkpoint, tokenizers.Tokenizer.from_str(checkpoint.tokenizer.definition)
+
+
+def token_ids(answer):
+    """Special tokens are read as such, as the model would write them."""
+    return tiny()[1].encode(answer).ids
+
+
+def box(*coordinates):
+    return "<box>" + "".join(f"<{value}>" for value in coordinates) + "</box>"
+
+
+class ScriptedBackend(Backend):
+    """`script(prompt, brightness)` gives an answer's text, from the prompt's and from the image's mean in 0 to 1.
+
+    The answer is followed by the end token. `before_pass(graph, inputs)` may wait, or raise.
+    """
+
+    def __init__(self, script, before_pass=None, **profile):
+        sizes = {"patches": [1024], "context_rows": [512], "cache_length": [4096], "slots": 8} | profile
+        super().__init__("scripted", tiny()[0], UnpaddedPlan(Profile(**sizes)))
+        self.script = script if callable(script) else lambda *_: script
+        self.before_pass = before_pass or (lambda graph, inputs: None)
+        self.markup = Markup(self.source.config)
+        self.closing = token_ids("<|im_end|>\n<|im_start|>assistant\n")
+        self.answer_ids = cache(lambda *seen: [*token_ids(self.script(*seen)), self.markup.end])
+        self.clear_cache()
+
+    def clear_cache(self):
+        self.cache = np.zeros((self.plan.cache.size, 2))  # each entry's token, and its image's brightness
+
+    def encode(self, graph, inputs):
+        self.before_pass(graph, inputs)
+        shape = (graph.rows // 4, self.source.config.text_config.hidden_size)
+        return np.full(shape, inputs["patches"].mean() / 2 + 0.5, np.float32)
+
+    def _decode(self, graph, inputs):
+        self.before_pass(graph, inputs)
+        slots = self.cache[: -self.plan.cache.spare].reshape(self.plan.cache.slots, -1, 2)
+        if "source" in inputs:
+            slots[inputs["slot"][0]] = slots[inputs["source"][0]]
+        self.cache[inputs["write_at"], 0] = inputs["tokens"]
+        self.cache[inputs["write_at"], 1] = inputs["features"][..., 0] if "features" in inputs else 0
+        read = min(graph.rows, STEP_ROWS)
+        logits = np.zeros((graph.batch, read, self.source.config.text_config.vocab_size), np.float32)
+        for lane, slot in enumerate(inputs["slot"]):
+            upcoming = self._upcoming(slots[slot, : inputs["visible_to"][lane].max()])
+            for row in range(-read, 0):
+                if inputs["hidden_key"][lane, row] >= 0:
+                    token = self._unit(upcoming(inputs["hidden_key"][lane, row] + 1))[row]
+                else:
+                    token = upcoming(inputs["visible_to"][lane, row])[0]
+                logits[lane, row, token] = SURE
+        summary = summarise(torch.from_numpy(logits), torch.from_numpy(inputs["temperature"]), self.markup)
+        return DecoderOutput(summary.numpy(), logits.__getitem__)
+
+    def _upcoming(self, entries):
+        tokens = entries[:, 0].astype(int).tolist()
+        image_start = tokens.index(token_ids("<img>")[0]) + 1 if token_ids("<img>")[0] in tokens else len(tokens)
+        if self.markup.end not in tokens[image_start:]:
+            return lambda length: [self.markup.end]
+        text_end = tokens.index(self.markup.end, image_start)
+        text = tiny()[0].tokenizer.decode(tokens[tokens.index(token_ids("</img>")[0]) + 1 : text_end])
+        answer, start = self.answer_ids(text, float(entries[image_start, 1])), text_end + len(self.closing)
+        return lambda length: answer[max(0, length - start) :][:WINDOW] or [self.markup.end]
+
+    def _unit(self, tokens):
+        closers = (self.markup.box_end, self.markup.ref_end, self.markup.end)
+        length = next((at + 1 for at, token in enumerate(tokens) if token in closers), WINDOW)
+        return (tokens[:length] + [self.markup.null] * WINDOW)[:WINDOW]
+
+
+def scripted(script, before_pass=None, options=None, **profile):
+    return NeuronDetector(ScriptedBackend(script, before_pass, **profile), **(options or {}))
