@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from la_neuron.checkpoint.config import ModelConfig, read_config
 from la_neuron.checkpoint.files import StoredTensor, list_tensors
+from la_neuron.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, unwrapped, with_adapter
 from la_neuron.checkpoint.tensors import EMBEDDING, HEAD, PATCH_PROJECTION, Shape, release_name, tensor_shapes
 from la_neuron.checkpoint.tokenizer import Tokenizer, read_tokenizer
 from la_neuron.errors import CheckpointError
@@ -56,16 +57,21 @@ class ModelSource(ABC):
 
 
 class Checkpoint(ModelSource):
-    def __init__(self, location: PathLike) -> None:
+    def __init__(self, location: PathLike, lora: PathLike | None = None) -> None:
+        """`lora` is a PEFT adapter, in a folder or on the hub. Tensors that LoRA changes are read in float32."""
         # The config comes first, so that another model is refused before its weights are downloaded.
-        self.config = read_config(locate(location, CONFIG_FILES))
+        self.config = _config_of(locate(location, [*CONFIG_FILES, ADAPTER_CONFIG]))
+        adapter = None if lora is None else locate(lora, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
         self.folder = locate(location, MODEL_FILES)
-        self.name = self.folder.resolve().name if Path(location).expanduser().is_dir() else str(location)
+        self.name = "+".join(_name_of(each) for each in (location, lora) if each is not None)
         self._shapes = tensor_shapes(self.config)
-        stored = list_tensors(_weight_files(self.folder))
-        if self.config.text_config.tie_word_embeddings and release_name(EMBEDDING) in stored:
-            stored.setdefault(release_name(HEAD), stored[release_name(EMBEDDING)])
-        self._tensors = {name: self._checked(stored, name, shape) for name, shape in self._shapes.items()}
+        weights = unwrapped(list_tensors(_weight_files(self.folder)))
+        if self.config.text_config.tie_word_embeddings and release_name(EMBEDDING) in weights.tensors:
+            weights.tensors.setdefault(release_name(HEAD), weights.tensors[release_name(EMBEDDING)])
+        if adapter:
+            weights = with_adapter(weights, adapter)
+        self._tensors = {name: self._checked(weights.tensors, name, shape) for name, shape in self._shapes.items()}
+        self._updates = weights.updates
 
     def _checked(self, stored: dict[str, StoredTensor], name: str, shape: Shape) -> StoredTensor:
         tensor = stored.get(release_name(name))
@@ -103,7 +109,23 @@ class Checkpoint(ModelSource):
         return digest.hexdigest()
 
     def read(self, name: str) -> torch.Tensor:
-        return self._tensors[name].read().reshape(self._shapes[name])
+        tensor = self._tensors[name].read().reshape(self._shapes[name])
+        for update in self._updates.get(release_name(name), []):
+            tensor = update.applied_to(tensor)
+        return tensor
+
+
+def _config_of(folder: Path) -> ModelConfig:
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+        raise CheckpointError(
+            f"{folder} is a LoRA adapter, not a whole model. Merge it: la-neuron compile BASE_MODEL --lora {folder}"
+        )
+    return read_config(folder)
+
+
+def _name_of(location: PathLike) -> str:
+    path = Path(location).expanduser()
+    return path.resolve().name if path.is_dir() else str(location)
 
 
 def locate(location: PathLike, patterns: list[str]) -> Path:
