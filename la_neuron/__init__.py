@@ -18,6 +18,7 @@ from la_neuron.errors import (
     RequestCancelledError,
     SettingsError,
 )
+from la_neuron.inputs.pages import pages
 from la_neuron.results.parsing import parse_answer
 from la_neuron.results.result import Detection, Result
 from la_neuron.version import __version__
@@ -42,5 +43,6 @@ __all__ = [
     "SettingsError",
     "__version__",
     "compile_model",
+    "pages",
     "parse_answer",
 ]

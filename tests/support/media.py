@@ -1,0 +1,34 @@
+"""Writes small PDFs, TIFFs and videos."""
+
+from PIL import Image
+
+
+def write_pages(path, images, **options):
+    """A PDF (at 150 dpi) or a TIFF, as the path's suffix says."""
+    images[0].save(path, save_all=True, append_images=images[1:], **{"resolution": 150} | options)
+    return path
+
+
+def write_video(path, images, rate=10, degrees=0, mirrored=False, codec="mpeg4"):
+    """A player turns it by `degrees` anticlockwise, then mirrors it."""
+    import av
+
+    with av.open(str(path), "w") as video:
+        stream = video.add_stream(codec, rate=rate)
+        stream.width, stream.height = images[0].size
+        stream.bit_rate = 4_000_000
+        if degrees or mirrored:
+            stream.set_display_rotation(degrees, hflip=mirrored)
+        for image in images:
+            video.mux(stream.encode(av.VideoFrame.from_image(image)))
+        video.mux(stream.encode())
+    return path
+
+
+def greys(count, size=(64, 48)):
+    """Image n has the grey level 20 n."""
+    return [Image.new("RGB", size, (20 * index,) * 3) for index in range(count)]
+
+
+def grey_index(image):
+    return round(image.getpixel((image.width // 2, image.height - 4))[1] / 20)
