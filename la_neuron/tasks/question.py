@@ -69,11 +69,12 @@ def _examples(query: Any) -> list[Picture]:
     return [as_picture(example) for example in examples]
 
 
-def example_from_box(picture: Picture, box: Sequence[float]) -> Picture:
-    """The part of the picture inside a box (x1, y1, x2, y2), in pixels."""
+def example_from_box(picture: Picture, box: Sequence[float], whole_side: int | None = None) -> Picture:
+    """The part of the picture inside a box (x1, y1, x2, y2): in pixels, or in units of which a side has that many."""
     width, height = picture.size
+    scales = [side / (whole_side or side) for side in (width, height, width, height)]
     try:
-        x1, y1, x2, y2 = (round(float(value)) for value in box)
+        x1, y1, x2, y2 = (round(float(value) * scale) for value, scale in zip(box, scales, strict=True))
     except (TypeError, ValueError, OverflowError):
         raise PromptError(f"an example's box should be four numbers, x1, y1, x2, y2, not {box!r:.60}") from None
     region = (max(0, x1), max(0, y1), min(width, x2), min(height, y2))

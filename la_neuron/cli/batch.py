@@ -1,0 +1,114 @@
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from la_neuron.cli.tables import printable
+from la_neuron.compat.generation import (
+    Generation,
+    OfficialGenerator,
+    counters,
+    notice_unused,
+    official_settings,
+    open_model,
+)
+from la_neuron.compat.request_file import Row, read_rows
+from la_neuron.errors import InputError, LaNeuronError
+from la_neuron.progress import is_interactive, progress_bar
+
+UNUSED_FLAGS = {  # each with the variable that the official script takes its default from
+    "attn": "LA_FLASH_ATTN",
+    "vision_attn": "LA_FLASH_VISION_ATTN",
+    "scheduler": "LA_FLASH_HYBRID_SCHEDULER",
+    "group_size": "LA_FLASH_HYBRID_GROUP_SIZE",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--requests", type=Path, metavar="FILE", help='JSON Lines with "image" and "query"')
+    parser.add_argument("--image", action="append", default=[], help="one more image; may be repeated")
+    parser.add_argument("--query", action="append", default=[], help="that image's categories, as person</c>car")
+    parser.add_argument(
+        "--model",
+        default=os.environ.get("LA_FLASH_MODEL", "nvidia/LocateAnything-3B"),
+        help="an artifact, a checkpoint's folder or a hub id (default $LA_FLASH_MODEL, or nvidia/LocateAnything-3B)",
+    )
+    parser.add_argument("--out", type=Path, metavar="FILE", help="overwritten (default: standard output)")
+    parser.add_argument("--batch-size", type=int, default=1, help="lines that share one stats (default 1)")
+    parser.add_argument("--max-new-tokens", type=int, default=2048, help="default 2048")
+    parser.add_argument("--temperature", type=float, default=0.7, help="0 takes the best token (default 0.7)")
+    parser.add_argument("--top-p", type=float, default=0.9, help="negative is off (default 0.9)")
+    parser.add_argument("--top-k", type=int, default=0, help="0 is off (the default)")
+    parser.add_argument("--repetition-penalty", type=float, default=1.1, help="default 1.1")
+    parser.add_argument("--seed", type=int, default=0, help="default 0")
+    unused = parser.add_argument_group("accepted and ignored")
+    for name, variable in UNUSED_FLAGS.items():
+        unused.add_argument(f"--{name.replace('_', '-')}", default=os.environ.get(variable))
+    unused.add_argument("--strict-attn", action="store_true")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rows = _rows(arguments)
+    if arguments.batch_size < 1:
+        raise InputError(f"--batch-size should be at least 1, not {arguments.batch_size}")
+    given = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "repetition_penalty", "seed")}
+    cuts = {"top_p": None if arguments.top_p < 0 else arguments.top_p, "top_k": max(0, arguments.top_k)}
+    settings = official_settings(given | cuts)
+    notice_unused(**{name: getattr(arguments, name) for name in (*UNUSED_FLAGS, "strict_attn")})
+    if arguments.out:
+        _refuse_overwriting(arguments.out, [arguments.requests, *(row.image for row in rows)])
+    failed = 0
+    with ExitStack() as stack:
+        detector = stack.enter_context(open_model(arguments.model, "cuda", "bfloat16"))
+        out = stack.enter_context(_opened(arguments.out)) if arguments.out else sys.stdout
+        outcomes = stack.enter_context(
+            closing(OfficialGenerator(detector.engine).generate(map(Row.request, rows), settings))
+        )
+        records = _records(zip(rows, outcomes, strict=True), arguments.batch_size)
+        for record in progress_bar(records, "Detecting", bool(arguments.out) and is_interactive(), len(rows)):
+            # A file name need not be text; its stray bytes are written as JSON escapes.
+            line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace").decode()
+            print(line, file=out, flush=True)
+            if "error" in record:
+                failed += 1
+                print(f"error: {printable(record['error'])}", file=sys.stderr)
+    if failed:
+        print(f'{failed} of {len(rows)} requests failed. Their lines have an "error"', file=sys.stderr)
+    return 1 if failed else 0
+
+
+def _rows(arguments: argparse.Namespace) -> list[Row]:
+    if len(arguments.image) != len(arguments.query):
+        raise InputError(
+            f"each --image needs its --query, but there are {len(arguments.image)} and {len(arguments.query)}"
+        )
+    rows = read_rows(arguments.requests) if arguments.requests else []
+    rows += map(Row, arguments.image, arguments.query)
+    if not rows:
+        raise InputError("there are no requests. Give --requests FILE, or --image and --query")
+    return rows
+
+
+def _refuse_overwriting(out: Path, inputs: list[Any]) -> None:
+    if out.is_file() and any(each and os.path.isfile(each) and out.samefile(each) for each in inputs):  # noqa: PTH113
+        raise InputError(f"--out would overwrite the input {out}. Name another file")
+
+
+def _opened(out: Path) -> IO[str]:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    return out.open("w", encoding="utf-8")
+
+
+def _records(answered: Iterator[tuple[Row, Generation | LaNeuronError]], batch_size: int) -> Iterator[dict[str, Any]]:
+    while batch := list(islice(answered, min(batch_size, sys.maxsize))):
+        generations = [outcome for _, outcome in batch if isinstance(outcome, Generation)]
+        stats = counters(generations) if generations else None
+        for row, outcome in batch:
+            answer = outcome.answer if isinstance(outcome, Generation) else None
+            record = {"image": row.image, "query": row.query, "raw_response": answer, "stats": stats}
+            yield record | ({"error": str(outcome)} if answer is None else {})

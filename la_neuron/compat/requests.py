@@ -1,0 +1,104 @@
+"""Reads the official worker's requests."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import ExifTags, Image
+
+from la_neuron.errors import InputError, LaNeuronWarning, PromptError
+from la_neuron.inputs.images import decoding, opened, refuse_oversized
+from la_neuron.inputs.picture import Picture
+from la_neuron.inputs.prompts import Wording, raw_wording
+from la_neuron.tasks.question import OPENINGS, example_from_box
+from la_neuron.validation import suggestion
+
+PLACEHOLDER = "<visual_prompt>"
+BOX_FORMATS = {"normalized_1000": 1000, "normalized": 1, "pixel": None}  # the number that stands for a whole side
+_OPTIONAL_KEYS = ("visual_prompt", "visual_prompt_box", "visual_prompt_box_format", "replace_text")
+
+
+@dataclass(frozen=True)
+class OfficialRequest:
+    picture: Picture
+    wording: Wording
+
+
+def task_prompt(task: str, text: object = "") -> str:
+    """Unlike `NeuronDetector`, the official code neither tidies nor splits what it is given."""
+    parts: list[Any] = list(text) if isinstance(text, Iterable) and not isinstance(text, str) else [text]
+    if not all(isinstance(part, str) for part in parts):
+        raise PromptError(f"{task} needs text or a list of texts, not {text!r:.60}")
+    return f"{OPENINGS[task]}{'</c>'.join(parts)}."
+
+
+def read_batch_entry(entry: object) -> OfficialRequest:
+    if isinstance(entry, Mapping):
+        given = {key: entry[key] for key in _OPTIONAL_KEYS if entry.get(key) is not None}
+        given.setdefault("visual_prompt", entry.get("visual_prompt_image"))
+        return read_request(entry.get("image"), entry.get("question") or entry.get("prompt"), **given)
+    if not isinstance(entry, tuple | list) or len(entry) not in (2, 3):
+        raise InputError(
+            f"a request should be (image, question), (image, question, visual_prompt) or a dict, not {entry!r:.80}"
+        )
+    return read_request(*entry)
+
+
+def read_request(
+    image: Any,
+    question: object,
+    visual_prompt: Any = None,
+    visual_prompt_box: Sequence[float] | None = None,
+    visual_prompt_box_format: str = "normalized_1000",
+    replace_text: str | None = None,
+) -> OfficialRequest:
+    if not isinstance(question, str):
+        raise PromptError(f"a request needs a question, as text, not {question!r:.60}")
+    picture = as_stored(image)
+    given = visual_prompt if isinstance(visual_prompt, list | tuple) else [visual_prompt]
+    examples = [as_stored(each) for each in given if each is not None]
+    if visual_prompt_box is not None:
+        examples.append(example_from_box(picture, visual_prompt_box, _whole_side(visual_prompt_box_format)))
+    if not examples:
+        if PLACEHOLDER in question:
+            raise PromptError("a visual prompt needs an example: give visual_prompt or visual_prompt_box")
+        return OfficialRequest(picture, raw_wording(question))
+    if replace_text and replace_text not in question:
+        raise PromptError(f"replace_text is {replace_text!r:.60}, which the question does not hold")
+    before, _, after = question.partition(replace_text or PLACEHOLDER)
+    return OfficialRequest(picture, [*raw_wording(before), *examples, *raw_wording(after)])
+
+
+def _whole_side(box_format: str) -> int | None:
+    if box_format not in BOX_FORMATS:
+        hint = suggestion(str(box_format), list(BOX_FORMATS))
+        raise PromptError(f"unknown visual_prompt_box_format {box_format!r:.40}: {hint}")
+    return BOX_FORMATS[box_format]
+
+
+def as_stored(image: Any) -> Picture:
+    """The official code ignores EXIF orientation, and its callers scale answers by the stored size. So this does."""
+    if isinstance(image, str | os.PathLike | bytes):
+        name = "the image" if isinstance(image, bytes) else str(image)
+        with opened(image, name) as file:
+            return Picture(_official_pixels(file), name)
+    if isinstance(image, Image.Image):
+        refuse_oversized(image.size, "the image")
+        with decoding("the image"):
+            return Picture(_official_pixels(image))
+    return Picture(image)
+
+
+def _official_pixels(image: Image.Image) -> Image.Image:
+    """Only RGBA goes on white; any other mode is converted as it is."""
+    pixels = image.convert("RGBA" if image.mode == "RGBA" else "RGB")
+    if pixels.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        warnings.warn(
+            "an image has an EXIF orientation, which is ignored here as in the official code. "
+            "NeuronDetector and `la-neuron detect` turn images upright",
+            LaNeuronWarning,
+            stacklevel=2,
+        )
+    return Image.frombytes(pixels.mode, pixels.size, pixels.tobytes())  # without its metadata
