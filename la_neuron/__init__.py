@@ -1,6 +1,10 @@
 """NVIDIA's LocateAnything-3B on AWS Inferentia2 and Trainium: name things in words, get their boxes."""
 
 from la_neuron.compile import compile_model
+from la_neuron.datasets.lines import read_results
+from la_neuron.datasets.ray_pool import RayPool
+from la_neuron.datasets.run import detect_dataset
+from la_neuron.datasets.storage import StorageError
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import (
     ArtifactError,
@@ -38,11 +42,15 @@ __all__ = [
     "NumericalError",
     "ProfileError",
     "PromptError",
+    "RayPool",
     "RequestCancelledError",
     "Result",
     "SettingsError",
+    "StorageError",
     "__version__",
     "compile_model",
+    "detect_dataset",
     "pages",
     "parse_answer",
+    "read_results",
 ]

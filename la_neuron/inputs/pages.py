@@ -79,7 +79,7 @@ def _rendered(source: Path | bytes, paging: Paging, name: str) -> Generator[Imag
     with open_parts(source, paging, name) as parts:
         for part in parts:
             image = part.render()
-            image.info = dict(part.place)
+            image.info.update(part.place.items())
             yield image
 
 
@@ -189,7 +189,9 @@ def _render_image(source: Path | bytes, index: int, name: str) -> Image.Image:
         if index:
             image.seek(index)
             refuse_oversized(image.size, name)
-        return upright_rgb(image).copy()
+        upright = upright_rgb(image).copy()
+    upright.info.clear()
+    return upright
 
 
 def _frames(file: IO[bytes], container: str, stride: int, name: str) -> Generator[Part, None, None]:
