@@ -29,7 +29,12 @@ class NeuronDetector(TaskMethods):
     """
 
     def __init__(
-        self, artifact: PathLike | Backend, *, cores: str | None = None, progress: bool = False, **options: Any
+        self,
+        artifact: PathLike | Backend,
+        *,
+        cores: str | Iterable[int] | None = None,
+        progress: bool = False,
+        **options: Any,
     ) -> None:
         """Loads what `compile_model` wrote, and prepares every graph. After that nothing compiles."""
         engine_options = validated(EngineOptions, options, SettingsError, "options")
@@ -55,6 +60,8 @@ class NeuronDetector(TaskMethods):
     def open(cls, model: PathLike, *, progress: bool = False, **options: Any) -> NeuronDetector:
         """An artifact or a checkpoint, whichever `model` is, with that kind's options."""
         if holds_artifact(model):
+            if eager_only := sorted(options.keys() & {"device", "dtype", "max_patches"}):
+                raise SettingsError(f"{eager_only[0]} is for a checkpoint: {model} had it fixed when it was compiled")
             return cls(model, progress=progress, **options)
         return cls.from_checkpoint(model, **options)
 
@@ -128,6 +135,10 @@ class NeuronDetector(TaskMethods):
             requests = paired(requests, {label.name: label.phrase for label in read_labels(labels)})
         outcomes = self.iterate(requests, "detect", return_errors=True, **settings)
         return collect(outcomes, requests, progress, return_errors)
+
+    def clear_caches(self) -> None:
+        """Forgets the features and prefixes of earlier images, as a benchmark must."""
+        self.engine.clear_caches()
 
     def close(self) -> None:
         """Cancels what is running. A detector that is simply dropped needs no closing."""

@@ -16,5 +16,11 @@ def is_interactive() -> bool:
 def progress_bar(items: Iterable[Any] | None, description: str, shown: bool, total: int | None = None) -> tqdm:
     interval = 0.2 if is_interactive() else LOG_INTERVAL_SECONDS
     return tqdm(
-        items, desc=description, total=total, disable=not shown, mininterval=interval, maxinterval=2 * interval, unit=""
+        items,
+        desc=description,
+        total=total,
+        disable=not shown,
+        mininterval=interval,
+        maxinterval=2 * interval,
+        bar_format=None if is_interactive() else "{desc}: {n_fmt}/{total_fmt} in {elapsed}",
     )

@@ -51,13 +51,17 @@ class Stats:
         self.add_time("queue", request.seconds.get("queue", 0.0))
 
     def __add__(self, other: "Stats") -> "Stats":
-        return Stats(**{name: _sum(value, getattr(other, name)) for name, value in vars(self).items()})
+        return Stats(**{name: _sum(value, getattr(other, name), 1) for name, value in vars(self).items()})
+
+    def __sub__(self, earlier: "Stats") -> "Stats":
+        return Stats(**{name: _sum(value, getattr(earlier, name), -1) for name, value in vars(self).items()})
 
     def to_dict(self) -> dict[str, Any]:
         return {name: dict(value) if isinstance(value, dict) else value for name, value in vars(self).items()}
 
 
-def _sum(first: Any, second: Any) -> Any:
-    if isinstance(first, dict):
-        return {key: first.get(key, 0) + second.get(key, 0) for key in first | second}
-    return first + second
+def _sum(first: Any, second: Any, sign: int) -> Any:
+    if not isinstance(first, dict):
+        return first + sign * second
+    totals = {key: first.get(key, 0) + sign * second.get(key, 0) for key in first | second}
+    return {key: total for key, total in totals.items() if total}

@@ -6,6 +6,7 @@ from typing import Literal
 from la_neuron.checkpoint.config import WINDOW, ModelConfig
 
 STEP_ROWS = 2 * WINDOW  # a window pass carries six causal rows and six window rows; the head reads no more
+MAX_SCORE_BYTES = 256 * 2**20  # of attention. Neuron refuses a tensor of 4 GB; a smaller one also spares the host
 
 # A row of the logit summary holds, as float32:
 #   the logits of `Markup.ids`; the logits of the text candidates; those candidates' ids;

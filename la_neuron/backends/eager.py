@@ -31,25 +31,26 @@ class EagerLayers(Layers):
     writes_in_place = True
 
 
+def eager_profile(device: str, max_patches: int | None, slots: int | None) -> Profile:
+    on_cpu = _usable_device(device).type == "cpu"
+    if max_patches is None:
+        max_patches = CPU_PATCHES if on_cpu else MAX_PATCHES
+    limits = {
+        "patches": [max_patches - max_patches % PATCHES_PER_TOKEN if isinstance(max_patches, int) else max_patches],
+        "context_rows": [PIECE_ROWS],
+        "cache_length": [MAX_SEQUENCE],
+        "slots": slots or (8 if on_cpu else 4),  # only the CPU leaves unused slots unpaid for
+        "answer_tokens": 2048,
+    }
+    return validated(Profile, limits, SettingsError, "max_patches or slots")
+
+
 class EagerBackend(Backend):
-    def __init__(
-        self, source: ModelSource, device: str, dtype: str | None, max_patches: int | None, slots: int | None
-    ) -> None:
+    def __init__(self, source: ModelSource, device: str, dtype: str | None, limits: Profile) -> None:
         self.device = _usable_device(device)
-        on_cpu = self.device.type == "cpu"
-        dtype = dtype or ("float32" if on_cpu else "bfloat16")
+        dtype = dtype or ("float32" if self.device.type == "cpu" else "bfloat16")
         self.dtype = getattr(torch, dtype)
-        if max_patches is None:
-            max_patches = CPU_PATCHES if on_cpu else MAX_PATCHES
-        limits = {
-            "patches": [max_patches - max_patches % PATCHES_PER_TOKEN],
-            "context_rows": [PIECE_ROWS],
-            "cache_length": [MAX_SEQUENCE],
-            "slots": (8 if on_cpu else 4) if slots is None else slots,  # only the CPU leaves unused slots unpaid for
-            "answer_tokens": 2048,
-        }
-        plan = UnpaddedPlan(validated(Profile, limits, SettingsError, "max_patches or slots"))
-        super().__init__(f"eager ({self.device}, {dtype})", source, plan)
+        super().__init__(f"eager ({self.device}, {dtype})", source, UnpaddedPlan(limits))
         try:
             self.parts = {part: self._load(part) for part in PARTS}
             self.clear_cache()
@@ -87,7 +88,7 @@ class EagerBackend(Backend):
 
     def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
         summary, *logits = self._run(graph, inputs)
-        return DecoderOutput(summary.cpu().numpy(), lambda row: logits[row].cpu().numpy())
+        return DecoderOutput(lambda: summary.cpu().numpy(), lambda row: logits[row].cpu().numpy())
 
     def _run(self, graph: Graph, inputs: Inputs) -> Any:
         try:

@@ -16,7 +16,9 @@ Inputs = dict[str, np.ndarray]  # as `Graph.inputs` lists them
 
 @dataclass(frozen=True)
 class DecoderOutput:
-    summary: np.ndarray  # [batch, rows, summary]
+    """Of a pass that may still be running, so that the host can work meanwhile."""
+
+    wait: Callable[[], np.ndarray]  # gives the summary, [batch, rows, summary]
     fetch_logits: Callable[[int], np.ndarray]  # one request's [rows, vocabulary], which stay on the device until then
 
 

@@ -36,6 +36,11 @@ def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
     }
 
 
+def is_quantized(name: str) -> bool:
+    """Whether int8 applies. It saves memory traffic and no arithmetic, so only the decoder's matrices gain."""
+    return name == HEAD or (name.startswith("text.") and name.endswith("_proj.weight"))
+
+
 def parameter_count(config: ModelConfig) -> int:
     return sum(math.prod(shape) for shape in tensor_shapes(config).values())
 

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 from typing import Any, get_args
 
 from la_neuron.compiler.manifest import Target
@@ -63,14 +64,32 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def open_detector(arguments: argparse.Namespace) -> NeuronDetector:
+def start_trace(arguments: argparse.Namespace) -> None:
     if arguments.trace:
         TRACE.setLevel(logging.INFO)
         TRACE.handlers = [logging.StreamHandler()]
+
+
+def open_detector(arguments: argparse.Namespace) -> NeuronDetector:
+    start_trace(arguments)
     return NeuronDetector.open(arguments.model, progress=True, **model_options(arguments))
 
 
 def add_build_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", default="cpu", help=f"{', '.join(get_args(Target))} (default cpu)")
+    parser.add_argument("--target", help=f"{', '.join(get_args(Target))} (default cpu)")
     parser.add_argument("--buckets", help="a profile's name or path (default: follows the model)")
     parser.add_argument("--dtype", help="float32 or bfloat16 (default: float32 for cpu, bfloat16 for Neuron)")
+    parser.add_argument("--tp", type=int, help="NeuronCores that share one copy: 1, 2 (the default), 4 or 8")
+    parser.add_argument("--quantize", choices=["int8"], help="store the decoder's matrices as int8")
+    parser.add_argument("--layers", type=int, help="keep this many layers of each tower, to find where numbers stray")
+
+
+def given_build(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("target", "buckets", "dtype", "tp", "quantize", "layers")}
+
+
+def image_size(text: str) -> tuple[int, int]:
+    sides = re.fullmatch(r"([1-9]\d{0,4})[x×]([1-9]\d{0,4})", text)
+    if not sides:
+        raise argparse.ArgumentTypeError(f"a size is written like 640x480, not {text!r}")
+    return int(sides[1]), int(sides[2])

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 
 from la_neuron.checkpoint.files import StoredTensor, list_tensors
 from la_neuron.checkpoint.source import LICENCE_NOTICE, ModelSource, PathLike
-from la_neuron.checkpoint.tensors import POSITION_TABLE
+from la_neuron.checkpoint.tensors import POSITION_TABLE, Shape, tensor_shapes
 from la_neuron.checkpoint.tokenizer import Tokenizer
 from la_neuron.compiler.manifest import Build, FileRecord, Manifest, SourceRecord, read_manifest, write_manifest
+from la_neuron.compiler.weights import joined, rank_name, scale_name
 from la_neuron.demo import is_demo_model
 from la_neuron.errors import ArtifactError
+from la_neuron.shapes import Part
 
 if TYPE_CHECKING:
     import torch
@@ -74,11 +76,39 @@ class Artifact(ModelSource):
     def _tensors(self) -> dict[str, StoredTensor]:
         return list_tensors(self.files(f"{WEIGHTS}/"))
 
+    def stored(self, key: str) -> torch.Tensor:
+        """A tensor just as the weight files hold it."""
+        if key not in self._tensors:
+            raise self._damaged(f"it has no tensor {key}")
+        return self._tensors[key].read()
+
+    def shard(self, part: Part, rank: int) -> dict[str, torch.Tensor]:
+        """One rank's weights of a Neuron artifact, by their paths in that part's module."""
+        from safetensors.torch import load_file
+
+        prefix = rank_name(f"{part}.", rank)
+        files = self.files(f"{WEIGHTS}/{part}-rank{rank}-")
+        return {key.removeprefix(prefix): tensor for path in files for key, tensor in load_file(path).items()}
+
     def read(self, name: str) -> torch.Tensor:
-        stored = list_tensors([self.file(POSITIONS)]) if name == POSITION_TABLE else self._tensors
-        if name not in stored:
-            raise self._damaged(f"it has no tensor {name}")
-        return stored[name].read()
+        if name == POSITION_TABLE:
+            return list_tensors([self.file(POSITIONS)])[name].read()
+        if self.manifest.target == "cpu":
+            return self._dequantized(name)
+        shards = [self._dequantized(rank_name(name, rank)) for rank in range(self.manifest.tensor_parallel)]
+        return joined(name, shards, self._shapes[name], self.config.text_config.num_key_value_heads)
+
+    @cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        return tensor_shapes(self.config)
+
+    def _dequantized(self, key: str) -> torch.Tensor:
+        tensor = self.stored(key)
+        return tensor if tensor.is_floating_point() else tensor * self.stored(scale_name(key))
+
+
+def neuron_graphs_file(part: Part) -> str:
+    return f"{GRAPHS}/{part}.pt"
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], stem: str) -> None:

@@ -62,6 +62,7 @@ class Build(Schema):
     target: Target
     dtype: Dtype
     tensor_parallel: Literal[1, 2, 4, 8] = 1
+    quantize: Literal["int8"] | None = None
     buckets: Profile
     model: ModelConfig
 

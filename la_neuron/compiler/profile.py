@@ -1,5 +1,6 @@
 """Bucket profiles: the sizes that graphs are compiled for."""
 
+import json
 import math
 import sys
 from pathlib import Path
@@ -108,3 +109,9 @@ def load_profile(name_or_path: PathLike | Profile) -> Profile:
     except (OSError, ValueError, RecursionError) as cause:
         raise ProfileError(f"cannot read the profile {path} as TOML: {cause}") from None
     return validated(Profile, data, ProfileError, f"profile {path}")
+
+
+def profile_text(profile: Profile) -> str:
+    """As TOML, which spells these values as JSON does."""
+    values = profile.model_dump(exclude_defaults=True)
+    return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items())

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from la_neuron.inputs.prompts import Prompt
 from la_neuron.records import Stats
 
 IDLE_SECONDS = 1.0  # then the thread ends, so that a detector that nobody holds can be freed
+
+T = TypeVar("T")
 
 _log = logging.getLogger("la_neuron")
 _awake: set["Engine"] = set()
@@ -77,13 +80,19 @@ class Engine:
         self._post(drop)
 
     def encode(self, image: ModelImage) -> np.ndarray:
-        done: Future[np.ndarray] = Future()
+        return self._between_passes(lambda: self._runner.features.pin(image, [self._runner.totals]))
+
+    def clear_caches(self) -> None:
+        self._between_passes(self._scheduler.forget_images)
+
+    def _between_passes(self, action: Callable[[], T]) -> T:
+        done: Future[T] = Future()
 
         def run() -> None:
             try:
                 if self.failure:
                     raise self.failure
-                done.set_result(self._runner.features.pin(image, [self._runner.totals]))
+                done.set_result(action())
             except Exception as cause:
                 done.set_exception(cause if isinstance(cause, PassError) else self._fail(cause))
 

@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 import numpy as np
 
-from la_neuron.backends.protocol import Backend
+from la_neuron.backends.protocol import Backend, Inputs
 from la_neuron.checkpoint.tensors import POSITION_TABLE
 from la_neuron.engine.trace import TRACE
 from la_neuron.errors import NumericalError
@@ -20,6 +20,7 @@ class FeatureStore:
         self._patches = PatchMaker(backend.source.config, backend.source.read(POSITION_TABLE).float().numpy().copy())
         self._max_bytes = max_bytes
         self._remembered: OrderedDict[bytes, np.ndarray] = OrderedDict()  # the least recently used first
+        self._prepared: tuple[bytes, Inputs] | None = None
         self.bytes = 0
 
     def features(self, image: ModelImage, accounts: list[Stats]) -> np.ndarray:
@@ -36,10 +37,24 @@ class FeatureStore:
         image.pinned_features[self] = features = self.features(image, accounts)
         return features
 
+    def forget_all(self) -> None:
+        self._remembered.clear()
+        self.bytes = 0
+
+    def prepare(self, image: ModelImage) -> Inputs | None:
+        """Cuts the next image into patches ahead of its turn. None if its features are known already."""
+        if self in image.pinned_features or image.key in self._remembered:
+            return None
+        if self._prepared is None or self._prepared[0] != image.key:
+            self._prepared = image.key, self._patches.inputs(image, self._backend.plan.vision(image.patches).rows)
+        return self._prepared[1]
+
     def _encode(self, image: ModelImage, accounts: list[Stats]) -> np.ndarray:
         started = time.perf_counter()
         graph = self._backend.plan.vision(image.patches)
-        features = self._backend.encode(graph, self._patches.inputs(image, graph.rows))[: image.tokens].copy()
+        inputs, self._prepared = self.prepare(image), None
+        assert inputs is not None
+        features = self._backend.encode(graph, inputs)[: image.tokens].copy()
         TRACE.info("%s: %d×%d patches", graph.name, *image.grid)
         for stats in accounts:
             stats.add_pass(graph.name, "vision", time.perf_counter() - started)

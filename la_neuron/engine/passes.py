@@ -18,6 +18,8 @@ from la_neuron.errors import NumericalError
 from la_neuron.records import Stats
 from la_neuron.shapes import Graph
 
+HostWork = Callable[[], None]  # done while the device runs a pass
+
 
 class NonFiniteLogitsError(NumericalError):
     def __init__(self, graph: Graph, jobs: list[Job]) -> None:
@@ -42,7 +44,7 @@ class PassRunner:
         in_image = sequence.cached < start + image.tokens
         return job.copy_from is not None or in_image or len(sequence.next_step().tokens) > WINDOW
 
-    def context(self, job: Job) -> int:
+    def context(self, job: Job, meanwhile: HostWork) -> int:
         """Runs the next piece of a prompt, and returns its length. The last piece also takes the first step."""
         plan, sequence, copying = self.backend.plan, job.sequence, job.copy_from is not None
         step = sequence.next_step()
@@ -60,39 +62,45 @@ class PassRunner:
         extra = self._feeds.image_inputs(graph, step, images)
         if copying:
             extra["source"], job.copy_from = np.array([job.copy_from], np.int32), None
-        self._run(graph, {job: step}, extra, started, advances=is_last)
+        self._run(graph, {job: step}, extra, started, meanwhile, advances=is_last)
         return len(step.tokens)
 
-    def step(self, jobs: list[Job]) -> None:
+    def step(self, jobs: list[Job], meanwhile: HostWork) -> None:
         started = time.perf_counter()
         steps = {job: job.sequence.next_step() for job in jobs}
         rows, keys = max(step.rows for step in steps.values()), max(step.keys for step in steps.values())
         graph = self.backend.plan.step([_slot(job) for job in jobs], rows, keys)
-        self._run(graph, steps, {}, started, advances=True)
+        self._run(graph, steps, {}, started, meanwhile, advances=True)
 
-    def _run(self, graph: Graph, steps: dict[Job, Step], extra: Inputs, started: float, advances: bool) -> None:
+    def _run(
+        self, graph: Graph, steps: dict[Job, Step], extra: Inputs, started: float, meanwhile: HostWork, advances: bool
+    ) -> None:
         lanes = [Lane(_slot(job), step, job.sequence.settings.divisor) for job, step in steps.items()]
         inputs = self._feeds.inputs(graph, lanes) | extra
         sent = time.perf_counter()
         output = self.backend.decode(graph, inputs)
+        meanwhile()
+        summary = output.wait()
         on_device = time.perf_counter() - sent
         rows = dict(zip(steps, batch_rows(graph, lanes), strict=True))
-        finite = np.isfinite(output.summary[:, :, -1]).all(axis=1)  # any NaN or infinity shows in the log-sum-exp
+        finite = np.isfinite(summary[:, :, -1]).all(axis=1)  # any NaN or infinity shows in the log-sum-exp
         if spoiled := [job for job in steps if not finite[rows[job]]]:
             raise NonFiniteLogitsError(graph, spoiled)
         for job, step in steps.items():
             sequence, before = job.sequence, len(job.sequence.tokens)
             if advances:
-                sequence.advance(step, self._row_reader(output, rows[job], sequence.stats))
+                sequence.advance(step, self._row_reader(output, summary, rows[job], sequence.stats))
             else:
                 sequence.cached = step.keys
             trace_step(graph.name, job, step, before, self.backend.source.tokenizer)
         on_host = time.perf_counter() - started - on_device
         for job, step in steps.items():
-            _account(job.sequence.stats, graph, [step], 1, output, on_device, on_host)
-        _account(self.totals, graph, list(steps.values()), graph.batch, output, on_device, on_host)
+            _account(job.sequence.stats, graph, [step], 1, summary, on_device, on_host)
+        _account(self.totals, graph, list(steps.values()), graph.batch, summary, on_device, on_host)
 
-    def _row_reader(self, output: DecoderOutput, batch_row: int, stats: Stats) -> Callable[[int], LogitRow]:
+    def _row_reader(
+        self, output: DecoderOutput, summary: np.ndarray, batch_row: int, stats: Stats
+    ) -> Callable[[int], LogitRow]:
         fetched: list[np.ndarray] = []
 
         def full_row(index: int) -> np.ndarray:
@@ -103,7 +111,7 @@ class PassRunner:
                     account.bytes_fetched += fetched[0].nbytes
             return fetched[0][index]
 
-        return lambda index: LogitRow(self.vocabulary, output.summary[batch_row, index], partial(full_row, index))
+        return lambda index: LogitRow(self.vocabulary, summary[batch_row, index], partial(full_row, index))
 
 
 def _slot(job: Job) -> int:
@@ -112,7 +120,7 @@ def _slot(job: Job) -> int:
 
 
 def _account(
-    stats: Stats, graph: Graph, steps: list[Step], lanes: int, output: DecoderOutput, on_device: float, on_host: float
+    stats: Stats, graph: Graph, steps: list[Step], lanes: int, summary: np.ndarray, on_device: float, on_host: float
 ) -> None:
     stats.forward_passes += 1
     stats.add_pass(graph.name, "context" if graph.reads_prompt else "decode", on_device)
@@ -121,4 +129,4 @@ def _account(
     stats.rows_padded += lanes * graph.rows
     stats.cache_used += sum(step.keys for step in steps)
     stats.cache_padded += lanes * graph.length
-    stats.bytes_fetched += lanes * output.summary[0].nbytes
+    stats.bytes_fetched += lanes * summary[0].nbytes

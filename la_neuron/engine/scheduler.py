@@ -55,7 +55,7 @@ class Scheduler:
 
     def _load_piece(self, job: Job) -> None:
         try:
-            length = self._runner.context(job)
+            length = self._runner.context(job, self._prepare_next_image)
         except PassError as error:
             self._recover(error, [job])
             return
@@ -69,12 +69,16 @@ class Scheduler:
         jobs = [job for job in self._running if job.suspect][:1] or list(self._running)
         self._prompt_tokens_since_step = 0
         try:
-            self._runner.step(jobs)
+            self._runner.step(jobs, self._prepare_next_image)
         except PassError as error:
             self._recover(error, jobs)
             return
         for job in jobs:
             self._after_pass(job)
+
+    def _prepare_next_image(self) -> None:
+        if self._waiting:
+            self._runner.features.prepare(self._waiting.next_up(self._running).prompt.images[0][1])
 
     def _after_pass(self, job: Job) -> None:
         assert job.slot is not None
@@ -95,7 +99,9 @@ class Scheduler:
             self._unplace(job)
             job.queued_at = time.monotonic()
             self._waiting.add(job, first=True)
-        self.slots.forget_all()
+        for job in culprits:
+            self._unplace(job)
+        self.slots.forget_free()
         for job in culprits:
             self.finish(job, error)
 
@@ -117,6 +123,10 @@ class Scheduler:
             job.done.set_exception(error)
         else:
             job.done.set_result(job.sequence)
+
+    def forget_images(self) -> None:
+        self.slots.forget_free()
+        self._runner.features.forget_all()
 
     def fail_all(self, error: Exception) -> None:
         for job in [*self._placed(), *self._waiting]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from la_neuron.compiler.plan import smallest_holding
-from la_neuron.inputs.prompts import Prompt
+from la_neuron.inputs.prompts import Prompt, common_length
 
 
 @dataclass
@@ -15,11 +15,6 @@ class _Slot:
     busy: bool = False
     used_at: int = 0
     holds: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # a prefix of a `Prompt.identity`
-
-    def shared_with(self, identity: np.ndarray) -> int:
-        length = min(len(self.holds), len(identity))
-        differing = np.flatnonzero(self.holds[:length] != identity[:length])
-        return int(differing[0]) if len(differing) else length
 
 
 @dataclass(frozen=True)
@@ -40,7 +35,9 @@ class Slots:
         return sum(not slot.busy for slot in self._slots)
 
     def take(self, prompt: Prompt, alone: bool) -> Placement:
-        shared = [slot.shared_with(prompt.identity[:-1]) for slot in self._slots]  # the last token is always run
+        shared = [
+            common_length(slot.holds, prompt.identity[:-1]) for slot in self._slots
+        ]  # the last token is always run
         free = [slot for slot in self._slots if not slot.busy]
         image_start, image = prompt.images[0]
         best = max(self._slots, key=lambda slot: shared[slot.index])
@@ -69,5 +66,5 @@ class Slots:
         self._slots[index].busy = False
         self._slots[index].used_at = next(self._clock)
 
-    def forget_all(self) -> None:
-        self._slots = [_Slot(slot.index) for slot in self._slots]
+    def forget_free(self) -> None:
+        self._slots = [slot if slot.busy else _Slot(slot.index) for slot in self._slots]

@@ -50,6 +50,13 @@ class Prompt:
         return identity
 
 
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Of the prefix that two prompts' identities share."""
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
 class PromptBuilder:
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer, max_patches: int, max_tokens: int) -> None:
         """`max_tokens` is what the cache holds, less the room kept for the answer."""

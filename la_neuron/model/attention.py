@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-MAX_SCORE_BYTES = 256 * 2**20  # Neuron refuses a tensor of 4 GB; a smaller one also spares the host
+from la_neuron.shapes import MAX_SCORE_BYTES
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:

@@ -38,8 +38,8 @@ class LayerCache(nn.Module):
         self._write(access.write_at, new)
         heads, _, head_size = self.entries.shape
         if access.read_at is None:
-            slots = self.entries[:, : access.batch * self.slot_length].reshape(heads, access.batch, -1, head_size)
-            seen = slots[:, :, : access.length]
+            starts = range(0, access.batch * self.slot_length, self.slot_length)
+            seen = torch.cat([self.entries[:, start : start + access.length] for start in starts], dim=1)
         else:
             seen = self.entries.index_select(1, access.read_at)
         return seen.reshape(heads * access.batch, access.length, head_size)

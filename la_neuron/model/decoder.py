@@ -85,6 +85,7 @@ class Decoder(nn.Module):
         super().__init__()
         text = config.text_config
         self.markup = Markup(config)
+        self.vocabulary = text.vocab_size
         self.dtype = layers.dtype
         self.slot_length = cache.length
         self.key_heads = max(1, text.num_key_value_heads // layers.degree)
@@ -124,7 +125,8 @@ class Decoder(nn.Module):
             x = layer(x, cos, sin, visible, access)
         read = min(rows, STEP_ROWS)
         last = x.reshape(batch, rows, -1)[:, rows - read :].reshape(batch * read, -1)
-        logits = self.lm_head(self.norm(last)).float().reshape(batch, read, -1)
+        # Neuron's int8 head leaves its padding on, where a logit of 0 could win.
+        logits = self.lm_head(self.norm(last))[:, : self.vocabulary].float().reshape(batch, read, -1)
         return (summarise(logits, temperature, self.markup), *(logits[index] for index in range(batch)))
 
     def _visible(self, visible_to: Tensor, hidden_key: Tensor, key_index: Tensor) -> Tensor:

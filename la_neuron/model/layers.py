@@ -42,6 +42,19 @@ class TransposedLinear(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
+class Int8Linear(TransposedLinear):
+    """Multiplies by the integers and scales the outputs, as neuronx-distributed's quantised layers do."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool, dtype: torch.dtype) -> None:
+        super().__init__(inputs, outputs, bias, dtype)
+        self.weight = parameter(inputs, outputs, dtype=torch.int8)
+        self.scale = parameter(outputs, 1, dtype=torch.float32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = ((x @ self.weight.to(x.dtype)) * self.scale.reshape(-1)).to(x.dtype)
+        return y if self.bias is None else y + self.bias
+
+
 class Embedding(nn.Module):
     def __init__(self, tokens: int, width: int, dtype: torch.dtype) -> None:
         super().__init__()

@@ -76,7 +76,7 @@ class ScriptedBackend(Backend):
                     token = upcoming(inputs["visible_to"][lane, row])[0]
                 logits[lane, row, token] = SURE
         summary = summarise(torch.from_numpy(logits), torch.from_numpy(inputs["temperature"]), self.markup)
-        return DecoderOutput(summary.numpy(), logits.__getitem__)
+        return DecoderOutput(summary.numpy, logits.__getitem__)
 
     def _upcoming(self, entries):
         tokens = entries[:, 0].astype(int).tolist()

@@ -62,18 +62,21 @@ def visible_cores() -> list[int]:
     return parse_cores(named) if named else list(range(core_count()))
 
 
-def busy_cores() -> dict[int, int]:
-    """The cores that other processes hold, each with that process's id. Empty where neuron-ls cannot tell."""
+def busy_cores(whole_chips: bool = True) -> dict[int, int]:
+    """The cores that other processes hold, each with that process's id. Empty where neuron-ls cannot tell.
+
+    With `whole_chips`, a process that does not name its cores is taken to hold its whole chip.
+    """
     program = shutil.which("neuron-ls") or shutil.which("neuron-ls", path=ROOT / "opt/aws/neuron/bin")
     if program is None:
         return {}
     try:
         listing = subprocess.run([program, "--json-output"], capture_output=True, check=True, timeout=LISTING_SECONDS)
-        busy = {}
+        busy: dict[int, int] = {}
         for index, device in enumerate(json.loads(listing.stdout)):
-            on_chip = range(index * CORES_PER_CHIP, (index + 1) * CORES_PER_CHIP)
+            on_chip = range(index * CORES_PER_CHIP, (index + 1) * CORES_PER_CHIP) if whole_chips else ()
             for process in device.get("neuron_processes") or []:
-                if process["pid"] != os.getpid():
+                if process["pid"] != os.getpid() and "neuron-ls" not in process.get("command", ""):  # it lists itself
                     busy |= dict.fromkeys(process.get("neuroncore_ids") or on_chip, process["pid"])
         return busy
     except (OSError, subprocess.SubprocessError, ValueError, KeyError, TypeError, AttributeError):

@@ -19,7 +19,8 @@ SDKS = {
 DRIVERS = {"2.28.0": "2.26.5.0", "2.31.1": "2.29.0.0"}
 
 
-def install_command(versions: Mapping[str, str] = SDKS[PINNED]) -> str:
+def install_command(versions: Mapping[str, str] | None = None) -> str:
+    versions = versions or SDKS[PINNED]
     pins = " ".join(f"{name}=={versions[name]}" for name in PACKAGES if name in versions)
     return f"pip install --extra-index-url https://pip.repos.neuron.amazonaws.com {pins}"
 

@@ -7,6 +7,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from la_neuron.backends.examples import example_inputs
 from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
 from la_neuron.backends.xla import calls
 from la_neuron.backends.xla.stored import Held, Signature, hlo_file, signature_file
@@ -34,7 +35,7 @@ class XlaBackend(Backend):
         weights = [(part, name, held) for part in PARTS for name, held in self._parts[part].weights.items()]
         weights.sort(key=lambda weight: -_bytes(weight[2]))  # each is held twice for a moment, so large ones first
         for part, name, held in progress_bar(weights, "Loading weights", progress):
-            self.held[part][name] = calls.to_device(_arranged(artifact.read(f"{part}.{name}"), held))
+            self.held[part][name] = calls.to_device(_arranged(artifact.stored(f"{part}.{name}"), held))
         self.clear_cache()
         self._executables = {
             graph: self._compile(artifact, graph, signatures[graph])
@@ -50,10 +51,7 @@ class XlaBackend(Backend):
             )
 
     def _compile(self, artifact: Artifact, graph: Graph, signature: Signature) -> calls.Executable:
-        examples = {
-            name: calls.to_device(torch.zeros(shape, dtype=getattr(torch, dtype)))
-            for name, (shape, dtype) in graph.inputs(artifact.config).items()
-        }
+        examples = _on_device(example_inputs(graph, artifact.config, self.plan.cache))
         traced = calls.Traced(artifact.file(hlo_file(graph)).read_bytes(), signature.parameters)
         try:
             return calls.Executable(graph.name, traced, self.held[graph.part] | examples, list(signature.state))
@@ -73,11 +71,14 @@ class XlaBackend(Backend):
 
     def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
         summary, *logits = self._run(graph, inputs)
-        return DecoderOutput(summary.cpu().numpy(), lambda row: logits[row].cpu().numpy())
+        return DecoderOutput(lambda: summary.cpu().numpy(), lambda row: logits[row].cpu().numpy())
 
     def _run(self, graph: Graph, inputs: Inputs) -> list[Tensor]:
-        tensors = {name: calls.to_device(torch.from_numpy(array)) for name, array in inputs.items()}
-        return self._executables[graph].run(self.held[graph.part], tensors)
+        return self._executables[graph].run(self.held[graph.part], _on_device(inputs))
+
+
+def _on_device(inputs: Inputs) -> dict[str, Tensor]:
+    return {name: calls.to_device(torch.from_numpy(array)) for name, array in inputs.items()}
 
 
 def _bytes(held: Held) -> int:

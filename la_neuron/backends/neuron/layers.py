@@ -1,0 +1,56 @@
+"""The model's modules, built from neuronx-distributed's parallel layers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from la_neuron.backends.neuron.sdk import import_nxd
+from la_neuron.compiler.manifest import Build
+from la_neuron.compiler.plan import GraphPlan
+from la_neuron.model.layers import Layers
+from la_neuron.model.parts import build_part
+from la_neuron.shapes import Part
+
+
+class ParallelLayers(Layers):
+    """Only rank 0 is traced, and every rank runs that graph. The arguments here keep rank 0 from being baked in."""
+
+    def __init__(self, dtype: torch.dtype, degree: int) -> None:
+        super().__init__(dtype)
+        self.degree = degree
+        self._nxd = import_nxd("parallel_layers.layers")
+
+    def column(self, inputs: int, outputs: int, bias: bool, stacked: int = 1) -> nn.Module:
+        return self._nxd.ColumnParallelLinear(
+            inputs, outputs, bias=bias, gather_output=False, dtype=self.dtype, stride=stacked
+        )
+
+    def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+        return self._nxd.RowParallelLinear(inputs, outputs, bias=bias, input_is_parallel=True, dtype=self.dtype)
+
+    def whole(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+        return self._nxd.ColumnParallelLinear(
+            inputs, outputs, bias=bias, gather_output=True, dtype=self.dtype, pad=outputs % self.degree != 0
+        )
+
+    def embedding(self, tokens: int, width: int) -> nn.Module:
+        return self._nxd.ParallelEmbedding(tokens, width, dtype=self.dtype, shard_across_embedding=True)
+
+
+@contextmanager
+def parallel_state(build: Build) -> Iterator[None]:
+    """Layers and builders must be made inside it: outside, they silently settle on one rank."""
+    degree = build.tensor_parallel
+    with import_nxd().NxDParallelState(world_size=degree, tensor_model_parallel_size=degree):
+        yield
+
+
+def parallel_part(part: Part, build: Build) -> nn.Module:
+    layers = ParallelLayers(getattr(torch, build.dtype), build.tensor_parallel)
+    module = build_part(part, build.model, GraphPlan(build.buckets).cache, layers)
+    if build.quantize and part == "text":
+        config = import_nxd("quantization.quantization_config").get_default_per_channel_custom_qconfig_dict()
+        module = import_nxd("quantization.quantize").convert(module, q_config=config, inplace=True).eval()
+    return module

@@ -1,0 +1,139 @@
+"""Finds the buckets that waste the least work on a sample of requests, within a budget of graphs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, WINDOW
+from la_neuron.compiler.manifest import Build
+from la_neuron.compiler.plan import GraphPlan, UnpaddedPlan
+from la_neuron.compiler.profile import Profile
+from la_neuron.errors import SettingsError
+from la_neuron.performance.cost import LeastCost
+from la_neuron.performance.estimate import prompt_graphs, seconds_at_limit
+from la_neuron.shapes import STEP_ROWS, Graph
+
+AXES = ("patches", "context_rows", "cache_length")
+MAX_CONTEXT_ROWS = 1024  # a longer piece would keep running requests waiting, and is slow to compile
+MOST_CANDIDATES = 48
+TYPICAL_STEPS = 8
+WORTHWHILE = 0.002  # of the work: a graph that saves less is not worth its compile
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """One prompt. `reused` of its tokens come from an earlier prompt on the same image, and then so do its features."""
+
+    patches: int
+    tokens: int
+    reused: int = 0
+
+
+class Tuner:
+    def __init__(self, build: Build, sample: list[Sampled]) -> None:
+        self._build = build
+        self._sample = Counter(sample)
+        self._least = LeastCost(build)
+        self._seconds = lru_cache(maxsize=None)(self._graph_seconds)
+
+    def _graph_seconds(self, graph: Graph) -> float:
+        return seconds_at_limit(self._least.of(graph), self._build)
+
+    def _graphs(self, plan: GraphPlan, each: Sampled) -> list[Graph]:
+        vision = [] if each.reused else [plan.vision(each.patches)]
+        step = plan.step([0], STEP_ROWS, each.tokens + WINDOW * TYPICAL_STEPS)
+        return [*vision, *prompt_graphs(plan, each.tokens, each.reused), *[step] * TYPICAL_STEPS]
+
+    def _work(self, profile: Profile) -> float:
+        plan = GraphPlan(profile)
+        return sum(n * sum(map(self._seconds, self._graphs(plan, each))) for each, n in self._sample.items())
+
+    def fits(self, profile: Profile) -> bool:
+        """Whether that profile would take the sample's images at the same size."""
+        room = profile.cache_length[-1] - profile.answer_tokens - STEP_ROWS
+        return all(each.patches <= profile.patches[-1] and each.tokens <= room for each in self._sample)
+
+    def padding(self, profile: Profile) -> float:
+        """The operations that padding adds to the sample, as a share of those without it."""
+        padded, exact = (
+            sum(
+                n * self._least.of(graph).operations
+                for each, n in self._sample.items()
+                for graph in self._graphs(plan, each)
+            )
+            for plan in (GraphPlan(profile), UnpaddedPlan(profile))
+        )
+        return padded / exact - 1
+
+    def best_profile(self, budget: int, slots: int, answer_tokens: int) -> Profile:
+        """Adds the bucket that saves most for its graphs, moves each to its best place, and repeats."""
+        longest = min(
+            MAX_SEQUENCE, _round_up(max(each.tokens for each in self._sample) + answer_tokens + STEP_ROWS, 64)
+        )
+        profile = Profile(
+            patches=(max(each.patches for each in self._sample),),
+            context_rows=(min(128, longest),),
+            cache_length=(longest,),
+            slots=slots,
+            answer_tokens=answer_tokens,
+        )
+        if _graph_count(profile) > budget:
+            raise SettingsError(f"{slots} slots need at least {_graph_count(profile)} graphs, not {budget}")
+        candidates = self._candidates(longest)
+        while True:
+            profile = self._settled(profile, candidates, budget)
+            work, count = self._work(profile), _graph_count(profile)
+            grown = [_with(profile, axis, size) for axis in AXES for size in candidates[axis]]
+            gains = {
+                each: (work - self._work(each)) / (_graph_count(each) - count)
+                for each in grown
+                if count < _graph_count(each) <= budget
+            }
+            if not gains or max(gains.values()) < WORTHWHILE * work:
+                return profile
+            profile = max(gains, key=gains.__getitem__)
+
+    def _settled(self, profile: Profile, candidates: dict[str, list[int]], budget: int) -> Profile:
+        for axis, old in list(_movable(profile)):
+            moved = [_with(profile, axis, size, instead_of=old) for size in candidates[axis]]
+            profile = min([profile, *(each for each in moved if _graph_count(each) <= budget)], key=self._work)
+        return profile
+
+    def _candidates(self, longest: int) -> dict[str, list[int]]:
+        rows = {each.tokens - each.reused + WINDOW for each in self._sample}
+        pieces = {_round_up(-(-size // parts), 16) for size in rows for parts in (1, 2, 3)} | {
+            16,
+            32,
+            64,
+            128,
+            256,
+            512,
+        }
+        sizes = {
+            "patches": {_round_up(each.patches, PATCHES_PER_TOKEN) for each in self._sample},
+            "context_rows": {size for size in pieces if size <= min(MAX_CONTEXT_ROWS, longest)},
+            "cache_length": {
+                min(longest, _round_up(each.tokens + 2 * WINDOW * TYPICAL_STEPS, 64)) for each in self._sample
+            },
+        }
+        return {axis: sorted(values)[:: -(-len(values) // MOST_CANDIDATES)] for axis, values in sizes.items()}
+
+
+def _movable(profile: Profile) -> Iterator[tuple[str, int]]:
+    """The largest vision bucket and cache length are the profile's limits, so they stay."""
+    for axis in AXES:
+        sizes = getattr(profile, axis)
+        yield from ((axis, size) for size in (sizes if axis == "context_rows" else sizes[:-1]))
+
+
+def _with(profile: Profile, axis: str, size: int, instead_of: int | None = None) -> Profile:
+    return profile.model_copy(update={axis: tuple(sorted({*getattr(profile, axis)} - {instead_of} | {size}))})
+
+
+def _graph_count(profile: Profile) -> int:
+    return len(GraphPlan(profile).graphs())
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
