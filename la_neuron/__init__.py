@@ -22,6 +22,7 @@ from la_neuron.errors import (
     RequestCancelledError,
     SettingsError,
 )
+from la_neuron.export.run import export_results
 from la_neuron.inputs.pages import pages
 from la_neuron.results.parsing import parse_answer
 from la_neuron.results.result import Detection, Result
@@ -50,6 +51,7 @@ __all__ = [
     "__version__",
     "compile_model",
     "detect_dataset",
+    "export_results",
     "pages",
     "parse_answer",
     "read_results",

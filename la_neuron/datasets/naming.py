@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from la_neuron.datasets.storage import replacing
+from la_neuron.errors import InputError
 
 DRAWING_SUFFIXES = (".boxes.jpg", ".boxes.png")  # listings pass over these, so a drawing is never taken for an input
 LONGEST_JPEG_SIDE = 65_500
@@ -38,6 +39,11 @@ def _safe_name(name: str) -> str:
         return name
     kept = "".join(letter for letter in name if letter.isalnum())[:40]
     return f"{kept}-{hashlib.sha256(encoded).hexdigest()[:12]}"
+
+
+def refuse_drawing_over(path: str, folder: Path) -> None:
+    if path.endswith(DRAWING_SUFFIXES) and Path(path).resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"a drawing could replace the input {path}. Draw into another folder")
 
 
 def save_drawing(drawing: Image.Image, folder: Path, name: str, place: Mapping[str, Any]) -> Path:

@@ -12,7 +12,7 @@ from la_neuron.datasets.catalogue import Catalogue, Pending, open_catalogue
 from la_neuron.datasets.job import Job, read_job
 from la_neuron.datasets.lines import Line
 from la_neuron.datasets.listing import is_manifest, list_files
-from la_neuron.datasets.naming import DRAWING_SUFFIXES
+from la_neuron.datasets.naming import refuse_drawing_over
 from la_neuron.datasets.result_file import ResultFile, open_output
 from la_neuron.datasets.resuming import resume
 from la_neuron.datasets.storage import Location, absolute, failing_as, same_file
@@ -124,13 +124,12 @@ def _list_inputs(catalogue: Catalogue, locations: list[str]) -> None:
 
 def _refuse_overwriting(catalogue: Catalogue, locations: list[str], out: Location | None, draw: Path | None) -> None:
     target = None if out is None else absolute(out)
-    drawn_in = draw and os.path.realpath(draw)
     for paths in (map(absolute, locations), catalogue.paths()):
         for path in paths:
             if target and same_file(target, path):
                 raise InputError(f"{out} is one of the inputs. Choose another output file")
-            if drawn_in and path.endswith(DRAWING_SUFFIXES) and Path(os.path.realpath(path)).is_relative_to(drawn_in):
-                raise InputError(f"a drawing could replace the input {path}. Draw into another folder")
+            if draw:
+                refuse_drawing_over(path, draw)
 
 
 def _prepare_folder(folder: Path | None) -> None:

@@ -1,0 +1,97 @@
+"""Annotated images, and an annotated video."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import chain, pairwise, repeat
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from la_neuron.datasets.naming import refuse_drawing_over, save_drawing
+from la_neuron.datasets.storage import failing_as
+from la_neuron.errors import InputError
+from la_neuron.export.destinations import export_file
+from la_neuron.export.selection import Found, Selection
+from la_neuron.export.sources import with_sources
+from la_neuron.extras import require
+from la_neuron.results.result import Result
+
+VIDEO_CONTAINERS = {".mp4": "mp4", ".mov": "mov", ".mkv": "matroska"}
+VIDEO_MARK = "Annotated with la-neuron"
+LONGEST_VIDEO_SIDE = 3840
+TICKS_PER_SECOND = 1000
+
+
+def write_images(selection: Selection, out: Path) -> int:
+    for line in selection.lines():
+        refuse_drawing_over(line.origin.path, out)
+    with failing_as(f"write {out}"):
+        out.mkdir(parents=True, exist_ok=True)
+    count = 0
+    for source in with_sources(selection.results(), selection.options.images):
+        save_drawing(source.drawing(), out, selection.name_of(source.origin), source.origin.place)
+        count += 1
+    return count
+
+
+def write_video(selection: Selection, out: Path) -> int:
+    """One file after another. Frames keep their own times, so a stride does not speed the video up."""
+    container = VIDEO_CONTAINERS.get(out.suffix.lower())
+    if container is None:
+        raise InputError(f"a video's name should end in {', '.join(VIDEO_CONTAINERS)}, unlike {out}")
+    av = require("av", "media", "Writing a video")
+    count, clock, stream = 0, 0, None
+    with export_file(out, VIDEO_MARK.encode()) as draft, av.open(str(draft), "w", container) as video:
+        video.metadata["comment"] = VIDEO_MARK
+        durations: dict[int, int] = {}
+        for drawing, seconds in _timed_drawings(selection):
+            stream = stream or _add_stream(av, video, drawing.size, seconds)
+            frame = av.VideoFrame.from_image(_letterboxed(drawing, stream.width, stream.height))
+            frame.pts, frame.time_base = clock, Fraction(1, TICKS_PER_SECOND)
+            durations[clock] = max(1, round(seconds * TICKS_PER_SECOND))
+            clock += durations[clock]
+            _mux(video, stream.encode(frame), durations)
+            count += 1
+        if stream is None:
+            raise InputError(f"every file in {selection.name} failed, so there is nothing to show")
+        _mux(video, stream.encode(), durations)
+    return count
+
+
+def _letterboxed(drawing: Image.Image, width: int, height: int) -> Image.Image:
+    scale = min(width / drawing.width, height / drawing.height)
+    fitted = drawing.resize((max(1, round(drawing.width * scale)), max(1, round(drawing.height * scale))))
+    frame = Image.new("RGB", (width, height))
+    frame.paste(fitted, ((width - fitted.width) // 2, (height - fitted.height) // 2))
+    return frame
+
+
+def _mux(video: Any, packets: list[Any], durations: dict[int, int]) -> None:
+    for packet in packets:
+        packet.duration = durations.pop(packet.pts, 0)  # or players drop the last frame
+        video.mux(packet)
+
+
+def _add_stream(av: Any, video: Any, size: tuple[int, int], seconds: float) -> Any:
+    codec = "libx264" if "libx264" in av.codecs_available else "mpeg4"
+    rate = Fraction(1 / max(seconds, 1 / TICKS_PER_SECOND)).limit_denominator(1001) or 1
+    stream = video.add_stream(codec, rate=rate, options={"crf": "20", "preset": "veryfast", "bf": "0", "qmax": "4"})
+    scale = min(1, LONGEST_VIDEO_SIDE / max(size))
+    stream.width, stream.height = (max(2, round(side * scale / 2) * 2) for side in size)  # the encoders need even sides
+    stream.codec_context.time_base = Fraction(1, TICKS_PER_SECOND)
+    return stream
+
+
+def _timed_drawings(selection: Selection) -> Iterator[tuple[Image.Image, float]]:
+    """Each drawing, and for how many seconds it is shown."""
+    by_file: dict[str, list[Found]] = defaultdict(list)  # a resumed run leaves one file's frames in several places
+    for origin, result in selection.results():
+        by_file[origin.path].append((origin, Result(result.detections, result.image_size)))
+    for found in by_file.values():
+        times = sorted(origin.seconds for origin, _ in found if origin.seconds is not None)
+        gaps = [later - earlier for earlier, later in pairwise(times)] or [1 / selection.options.fps]
+        sources = with_sources(found, selection.options.images)
+        for source, seconds in zip(sources, chain(gaps, repeat(gaps[-1])), strict=False):
+            yield source.drawing(), seconds

@@ -1,0 +1,42 @@
+"""`export_results`, which picks the format."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from la_neuron.datasets.storage import Location, absolute, is_remote, local_copy, same_file
+from la_neuron.errors import InputError, LaNeuronWarning, SettingsError
+from la_neuron.export.coco import write_coco
+from la_neuron.export.drawings import VIDEO_CONTAINERS, write_images, write_video
+from la_neuron.export.selection import ExportOptions, Selection
+from la_neuron.export.table import write_csv
+from la_neuron.export.yolo import write_yolo
+from la_neuron.validation import suggestion, validated
+
+WRITERS = {"coco": write_coco, "yolo": write_yolo, "csv": write_csv, "images": write_images, "video": write_video}
+FORMATS_BY_SUFFIX = {".json": "coco", ".csv": "csv"} | dict.fromkeys(VIDEO_CONTAINERS, "video")
+
+
+def export_results(results: Location, out: Location, format: str | None = None, **options: Any) -> int:
+    """Writes saved results as `coco`, `yolo`, `csv`, `images` or `video`, and returns how many images that holds.
+
+    Left out, `format` follows the suffix of `out`. What is left out is counted in a warning.
+    """
+    chosen = validated(ExportOptions, options, SettingsError, "export")
+    source, target = absolute(results), absolute(out)
+    format = format or FORMATS_BY_SUFFIX.get(Path(target).suffix.lower())
+    if format is None:
+        raise InputError(f"the name {out} does not say which format to write. Choose from {', '.join(WRITERS)}")
+    if format not in WRITERS:
+        raise InputError(f"unknown format {format!r:.40}: {suggestion(str(format), list(WRITERS))}")
+    if is_remote(target):
+        raise InputError(f"an export is written to this machine, not to {out}. Copy it there afterwards")
+    if same_file(source, target):
+        raise InputError(f"{out} is the result file itself. Choose another name")
+    with local_copy(source, InputError) as copy:
+        selection = Selection(copy, str(results), chosen)
+        count = WRITERS[format](selection, Path(target))
+    left_out = [f"left out {reason}: {number:,}" for reason, number in selection.left_out.items()]
+    for note in (*left_out, *selection.notes):
+        warnings.warn(note, LaNeuronWarning, stacklevel=2)
+    return count
