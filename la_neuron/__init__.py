@@ -22,6 +22,8 @@ from la_neuron.errors import (
     RequestCancelledError,
     SettingsError,
 )
+from la_neuron.evaluation.run import Evaluation
+from la_neuron.evaluation.scores import score_predictions
 from la_neuron.export.run import export_results
 from la_neuron.inputs.pages import pages
 from la_neuron.results.parsing import parse_answer
@@ -34,6 +36,7 @@ __all__ = [
     "CompileError",
     "Detection",
     "DeviceError",
+    "Evaluation",
     "ImageError",
     "InputError",
     "LaNeuronError",
@@ -55,4 +58,5 @@ __all__ = [
     "pages",
     "parse_answer",
     "read_results",
+    "score_predictions",
 ]
