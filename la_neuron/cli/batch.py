@@ -65,15 +65,15 @@ def run(arguments: argparse.Namespace) -> int:
     failed = 0
     with ExitStack() as stack:
         detector = stack.enter_context(open_model(arguments.model, "cuda", "bfloat16"))
-        out = stack.enter_context(_opened(arguments.out)) if arguments.out else sys.stdout
+        out = stack.enter_context(_opened(arguments.out)) if arguments.out else sys.stdout.buffer
         outcomes = stack.enter_context(
             closing(OfficialGenerator(detector.engine).generate(map(Row.request, rows), settings))
         )
         records = _records(zip(rows, outcomes, strict=True), arguments.batch_size)
         for record in progress_bar(records, "Detecting", bool(arguments.out) and is_interactive(), len(rows)):
-            # A file name need not be text; its stray bytes are written as JSON escapes.
-            line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace").decode()
-            print(line, file=out, flush=True)
+            # UTF-8 whatever the locale. A file name need not be text; its stray bytes become JSON escapes.
+            out.write(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            out.flush()
             if "error" in record:
                 failed += 1
                 print(f"error: {printable(record['error'])}", file=sys.stderr)
@@ -99,9 +99,9 @@ def _refuse_overwriting(out: Path, inputs: list[Any]) -> None:
         raise InputError(f"--out would overwrite the input {out}. Name another file")
 
 
-def _opened(out: Path) -> IO[str]:
+def _opened(out: Path) -> IO[bytes]:
     out.parent.mkdir(parents=True, exist_ok=True)
-    return out.open("w", encoding="utf-8")
+    return out.open("wb")
 
 
 def _records(answered: Iterator[tuple[Row, Generation | LaNeuronError]], batch_size: int) -> Iterator[dict[str, Any]]:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from la_neuron.errors import InputError, LaNeuronWarning, PromptError
-from la_neuron.inputs.images import decoding, opened, refuse_oversized
+from la_neuron.inputs.images import decoding, opened, orientation, refuse_oversized
 from la_neuron.inputs.picture import Picture
 from la_neuron.inputs.prompts import Wording, raw_wording
 from la_neuron.tasks.question import OPENINGS, example_from_box
@@ -94,7 +94,7 @@ def as_stored(image: Any) -> Picture:
 def _official_pixels(image: Image.Image) -> Image.Image:
     """Only RGBA goes on white; any other mode is converted as it is."""
     pixels = image.convert("RGBA" if image.mode == "RGBA" else "RGB")
-    if pixels.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+    if orientation(pixels) is not None:
         warnings.warn(
             "an image has an EXIF orientation, which is ignored here as in the official code. "
             "NeuronDetector and `la-neuron detect` turn images upright",

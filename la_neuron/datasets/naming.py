@@ -1,6 +1,7 @@
 """The names of what is written for a file, and the writing of its drawing."""
 
 import hashlib
+import io
 from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
@@ -34,11 +35,11 @@ def safe_path(name: str) -> Path:
 
 
 def _safe_name(name: str) -> str:
-    encoded = name.encode(errors="backslashreplace")
-    if name.isprintable() and name not in ("", ".", "..") and len(encoded) <= LONGEST_NAME_BYTES:
+    data = name.encode(errors="backslashreplace")
+    if name.isprintable() and name not in ("", ".", "..") and len(data) <= LONGEST_NAME_BYTES:
         return name
     kept = "".join(letter for letter in name if letter.isalnum())[:40]
-    return f"{kept}-{hashlib.sha256(encoded).hexdigest()[:12]}"
+    return f"{kept}-{hashlib.sha256(data).hexdigest()[:12]}"
 
 
 def refuse_drawing_over(path: str, folder: Path) -> None:
@@ -51,5 +52,11 @@ def save_drawing(drawing: Image.Image, folder: Path, name: str, place: Mapping[s
     fits = max(drawing.size) <= LONGEST_JPEG_SIDE
     path = folder / f"{safe_path(name)}{part_suffix(place)}{DRAWING_SUFFIXES[0 if fits else 1]}"
     with replacing(path) as draft:
-        drawing.save(draft, "JPEG" if fits else "PNG", quality=90, subsampling=0)
+        draft.write_bytes(encoded(drawing, "JPEG" if fits else "PNG"))
     return path
+
+
+def encoded(image: Image.Image, kind: str) -> bytes:
+    """Saving straight to a file, Pillow does not notice a JPEG that a full disk cuts short."""
+    image.save(buffer := io.BytesIO(), kind, quality=95, subsampling=0)
+    return buffer.getvalue()

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Generator, Iterable
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 from la_neuron.backends.loading import holds_artifact, open_source
 from la_neuron.checkpoint.source import PathLike
@@ -50,7 +49,8 @@ class RayPool(Runner):
         if "cores" in options:
             raise SettingsError("Ray gives each worker its NeuronCores, so leave cores out")
         self._model = absolute(model) if os.path.isdir(absolute(model)) else os.fspath(model)  # noqa: PTH112
-        self._workers, self._address, self._options = workers, address, options
+        self._workers, self._options = workers, options
+        self._address = address or os.environ.get("RAY_ADDRESS") or LOCAL
         manifest = Artifact(model).manifest if holds_artifact(model) else None
         on_neuron = manifest is not None and manifest.target != "cpu"
         self._cores_each = manifest.tensor_parallel if manifest and on_neuron else 0
@@ -61,10 +61,8 @@ class RayPool(Runner):
         return open_source(self._model).fingerprint
 
     def start(self) -> None:
-        self._address = self._address or os.environ.get("RAY_ADDRESS") or LOCAL
-        with patch.dict(os.environ, PRIVATE_RAY if self._address == LOCAL else {}):  # Ray reads them on import
-            self._ray = require("ray", "ray", "Running on Ray")
-            require("ray.data", "ray", "Running on Ray")
+        self._ray = require("ray", "ray", "Running on Ray")
+        require("ray.data", "ray", "Running on Ray")
 
     def lines(self, job: Job, files: Iterable[Pending], count: int) -> Generator[Line, None, None]:
         ray, is_ours = self._ray, not self._ray.is_initialized()
@@ -121,6 +119,8 @@ class RayPool(Runner):
 
 def start_private_ray(ray: Any, **options: Any) -> None:
     """A Ray on this machine's loopback that speaks to no other host."""
+    from unittest.mock import patch
+
     # Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services where it
     # is. No setting stops that, and nothing here needs the server.
     with (

@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import ExifTags, Image
 
 from la_neuron.datasets.lines import Origin, part_number
-from la_neuron.datasets.naming import LONGEST_JPEG_SIDE, part_suffix
+from la_neuron.datasets.naming import LONGEST_JPEG_SIDE, encoded, part_suffix
 from la_neuron.datasets.storage import Location, absolute, is_file, local_copy, sha256_of
 from la_neuron.errors import InputError
 from la_neuron.export.selection import Found
@@ -19,7 +19,7 @@ from la_neuron.inputs.images import opened
 from la_neuron.inputs.pages import Paging, Part, open_parts
 from la_neuron.results.result import Result
 
-COPIED_AS_THEY_ARE = {"JPEG": ".jpg", "PNG": ".png"}
+TRAINABLE_FORMATS = {"JPEG": ".jpg", "PNG": ".png"}
 PHOTO_FORMATS = ("JPEG", "MPO", "HEIF", "AVIF")  # as PNG they would be ten times the size
 
 
@@ -44,12 +44,13 @@ class Source:
                 plain = image.mode == "RGB" and not image.has_transparency_data
                 if (
                     plain
-                    and image.format in COPIED_AS_THEY_ARE
+                    and image.format in TRAINABLE_FORMATS
                     and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
                 ):
-                    return Path(shutil.copyfile(self.file, folder / f"{stem}{COPIED_AS_THEY_ARE[image.format]}"))
-        path = folder / f"{stem}{'.jpg' if is_photo and max(self.result.image_size) <= LONGEST_JPEG_SIDE else '.png'}"
-        self.part.render().save(path, quality=95, subsampling=0)
+                    return Path(shutil.copyfile(self.file, folder / f"{stem}{TRAINABLE_FORMATS[image.format]}"))
+        kind = "JPEG" if is_photo and max(self.result.image_size) <= LONGEST_JPEG_SIDE else "PNG"
+        path = folder / f"{stem}{TRAINABLE_FORMATS[kind]}"
+        path.write_bytes(encoded(self.part.render(), kind))
         return path
 
 

@@ -1,23 +1,20 @@
 """The classes that a user asks for, from a list, a mapping, a comma-separated string or a file."""
 
-import csv
-import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 from la_neuron.errors import PromptError
-from la_neuron.validation import decode_text
+from la_neuron.inputs.label_files import SUFFIXES, labels_in_file, labels_in_text
 
 MAX_LABELS = 10_000
-MAX_LABEL_FILE_BYTES = 4 * 2**20
-PHRASE_MARK = " = "  # in a string or a file: `name = the phrase to ask for`
 _INVISIBLE = re.compile("[\ufeff\u200b]")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
-LabelsLike = str | os.PathLike[str] | Iterable[str] | Mapping[str, str]
+LabelsLike = str | os.PathLike[str] | Iterable[str | tuple[str, str]] | Mapping[str, str] | Mapping[int, str]
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ def read_labels(labels: LabelsLike | None) -> list[Label]:
         name = _tidy(given_name)
         if not name:
             continue
-        label = Label(name, _tidy(given_phrase) or name)
+        label = Label(name, _tidy("" if given_phrase is None else given_phrase) or name)
         for other in (by_name.setdefault(name, label), by_phrase.setdefault(label.phrase, label)):
             if other != label:
                 raise PromptError(
@@ -50,51 +47,26 @@ def read_labels(labels: LabelsLike | None) -> list[Label]:
 
 def _pairs(labels: object) -> Iterable[tuple[object, object]]:
     if isinstance(labels, os.PathLike):
-        return _file_pairs(Path(labels))
-    if isinstance(labels, str):
-        return map(_name_and_phrase, _split(labels))
+        labels = labels_in_file(Path(labels))
+    elif isinstance(labels, str):
+        if labels.lower().endswith(SUFFIXES) and "," not in labels:  # never opened: it may be a stranger's request
+            raise PromptError(f"{labels!r:.80} looks like a file. To read it, give a Path; to look for it, a list")
+        labels = labels_in_text(labels)
     if isinstance(labels, Mapping):
-        return labels.items()
-    if labels is not None and (isinstance(labels, bytes) or not isinstance(labels, Iterable)):
+        if not all(isinstance(key, int) for key in labels):
+            return labels.items()
+        labels = [labels[key] for key in sorted(labels)]  # {id: name}, as other detectors keep their classes
+    if labels is None:
+        return []
+    if isinstance(labels, bytes) or not isinstance(labels, Iterable):
         raise PromptError(f"labels should be a list, a string, a mapping or a Path, not {type(labels).__name__}")
-    return ((label, "") for label in (() if labels is None else labels))
-
-
-def _split(text: str) -> list[str]:
-    """On commas outside double quotes. Full-width commas and the official `</c>` separate too."""
-    pattern = r'\s*"((?:[^"]|"")*)"\s*(?:,|\uff0c|</c>|\n|\Z)|(.*?)(?:,|\uff0c|</c>|\n|\Z)'
-    return [quoted.replace('""', '"') or bare for quoted, bare in re.findall(pattern, text)]
-
-
-def _name_and_phrase(entry: str) -> tuple[str, str]:
-    name, _, phrase = entry.partition(PHRASE_MARK)
-    return name, phrase
-
-
-def _file_pairs(path: Path) -> Iterable[tuple[object, object]]:
-    try:
-        if path.stat().st_size > MAX_LABEL_FILE_BYTES:
-            raise ValueError(f"it is over {MAX_LABEL_FILE_BYTES // 2**20} MiB")
-        text = decode_text(path.read_bytes())
-        if path.suffix.lower() == ".json":
-            return _pairs(json.loads(text))
-        lines = [line.strip() for line in text.split("\n") if line.strip()]
-        if len(lines) == 1:
-            return _pairs(lines[0])
-        return [_name_and_phrase(_unquoted(line)) for line in lines]
-    except PromptError:
-        raise
-    except (OSError, ValueError, RecursionError, csv.Error) as cause:
-        raise PromptError(f"cannot read the labels in {path}: {cause}") from None
-
-
-def _unquoted(line: str) -> str:
-    """A spreadsheet quotes a cell that has a comma, and may pad its rows with empty cells."""
-    line = line.rstrip(",;\t ")
-    return next(csv.reader([line]))[0] if re.fullmatch(r'"(?:[^"]|"")*"', line) else line
+    entries = sorted(labels, key=str) if isinstance(labels, Set) else labels  # class ids must not change between runs
+    return (entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, "") for entry in entries)
 
 
 def _tidy(text: object) -> str:
     if not isinstance(text, str):
         raise PromptError(f"a label should be text, not {type(text).__name__} ({text!r:.40})")
+    if _NOT_TEXT.search(text):
+        raise PromptError(f"the label {text!r:.40} holds bytes that are not text. Give it as UTF-8")
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())

@@ -1,10 +1,14 @@
 """Where the tiles and crops of an image lie."""
 
 import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from la_neuron.inputs.resizing import Size
 
 Region = tuple[int, int, int, int]  # left, top, right, bottom
+OUTWARD = np.array([-1, -1, 1, 1])  # the direction in which each of those sides moves when a region grows
 
 
 def tile_starts(length: int, tile: int, overlap: float) -> list[int]:
@@ -34,3 +38,19 @@ def region_around(centre: tuple[float, float], extent: Size, size: Size) -> Regi
     left = min(max(0, round(centre[0] - width / 2)), size[0] - width)
     top = min(max(0, round(centre[1] - height / 2)), size[1] - height)
     return left, top, left + width, top + height
+
+
+class Tiling:
+    """The tiles of one image, and how good a view each has of a place."""
+
+    def __init__(self, size: Size, tile: int, overlap: float) -> None:
+        self.size = size
+        self.tile = tile
+        self.regions = tile_regions(size, tile, overlap)
+        # The image's own border cuts nothing off, so it counts as infinitely far away.
+        edges = np.array(self.regions, float)
+        self._inner_edges = np.where(edges == (0, 0, *size), OUTWARD * math.inf, edges)
+
+    def clearance(self, coordinates: Sequence[float]) -> np.ndarray:
+        """[tiles, 4]: how far each side of a box or a point stays from that edge of each tile. Negative outside."""
+        return (self._inner_edges - (*coordinates[:2], *coordinates[-2:])) * OUTWARD

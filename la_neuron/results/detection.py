@@ -18,6 +18,10 @@ class Detection:
     def is_point(self) -> bool:
         return len(self.coordinates) == 2
 
+    @property
+    def centre(self) -> tuple[float, float]:
+        return (self.coordinates[0] + self.coordinates[-2]) / 2, (self.coordinates[1] + self.coordinates[-1]) / 2
+
     def moved(self, right: float, down: float) -> "Detection":
         shifts = (right, down) * (len(self.coordinates) // 2)
         return replace(self, coordinates=tuple(at + shift for at, shift in zip(self.coordinates, shifts, strict=True)))

@@ -2,10 +2,12 @@
 
 import math
 import re
-from numbers import Integral
+import warnings
+from typing import Any
 
 from la_neuron.checkpoint.config import MAX_COORDINATE
-from la_neuron.errors import InputError
+from la_neuron.errors import InputError, LaNeuronWarning
+from la_neuron.records import StopReason
 from la_neuron.results.detection import WHOLE_IMAGE_SHARE, Detection
 from la_neuron.results.result import Result
 
@@ -32,8 +34,8 @@ class AnswerParser:
             self._unclosed_label.append(text)
 
     def markup(self, spelling: str, support: float | None = None) -> None:
-        if spelling == "<ref>":
-            self._label, self._unclosed_label, self._box = "", [], None
+        if spelling in ("<ref>", END):  # answers may be joined, and no label outlives its own
+            self._label, self._unclosed_label, self._box = "", None if spelling == END else [], None
         elif spelling in ("</ref>", "<box>"):
             if self._unclosed_label is not None:
                 self._label, self._unclosed_label = "".join(self._unclosed_label).strip(), None
@@ -81,13 +83,27 @@ def parse_answer(answer: str, image_size: tuple[int, int]) -> Result:
     """The result that an answer's text stands for, on an image of this (width, height). It needs no model."""
     if not isinstance(answer, str):
         raise InputError(f"an answer should be text, not {type(answer).__name__}")
-    sides = list(image_size) if hasattr(image_size, "__iter__") else []
-    if len(sides) != 2 or not all(isinstance(side, Integral | float) and 1 <= side < 2**31 for side in sides):
-        raise InputError(f"the image size should be (width, height), both at least 1, not {image_size!r:.60}")
-    size = (int(sides[0]), int(sides[1]))
+    size = _checked_size(image_size)
     parser = AnswerParser(size)
     for index, piece in enumerate(_MARKUP.split(answer)):
         (parser.markup if index % 2 else parser.text)(piece)
     # Many tools strip the end token, so only an answer that stops in mid-unit is known to be cut off.
-    whole = not answer.strip() or answer.rstrip().endswith((END, "</box>"))
-    return Result(tuple(parser.detections), size, answer, stop_reason="end" if whole else "max_new_tokens")
+    markup = _MARKUP.findall(answer)
+    cut_off = bool(markup) and markup[-1] not in (END, "</box>")
+    notices = ["the answer is cut off, so boxes may be missing"] if cut_off else []
+    if answer.strip() and not markup:
+        notices.append("the answer has no <ref> or <box> in it. Decode it with its special tokens kept")
+    for notice in notices:
+        warnings.warn(notice, LaNeuronWarning, stacklevel=2)
+    stop_reason: StopReason = "max_new_tokens" if cut_off else "end"
+    return Result(tuple(parser.detections), size, answer, stop_reason=stop_reason, notices=notices)
+
+
+def _checked_size(size: Any) -> tuple[int, int]:
+    try:
+        width, height = size
+        if 1 <= width < 2**31 and 1 <= height < 2**31:
+            return int(width), int(height)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"the image size should be (width, height), both at least 1, not {size!r:.60}")

@@ -156,7 +156,7 @@ class Result:
     def from_json(cls, text: str | bytes) -> Result:
         try:
             record = json.loads(text)
-        except (ValueError, RecursionError) as cause:
+        except (ValueError, TypeError, RecursionError) as cause:
             raise InputError(f"this is not a saved result: it is not valid JSON ({cause})") from None
         return cls.from_dict(record)
 
@@ -173,12 +173,13 @@ class Result:
 
     def __repr__(self) -> str:
         counts = Counter(each.label for each in self.detections)
-        found = ", ".join(f"{count} × {label!r:.40}" for label, count in counts.most_common(8))
+        found = ", ".join(f"{count} × {label[:40]!r}" for label, count in counts.most_common(8))
         parts = [
             (found + (", ..." if len(counts) > 8 else "")) or "nothing found",
             "{}×{} image".format(*self.image_size),
         ]
         parts += [f"cut off: {self.stop_reason}"] if self.cut_off else []
+        parts += [f"{self.unmatched} unmatched"] if self.unmatched else []
         parts += [f"{len(self.unanswered)} unanswered"] if self.unanswered else []
         return f"Result({'; '.join(parts)})"
 

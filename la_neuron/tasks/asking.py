@@ -1,6 +1,8 @@
 """One prompt about one view of an image, and the reading of its answer."""
 
+from collections.abc import Generator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from la_neuron.checkpoint.config import Markup
 from la_neuron.checkpoint.tokenizer import Tokenizer
@@ -20,6 +22,11 @@ class View:
 
     picture: Picture
     region: Region  # in the whole image's pixels
+    is_part: bool = False
+
+    @classmethod
+    def of(cls, whole: Picture, region: Region) -> "View":
+        return cls(whole.crop(region), region, is_part=True)
 
 
 @dataclass(frozen=True)
@@ -34,13 +41,16 @@ class Reply:
     ask: Ask
     detections: list[Detection]  # in the whole image's pixels
     unanswered: list[int]
-    has_strange_label: bool
     answer: str
     token_ids: list[int]
     tokens: list[TokenDetail]
     stop_reason: StopReason
     shrunk_to: tuple[int, int] | None
     stats: Stats
+
+
+_Outcome = TypeVar("_Outcome")
+Rounds = Generator[list[Ask], list[Reply], _Outcome]  # yields prompts that run side by side, and is sent their replies
 
 
 class AnswerReader:
@@ -81,7 +91,6 @@ class AnswerReader:
             self._ask,
             detections,
             unanswered=[index for index in self._ask.classes if index not in answered],
-            has_strange_label=None in answered,
             answer=self._tokenizer.decode(token_ids),
             token_ids=token_ids,
             tokens=[self._detail(e.token, e.probability, e.alternatives) for e in answer if e.probability is not None],

@@ -1,0 +1,80 @@
+"""A make-believe inf2: the stand-in SDK, installed as pip would record it, and a root folder with device files."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from la_neuron import compile_model
+from la_neuron.backends.neuron import machine, preflight, sdk
+from la_neuron.compiler.profile import Profile
+from tests.support.recorded import ROOT, TINY
+
+FEW_GRAPHS = Profile(patches=(1024,), context_rows=(128,), cache_length=(512,), slots=2, answer_tokens=128)
+
+
+class Host:
+    def __init__(self, folder):
+        self.root, self.packages = folder / "root", folder / "packages"
+        self.packages.mkdir()
+        self.install(sdk.SDKS[sdk.PINNED])
+        self.write("sys/devices/virtual/dmi/id/product_name", "inf2.24xlarge")
+        self.write("proc/devices", "Character devices:\n243 neuron\n")
+        for name in [*(f"dev/neuron{chip}" for chip in range(6)), "opt/aws/neuron/lib/libnrt.so.1"]:
+            self.write(name, "")
+        self.write("opt/aws/neuron/lib/libnccom.so.2", "")
+        self.write("opt/aws/neuron/bin/neuronx-cc", "#!/bin/sh\n")
+
+    def write(self, name, text):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(text)
+        (self.root / name).chmod(0o755)
+
+    def remove_devices(self):
+        for device in (self.root / "dev").iterdir():
+            device.unlink()
+
+    def install(self, versions):
+        for name, version in versions.items():
+            record = self.packages / f"{name.replace('-', '_')}-0.dist-info"
+            record.mkdir(exist_ok=True)
+            (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}+0f1dac25\n")
+
+
+def enter_host(patch, folder):
+    host = Host(folder)
+    patch.setattr(sys, "path", [str(host.packages), str(ROOT / "tests" / "standin"), *sys.path])
+    patch.setattr(machine, "ROOT", host.root)
+    patch.setattr(preflight, "_claimed", [])
+    patch.setenv("PATH", f"{host.root / 'opt/aws/neuron/bin'}{os.pathsep}{os.environ['PATH']}")
+    for name in ("NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES", "NEURON_PLATFORM_TARGET_OVERRIDE"):
+        patch.setenv(name, "")  # so that what the code sets is undone
+        patch.delenv(name)
+    return host
+
+
+@pytest.fixture
+def host(needs_xla, monkeypatch, tmp_path_factory):
+    return enter_host(monkeypatch, tmp_path_factory.mktemp("host"))
+
+
+@pytest.fixture
+def compiler(host, monkeypatch):
+    """Records each run of neuronx-cc. Set `complaint(tag, flags, optimizes_layouts)` to make it fail."""
+    watch = SimpleNamespace(runs=[], complaint=lambda *_: None)
+
+    def neuronx_cc(*run):
+        watch.runs.append(run)
+        return watch.complaint(*run)
+
+    monkeypatch.setattr(sdk.import_nxd("builder"), "neuronx_cc", neuronx_cc)
+    return watch
+
+
+@pytest.fixture(scope="session")
+def inf2_artifact(needs_xla, tmp_path_factory):
+    """With the target's defaults, bfloat16 on two cores, and compiled on a host that has no device."""
+    with pytest.MonkeyPatch.context() as patch:
+        enter_host(patch, tmp_path_factory.mktemp("builder")).remove_devices()
+        return compile_model(TINY, tmp_path_factory.mktemp("inf2") / "model", "inf2", FEW_GRAPHS, progress=False)

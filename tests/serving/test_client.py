@@ -1,0 +1,158 @@
+"""The client, to a URL and through the real boto3 runtime client, against what a local detector answers."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from la_neuron import Detection, ImageError, InputError, LaNeuronWarning, PromptError, SettingsError
+from la_neuron.client import BusyError, Client, ReplicaLostError, ServerError, TooLargeError
+from la_neuron.client import client as client_module
+from la_neuron.sagemaker.aws import AwsError
+from la_neuron.serving.refusals import error_record
+from tests.serving.front import PAYLOAD_LIMIT, front_of
+from tests.serving.running import saved
+from tests.support.recorded import FIXTURES, SAMPLE, SHAPES
+
+SMALL = FIXTURES / "images" / "01.png"
+CALLS = {
+    "detect": ({"box": "square", "circle": "circle"},),
+    "predict": ("Point to: square.",),
+    "ground_single": ("green square",),
+    "ground_multi": ("square",),
+    "ground_text": ("square",),
+    "detect_text": (),
+    "ground_gui": ("square", "point"),
+    "point": ("circle",),
+    "detect_visual_prompt": (SMALL, (0, 50, 50, 100)),
+}
+
+
+@pytest.fixture
+def front(server, monkeypatch):
+    monkeypatch.setattr(client_module, "FIRST_PAUSE", 0.001)
+    with front_of(server, monkeypatch) as running:
+        yield running
+
+
+@pytest.fixture(params=["url", "endpoint"])
+def client(request, server, front):
+    return Client(server.url if request.param == "url" else "shapes")
+
+
+def essence(result):
+    places = [(each.label, each.class_id, each.coordinates) for each in result]
+    return places, result.token_ids, result.image_size, result.stop_reason, result.classes, result.stats.prompt_tokens
+
+
+def test_every_task_method_answers_as_a_detector_does(client, eager):
+    for method, arguments in CALLS.items():
+        remote, local = (getattr(each, method)(SMALL, *arguments, max_new_tokens=30) for each in (client, eager))
+        assert essence(remote) == essence(local), method
+    assert client.model["fingerprint"] == eager.engine.backend.source.fingerprint
+    assert remote.draw().size == remote.image_size
+
+
+def test_every_kind_of_image(server, eager):
+    image = Image.open(SMALL).convert("RGB")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    two_pages = saved(image, "TIFF", save_all=True, append_images=[image])
+    for source in (image, np.asarray(image), saved(image, "JPEG", exif=exif), two_pages):
+        assert essence(Client(server.url).detect(source, SHAPES)) == essence(eager.detect(source, SHAPES))
+
+
+def test_streaming(client, eager):
+    *found, result = client.stream(SAMPLE, SHAPES)
+    assert essence(result) == essence(eager.detect(SAMPLE, SHAPES))
+    assert found == list(result) and isinstance(found[0], Detection)
+
+
+def test_a_stream_that_breaks_is_an_error(front):
+    front.break_after = 8
+    with pytest.raises(AwsError, match="ModelStreamError"):
+        list(Client("shapes").stream(SAMPLE, SHAPES))
+
+
+def test_many_queries(client, eager):
+    queries = [("detect", ["square"]), ("point", "circle", {"seed": 4}), ("predict", "x " * 40_000)]
+    first, second, third = client.run_many(SMALL, queries, return_errors=True)
+    assert essence(first) == essence(eager.detect(SMALL, ["square"]))
+    assert essence(second) == essence(eager.point(SMALL, "circle", seed=4))
+    assert isinstance(third, PromptError)
+
+
+def test_errors_are_the_detectors(client, tmp_path):
+    with pytest.raises(ImageError, match="damaged"):
+        client.detect(SMALL.read_bytes()[:200], "square")
+    with pytest.raises(ImageError, match="cannot open"):
+        client.detect(tmp_path / "absent.png", "square")
+    with pytest.raises(SettingsError, match="did you mean 'seed'"):
+        client.detect(SMALL, "square", sed=1)
+
+
+@pytest.mark.parametrize("method", ["run", "stream"])
+def test_a_429_or_503_inside_a_424_is_sent_again(front, method):
+    front.refusals += [(429, json.dumps(error_record(BusyError("full")))), (503, "<html>no JSON</html>")]
+    assert len(list(getattr(Client("shapes"), method)(SMALL, "square"))) > 0
+    assert len(front.bodies) == 3
+
+
+def test_retrying_ends_and_other_errors_are_never_sent_again(front):
+    front.refusals += [(500, json.dumps(error_record(ReplicaLostError("lost")))), *[(429, "")] * 1000]
+    with pytest.raises(ReplicaLostError):
+        Client("shapes").detect(SMALL, "square")
+    assert len(front.bodies) == 1
+    with pytest.raises(BusyError):
+        Client("shapes", retry_seconds=0.2).detect(SMALL, "square")
+
+
+def test_a_photo_over_the_payload_limit_is_compressed_before_it_is_shrunk(front):
+    noise = np.random.default_rng(0).integers(0, 256, (1400, 1400, 3), np.uint8)
+    result = Client("shapes").detect(noise, "square", max_new_tokens=1)
+    assert len(saved(Image.fromarray(noise))) * 4 / 3 > PAYLOAD_LIMIT >= len(front.bodies[0])
+    assert result.image_size == (1400, 1400) and not any("payload" in notice for notice in result.notices)
+
+
+def test_a_shrunk_photo_is_answered_in_the_originals_pixels(front, eager):
+    scene = np.asarray(Image.open(SAMPLE).convert("RGB").resize((896, 840)), int)
+    photo = (scene + np.random.default_rng(0).integers(-4, 5, scene.shape)).clip(0, 255).astype(np.uint8)
+    client, expected = Client("shapes", payload_limit=20_000), eager.detect(SAMPLE, "circle", temperature=0)
+    with pytest.warns(LaNeuronWarning, match="to fit the payload limit"):
+        *found, result = client.stream(photo, "circle", temperature=0)
+    assert len(front.bodies[0]) <= 20_000 and result.image_size == (896, 840) and found == list(result)
+    assert np.abs(result.xyxy - expected.xyxy * ([2, 840 / 448] * 2)).max() < 40
+    client.detect(photo, "circle", tile=896, max_new_tokens=1)
+    assert json.loads(front.bodies[1])["queries"][0]["tile"] < 600
+    with pytest.raises(TooLargeError, match="no room"):
+        client.predict(photo, "x" * 19_900)
+
+
+def test_wrong_addresses(server):
+    with pytest.raises(InputError, match="not found"):
+        Client(f"{server.url}/elsewhere").detect(SMALL, "square")
+    with socket.socket() as unused, pytest.raises(ServerError, match="cannot reach"):
+        unused.bind(("127.0.0.1", 0))
+        Client(f"http://127.0.0.1:{unused.getsockname()[1]}").detect(SMALL, "square")
+    with pytest.raises(SettingsError, match="starts with http"):
+        Client("localhost:8080")
+    with pytest.raises(SettingsError, match="should look like"):
+        Client("ftp://localhost")
+
+
+def test_a_url_needs_no_torch_and_no_extra(server):
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys("torch boto3 botocore fastapi starlette uvicorn prometheus_client".split()))
+from la_neuron.client import Client
+from la_neuron.cli.main import build_parser, main
+print(Client({server.url!r}).detect({str(SMALL)!r}, "square").labels[0], build_parser(["serve", "sagemaker"]).prog)
+main(["serve", "model"]), main(["sagemaker", "status", "name"])
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert ran.stdout == "square la-neuron\n"
+    assert "la-neuron[serve]" in ran.stderr and "la-neuron[sagemaker]" in ran.stderr

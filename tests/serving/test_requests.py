@@ -1,0 +1,157 @@
+"""Every form of request, over HTTP, against what a local detector answers."""
+
+import json
+
+import numpy as np
+import pytest
+from openapi_spec_validator import validate
+from PIL import Image
+
+from la_neuron import Result, pages
+from la_neuron.serving.app import build_app
+from la_neuron.serving.layout import Layout
+from la_neuron.serving.options import ServerOptions
+from la_neuron.serving.service import Service
+from la_neuron.tasks.settings import Settings
+from tests.serving.running import encoded, lines, saved, wait_for
+from tests.support.recorded import FIXTURES, SAMPLE, SHAPES
+
+SMALL = FIXTURES / "images" / "01.png"
+JSON_LINES = {"content-type": "application/jsonlines"}
+
+
+def assert_same(reply, expected):
+    assert reply["token_ids"] == expected.token_ids
+    assert np.array_equal(Result.from_dict(reply).xyxy, expected.xyxy)
+
+
+def test_the_routes_are_pinned():
+    app = build_app(Service(Layout([object], 1), ServerOptions()))
+    assert {f"{method} {route.path}" for route in app.routes for method in route.methods - {"HEAD"}} == {
+        *("POST /invocations", "GET /ping", "POST /ping", "GET /execution-parameters", "GET /metrics"),
+        *("GET /", "GET /page.js", "GET /page.css", "GET /docs", "GET /openapi.json"),
+    }
+
+
+def test_the_openapi_document_is_valid_and_has_every_setting(server):
+    document = server.http.get("/openapi.json").json()
+    validate(document)
+    assert Settings.model_fields.keys() <= document["components"]["schemas"]["Invocation"]["properties"].keys()
+    page = server.http.get("/docs").text
+    assert "candidate_labels" in page and "http" not in page
+
+
+def test_settings_reach_the_model(server, eager):
+    settings = {"tile": 224, "generation_mode": "slow", "labels_per_prompt": 1, "alternatives": 2, "seed": 3}
+    reply = server.ask(SMALL, labels=SHAPES[:2], id="a", **settings).json()
+    assert_same(reply, eager.detect(SMALL, SHAPES[:2], **settings))
+    assert (reply["id"], reply["cut_off"], len(reply["tokens"][0]["alternatives"])) == ("a", False, 2)
+
+
+@pytest.mark.parametrize("content_type", ["image/png", "application/jpeg", "application/x-www-form-urlencoded"])
+def test_raw_bytes_whatever_they_are_called(server, eager, content_type):
+    query = {"labels": "box = square,circle", "temperature": 0}
+    reply = server.http.post(
+        "/invocations", params=query, content=SMALL.read_bytes(), headers={"content-type": content_type}
+    )
+    assert_same(reply.json(), eager.detect(SMALL, {"box": "square", "circle": "circle"}, temperature=0))
+    assert "box" in reply.json()["labels"]
+
+
+def test_many_queries_share_one_vision_pass(server, eager):
+    image = saved(Image.open(SMALL).rotate(180))
+    queries = [{"labels": ["circle"]}, {"task": "point", "phrase": "square", "seed": 2}, {"prompt": "x " * 40_000}]
+    first, second, third = server.ask(image, queries=queries, seed=1).json()["results"]
+    assert_same(first, eager.detect(image, ["circle"], seed=1))
+    assert_same(second, eager.point(image, "square", seed=2))
+    assert (third["query"], third["type"]) == (2, "PromptError")
+    assert sum(Result.from_dict(each).stats.passes_of("vision") for each in (first, second)) == 1
+
+
+@pytest.mark.parametrize("kind", ["PDF", "TIFF"])
+def test_each_page_gets_a_result(server, eager, kind):
+    first = Image.open(SMALL).convert("RGB")
+    document = saved(first, kind, save_all=True, append_images=[first.rotate(90, expand=True)])
+    response = server.ask(document, labels=SHAPES, dpi=72)
+    assert [each["page"] for each in response.json()["results"]] == [1, 2]
+    for reply, page in zip(response.json()["results"], pages(document, dpi=72), strict=True):
+        assert_same(reply, eager.detect(page, SHAPES))
+    logged = wait_for(lambda: [e for e in server.logged("request") if e["id"] == response.headers["x-request-id"]])
+    assert logged[0]["prompts"] == 2
+
+
+def test_the_hugging_face_shape(server, eager):
+    def ask(**parameters):
+        request = {"inputs": encoded(SAMPLE), "parameters": {"candidate_labels": SHAPES, **parameters}}
+        return server.http.post("/invocations", json=request).json()
+
+    best = sorted(eager.detect(SAMPLE, SHAPES), key=lambda each: -each.confidence)
+    found = ask()
+    assert [(each["label"], list(each["box"].values())) for each in found] == [
+        (each.label, [round(at) for at in each.coordinates]) for each in best
+    ]
+    assert list(found[0]) == ["label", "score", "box"] and list(found[0]["box"]) == ["xmin", "ymin", "xmax", "ymax"]
+    assert [each["box"] for each in ask(top_k=2)] == [each["box"] for each in found[:2]]
+    assert ask(threshold=1) == []
+
+
+def test_a_bad_line_takes_only_its_own_place(server):
+    good = json.dumps({"image": encoded(SMALL), "labels": ["square"]})
+    damaged = json.dumps({"image": encoded(SMALL.read_bytes()[:200]), "labels": ["square"], "id": 7})
+    content = "\r\n".join([good, "{oops", "", damaged, good])
+    replies = lines(server.http.post("/invocations", content=content, headers=JSON_LINES))
+    assert [reply.get("type") for reply in replies] == [None, "InputError", "ImageError", None]
+    assert replies[2]["id"] == 7
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "words"),
+    [
+        ({"image": str(SMALL)}, 400, "never opens"),
+        ({"image": "http://127.0.0.1:9/a"}, 400, "never opens"),
+        ({"image": "s3://bucket/key"}, 400, "never opens"),
+        ({"image": encoded(str(SMALL).encode())}, 400, "not an image"),
+        ({"labels": None, "examples": [str(SMALL)]}, 400, "never opens"),
+        ({"image": "a!b"}, 400, "not valid base64"),
+        ({"image": encoded(SMALL.read_bytes()[:200]), "stream": True}, 400, "damaged"),
+        ({"image": encoded(b"%PDF-1.7 and no more")}, 400, "damaged"),
+        ({"labels": None}, 400, "does not say what to find"),
+        ({"labels": [1]}, 400, "should be text"),
+        ({"temprature": 0}, 400, "did you mean 'temperature'"),
+        ({"task": "pont"}, 400, "did you mean 'point'"),
+        ({"task": "point"}, 400, "point takes phrase, not labels"),
+        ({"queries": [{"labels": "a"}]}, 400, "inside each query"),
+        ({"labels": [f"l{n}" for n in range(9000)], "tile": 28}, 413, "prompts, over the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_names_its_cause(server, fields, status, words):
+    reply = server.http.post("/invocations", json={"image": encoded(SMALL), "labels": ["square"]} | fields)
+    assert (reply.status_code, reply.json()["status"]) == (status, status)
+    assert words in reply.json()["error"]
+
+
+def test_other_refusals_are_json_too(server):
+    replies = [
+        server.http.get("/nowhere"),
+        server.http.get("/invocations"),
+        server.http.post("/invocations", files={"a": b"b"}),
+    ]
+    assert [reply.json()["status"] for reply in replies] == [404, 405, 415]
+
+
+def test_a_label_that_names_a_file_is_only_a_label(server, tmp_path):
+    (tmp_path / "labels.txt").write_text("secret")
+    reply = server.ask(SMALL, labels=str(tmp_path / "labels.txt"), max_new_tokens=4).json()
+    assert reply["classes"] == [str(tmp_path / "labels.txt")]
+
+
+def test_the_log_is_json_without_the_request(server):
+    replies = [
+        server.ask(SMALL, labels=["private\nlabel"], max_new_tokens=4),
+        server.ask(SMALL, labels="a", seed="private"),
+    ]
+    last = replies[-1].headers["x-request-id"]
+    entries = wait_for(lambda: last in server.log and [json.loads(line) for line in server.log.splitlines()])
+    assert [(entry["status"], entry.get("error")) for entry in entries[-2:]] == [(200, None), (400, "InputError")]
+    assert "private" not in server.log and encoded(SMALL)[:12] not in server.log

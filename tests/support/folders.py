@@ -1,0 +1,115 @@
+"""Small data sets, a detector whose answer tells its images apart, and saved result files."""
+
+import json
+import random
+import resource
+from contextlib import contextmanager
+
+from PIL import Image
+
+from tests.support.media import greys, write_pages, write_video
+from tests.support.scripted import box, scripted
+
+# The lines that `write_mixed_folder` should get: name, page or frame, and grey level.
+MIXED_LINES = [
+    ("a/1.png", None, 1),
+    ("a/2.png", None, 2),
+    ("b/1.png", None, 3),
+    *(("clip.mp4", frame, frame) for frame in range(4)),
+    ("doc.pdf", 1, 0),
+    ("doc.pdf", 2, 1),
+]
+
+
+def write_grey(path, level, size=(56, 56)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", size, (20 * level,) * 3).save(path)
+    return path
+
+
+def write_mixed_folder(folder):
+    for name, _, level in MIXED_LINES[:3]:
+        write_grey(folder / name, level)
+    write_video(folder / "clip.mp4", greys(4))
+    write_pages(folder / "doc.pdf", greys(2))
+    return folder
+
+
+def grey_reader(before_pass=None):
+    """It finds one cat, whose left edge in hundredths is the image's grey level."""
+
+    def answer(_, brightness):
+        return "<ref>cat</ref>" + box(10 * round(brightness * 255 / 20), 100, 500, 600)
+
+    return scripted(answer, before_pass, slots=2, cache_length=[1024])
+
+
+def read_records(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+
+
+def summarised(records, folder):
+    """In the form of `MIXED_LINES`."""
+    return [
+        (
+            record["image"].removeprefix(f"{folder}/"),
+            record.get("page", record.get("frame")),
+            round(100 * record["xyxy"][0][0] / record["image_size"][0]),
+        )
+        for record in records
+    ]
+
+
+@contextmanager
+def no_file_past(size):
+    """Writes then stop part of the way through, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    1e308,
+    10**30,
+    float("nan"),
+    "",
+    "\0",
+    "\ud800",
+    "../x",
+    "x" * 300,
+    [],
+    [[]],
+    {},
+    {"a": 1},
+]
+
+
+def mutations(data, count, seed=0):
+    """Damaged copies of a text file: by the byte, and where it is JSON Lines, by the value."""
+    chance = random.Random(seed)
+    for index in range(count):
+        if index % 3 and data.startswith(b"{"):
+            records = [json.loads(line) for line in data.splitlines()]
+            _spoil(chance.choice(records), chance)
+            yield "".join(json.dumps(record) + "\n" for record in records).encode()
+        else:
+            start = chance.randrange(len(data))
+            noise = chance.choice([b"", b"\0", b"\xff\xfe", b'"', b"\n", b"[" * 5000, chance.randbytes(3)])
+            yield data[:start] + noise + data[start + chance.choice([0, 1, 8, len(data)]) :]
+
+
+def _spoil(container, chance):
+    key = chance.choice(list(container) if isinstance(container, dict) else range(len(container)))
+    if isinstance(container[key], dict | list) and container[key] and chance.random() < 0.7:
+        _spoil(container[key], chance)
+    elif chance.random() < 0.15:
+        del container[key]
+    else:
+        container[key] = chance.choice(ODD_VALUES)

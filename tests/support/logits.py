@@ -1,0 +1,26 @@
+"""Rows of logits as decoding gets them, and the official sampling rule written out plainly to compare with."""
+
+import numpy as np
+import torch
+
+from la_neuron.decoding.logits import LogitRow
+from la_neuron.model.summary import summarise
+
+
+def summarised_rows(logits, vocabulary, settings):
+    summary = summarise(torch.from_numpy(logits)[None], torch.tensor([settings.divisor]), vocabulary.markup)[0].numpy()
+    return [LogitRow(vocabulary, summary[at], lambda at=at: logits[at]) for at in range(len(logits))]
+
+
+def official_probabilities(logits, seen, settings):
+    """Penalty, temperature, top-p, top-k, softmax, over the whole vocabulary and in float64."""
+    scores, penalty = logits.astype(float), settings.repetition_penalty
+    scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    weights = np.exp((scores - scores.max()) / (settings.temperature or 1))
+    if settings.top_p:
+        order = np.argsort(-scores, kind="stable")
+        past = np.searchsorted(weights[order].cumsum(), settings.top_p * weights.sum(), "right") + 1
+        weights[order[past:]] = 0
+    if settings.top_k:
+        weights[scores < np.sort(scores)[-settings.top_k]] = 0
+    return weights / weights.sum()
