@@ -78,10 +78,9 @@ def score_large_scene(detector: NeuronDetector, seed: int, **settings: Any) -> S
 
 
 def confidences(detector: NeuronDetector, pictures: int, **settings: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Those of the right boxes and of the wrong ones. Some scenes are more crowded than the demo model can manage."""
+    """Those of the right boxes and of the wrong ones. Many shapes are smaller or larger than the demo model knows."""
     rng = random.Random(0)
-    sizes = [(rng.randint(112, 336), rng.randint(112, 336)) for _ in range(pictures)]
-    scenes = [make_scene(rng, size, rng.randint(1, 8)) for size in sizes]
+    scenes = [make_scene(rng, (TILE, TILE), rng.randint(1, 6), rng.randint(20, 110)) for _ in range(pictures)]
     results = detector.detect_batch([scene.image for scene in scenes], KINDS, **settings)
     right = np.concatenate([is_right(result, scene) for result, scene in zip(results, scenes, strict=True)])
     confidence = np.concatenate([result.confidence for result in results])

@@ -11,11 +11,13 @@ import pytest
 from PIL import Image, ImageCms
 
 from la_neuron import ImageError, LaNeuronError, NeuronDetector
+from la_neuron.checkpoint.config import read_config
 from la_neuron.inputs.images import MAX_PIXELS
 from la_neuron.inputs.picture import Picture
 from la_neuron.results.merging import iou
 from scripts.scenes import Shape, draw_scene
 from tests.support.recorded import SHAPES, TINY
+from tests.support.scripted import scripted
 
 TRUTH = [Shape("circle", (20, 17, 76, 67)), Shape("square", (134, 34, 202, 84)), Shape("triangle", (54, 100, 112, 151))]
 DRAWN = np.asarray(draw_scene(random.Random(0), (224, 168), TRUTH).image)
@@ -203,7 +205,7 @@ def test_the_pixel_limit_is_checked_on_the_header_alone():
         (None, "not NoneType"),
         (PIXELS.transpose(2, 0, 1), r"\[3, 168, 224\]"),
         (PIXELS[:0], "empty"),
-        (PIXELS - 128.0, "not -1"),
+        (PIXELS - 128.0, "not -88 to 127"),
         (np.full((9, 9), np.nan), "not nan"),
     ],
     ids=lambda value: str(value)[:20],
@@ -225,3 +227,20 @@ def test_a_mangled_file_raises_only_our_errors():
         except LaNeuronError:
             refused += 1
     assert 0 < refused < 300
+
+
+@pytest.mark.parametrize("turn", [1, 6])
+def test_a_large_jpeg_is_shrunk_as_it_is_decoded_unless_the_official_pixels_are_wanted(turn):
+    exif = Image.Exif()
+    exif[0x0112] = turn
+    data = saved(SCENE.resize((2240, 1680)), "JPEG", quality=95, exif=exif)
+    config, quick = read_config(TINY), Picture(data)
+    near, exact = quick.for_model(config, 256, exact=False), Picture(data).for_model(config, 256)
+    assert quick._upright is None and quick.size == Picture(data).upright.size
+    assert near.grid == exact.grid and 0 < np.abs(near.pixels.astype(int) - exact.pixels).mean() < 1
+
+    seen = []
+    detector = scripted("<box>None</box>", lambda _, inputs: seen.append(inputs.get("patches")), patches=[256])
+    for image, guards in ((data, False), (Picture(data).upright, True), (data, True), (detector.encode(data), True)):
+        detector.predict(image, "Look.", guards=guards)
+    assert sum(each is not None for each in seen) == 2  # the first two are the same pixels, and so are the last two

@@ -124,6 +124,7 @@ def test_mangled_labels_raise_only_our_errors(tmp_path):
         ("C++", ["C", "C++", "C#"], 1),
         ("fraccturture", ["fracture"], 0),
         ("bicycel", ["bicycle", "person"], 0),
+        ("the helmet", ["helmet", "vest"], 0),
         ("", ["cat"], 0),
         ("", ["cat", "dog"], None),
         ("cat", ["caterpillar"], None),

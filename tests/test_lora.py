@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from la_neuron import CheckpointError, LaNeuronError, NeuronDetector
-from la_neuron.backends.eager import EagerBackend
+from la_neuron.backends.eager import EagerBackend, eager_profile
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.checkpoint.tensors import release_name, tensor_shapes
 from tests.support.recorded import SAMPLE, SHAPES, TINY
@@ -142,7 +142,7 @@ def test_a_save_of_the_official_training_loads_as_it_is(tmp_path):
 
 def test_a_detector_runs_the_merged_weights(adapter, eager):
     checkpoint = Checkpoint(TINY, lora=adapter)
-    with NeuronDetector(EagerBackend(checkpoint, "cpu", None, None, 1)) as detector:
+    with NeuronDetector(EagerBackend(checkpoint, "cpu", None, eager_profile("cpu", None, 1))) as detector:
         ours, base = detector.detect(SAMPLE, SHAPES), eager.detect(SAMPLE, SHAPES)
     assert checkpoint.name == "model+adapter"
     assert ours.labels == base.labels

@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from la_neuron.inputs.images import decoding, opened
+from la_neuron.inputs.images import opened
 from la_neuron.inputs.picture import ImageLike, Picture, as_picture
 from la_neuron.inputs.resizing import Size
 from la_neuron.results.detection import Detection
@@ -96,12 +96,10 @@ def _fitted(picture: Picture, characters: int) -> tuple[str, Size | None]:
 
 def _lossless(picture: Picture) -> bytes:
     """The file itself, if there is one. Not a TIFF: the server would read all its pages, and a detector reads one."""
-    with decoding(picture.name):
-        source = picture.path.read_bytes() if picture.path else picture._source
-    if isinstance(source, bytes):
-        with opened(source, picture.name) as header:
+    if (data := picture.file_bytes()) is not None:
+        with opened(data, picture.name) as header:
             if header.format != "TIFF":
-                return source
+                return data
     return _saved(picture.upright, "PNG", compress_level=1)
 
 

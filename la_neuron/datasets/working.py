@@ -17,7 +17,7 @@ from la_neuron.inputs.pages import Paging, Part, open_parts
 from la_neuron.inputs.picture import Picture
 from la_neuron.tasks.question import read_question
 
-PICTURES_PER_SLOT = 2  # each is held decoded, and a phone photo takes 190 MB
+PICTURES_PER_SLOT = 2  # each may be held decoded, and a phone photo takes 190 MB
 FAULTS_OF_THE_RUN = (PromptError, RequestCancelledError)  # every other file would meet them too
 
 
@@ -82,6 +82,6 @@ def _marking_last(parts: Iterator[Part]) -> Iterator[tuple[Part, bool]]:
 
 def _picture(part: Part, name: str) -> Picture | LaNeuronError:
     try:
-        return Picture(part.render(), name)
+        return part.picture(name)
     except ImageError as error:
         return error

@@ -45,7 +45,7 @@ class Selection:
         for line in read_lines(path, name):
             self.count += 1
             ends = [min([*ends, line.origin.path]), max([*ends, line.origin.path])]
-            result = line.result or Result((), (1, 1))
+            result = Result((), (1, 1)) if line.result is None else line.result
             self._asked |= dict.fromkeys(result.classes)
             if not result.classes:
                 chosen_by_model |= {_class_name(line.origin, each) for each in result}

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from la_neuron.datasets.lines import Origin, part_number
 from la_neuron.datasets.naming import LONGEST_JPEG_SIDE, encoded, part_suffix
 from la_neuron.datasets.storage import Location, absolute, is_file, local_copy, sha256_of
 from la_neuron.errors import InputError
 from la_neuron.export.selection import Found
-from la_neuron.inputs.images import opened
+from la_neuron.inputs.images import opened, orientation
 from la_neuron.inputs.pages import Paging, Part, open_parts
 from la_neuron.results.result import Result
 
@@ -41,13 +41,9 @@ class Source:
         if not self.origin.place:
             with opened(self.file, self.origin.image) as image:
                 is_photo = image.format in PHOTO_FORMATS
-                plain = image.mode == "RGB" and not image.has_transparency_data
-                if (
-                    plain
-                    and image.format in TRAINABLE_FORMATS
-                    and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-                ):
-                    return Path(shutil.copyfile(self.file, folder / f"{stem}{TRAINABLE_FORMATS[image.format]}"))
+                plain = image.mode == "RGB" and not image.has_transparency_data and orientation(image) is None
+            if plain and image.format in TRAINABLE_FORMATS:  # outside `opened`, which would call a full disk damage
+                return Path(shutil.copyfile(self.file, folder / f"{stem}{TRAINABLE_FORMATS[image.format]}"))
         kind = "JPEG" if is_photo and max(self.result.image_size) <= LONGEST_JPEG_SIDE else "PNG"
         path = folder / f"{stem}{TRAINABLE_FORMATS[kind]}"
         path.write_bytes(encoded(self.part.render(), kind))

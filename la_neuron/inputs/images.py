@@ -56,13 +56,13 @@ def decoding(name: str) -> Iterator[None]:
 @contextmanager
 def opened(source: EncodedSource, name: str) -> Iterator[Image.Image]:
     """Reads the header only, and refuses an image that is too large before it is decoded."""
-    with _file(source, name) as file, decoding(name):
+    with open_file(source, name) as file, decoding(name):
         image = _header(file if file.seekable() else io.BytesIO(file.read()), name)
         refuse_oversized(image.size, name)
         yield image
 
 
-def _file(source: EncodedSource, name: str) -> IO[bytes]:
+def open_file(source: EncodedSource, name: str) -> IO[bytes]:
     try:
         return io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")
     except (OSError, ValueError) as cause:
@@ -123,6 +123,11 @@ def orientation(image: Image.Image) -> Image.Transpose | None:
         return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
         return None
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    sideways = orientation(image) in [TURNS[value] for value in (5, 6, 7, 8)]
+    return image.size[::-1] if sideways else image.size
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:

@@ -66,7 +66,8 @@ def _table(text: str) -> Pairs:
     text = re.sub(r"\Asep=.\n", "", text)
     tables = [_rows(text, delimiter) for delimiter in ",;\t|"]
     for rows in sorted(tables, key=lambda rows: -max(map(len, rows), default=0)):
-        for at, row in enumerate(rows[: TITLE_ROWS + 1]):
+        # The widest first, as a title above the header may say "Classes" too.
+        for at, row in sorted(enumerate(rows[: TITLE_ROWS + 1]), key=lambda each: -sum(map(bool, each[1]))):
             header = [re.sub(r"[\s_]", "", cell).casefold() for cell in row]
             if (name := _column(header, NAME_COLUMNS)) is not None and _is_header(at, rows):
                 phrase = _column(header, PHRASE_COLUMNS)

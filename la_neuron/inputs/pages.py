@@ -17,7 +17,16 @@ from pydantic import Field
 
 from la_neuron.errors import ImageError, LaNeuronError, SettingsError
 from la_neuron.extras import require
-from la_neuron.inputs.images import HEIF_BRANDS, MAX_PIXELS, EncodedSource, opened, refuse_oversized, upright_rgb
+from la_neuron.inputs.images import (
+    HEIF_BRANDS,
+    MAX_PIXELS,
+    EncodedSource,
+    open_file,
+    opened,
+    refuse_oversized,
+    upright_rgb,
+)
+from la_neuron.inputs.picture import Picture
 from la_neuron.validation import Schema, validated
 
 DEFAULT_DPI = 150
@@ -57,6 +66,14 @@ class Part:
 
     place: dict[str, Any]  # `page` (from 1), or `frame` (from 0) and `seconds`; empty for a plain image
     render: Callable[[], Image.Image]
+    file: Path | bytes | None = None  # of a plain image
+
+    def picture(self, name: str | None = None) -> Picture:
+        """It outlives the file. A plain image stays encoded, for `Picture` to decode no more of it than it needs."""
+        if self.file is None:
+            return Picture(self.render(), name)
+        with open_file(self.file, name or "the image") as file:
+            return Picture(file, name)
 
 
 def pages(
@@ -173,7 +190,7 @@ def _image_pages(source: Path | bytes, kind: str, name: str) -> Iterator[Part]:
         with opened(source, name) as image:
             indices = [index for index in range(getattr(image, "n_frames", 1)) if _is_page(image, index)] or [0]
     if len(indices) == 1:
-        yield Part({}, partial(_render_image, source, indices[0], name))
+        yield Part({}, partial(_render_image, source, indices[0], name), source if kind == "image" else None)
         return
     for number, index in enumerate(indices, 1):
         yield Part({"page": number}, partial(_render_image, source, index, f"page {number} of {name}"))

@@ -6,6 +6,7 @@ import hashlib
 import os
 import threading
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 from weakref import WeakKeyDictionary
@@ -15,10 +16,11 @@ from PIL import Image
 
 from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig
 from la_neuron.errors import ImageError
-from la_neuron.inputs.images import decoding, from_array, opened, refuse_oversized, upright_rgb
+from la_neuron.inputs.images import decoding, from_array, open_file, opened, refuse_oversized, upright_rgb, upright_size
 from la_neuron.inputs.resizing import Size, fitted_sizes
 
 PREVIEW_SIDE = 512
+JPEG_FORMATS = ("JPEG", "MPO")
 
 _loading = threading.Lock()  # a caller's PIL image loads lazily, which is not safe from two threads
 
@@ -58,7 +60,7 @@ class Picture:
         self._source = self.path or self._snapshot(source)
         self._lock = threading.RLock()
         self._upright: Image.Image | None = None
-        self._resized: dict[tuple[Size, Size], ModelImage] = {}
+        self._resized: dict[tuple[tuple[Size, Size], bool], ModelImage] = {}
 
     def _snapshot(self, source: object) -> bytes | Image.Image:
         if isinstance(source, bytes | bytearray | memoryview):
@@ -87,19 +89,44 @@ class Picture:
 
     @property
     def size(self) -> Size:
-        return self.upright.size
+        return self._jpeg_size or self.upright.size
 
-    def for_model(self, config: ModelConfig, max_patches: int) -> ModelImage:
+    @cached_property
+    def _jpeg_size(self) -> Size | None:
+        """From the header alone, so that a JPEG need never be decoded in full. None for anything else."""
+        if isinstance(self._source, Image.Image):
+            return None
+        if self.path and os.path.exists(self.path) and not self.path.is_file():  # noqa: PTH110  (a pipe reads once)
+            return None
+        with opened(self._source, self.name) as image:
+            return upright_size(image) if image.format in JPEG_FORMATS else None
+
+    def file_bytes(self) -> bytes | None:
+        if isinstance(self._source, Image.Image):
+            return None
+        with open_file(self._source, self.name) as file:
+            return file.read()
+
+    def for_model(self, config: ModelConfig, max_patches: int, exact: bool = True) -> ModelImage:
+        """Unless `exact`, a large JPEG is shrunk as it is decoded, which changes its pixels slightly."""
         patch = config.vision_config.patch_size
         sizes = fitted_sizes(self.size, config.preprocessor.in_token_limit, max_patches, patch)
+        reduced = not exact and self._jpeg_size is not None and min(np.divide(self.size, sizes[1])) >= 2
         with self._lock:
-            if sizes not in self._resized:
-                image = self.upright
-                for size in sizes:
+            if (sizes, reduced) not in self._resized:
+                image = self._decoded_at(sizes[1]) if reduced else self.upright
+                for size in sizes[reduced:]:
                     image = image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
                 grid = (image.height // patch, image.width // patch)
-                self._resized[sizes] = ModelImage(np.asarray(image), grid, shrunk=sizes[0] != self.size)
-            return self._resized[sizes]
+                self._resized[sizes, reduced] = ModelImage(np.asarray(image), grid, shrunk=sizes[0] != self.size)
+            return self._resized[sizes, reduced]
+
+    def _decoded_at(self, size: Size) -> Image.Image:
+        """At a half, a quarter or an eighth of the JPEG's own size: the smallest that is no smaller than `size`."""
+        assert not isinstance(self._source, Image.Image)
+        with opened(self._source, self.name) as image:
+            image.draft(None, size if image.size == self.size else size[::-1])
+            return upright_rgb(image)
 
     def crop(self, region: tuple[int, int, int, int]) -> Picture:
         return Picture(self.upright.crop(region), f"a part of {self.name}")

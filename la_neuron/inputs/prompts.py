@@ -65,7 +65,7 @@ class PromptBuilder:
         self._max_patches = max_patches
         self._max_tokens = max_tokens
 
-    def build(self, picture: Picture, wording: Wording) -> Prompt:
+    def build(self, picture: Picture, wording: Wording, exact: bool = True) -> Prompt:
         pieces = self._tokenized([*_OPENING, picture, *wording, *_CLOSING])
         pictures = [piece for piece in pieces if isinstance(piece, Picture)]
         text_tokens = len(pieces) - len(pictures)
@@ -78,7 +78,7 @@ class PromptBuilder:
         fitted = {}
         for index, each in reversed(list(enumerate(pictures))):  # examples take a share at most; the image, the rest
             limit = min(self._max_patches, PATCHES_PER_TOKEN * (room // (index + 1)))
-            fitted[index] = each.for_model(self._config, limit)
+            fitted[index] = each.for_model(self._config, limit, exact)
             room -= fitted[index].tokens
         prompt = Prompt([], [])
         for piece in pieces:

@@ -14,6 +14,7 @@ from la_neuron.results.fonts import font_for
 COLOURS = ("#c2185b", "#1565c0", "#2e7d32", "#bf5f00", "#6a1b9a", "#00838f", "#c62828", "#4e342e", "#37474f", "#827717")
 SMALLEST_SIDE = 320  # a smaller image is enlarged, or its captions would hide it
 LONGEST_CAPTION = 40
+ROOMY_LETTERS = 250  # in all captions: past this they shrink, or they would hide the image and each other
 
 
 def draw(detections: Sequence[Detection], image_size: tuple[int, int], image: Any) -> Image.Image:
@@ -22,7 +23,9 @@ def draw(detections: Sequence[Detection], image_size: tuple[int, int], image: An
     zoom = -(-SMALLEST_SIDE // max(canvas.size))
     canvas = canvas.resize((canvas.width * zoom, canvas.height * zoom), Image.Resampling.NEAREST)
     scales = (canvas.width / image_size[0], canvas.height / image_size[1]) * 2
-    unit = max(1.0, (canvas.width * canvas.height) ** 0.5 / 600)
+    letters = sum(min(len(each.label), LONGEST_CAPTION) + len(" 0.00") for each in detections)
+    crowding = max(1.0, letters / ROOMY_LETTERS)
+    unit = max(1.0, (canvas.width * canvas.height / crowding) ** 0.5 / 600)
     stroke = round(2 * unit)
     pen = ImageDraw.Draw(canvas)
     corners = []

@@ -14,7 +14,7 @@ LONGEST_COMPARED = 300
 
 def match_label(spelling: str, phrases: Sequence[str]) -> int | None:
     """The index of the one phrase that this spelling stands for, if there is one."""
-    for simplify in (str.strip, _without_case_or_stop, _letters):
+    for simplify in (str.strip, _without_case_or_stop, _letters, _without_article):
         same = [index for index, phrase in enumerate(phrases) if simplify(phrase) == simplify(spelling)]
         if same and simplify(spelling):
             return same[0] if len(same) == 1 else None
@@ -38,10 +38,16 @@ def _letters(text: str) -> str:
     return "".join(each for each in _without_case_or_stop(text) if unicodedata.category(each)[0] in "LMN")
 
 
+def _without_article(text: str) -> str:
+    return _letters(re.sub(r"^(the|an?) ", "", _without_case_or_stop(text)))
+
+
 def _likeness(first: str, second: str) -> float:
     if not (first and second) or re.findall(r"\d+", first) != re.findall(r"\d+", second):
         return 0.0  # "gate 12" is not a garbled "gate 13"
     shorter, longer = sorted((first, second), key=len)
     if shorter in longer and len(shorter) < SHORTEST_GARBLED and len(longer) - len(shorter) > 1:
         return 0.0  # a short word inside a longer one is another word: car, carpet
+    if longer.endswith(shorter) and len(longer) - len(shorter) > 1:
+        return 0.0  # what is put in front changes the meaning: unripe, no helmet
     return SequenceMatcher(None, first[:LONGEST_COMPARED], second[:LONGEST_COMPARED], autojunk=False).ratio()

@@ -14,7 +14,8 @@ from la_neuron.results.merging import areas, as_boxes, coincides, intersections,
 from la_neuron.results.sightings import SAME_OBJECT, Sighting, clear_sides, seen_objects
 
 COVERED = 0.6  # of a box's area
-STUTTER = 0.7  # IoU: a tile that names one object twice would otherwise leave a double
+STUTTER = 0.5  # IoU: a tile that names one object twice would otherwise leave a double
+CROWD = 2  # objects inside one of the overview's boxes
 SAME_POINT_SHARE = 0.08  # of a tile
 BETTER_VIEW = 2  # times as far from the inner edges
 
@@ -61,8 +62,15 @@ def _missed_by_tiles(
         each
         for each in overview
         if not coincides(each, complete, SAME_OBJECT).any()
-        and (coincides(each, pieces, SAME_OBJECT).any() or not _in_full_view(each, tiling))
+        and (
+            coincides(each, pieces, SAME_OBJECT).any() or not (_in_full_view(each, tiling) or _is_crowd(each, complete))
+        )
     ]
+
+
+def _is_crowd(detection: Detection, objects: np.ndarray) -> bool:
+    """From afar, the model puts one box around many small things that the tiles have told apart."""
+    return bool((intersections(as_boxes([detection]), objects) > COVERED * areas(objects)).sum() >= CROWD)
 
 
 def _in_full_view(detection: Detection, tiling: Tiling) -> bool:

@@ -35,7 +35,7 @@ async def survey(order: Order) -> Cost:
 async def sheets(order: Order) -> AsyncIterator[list[Sheet]]:
     if not order.is_document:
         picture = Picture(order.image)
-        await asyncio.to_thread(lambda: picture.upright)  # a damaged image fails the order once, not each query
+        await asyncio.to_thread(lambda: picture.size)  # a damaged image fails the order once, not each query
 
         async def decoded() -> Picture:
             return picture
@@ -51,7 +51,7 @@ async def sheets(order: Order) -> AsyncIterator[list[Sheet]]:
 
 
 async def _render(part: Part) -> Picture:
-    return await asyncio.wrap_future(_reader.submit(lambda: Picture(part.render())))
+    return await asyncio.wrap_future(_reader.submit(part.picture))
 
 
 def _parts(order: Order, stack: ExitStack) -> list[Part]:

@@ -119,7 +119,8 @@ class Call:
         return jobs
 
     def _job(self, ask: Ask) -> Job:
-        prompt = self._services.prompts.build(ask.view.picture, ask.question.wording(ask.classes))
+        official = not self._settings.guards  # the official tokens need the official pixels
+        prompt = self._services.prompts.build(ask.view.picture, ask.question.wording(ask.classes), exact=official)
         job = Job(prompt, self._services.engine.new_sequence(prompt, self._settings), id(self), self._deadline)
         if report := self._on_detection:
             reader = self._reader(ask)

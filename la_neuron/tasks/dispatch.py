@@ -67,7 +67,7 @@ class Dispatcher:
 
     def encode(self, image: ImageLike) -> EncodedImage:
         picture = as_picture(image)
-        [(_, seen)] = self._services.prompts.build(picture, []).images
+        [(_, seen)] = self._services.prompts.build(picture, [], exact=False).images
         return EncodedImage(picture, self.engine.encode(seen))
 
     def stream(self, request: Request) -> Generator[Detection | Result, None, None]:

@@ -99,7 +99,7 @@ def _shrunk_notices(closest: list[Reply]) -> list[str]:
             subject, way_out = ("a tile", "smaller tiles") if view.is_part else ("the image", "tiles")
             sizes = "{}×{} to {}×{}".format(*view.picture.size, *reply.shrunk_to)
             return [
-                f"{subject} was scaled down from {sizes} to fit the buckets. Boxes are still in the image's own pixels. "
-                f"For small objects, use {way_out} or larger buckets"
+                f"{subject} was scaled down from {sizes} to fit the buckets. Boxes are still in the image's own "
+                f"pixels. For small objects, use {way_out} or larger buckets"
             ]
     return []

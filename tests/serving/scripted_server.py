@@ -27,7 +27,7 @@ def load(folder):
         if "short circuit" in prompt:
             raise RuntimeError("status 1200")
         if "crowd" in prompt:
-            return "<ref>crowd</ref>" + "".join(box(3 * at, 0, 3 * at + 3, 500) for at in range(CROWD))
+            return "<ref>crowd</ref>" + "".join(box(3 * at, 0, 3 * at + 100, 500) for at in range(CROWD))
         if "few" in prompt:
             return "<ref>few</ref>" + "".join(box(100 * at, 0, 100 * at + 50, 500) for at in range(4))
         return f"<ref>{prompt.rpartition(': ')[2].rstrip('.')}</ref>" + box(0, 0, round(1000 * brightness), 500)

@@ -54,7 +54,7 @@ def test_every_task_method_answers_as_a_detector_does(client, eager):
         remote, local = (getattr(each, method)(SMALL, *arguments, max_new_tokens=30) for each in (client, eager))
         assert essence(remote) == essence(local), method
     assert client.model["fingerprint"] == eager.engine.backend.source.fingerprint
-    assert remote.draw().size == remote.image_size
+    assert remote.draw().size == local.draw().size
 
 
 def test_every_kind_of_image(server, eager):

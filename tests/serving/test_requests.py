@@ -142,8 +142,10 @@ def test_other_refusals_are_json_too(server):
 
 def test_a_label_that_names_a_file_is_only_a_label(server, tmp_path):
     (tmp_path / "labels.txt").write_text("secret")
-    reply = server.ask(SMALL, labels=str(tmp_path / "labels.txt"), max_new_tokens=4).json()
+    reply = server.ask(SMALL, labels=[str(tmp_path / "labels.txt")], max_new_tokens=4).json()
     assert reply["classes"] == [str(tmp_path / "labels.txt")]
+    refusal = server.ask(SMALL, labels=str(tmp_path / "labels.txt"))
+    assert refusal.status_code == 400 and "secret" not in refusal.text
 
 
 def test_the_log_is_json_without_the_request(server):

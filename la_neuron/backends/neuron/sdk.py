@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from importlib import metadata
@@ -43,7 +44,7 @@ def sdk_release(versions: Mapping[str, str]) -> str | None:
 
 def placeholders(versions: Mapping[str, str]) -> list[str]:
     """A real package's version ends in, or holds, a build number of four digits or more."""
-    return [name for name, version in versions.items() if all(len(part) < 4 for part in version.split("."))]
+    return [name for name, version in versions.items() if not re.search(r"\d{4}", version)]
 
 
 def installation_fault() -> str | None:

@@ -1,0 +1,84 @@
+"""Measures the error of int8 and bfloat16 weights in our decoder, with a real trained language model's weights.
+
+python -m scripts.measure_int8
+"""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from la_neuron import demo
+from la_neuron.checkpoint.config import ModelConfig, TextConfig, read_config
+from la_neuron.checkpoint.tensors import is_quantized
+from la_neuron.compiler.weights import quantized, scale_name
+from la_neuron.decoding.sequence import Step
+from la_neuron.engine.feeds import FeedMaker, Lane
+from la_neuron.model.decoder import Decoder
+from la_neuron.model.layers import Int8Linear, Layers, Linear
+from la_neuron.shapes import STEP_ROWS, CacheShape, Graph
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Llama's decoder, which is Qwen2's without biases
+TOKENS = 384
+TEXT = (
+    "The harbour was quiet in the early morning. Two fishing boats lay at the quay, and a man in a yellow coat was "
+    "mending a net beside them. Behind him the town climbed the hill in rows of white houses, with the church at the "
+    "top. By noon the market would be full of people buying bread, cheese and fish, and the children would be back "
+    "from school. A computer reads a picture as a grid of numbers. To find an object, it must decide which of those "
+    "numbers belong together, and then give the corners of a box around them. This is easy for a person and hard for "
+    "a machine, because the same object looks different from every side and in every light. To make soup, cut an "
+    "onion and two carrots into small pieces, and fry them in butter until they are soft. Add a litre of water, some "
+    "salt and a handful of lentils, and let it simmer for half an hour. def mean(values): return sum(values) / "
+    "len(values). The function takes a list of numbers and returns their average; it fails if the list is empty. "
+    "Dear Sir or Madam, I am writing to ask about the invoice of 12 March, which lists three items that we did not "
+    "order. Please send a corrected copy by the end of the month. Water boils at 100 degrees at sea level, and at a "
+    "lower temperature in the mountains, where the air is thinner. That is why an egg takes longer to cook there. "
+    "The train left the station at a quarter past nine and reached the coast three hours later. We walked along the "
+    "beach until it began to rain, and then found a small hotel with a view of the lighthouse. In the evening we "
+    "played cards and made plans for the next day, but when we woke the storm had closed the road to the north."
+)
+
+
+def our_logits(config: ModelConfig, theirs: dict[str, torch.Tensor], tokens: list[int], form: str) -> torch.Tensor:
+    cache, int8 = CacheShape(1, len(tokens), STEP_ROWS), "int8" in form
+    dtype = torch.bfloat16 if "bfloat16" in form else torch.float32
+    decoder, weights = Decoder(config, cache, Layers(dtype, Int8Linear if int8 else Linear)), {}
+    for name, wanted in decoder.named_parameters():
+        if int8 and is_quantized(f"text.{name}"):
+            matrix, weights[scale_name(name)] = quantized(theirs[name])
+            weights[name] = matrix.T
+        elif not name.endswith(".scale"):
+            weights[name] = torch.zeros_like(wanted) if name.endswith(".bias") else theirs[name]
+    decoder.load_state_dict(weights)
+    feeds, graph, rows = FeedMaker(config.text_config, cache), Graph("window", STEP_ROWS, len(tokens)), []
+    for start in range(0, len(tokens), STEP_ROWS):
+        inputs = feeds.inputs(graph, [Lane(0, Step(start, tokens[start : start + STEP_ROWS], window=False), 1.0)])
+        rows.append(decoder(**{name: torch.from_numpy(array) for name, array in inputs.items()})[1])
+    return torch.cat(rows)
+
+
+@torch.no_grad()
+def main() -> None:
+    model, base = AutoModelForCausalLM.from_pretrained(MODEL).float(), read_config(demo.CHECKPOINT)
+    tokens = AutoTokenizer.from_pretrained(MODEL).encode(TEXT)[:TOKENS]
+    tokens = tokens[: len(tokens) - len(tokens) % STEP_ROWS]
+    config = base.model_copy(
+        update={"text_config": TextConfig(**base.text_config.model_dump() | model.config.to_dict())}
+    )
+    weights = {name.removeprefix("model."): tensor for name, tensor in model.state_dict().items()}
+    reference = model(torch.tensor([tokens])).logits[0]
+
+    def perplexity(logits: torch.Tensor) -> float:
+        return float(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:])).exp())
+
+    print(f"{MODEL}, {len(tokens)} tokens, against transformers in float32 (perplexity {perplexity(reference):.2f})")
+    for form in ("float32", "bfloat16", "int8 in float32", "int8 in bfloat16"):
+        logits = our_logits(config, weights, tokens, form)
+        error = float((logits - reference).square().mean().sqrt() / reference.var(dim=1).mean().sqrt())
+        agreement = np.mean((logits.argmax(1) == reference.argmax(1)).numpy())
+        print(
+            f"{form}: relative error {error:.2g}, same best token {agreement:.1%}, perplexity {perplexity(logits):.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

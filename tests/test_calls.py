@@ -1,0 +1,110 @@
+"""Batches, iterators, streams, threads, async, cancelling and deadlines."""
+
+import asyncio
+import gc
+import itertools
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from la_neuron import Detection, LaNeuronWarning, RequestCancelledError
+from tests.support.recorded import SAMPLE, SHAPES
+from tests.support.scripted import box, scripted
+
+MANY = "<ref>circle</ref>" + "".join(box(at, at, at + 300, at + 200) for at in range(200))
+
+
+def slowly(graph, inputs):
+    time.sleep(0.02)
+
+
+def all_slots_are_free(detector):
+    detector.clear_caches()  # waits its turn behind the cancellation
+    return detector.engine.free_slots == detector.engine.slots
+
+
+def test_a_batch_is_in_order_and_shows_its_progress(eager, capsys):
+    results = eager.detect_batch([(SAMPLE, [label]) for label in SHAPES], progress=True)
+    assert [result.classes for result in results] == [[label] for label in SHAPES]
+    assert "4/4" in capsys.readouterr().err
+
+
+def test_the_iterator_is_lazy():
+    detector, taken = scripted("<ref>circle</ref><box>None</box>"), itertools.count()
+    results = detector.iterate(((SAMPLE, ["circle"], {"seed": seed}) for seed in taken), ahead=4)
+    assert len(list(itertools.islice(results, 10))) == 10
+    results.close()
+    assert next(taken) <= 14 and all_slots_are_free(detector)
+
+
+def test_a_stream_gives_each_box_and_then_the_result(eager):
+    *found, result = eager.stream(SAMPLE, SHAPES)
+    assert all(isinstance(each, Detection) for each in found) and found == list(result) and len(found) == 4
+
+
+def test_a_box_is_streamed_before_the_answer_ends_and_an_abandoned_stream_frees_its_slot():
+    detector = scripted(MANY, slowly)
+    stream = detector.stream(SAMPLE, ["circle"])
+    assert next(stream).label == "circle"
+    assert detector.engine.free_slots == detector.engine.slots - 1
+    del stream
+    assert all_slots_are_free(detector) and detector.stats.forward_passes < 200
+
+
+def test_threads_share_passes():
+    detector, together = scripted(MANY, lambda *_: time.sleep(0.002)), threading.Barrier(6)
+
+    def ask(seed):
+        together.wait()
+        return detector.detect(SAMPLE, ["circle"], seed=seed)
+
+    with ThreadPoolExecutor(6) as threads:
+        results = list(threads.map(ask, range(6)))
+    assert [len(result) for result in results] == [200] * 6
+    assert detector.stats.forward_passes < sum(result.stats.forward_passes for result in results) / 2
+
+
+def test_async_calls(eager):
+    async def both():
+        return await asyncio.gather(
+            eager.detect_async(SAMPLE, SHAPES), eager.predict_async(SAMPLE, "Point to: circle.")
+        )
+
+    boxes, points = asyncio.run(both())
+    assert (len(boxes.xyxy), len(points.points)) == (4, 2)
+
+
+def test_a_cancelled_task_frees_its_slot():
+    detector = scripted(MANY, slowly)
+    with pytest.raises(asyncio.TimeoutError):
+        asyncio.run(asyncio.wait_for(detector.detect_async(SAMPLE, ["circle"]), 0.3))
+    assert all_slots_are_free(detector) and detector.stats.forward_passes < 200
+
+
+def test_a_deadline_returns_the_boxes_so_far():
+    with pytest.warns(LaNeuronWarning, match="deadline"):
+        result = scripted(MANY, slowly).detect(SAMPLE, ["circle"], deadline=2)
+    assert result.stop_reason == "deadline" and 0 < len(result) < 200
+
+
+def test_closing_cancels_what_runs_and_what_comes():
+    detector = scripted(MANY, slowly)
+    call = detector.submit(SAMPLE, ["circle"])
+    detector.close()
+    for each in (call, detector.submit(SAMPLE, ["circle"])):
+        with pytest.raises(RequestCancelledError):
+            each.result(30)
+
+
+def test_a_dropped_detector_is_freed():
+    detector = scripted("<box>None</box>")
+    detector.predict(SAMPLE, "Look.")
+    backend, thread = weakref.ref(detector.engine.backend), detector.engine._thread
+    del detector
+    thread.join(30)
+    del thread
+    gc.collect()
+    assert backend() is None

@@ -1,0 +1,76 @@
+"""bfloat16 and int8 against float32."""
+
+import numpy as np
+import pytest
+import torch
+
+from la_neuron import NeuronDetector, compile_model
+from la_neuron.backends.eager import EagerBackend
+from la_neuron.checkpoint.source import Checkpoint
+from la_neuron.compiler.plan import GraphPlan
+from la_neuron.compiler.profile import Profile
+from la_neuron.decoding.sequence import Step
+from la_neuron.demo import sample_requests
+from la_neuron.diagnosis.verify import mean_box_iou, verify
+from la_neuron.engine.feeds import FeedMaker, Lane
+from la_neuron.shapes import Graph
+from tests.support.recorded import FIXTURES, GENERATIONS, SHAPES, TINY
+
+LONG = Profile(patches=(4,), context_rows=(512,), cache_length=(8192,))
+
+
+def test_bfloat16_keeps_the_boxes(eager):
+    images = sorted({FIXTURES / case["image"] for case in GENERATIONS})
+    with NeuronDetector.from_checkpoint(TINY, dtype="bfloat16") as narrow:
+        ours, reference = (each.detect_batch(images, SHAPES, temperature=0) for each in (narrow, eager))
+    assert sum(map(len, reference)) > 50
+    assert mean_box_iou(ours, reference) >= 0.95
+
+
+def logits(dtype, graph, steps):
+    backend = EagerBackend(Checkpoint(TINY), "cpu", dtype, LONG)
+    feeds = FeedMaker(backend.source.config.text_config, GraphPlan(LONG).cache)
+    outputs = [backend.decode(graph, feeds.inputs(graph, [Lane(0, step, 1.0)])) for step in steps]
+    assert np.isfinite(outputs[-1].wait()).all()
+    return outputs[-1].fetch_logits(0)
+
+
+def test_logits_stay_close_past_position_4096():
+    """bfloat16 cannot tell positions 16 apart there, so this fails if an angle is ever made in it."""
+    tokens = np.random.default_rng(0).integers(0, 400, 4608).tolist()
+    steps = [Step(start, tokens[start : start + 512], window=False) for start in range(0, len(tokens), 512)]
+    narrow, wide = (logits(dtype, Graph("window", 512, 4608), steps) for dtype in ("bfloat16", "float32"))
+    assert np.sqrt(np.square(narrow - wide).mean()) < 0.03 * wide.std()
+
+
+def test_the_shortest_prompt_in_the_largest_bucket_is_finite():
+    assert np.isfinite(logits("bfloat16", Graph("window", 512, 8192), [Step(0, [5], window=True)])).all()
+
+
+def test_sums_and_softmax_are_float32_in_a_bfloat16_graph(needs_xla):
+    from la_neuron.compiler.options import choose_build
+    from la_neuron.performance.cost import traced_modules
+
+    build = choose_build(Checkpoint(TINY).config, "cpu", dtype="bfloat16")
+    for module in traced_modules(build, [Graph("vision", 256), Graph("context", 32, 128)]).values():
+        kinds = {(each.opcode, each.results[0].dtype) for each in module.entry.instructions.values()}
+        assert ("dot", "bf16") in kinds and ("rsqrt", "f32") in kinds
+        assert not {(opcode, "bf16") for opcode in ("rsqrt", "exponential", "reduce", "sine", "cosine")} & kinds
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"dtype": "bfloat16"}])
+def test_a_narrower_cpu_artifact_passes_verify(needs_xla, tmp_path, options):
+    profile = Profile(patches=(1024,), context_rows=(320,), cache_length=(512,), answer_tokens=128)
+    out = compile_model(TINY, tmp_path / "model", buckets=profile, progress=False, **options)
+    report = verify(out, TINY, sample_requests())
+    assert report.faults == [] and max(report.errors.values()) > 1e-4
+
+
+def test_weights_kept_narrow_on_a_small_host_give_float32s_answer(eager, monkeypatch):
+    monkeypatch.setattr("la_neuron.backends.eager.WIDENED_SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr("la_neuron.model.layers.WIDENED_BLOCK", 5000)
+    small = NeuronDetector.from_checkpoint(TINY)
+    assert small.engine.backend.parts["text"].lm_head.weight.dtype == torch.bfloat16
+    ours, reference = (each.detect(*sample_requests()[0]) for each in (small, eager))
+    assert ours.token_ids == reference.token_ids
+    assert ours.confidence == pytest.approx(reference.confidence, abs=1e-4)

@@ -1,0 +1,58 @@
+import pytest
+
+from la_neuron import ProfileError
+from la_neuron.compiler.plan import GraphPlan
+from la_neuron.compiler.profile import load_profile, log2_buckets, profile_text, shipped_profiles
+
+GOOD = "patches = [256]\ncontext_rows = [32]\ncache_length = [512]\n"
+
+
+@pytest.mark.parametrize(
+    ("ends", "buckets"),
+    [
+        ((128, 513), [128, 256, 513]),
+        ((128, 128), [128]),
+        ((512, 4096), [512, 1024, 2048, 4096]),
+        ((100, 800), [64, 128, 256, 512, 800]),
+    ],
+)
+def test_log2_buckets(ends, buckets):
+    assert log2_buckets(*ends) == buckets
+
+
+def test_the_default_has_twenty_graphs_and_the_demo_several_buckets_on_each_axis():
+    assert len(GraphPlan(load_profile("default")).graphs()) == 20
+    demo = load_profile("demo")
+    assert min(map(len, (demo.patches, demo.context_rows, demo.cache_length))) >= 3
+
+
+@pytest.mark.parametrize("name", shipped_profiles())
+def test_a_profile_is_written_as_it_is_read(name, tmp_path):
+    (tmp_path / "copy.toml").write_text(profile_text(load_profile(name)), encoding="utf-8")
+    assert load_profile(tmp_path / "copy.toml") == load_profile(name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_profile_saved_on_windows(encoding, tmp_path):
+    (tmp_path / "mine.toml").write_bytes(GOOD.replace("\n", "\r\n").encode(encoding))
+    assert load_profile(tmp_path / "mine.toml").cache_length == (512,)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (GOOD.replace("patches", "pathces"), "did you mean 'patches'"),
+        (GOOD.replace("[256]", "{ min = 512, max = 256 }"), "min = 512, max = 256"),
+        (GOOD.replace("[256]", "{ min = 256, most = 512 }"), "keys min and max"),
+        (GOOD.replace("[256]", "[258]"), "multiples of 4"),
+        (GOOD.replace("[256]", "[]"), "at least 1 item"),
+        (GOOD.replace("[32]", "[1024]"), "context_rows should be between 12 and 512"),
+        (GOOD + "answer_tokens = 500", "no room for a prompt"),
+        (GOOD + "slots = 2\nbatch = [4]", "batch should be between 1 and 2"),
+        (GOOD + "slots = ", "as TOML"),
+    ],
+)
+def test_a_bad_profile_names_its_fault(text, cause, tmp_path):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(ProfileError, match=cause):
+        load_profile(tmp_path / "mine.toml")
