@@ -45,13 +45,20 @@ def _merge_boxes(sightings: list[Sighting], overview: list[Detection], tiling: T
     # A box over a whole tile usually stands for "nothing here", unless the whole image shows an object there.
     support = as_boxes(each for each in overview if not each.whole_image)
     believed = [each for each in sightings if not each.detection.whole_image or _is_covered(each.detection, support)]
-    objects = seen_objects(believed, tiling)
+    objects = seen_objects(_without_stutters(believed), tiling)
     complete = without_duplicates([each.detection for each in objects if each.complete], STUTTER)
     pieces = [each.detection for each in objects if not each.complete]
     large = _missed_by_tiles(overview, as_boxes(complete), as_boxes(pieces), tiling)
     owners = as_boxes([*complete, *(each for each in large if not each.whole_image)])
     loose = [each for each in pieces if not _is_covered(each, owners) and not _in_full_view(each, tiling)]
     return complete + large + loose
+
+
+def _without_stutters(sightings: list[Sighting]) -> list[Sighting]:
+    by_tile = defaultdict(list)
+    for each in sightings:
+        by_tile[each.tile].append(each.detection)
+    return [Sighting(each, tile) for tile, seen in by_tile.items() for each in without_duplicates(seen, STUTTER)]
 
 
 def _missed_by_tiles(

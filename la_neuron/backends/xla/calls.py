@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -11,8 +12,14 @@ from torch import Tensor
 from la_neuron.errors import CompileError
 from la_neuron.extras import require
 
+# XLA hands some of the decoder's products to XNNPACK, which runs them at a third of Eigen's rate. Unrolled loops are
+# slow to compile, and no faster to run.
+CPU_FLAGS = "--xla_cpu_use_xnnpack=false --xla_backend_extra_options=xla_cpu_disable_loop_unrolling=true"
+
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 os.environ["XLA_DISABLE_FUNCTIONALIZATION"] = "1"  # as on Neuron, so that both trace the same operations
+if find_spec("torch_neuronx") is None:  # Neuron's compiler would inherit these, and may not know them
+    os.environ["XLA_FLAGS"] = f"{CPU_FLAGS} {os.environ.get('XLA_FLAGS', '').replace(CPU_FLAGS, '')}".strip()
 
 torch_xla = require("torch_xla", "xla", "Compiling, and running a compiled artifact,")
 builder = require("torch_xla.core.xla_builder", "xla", "Compiling")
