@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from scenes import KINDS, make_scene
 
 from la_neuron import NeuronDetector, demo
+from scripts.scenes import KINDS, make_scene
 
 PICTURES = 48
 WARM_SHARE, KILL_SHARE = 0.2, 0.4  # of the run: in five minutes, the first minute and the end of the second

@@ -12,7 +12,8 @@ from la_neuron.evaluation.cases import Case
 from la_neuron.evaluation.masks import Mask
 from la_neuron.evaluation.scores import score
 from scripts.labelled_scenes import write_labelled_scenes
-from tests.support.folders import mutations, read_records, write_grey
+from tests.support.folders import read_records, write_grey
+from tests.support.mutations import mutations
 from tests.support.scripted import box, scripted
 
 A, B, C = [0, 0, 100, 100], [200, 0, 300, 100], [400, 0, 500, 100]

@@ -29,10 +29,12 @@ from la_neuron import (
 from la_neuron.datasets.lines import Line, Origin
 from la_neuron.datasets.storage import sha256_of
 from la_neuron.datasets.text_files import json_line
-from tests.support.folders import grey_reader, mutations, no_file_past, write_grey, write_mixed_folder
+from tests.support.folders import grey_reader, no_file_past, write_grey, write_mixed_folder
 from tests.support.media import grey_index, greys, write_pages, write_video
+from tests.support.mutations import mutations
+from tests.support.recorded import FIXTURES
 
-STORED_SAMPLE = Path(__file__).parent / "fixtures" / "results" / "format-1.jsonl"
+STORED_SAMPLE = FIXTURES / "stored" / "results-1.jsonl"
 CLASSES = ["triangle", "circle", "square", "diamond"]
 CAT = Detection("cat", (5, 10, 30, 40), 0.9, 0)
 

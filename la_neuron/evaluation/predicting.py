@@ -13,7 +13,7 @@ from la_neuron.datasets.working import FAULTS_OF_THE_RUN, PICTURES_PER_SLOT
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import ImageError, InputError, LaNeuronError, PromptError
 from la_neuron.evaluation.cases import Case
-from la_neuron.inputs.images import refuse_oversized
+from la_neuron.inputs.images import open_file, refuse_oversized
 from la_neuron.inputs.picture import Picture
 from la_neuron.inputs.prompts import Special
 from la_neuron.results.result import Result
@@ -76,9 +76,9 @@ def predict(
 
 def _picture(path: str, short_side: int | None) -> tuple[Picture, tuple[int, int]]:
     """And its size before any resizing."""
-    with local_copy(path) as copy:
-        picture = Picture(copy, path)
-        width, height = picture.size
+    with local_copy(path) as copy, open_file(copy, path) as file:
+        picture = Picture(file, path)
+    width, height = picture.size
     if short_side:
         scale = short_side / min(width, height)
         size = (max(short_side, int(width * scale)), max(short_side, int(height * scale)))

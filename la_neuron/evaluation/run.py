@@ -84,14 +84,15 @@ class Evaluation:
         """Make no other calls on the detector meanwhile."""
         shown = is_interactive() if progress is None else progress
         scores = []
+        detector.submit(Image.new("RGB", (56, 56)), "warm-up", max_new_tokens=6).future.result()
         for mode in self._settings:
             with ExitStack() as stack:
                 file = None
                 if mode in self._outputs:
                     draft = stack.enter_context(export_file(self._outputs[mode], OUR_OUTPUT_MARK))
                     file = stack.enter_context(draft.open("wb"))
-                with _with_empty_caches(detector) as fresh:
-                    scores += [self._run_set(fresh, trials, mode, file, shown) for trials in self._sets]
+                detector.clear_caches()  # or a later mode would be timed on features that an earlier one made
+                scores += [self._run_set(detector, trials, mode, file, shown) for trials in self._sets]
         return scores
 
     def _run_set(
@@ -120,10 +121,3 @@ class Evaluation:
             images_per_second=len(lines) / seconds,
             boxes_per_second=sum(line["raw_response"].count("<box>") for line in lines) / seconds,
         )
-
-
-def _with_empty_caches(detector: NeuronDetector) -> NeuronDetector:
-    """On the same loaded model, and warm. Else a later mode would be timed on features that an earlier one made."""
-    fresh = NeuronDetector(detector.engine.backend, slots=detector.engine.slots)
-    fresh.submit(Image.new("RGB", (56, 56)), "warm-up", max_new_tokens=6).future.result()
-    return fresh

@@ -71,7 +71,6 @@ def no_file_past(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-ODD_VALUES = [
     None,
     True,
     -1,
@@ -89,27 +88,3 @@ ODD_VALUES = [
     {},
     {"a": 1},
 ]
-
-
-def mutations(data, count, seed=0):
-    """Damaged copies of a text file: by the byte, and where it is JSON Lines, by the value."""
-    chance = random.Random(seed)
-    for index in range(count):
-        if index % 3 and data.startswith(b"{"):
-            records = [json.loads(line) for line in data.splitlines()]
-            _spoil(chance.choice(records), chance)
-            yield "".join(json.dumps(record) + "\n" for record in records).encode()
-        else:
-            start = chance.randrange(len(data))
-            noise = chance.choice([b"", b"\0", b"\xff\xfe", b'"', b"\n", b"[" * 5000, chance.randbytes(3)])
-            yield data[:start] + noise + data[start + chance.choice([0, 1, 8, len(data)]) :]
-
-
-def _spoil(container, chance):
-    key = chance.choice(list(container) if isinstance(container, dict) else range(len(container)))
-    if isinstance(container[key], dict | list) and container[key] and chance.random() < 0.7:
-        _spoil(container[key], chance)
-    elif chance.random() < 0.15:
-        del container[key]
-    else:
-        container[key] = chance.choice(ODD_VALUES)

@@ -12,9 +12,8 @@ from torch import Tensor
 from la_neuron.errors import CompileError
 from la_neuron.extras import require
 
-# XLA hands some of the decoder's products to XNNPACK, which runs them at a third of Eigen's rate. Unrolled loops are
-# slow to compile, and no faster to run.
-CPU_FLAGS = "--xla_cpu_use_xnnpack=false --xla_backend_extra_options=xla_cpu_disable_loop_unrolling=true"
+# XLA hands some of the decoder's products to XNNPACK, which runs them at a third of Eigen's rate.
+CPU_FLAGS = "--xla_cpu_use_xnnpack=false"
 
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 os.environ["XLA_DISABLE_FUNCTIONALIZATION"] = "1"  # as on Neuron, so that both trace the same operations

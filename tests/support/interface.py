@@ -1,0 +1,88 @@
+"""The public interface as lines of text. `python -m tests.support.interface` adds new ones to the pinned file."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+
+from la_neuron.cli.main import COMMANDS, build_parser
+from la_neuron.compiler.options import CompilerOptions
+from la_neuron.compiler.profile import Profile, shipped_profiles
+from la_neuron.datasets.lines import Line, Origin
+from la_neuron.datasets.run import Summary
+from la_neuron.evaluation.scores import Scores
+from la_neuron.export.selection import ExportOptions
+from la_neuron.records import Stats
+from la_neuron.serving.app import build_app
+from la_neuron.serving.layout import Layout
+from la_neuron.serving.options import ServerOptions
+from la_neuron.serving.schema import Invocation
+from la_neuron.serving.service import Service
+from la_neuron.tasks.call import Call
+from la_neuron.tasks.dispatch import EngineOptions
+from la_neuron.tasks.settings import Settings
+from tests.support.recorded import FIXTURES
+
+PINNED = FIXTURES / "interface.txt"
+KEYWORDS = (Settings, EngineOptions, CompilerOptions, ExportOptions, ServerOptions, Profile, Origin)
+RETURNED = (Stats, Summary, Scores, Line)
+
+
+def _signature(name, function):
+    """A line for what is required, and one for each other parameter, so that only additions leave all lines true."""
+    required = []
+    for at, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+            yield f"{name}: takes {each.kind.description}"
+        elif each.default is not each.empty:
+            yield f"{name}: {each.name}={each.default!r}" + ("" if each.kind == each.KEYWORD_ONLY else f" at {at}")
+        else:
+            required.append(each.name)
+    yield f"{name}({', '.join(required)})"
+
+
+def _member(name, member):
+    if inspect.isclass(member) and issubclass(member, BaseException):
+        yield from (f"{name} is a {base.__name__}" for base in member.__mro__[1:-2])
+    elif inspect.isclass(member):
+        yield from _signature(name, member)
+        for key, value in inspect.getmembers(member):
+            if not key.startswith("_") or key in ("__len__", "__iter__", "__getitem__", "__enter__"):
+                yield from _member(f"{name}.{key}", value)
+    else:
+        yield from _signature(name, member) if inspect.isroutine(member) else [name]
+
+
+def _flags(name, parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command, child in action.choices.items():
+                yield from _flags(f"{name} {command}", child)
+        elif not isinstance(action, argparse._HelpAction):
+            yield from (f"{name} {flag}" for flag in action.option_strings or [action.dest.upper()])
+
+
+def interface():
+    lines = set(_flags("la-neuron", build_parser(list(COMMANDS))))
+    for module in map(importlib.import_module, ("la_neuron", "la_neuron.client", "la_neuron.compat")):
+        lines |= {
+            line for name in module.__all__ for line in _member(f"{module.__name__}.{name}", getattr(module, name))
+        }
+    lines |= {line for name in ("result", "cancel", "done") for line in _member(f"Call.{name}", getattr(Call, name))}
+    lines |= {
+        f"{kind.__name__}.{name}={field.default!r}" for kind in KEYWORDS for name, field in kind.model_fields.items()
+    }
+    lines |= {f"{kind.__name__}.{field.name}" for kind in RETURNED for field in dataclasses.fields(kind)}
+    lines |= {f"profile {name}" for name in shipped_profiles()} | {
+        f"request key {key}" for key in Invocation.model_fields
+    }
+    app = build_app(Service(Layout([], 1), ServerOptions()))
+    return lines | {f"{method} {route.path}" for route in app.routes for method in route.methods}
+
+
+def pinned():
+    return set(PINNED.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | interface())))

@@ -1,0 +1,68 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from la_neuron.compiler.profile import load_profile
+from la_neuron.serving.options import ServerOptions
+from la_neuron.tasks.settings import Settings
+from tests.support.recorded import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"(<!-- not run: .* -->\n)?```(sh|python|toml)\n((?s:.*?))```")
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+def examples(page):
+    return [(language, code) for skipped, language, code in EXAMPLE.findall(text(page)) if not skipped]
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(needs_xla, page, cli, tmp_path, monkeypatch):
+    for name in ("la_neuron", "scripts"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, code in examples(page):
+        if language == "python":
+            exec(code, names)
+        elif language == "toml":
+            (tmp_path / "example.toml").write_text(code)
+            load_profile("example.toml")
+        else:
+            for program, *arguments in map(shlex.split, code.splitlines()):
+                if program == "python":
+                    subprocess.run([sys.executable, *arguments], check=True)
+                else:
+                    status, _, errors = cli(*arguments)
+                    assert (program, status) == ("la-neuron", 0), errors
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text(target), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (file, anchor)
+
+
+def test_pages_that_the_code_names_exist_and_all_are_listed():
+    named = {name for path in ROOT.glob("la_neuron/**/*.py") for name in re.findall(r"docs/\w+\.md", text(path))}
+    assert named and named <= {f"docs/{page.name}" for page in PAGES[1:]} == set(
+        re.findall(r"docs/\w+\.md", text(PAGES[0]))
+    )
+
+
+def test_every_setting_and_server_option_is_described():
+    assert [name for name in Settings.model_fields if f"`{name}`" not in text(ROOT / "docs/detecting.md")] == []
+    flags = [f"`--{name.replace('_', '-')}`" for name in ServerOptions.model_fields]
+    assert [flag for flag in flags if flag not in text(ROOT / "docs/serving.md")] == []

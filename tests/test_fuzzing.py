@@ -1,0 +1,115 @@
+"""Whatever a parser is given, only a `LaNeuronError` comes out. Each runs in a process with capped time and memory."""
+
+import base64
+import json
+import multiprocessing
+import os
+import resource
+import shutil
+import signal
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+import pytest
+
+from la_neuron import LaNeuronError, Result, export_results, parse_answer, read_results, score_predictions
+from la_neuron.checkpoint.source import Checkpoint
+from la_neuron.compiler.artifact import Artifact
+from la_neuron.compiler.memory import memory_per_core
+from la_neuron.compiler.plan import GraphPlan
+from la_neuron.compiler.profile import load_profile
+from la_neuron.datasets.catalogue import open_catalogue
+from la_neuron.datasets.listing import list_files
+from la_neuron.datasets.result_file import open_output
+from la_neuron.datasets.resuming import resume
+from la_neuron.serving.bodies import read_lines, read_order
+from tests.support.mutations import mutations
+from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE, TINY
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
+SECONDS_A_CASE, SPARE_MEMORY = 10, 2**30
+STORED = FIXTURES / "stored"
+
+
+def use_artifact(path):
+    artifact = Artifact(path.parent)
+    return artifact.files(), artifact.tokenizer, memory_per_core(artifact.manifest), artifact.read("text.norm.weight")
+
+
+def use_results(path):
+    return [repr(line.result) for line in read_results(path)], export_results(path, path.with_suffix(".csv"))
+
+
+def resume_from(path):
+    identity = next(read_results(STORED / "results-1.jsonl")).origin.run
+    with open_catalogue() as catalogue, open_output(str(path)) as output:
+        catalogue.add_input(list_files(str(SAMPLE)), keep_order=False)
+        resume(output, catalogue, identity, progress=False)
+
+
+IMAGE = base64.b64encode(b"not read here").decode()
+BODY = {
+    "image": IMAGE,
+    "queries": [{"labels": {"a": "b"}, "tile": 99}, {"box": [1, 2, 3, 4]}, {"prompt": "c"}],
+    "id": 1,
+}
+HUGGING_FACE = {"inputs": IMAGE, "parameters": {"candidate_labels": ["a"], "top_k": 1}}
+PREDICTION = {"image_path": "a", "dataset_name": "b", "task_name": "c", "gt": {"d": [[1, 2, 3, 4]]}}
+RESULTS = (STORED / "results-1.jsonl").read_bytes()
+# The file's name; its sound contents, or the folder that holds it; and what reads it.
+TARGETS = {
+    "answer": ("a", GENERATIONS[9]["answer"].encode(), lambda at: parse_answer(at.read_text("latin-1"), (9, 9))),
+    "profile": ("a.toml", (STORED / "profile-1.toml").read_bytes(), lambda at: GraphPlan(load_profile(at)).graphs()),
+    "artifact manifest": ("manifest.json", STORED / "artifact-1-cpu", use_artifact),
+    "checkpoint config": ("config.json", TINY, lambda at: Checkpoint(at.parent)),
+    "preprocessor config": ("preprocessor_config.json", TINY, lambda at: Checkpoint(at.parent)),
+    "request": ("a", json.dumps(BODY).encode(), lambda at: read_order(at.read_bytes(), "application/json")),
+    "request lines": (
+        "a",
+        json.dumps(HUGGING_FACE).encode(),
+        lambda at: read_order(at.read_bytes(), "") and read_lines(at.read_bytes()),
+    ),
+    "query string": ("a", b"labels=a,b&top_k=3", lambda at: read_order(b"x", "", at.read_bytes())),
+    "text manifest": ("a.txt", b"a.png\n# b\nc/d.jpg\n", lambda at: list(list_files(str(at)))),
+    "table manifest": ("a.csv", b'id,image\n1,a.png\n2,"b, c.png"\n', lambda at: list(list_files(str(at)))),
+    "JSON manifest": ("a.jsonl", b'{"image": "a.png"}\n{"path": "b.png"}\n', lambda at: list(list_files(str(at)))),
+    "result": ("a", RESULTS.splitlines()[0], lambda at: Result.from_json(at.read_bytes()).to_json()),
+    "result file": ("a.jsonl", RESULTS, use_results),
+    "resume file": ("a.jsonl", RESULTS, resume_from),
+    "predictions": (
+        "a.jsonl",
+        json.dumps(PREDICTION | {"extracted_predictions": PREDICTION["gt"]}).encode(),
+        score_predictions,
+    ),
+}
+
+
+def fuzz(target, folder):
+    name, sound, read = TARGETS[target]
+    if not isinstance(sound, bytes):
+        shutil.copytree(sound, folder, dirs_exist_ok=True)
+        sound = json.dumps(json.loads((folder / name).read_bytes())).encode()
+    warnings.simplefilter("ignore")
+    (folder / name).write_bytes(sound)
+    read(folder / name)  # before the cap, which its imports would pass
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + SPARE_MEMORY, resource.RLIM_INFINITY))
+    outcomes = Counter()
+    for damaged in mutations(sound, ROUNDS, seed=target):
+        (folder / name).write_bytes(damaged)  # if this fails, the file is left to look at
+        signal.alarm(SECONDS_A_CASE)
+        try:
+            read(folder / name)
+            outcomes["read"] += 1
+        except LaNeuronError:
+            outcomes["refused"] += 1
+    signal.alarm(0)
+    return outcomes
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_only_our_errors_come_out(target, tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        outcomes = process.submit(fuzz, target, tmp_path).result()
+    assert outcomes.total() == ROUNDS and outcomes["read"] and (outcomes["refused"] or target == "answer")

@@ -1,0 +1,103 @@
+"""The promises to users: programs keep working, and what was stored keeps opening."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from la_neuron import MissingPackageError, NeuronDetector, compile_model, export_results, pages, read_results
+from la_neuron.compiler.artifact import Artifact
+from la_neuron.compiler.profile import load_profile
+from tests.support.interface import interface, pinned
+from tests.support.recorded import FIXTURES, SAMPLE, TINY
+
+STORED = FIXTURES / "stored"
+
+
+def test_nothing_public_is_lost_or_changed():
+    assert sorted(pinned() - interface()) == []
+
+
+def test_everything_public_is_pinned():
+    assert sorted(interface() - pinned()) == [], "run python -m tests.support.interface"
+
+
+def probabilities(detector):
+    result = detector.predict(
+        SAMPLE, "Point to: circle.", generation_mode="slow", temperature=0, max_new_tokens=8, alternatives=0
+    )
+    return [token.probability for token in result.tokens]
+
+
+def test_a_stored_cpu_artifact_runs(needs_xla):
+    """Its graphs against its own weights in today's modules. The weights are random, and a few kilobytes."""
+    stored = STORED / "artifact-1-cpu"
+    assert probabilities(NeuronDetector(stored)) == pytest.approx(
+        probabilities(NeuronDetector.from_checkpoint(stored)), rel=1e-3
+    )
+
+
+def test_a_stored_neuron_artifact_compiles_again(needs_xla, tmp_path):
+    """It has the same weights, in two shards. Its graphs are left out, as only the SDK could make real ones."""
+    out = compile_model(STORED / "artifact-1-inf2", tmp_path / "model", "cpu", progress=False)
+    old, new = Artifact(STORED / "artifact-1-cpu"), Artifact(out)
+    assert (new.fingerprint, new.manifest.build) == (old.fingerprint, old.manifest.build)
+    assert all(np.array_equal(new.read(name).float(), old.read(name).float()) for name in old._shapes)
+
+
+def test_a_stored_profile_opens():
+    assert load_profile(STORED / "profile-1.toml").model_dump() == {
+        "description": "Every key",
+        "patches": (128, 256, 516),
+        "context_rows": (32, 128),
+        "cache_length": (1024,),
+        "slots": 8,
+        "batch": (4,),
+        "token_batch": (2, 8),
+        "answer_tokens": 300,
+    }
+
+
+def test_a_stored_result_file_opens_whole(tmp_path):
+    path = STORED / "results-1.jsonl"
+    records = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    again = [json.loads(json.dumps(line.to_dict())) for line in read_results(path)]
+    assert [{key: new[key] for key in old} for old, new in zip(records, again, strict=True)] == records
+    assert export_results(path, tmp_path / "boxes.csv") == len(records)
+
+
+def test_the_light_parts_load_no_torch():
+    program = (
+        "import sys, la_neuron, la_neuron.client\n"
+        "from la_neuron.cli.main import COMMANDS, build_parser\n"
+        "build_parser(list(COMMANDS)).format_help()\n"
+        "la_neuron.client.Client('http://127.0.0.1:1')\n"
+        "assert len(la_neuron.parse_answer('<box><1><2></box>', (9, 9))) == 1\n"
+        "print(sorted({'torch', 'transformers', 'boto3', 'fastapi', 'ray', 'av'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("package", "extra", "command"),
+    [
+        ("uvicorn", "serve", ["serve", TINY]),
+        ("boto3", "sagemaker", ["sagemaker", "status", "finder"]),
+        ("pycocotools", "eval", ["eval", TINY, "labelled.jsonl"]),
+        ("s3fs", "s3", ["detect", TINY, "s3://bucket/a.png", "--labels", "circle"]),
+        ("ray", "ray", ["detect", TINY, SAMPLE, "--labels", "circle", "--workers", "2"]),
+    ],
+)
+def test_a_missing_extra_is_named(cli, monkeypatch, package, extra, command):
+    for name in {package, *(name for name in sys.modules if name.startswith(f"{package}."))}:
+        monkeypatch.setitem(sys.modules, name, None)
+    status, _, errors = cli(*command)
+    assert status == 1 and f"la-neuron[{extra}]" in errors
+
+
+def test_a_pdf_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
+    with pytest.raises(MissingPackageError, match=r"la-neuron\[media\]"):
+        next(pages(b"%PDF-1.7"))
