@@ -1,6 +1,7 @@
 """What the host and the graphs agree on: graph shapes, their inputs, the cache and the logit summary."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from la_neuron.checkpoint.config import WINDOW, ModelConfig
@@ -50,7 +51,7 @@ class Graph:
     def reads_prompt(self) -> bool:
         return self.family in ("context", "copy")
 
-    @property
+    @cached_property
     def name(self) -> str:
         if self.family == "vision":
             return f"vision_p{self.rows}"

@@ -4,7 +4,9 @@ python -m scripts.measure_host [steps] [jpeg] [slots] [queue] [memory] [files]
 """
 
 import argparse
+import hashlib
 import io
+import itertools
 import multiprocessing
 import random
 import statistics
@@ -15,6 +17,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -23,12 +26,13 @@ from PIL import Image, ImageFilter
 
 from la_neuron import LaNeuronWarning, NeuronDetector, compile_model, demo, detect_dataset
 from la_neuron.backends.examples import example_inputs
+from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
 from la_neuron.checkpoint.release import RELEASE
 from la_neuron.compiler.profile import Profile
 from la_neuron.inputs.patches import PatchMaker
 from la_neuron.inputs.picture import Picture
 from la_neuron.performance.timing import peak_bytes
-from la_neuron.shapes import STEP_ROWS
+from la_neuron.shapes import STEP_ROWS, Graph
 from scripts.scenes import KINDS, make_scene
 
 SMALL = Profile(patches=(128,), context_rows=(96,), cache_length=(192,), slots=8, answer_tokens=64)
@@ -55,30 +59,50 @@ def small_detector(profile: Profile = SMALL) -> NeuronDetector:
         return NeuronDetector(compile_model(demo.CHECKPOINT, Path(folder) / "model", buckets=profile, progress=False))
 
 
+class Replaying(Backend):
+    """Answers a pass that it has seen from memory, so that the host's processor is as undisturbed as beside a chip."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend.name, backend.source, backend.plan)
+        self.steps: list[
+            tuple[int, float]
+        ] = []  # the requests in a step, and the seconds from its end to the next pass
+        self._backend = backend
+        self._outputs: dict[bytes, Any] = {}
+        self._ended: tuple[int, float] | None = None
+
+    def _recalled(self, run: Callable[[Graph, Inputs], Any], graph: Graph, inputs: Inputs) -> Any:
+        key = hashlib.sha1(b"".join(array.tobytes() for array in inputs.values())).digest()
+        return self._outputs.get(key) or self._outputs.setdefault(key, [run(graph, inputs)])
+
+    def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:
+        return self._recalled(self._backend.encode, graph, inputs)[0]
+
+    def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
+        if self._ended and not graph.reads_prompt:
+            self.steps.append((self._ended[0], time.perf_counter() - self._ended[1]))
+        [output] = self._recalled(self._backend.decode, graph, inputs)
+        summary, requests = output.wait(), int((inputs["visible_to"][:, -1] > 0).sum())
+        self._ended = None if graph.reads_prompt else (requests, time.perf_counter())
+        return DecoderOutput(lambda: summary, output.fetch_logits)
+
+    def clear_cache(self) -> None:
+        self._backend.clear_cache()
+
+
 def steps(model: str) -> None:
-    """Everything between one pass's end and the next one's start: reading the rows, scheduling, and the inputs."""
-    with NeuronDetector.open(model) as detector:
-        backend, gaps, ended = detector.engine.backend, [], [0.0]
-        decode, images = backend.decode, list(scenes(48))
-
-        def timed_decode(graph, inputs):  # type: ignore[no-untyped-def]
-            if not graph.reads_prompt and len(ended) == 2:
-                gaps.append((ended[1], time.perf_counter() - ended[0]))
-            output = decode(graph, inputs)
-            output.wait()
-            requests = int((inputs["visible_to"][:, -1] > 0).sum())
-            ended[:] = [time.perf_counter(), *([] if graph.reads_prompt else [requests])]
-            return output
-
-        backend.decode = timed_decode  # type: ignore[method-assign]
-        print(f"host time a step, with a vocabulary of {backend.source.config.text_config.vocab_size:,}:")
-        for mode in ("hybrid", "slow"):
-            for count in (1, 8):
-                gaps.clear()
-                for start in range(0, 6 * count, count):
-                    detector.detect_batch(images[start : start + count], KINDS, generation_mode=mode, progress=False)
-                times = [1000 * gap for requests, gap in gaps if requests == count]
-                print(f"  {mode}, {count} at once: median {np.median(times):.2f} ms, mean {np.mean(times):.2f} ms")
+    """Everything between two passes: reading the rows, the guards, scheduling, and the next inputs."""
+    backend, images = Replaying(NeuronDetector.open(model).engine.backend), list(scenes(8))
+    print(f"host time a step, with a vocabulary of {backend.source.config.text_config.vocab_size:,}:")
+    with NeuronDetector(backend) as detector:
+        for mode, count in itertools.product(("hybrid", "slow"), (1, 8)):
+            backend.steps = []
+            for repeat in range(40):
+                detector.clear_caches()
+                detector.detect_batch(images[:count], KINDS, generation_mode=mode, progress=False)
+                backend.steps = backend.steps if repeat else []
+            times = [1000 * seconds for requests, seconds in backend.steps if requests == count]
+            print(f"  {mode}, {count} at once: median {np.median(times):.2f} ms, mean {np.mean(times):.2f} ms")
 
 
 def jpeg(_: str) -> None:

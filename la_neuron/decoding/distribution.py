@@ -2,17 +2,23 @@
 
 The summary leaves tokens out, but bounds both their best logit and their total weight. A question is answered from
 the summary when every row within those bounds would give the same answer, and otherwise from the full row.
+
+This is most of the host's work in a step. A numpy call costs more than a short Python loop, so the few tokens that can
+be drawn are kept in lists.
 """
 
 import math
+from bisect import bisect_right
+from itertools import accumulate
 
 import numpy as np
 
-from la_neuron.decoding.logits import LogitRow, Vocabulary, kth_largest, rank
+from la_neuron.decoding.logits import LogitRow, Vocabulary, kth_largest, ranked
 from la_neuron.decoding.settings import DecodeSettings
 from la_neuron.shapes import CANDIDATE_GROUPS
 
 RANKS_READ = 5  # no window rule looks past a row's best five
+ROUNDING = 1e-5  # generous, for a float32 log-sum-exp
 
 
 class SeenTokens:
@@ -34,118 +40,124 @@ class SeenTokens:
 class Distribution:
     """Read it before the next token is committed: it depends on the tokens seen."""
 
+    _tokens: list[int]  # those that can be drawn, best first
+    _weights: list[float]
+    _total: tuple[float, float]  # the least and the most that all the weights can add up to
+    _sure: float  # this many of the best are certain to outrank every omitted token
+    _untruncated: np.ndarray | None  # with neither top-p nor top-k: the weight at each place of the row
+
     def __init__(self, row: LogitRow, settings: DecodeSettings, seen: SeenTokens) -> None:
         self.row = row
         self._settings = settings
         self._seen = seen
-        self._coordinates = row.vocabulary.markup.coordinates
-        if not self._weigh():
+        if not (self._is_plainly_one_token() or self._weigh()):
             self._complete()
 
     def _complete(self) -> None:
         self.row.complete()
         self._weigh()
 
+    def _keep(self, tokens: list[int], weights: list[float]) -> None:
+        total = sum(weights)
+        self._tokens, self._weights, self._total, self._sure = tokens, weights, (total, total), math.inf
+        self._untruncated = None
+
+    def _is_plainly_one_token(self) -> bool:
+        """Whether top-p keeps one token, by the row's total alone: a penalty only lowers the rest, as cooling does."""
+        row, settings = self.row, self._settings
+        penalty, divisor = settings.repetition_penalty, settings.divisor
+        if settings.top_p is None or penalty < 1 or divisor > 1:
+            return False
+        token, logit = row.likeliest()
+        score = min(logit / penalty, logit * penalty) if self._seen.mask[token] else logit
+        rest = max(0.0, -math.expm1(logit - row.log_total)) + ROUNDING * (1 + abs(logit))
+        if (math.log(rest) + row.log_total - score) / divisor >= math.log(1 / max(settings.top_p, 0.5) - 1):
+            return False
+        self._keep([token], [1.0])
+        return True
+
     def _weigh(self) -> bool:
         """Ranks the tokens that can be drawn. False if the summary cannot tell which those are."""
         row, settings = self.row, self._settings
-        penalty, divisor = settings.repetition_penalty, settings.divisor
-        scores = row.logits
+        penalty, divisor, top_p, top_k = settings.repetition_penalty, settings.divisor, settings.top_p, settings.top_k
+        scores, ids = row.logits, row.ids
         ceiling = row.best_omitted  # no omitted token scores more
-        if penalty != 1:
-            seen = self._seen.mask[row.ids].nonzero()
-            scores = scores.copy()
-            scores[seen] = _penalised(scores[seen], penalty)
+        if penalty != 1:  # a positive logit is divided by it, and any other multiplied
+            penalised = (np.minimum if penalty > 1 else np.maximum)(scores / penalty, scores * penalty)
+            scores = np.where(self._seen.mask.take(ids), penalised, scores)
             ceiling = max(ceiling, ceiling / penalty if ceiling > 0 else ceiling * penalty)
-        top = int(scores.argmax())
-        peak = float(scores[top])
+        peak = scores.item(scores.argmax())
         if ceiling >= peak:
             return False
         weights = np.exp((scores - peak) / divisor)
-        known = float(weights.sum())
+        known = float(np.add.reduce(weights))
         omitted = row.omitted_weight * math.exp((row.best_omitted - peak) / divisor)
         ceiling_weight = math.exp((ceiling - peak) / divisor)
         shift = self._seen.text_count * ceiling_weight  # the most that penalising omitted tokens moves their weight
         least = known + (max(0.0, omitted - shift) if penalty > 1 else omitted)
         most = known + omitted + (shift if penalty < 1 else 0.0)
 
-        if settings.top_p is None and settings.top_k is None:
-            floor = -math.inf if settings.temperature else kth_largest(scores, RANKS_READ)
-            order = rank(row.ids, scores, np.flatnonzero((scores >= floor) & (weights > 0)))
-            self._total, self._weights = (least, most), weights
-            self._sure = int((scores[order] > ceiling).sum()) if ceiling_weight else math.inf
-        elif settings.top_p is not None and max(settings.top_p, 0.5) * most < 1:  # the usual case: one token is enough
-            order = np.array([top])
-            self._keep_only(order, weights)
-        else:
-            order = self._truncated(scores, weights, known, least, most)
-            if not row.is_complete and (len(order) == 0 or scores[order[-1]] <= ceiling):
-                return False
-            order = order[weights[order] > 0]
-            self._keep_only(order, weights)
-        self._order = order
-        self._ranked: list[int] = row.ids[order[:RANKS_READ]].tolist()
-        return True
-
-    def _truncated(
-        self, scores: np.ndarray, weights: np.ndarray, known: float, least: float, most: float
-    ) -> np.ndarray:
-        """What top-p and then top-k keep, best first; nothing, if that depends on the omitted weight."""
-        top_p, top_k = self._settings.top_p, self._settings.top_k
-        eligible = scores >= (kth_largest(scores, top_k) if top_k else -math.inf)  # a tie with the k-th stays
-        if top_p is None:
-            return rank(self.row.ids, scores, np.flatnonzero(eligible))
         # Tokens this light cannot together be needed to pass top-p, so they need no sorting.
-        eligible &= weights >= min(1.0, 0.5 * (known - top_p * most) / len(weights))
-        order = rank(self.row.ids, scores, np.flatnonzero(eligible))
-        fewest, greatest = np.searchsorted(weights[order].cumsum(dtype=float), [top_p * least, top_p * most], "right")
-        return order[: fewest + 1] if min(greatest, len(order) - 1) <= fewest else order[:0]
-
-    def _keep_only(self, order: np.ndarray, weights: np.ndarray) -> None:
-        self._weights = np.zeros(len(weights), np.float32)
-        self._weights[order] = kept = weights[order]
-        total = float(kept.sum())
-        self._total, self._sure = (total, total), math.inf
+        lightest = 0.0 if top_p is None else min(1.0, 0.5 * (known - top_p * most) / len(weights))
+        eligible = weights >= lightest if lightest > 0 else weights > 0
+        if count := top_k or (RANKS_READ if top_p is None and not settings.temperature else None):
+            eligible &= scores >= kth_largest(scores, count)  # a tie with the k-th stays
+        order = ranked(ids, scores, eligible)
+        tokens, kept = ids.take(order).tolist(), weights.take(order).tolist()
+        if top_p is None and top_k is None:
+            self._tokens, self._weights, self._total, self._untruncated = tokens, kept, (least, most), weights
+            self._sure = int((scores[order] > ceiling).sum()) if ceiling_weight else math.inf
+            return True
+        length = len(order)
+        if top_p is not None:
+            running = list(accumulate(kept))
+            length = min(length, bisect_right(running, top_p * least) + 1)
+            if length < min(len(order), bisect_right(running, top_p * most) + 1):
+                return False
+        self._keep(tokens[:length], kept[:length])
+        return scores.item(order[length - 1]) > ceiling
 
     @property
     def best(self) -> int:
-        return self._ranked[0]
+        return self._tokens[0]
 
     def probability(self, tokens: tuple[int, ...], compared_with: float) -> float:
         """The markup tokens' total probability, exact enough to be compared with that threshold."""
-        weight = sum(float(self._weights[self.row.vocabulary.place[token]]) for token in tokens)
+        weight = 0.0
+        for token in tokens:
+            if self._untruncated is not None:
+                weight += self._untruncated.item(self.row.vocabulary.place[token])
+            elif token in self._tokens:
+                weight += self._weights[self._tokens.index(token)]
         least, most = self._total
-        if weight / most <= compared_with <= weight / least and not self.row.is_complete and least < most:
+        if least < most and weight / most <= compared_with <= weight / least and not self.row.is_complete:
             self._complete()
             return self.probability(tokens, compared_with)
         return weight / most
 
     def coordinates_among_best(self, count: int) -> list[int]:
-        ranks = [rank_ for rank_, token in enumerate(self._ranked[:count]) if token in self._coordinates]
-        if ranks and ranks[-1] >= self._sure:
+        coordinates = self.row.vocabulary.markup.coordinates
+        found = [token for token in self._tokens[:count] if token in coordinates]
+        if found and self._tokens.index(found[-1]) >= self._sure:
             self._complete()
             return self.coordinates_among_best(count)
-        return [self._ranked[rank_] for rank_ in ranks]
+        return found
 
     def non_coordinate_among_best(self, count: int) -> int | None:
-        found = next((at for at, token in enumerate(self._ranked[:count]) if token not in self._coordinates), None)
+        coordinates = self.row.vocabulary.markup.coordinates
+        found = next((at for at, token in enumerate(self._tokens[:count]) if token not in coordinates), None)
         if (count - 1 if found is None else found) >= self._sure:
             self._complete()
             return self.non_coordinate_among_best(count)
-        return None if found is None else self._ranked[found]
+        return None if found is None else self._tokens[found]
 
     def pick(self, chance: float) -> int:
         """The best token at temperature 0, and otherwise the draw for this number from [0, 1)."""
-        if not self._settings.temperature or (len(self._order) == 1 and self._sure == math.inf):
+        if not self._settings.temperature or (len(self._tokens) == 1 and self._sure == math.inf):
             return self.best
-        running = self._weights[self._order].cumsum(dtype=float)
-        first, last = np.searchsorted(running, [chance * total for total in self._total], "right")
-        if first != last or last >= self._sure:
+        running, (least, most) = list(accumulate(self._weights)), self._total
+        drawn = bisect_right(running, chance * most)
+        if drawn >= self._sure or drawn != bisect_right(running, chance * least):
             self._complete()
             return self.pick(chance)
-        return int(self.row.ids[self._order[min(first, len(running) - 1)]])
-
-
-def _penalised(logits: np.ndarray, penalty: float) -> np.ndarray:
-    """A positive logit is divided by the penalty, and any other multiplied."""
-    return np.where(logits > 0, logits / penalty, logits * penalty)
+        return self._tokens[min(drawn, len(running) - 1)]

@@ -1,14 +1,13 @@
 """Guesses at the rest of a unit (a box, or a piece of a label), for causal rows to confirm."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from la_neuron.checkpoint.config import WINDOW, Markup
 from la_neuron.decoding.logits import LogitRow
 
 
-@dataclass(frozen=True)
-class Guess:
+class Guess(NamedTuple):
     token: int
     row: LogitRow | None = None  # the window row that it came from, if it was not implied by the grammar
 

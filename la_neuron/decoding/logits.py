@@ -32,21 +32,29 @@ class LogitRow:
     def __init__(self, vocabulary: Vocabulary, summary: np.ndarray, fetch: Callable[[], np.ndarray]) -> None:
         self.vocabulary = vocabulary
         self._fetch = fetch
-        known = len(vocabulary.markup_ids) + CANDIDATES
-        self.logits = summary[:known]
-        self.ids = np.concatenate([vocabulary.markup_ids, summary[known : known + CANDIDATES].astype(np.intp)])
+        self._summary = summary
+        self._ids: np.ndarray | None = None  # most rows never need them
+        self.logits = summary[: len(vocabulary.markup_ids) + CANDIDATES]
         self.best_omitted, self.omitted_weight, self.log_total = summary[-3:].tolist()
         self.is_complete = False
 
+    @property
+    def ids(self) -> np.ndarray:
+        if self._ids is None:
+            candidates = self._summary[len(self.logits) : len(self.logits) + CANDIDATES]
+            self._ids = np.concatenate([self.vocabulary.markup_ids, candidates], dtype=np.intp, casting="unsafe")
+        return self._ids
+
     def complete(self) -> None:
         if not self.is_complete:
-            self.ids = self.vocabulary.all_ids
+            self._ids = self.vocabulary.all_ids
             self.logits = self._fetch()[self.ids]
             self.best_omitted, self.omitted_weight, self.is_complete = -math.inf, 0.0, True
 
-    @property
-    def likeliest(self) -> int:
-        return int(self.ids[self.logits.argmax()])
+    def likeliest(self) -> tuple[int, float]:
+        """That token, and its logit."""
+        place, markup_ids = self.logits.argmax(), self.vocabulary.markup_ids
+        return (markup_ids if place < len(markup_ids) else self.ids).item(place), self.logits.item(place)
 
     def probability(self, token: int) -> float:
         place = self.vocabulary.place.get(token)
@@ -54,7 +62,7 @@ class LogitRow:
             if token not in self.ids:
                 self.complete()
             return math.exp(min(0.0, self.logits[self.ids == token].max() - self.log_total))
-        return math.exp(min(0.0, self.logits[place] - self.log_total))
+        return math.exp(min(0.0, self.logits.item(place) - self.log_total))
 
     def support(self, token: int) -> float:
         """What confidence is made of: a markup token's probability, a coordinate's together with its neighbours'."""
@@ -63,20 +71,21 @@ class LogitRow:
             return self.probability(token) if token in self.vocabulary.place else math.nan
         place = token - coordinates.start
         near = self.logits[max(0, place - NEARBY) : min(place + NEARBY + 1, len(coordinates))]
-        return min(1.0, float(np.exp(near - self.log_total).sum()))
+        return min(1.0, sum(np.exp(near - self.log_total).tolist()))
 
     def best(self, count: int) -> list[tuple[int, float]]:
         """The likeliest tokens and their probabilities."""
-        order = rank(self.ids, self.logits, np.flatnonzero(self.logits >= kth_largest(self.logits, count)))[:count]
+        order = ranked(self.ids, self.logits, self.logits >= kth_largest(self.logits, count))[:count]
         if self.logits[order[-1]] <= self.best_omitted:
             self.complete()
             return self.best(count)
         return [(token, self.probability(token)) for token in self.ids[order].tolist()]
 
 
-def rank(ids: np.ndarray, scores: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Those places, best first. Ties go to the lowest id."""
-    return places[np.lexsort((ids[places], -scores[places]))]
+def ranked(ids: np.ndarray, scores: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """The places where `chosen` is true, best first. Ties go to the lowest id."""
+    [places] = chosen.nonzero()
+    return places.take(np.lexsort((ids.take(places), -scores.take(places))))
 
 
 def kth_largest(scores: np.ndarray, k: int) -> float:

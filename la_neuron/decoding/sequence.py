@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from la_neuron.checkpoint.config import WINDOW
 from la_neuron.decoding.distribution import Distribution, SeenTokens
@@ -18,25 +18,16 @@ from la_neuron.shapes import STEP_ROWS
 CAUSAL = -1  # in place of a window row's index, in the key of a random number
 
 
-@dataclass(frozen=True)
 class Step:
     """Causal rows for `tokens`, from position `start`, and then perhaps a window."""
 
-    start: int
-    tokens: list[int]
-    window: bool
-
-    @property
-    def rows(self) -> int:
-        return len(self.tokens) + WINDOW * self.window
-
-    @property
-    def keys(self) -> int:
-        return self.start + self.rows
+    def __init__(self, start: int, tokens: list[int], window: bool) -> None:
+        self.start, self.tokens, self.window = start, tokens, window
+        self.rows = len(tokens) + WINDOW * window
+        self.keys = start + self.rows
 
 
-@dataclass(frozen=True)
-class Committed:
+class Committed(NamedTuple):
     token: int
     support: float  # see `LogitRow.support`
     probability: float | None = None  # with `alternatives`, only on request
@@ -173,10 +164,13 @@ class _Window:
         self.start = start
         self._sequence = sequence
         self._row_from_end = row_from_end
+        self._raw: dict[int, LogitRow] = {}
         self._weighed: dict[int, Distribution] = {}
 
     def raw(self, index: int) -> LogitRow:
-        return self._weighed[index].row if index in self._weighed else self._row_from_end(index - WINDOW)
+        if index not in self._raw:
+            self._raw[index] = self._row_from_end(index - WINDOW)
+        return self._raw[index]
 
     def weighed(self, index: int) -> Distribution:
         if index not in self._weighed:
@@ -185,7 +179,8 @@ class _Window:
 
     def guess(self, index: int) -> Guess:
         row = self.raw(index)
-        if self._sequence.settings.temperature and row.likeliest in row.vocabulary.markup.coordinates:
+        likeliest, _ = row.likeliest()
+        if self._sequence.settings.temperature and likeliest in row.vocabulary.markup.coordinates:
             # Drawn with the causal row's own random number, it is confirmed whenever the two rows are alike.
             return Guess(self.weighed(index).pick(self._sequence.chance(self.start + index, CAUSAL)), row)
-        return Guess(row.likeliest, row)
+        return Guess(likeliest, row)

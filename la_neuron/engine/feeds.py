@@ -1,7 +1,7 @@
 """The decoder graphs' inputs. The host makes every index, as Neuron gets integer arithmetic wrong."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,15 @@ from la_neuron.shapes import CacheShape, Graph
 NO_KEY = -1
 
 
-@dataclass(frozen=True)
-class Lane:
+class Lane(NamedTuple):
     """One request's part in a pass."""
 
     slot: int
     step: Step
     temperature: float
+
+
+_IDLE = Lane(0, Step(0, [], window=False), 1.0)
 
 
 def batch_rows(graph: Graph, lanes: list[Lane]) -> list[int]:
@@ -33,40 +35,35 @@ class FeedMaker:
         exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / config.head_size
         angles = np.arange(cache.length, dtype=np.float32)[:, None] * (1 / np.float32(config.rope_theta) ** exponents)
         self._cos, self._sin = np.cos(angles), np.sin(angles)
-        self._counting = np.arange(max(cache.length, cache.spare) + 1, dtype=np.int32)
+        self._key_index = np.arange(cache.length, dtype=np.int32)
+        self._masks = [config.text_mask_token_id] * (WINDOW - 1)
 
     def inputs(self, graph: Graph, lanes: list[Lane]) -> Inputs:
         """Each lane is padded on the left. A padded row sees nothing, and writes to a spare entry of its own."""
-        shape, counting, cache = (graph.batch, graph.rows), self._counting, self._cache
-        tokens, positions, visible_to = (np.zeros(shape, np.int32) for _ in range(3))
-        hidden_key = np.full(shape, NO_KEY, np.int32)
-        write_at = (counting[: graph.batch * graph.rows] + cache.slots * cache.length).reshape(shape)
-        temperature = np.ones(graph.batch, np.float32)
-        for row, lane in zip(batch_rows(graph, lanes), lanes, strict=True):
-            step, first = lane.step, graph.rows - lane.step.rows
-            end = step.start + len(step.tokens)
-            causal = slice(first, first + len(step.tokens))
-            tokens[row, causal] = step.tokens
-            positions[row, causal] = counting[step.start : end]
-            visible_to[row, causal] = counting[step.start + 1 : end + 1]
-            write_at[row, first:] = counting[step.start : step.keys] + lane.slot * cache.length
-            temperature[row] = lane.temperature
+        cache, by_row = self._cache, dict(zip(batch_rows(graph, lanes), lanes, strict=True))
+        # Lists, turned into arrays once: a numpy call for each slice of each lane would cost several times as much.
+        columns: list[list[int]] = [[], [], [], [], []]
+        tokens, positions, write_at, visible_to, hidden_key = columns
+        for row in range(graph.batch):
+            lane = by_row.get(row, _IDLE)
+            step, spare, home = lane.step, cache.slots * cache.length + row * graph.rows, lane.slot * cache.length
+            padding, end = [0] * (graph.rows - step.rows), step.start + len(step.tokens)
+            tokens += padding + step.tokens
+            positions += (*padding, *range(step.start, end))
+            write_at += (*range(spare, spare + len(padding)), *range(home + step.start, home + step.keys))
+            visible_to += (*padding, *range(step.start + 1, end + 1))
+            hidden_key += [NO_KEY] * (len(padding) + len(step.tokens))
             if step.window:  # its first row stands in for the last token, which the window therefore does not see
-                tokens[row, -WINDOW] = step.tokens[-1]
-                tokens[row, 1 - WINDOW :] = self._config.text_mask_token_id
-                positions[row, -WINDOW:] = counting[end - 1 : end - 1 + WINDOW]
-                visible_to[row, -WINDOW:] = step.keys
-                hidden_key[row, -WINDOW:] = end - 1
-        inputs = {
-            "tokens": tokens,
-            "cos": self._cos[positions],
-            "sin": self._sin[positions],
-            "write_at": write_at,
-            "visible_to": visible_to,
-            "hidden_key": hidden_key,
-            "key_index": counting[: graph.length],
-            "temperature": temperature,
-        }
+                tokens += [step.tokens[-1], *self._masks]
+                positions += range(end - 1, end - 1 + WINDOW)
+                visible_to += [step.keys] * WINDOW
+                hidden_key += [end - 1] * WINDOW
+        names = ("tokens", "positions", "write_at", "visible_to", "hidden_key")
+        inputs = dict(zip(names, np.array(columns, np.int32).reshape(-1, graph.batch, graph.rows), strict=True))
+        at = inputs.pop("positions")
+        inputs["cos"], inputs["sin"] = self._cos.take(at, axis=0), self._sin.take(at, axis=0)
+        inputs["key_index"] = self._key_index[: graph.length]
+        inputs["temperature"] = np.array([by_row.get(row, _IDLE).temperature for row in range(graph.batch)], np.float32)
         if graph.takes_slots:
             inputs["slot"] = np.array([lane.slot for lane in lanes], np.int32)
         return inputs

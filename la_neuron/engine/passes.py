@@ -125,8 +125,9 @@ def _account(
     stats.forward_passes += 1
     stats.add_pass(graph.name, "context" if graph.reads_prompt else "decode", on_device)
     stats.add_time("host", on_host)
-    stats.rows_used += sum(step.rows for step in steps)
+    for step in steps:
+        stats.rows_used += step.rows
+        stats.cache_used += step.keys
     stats.rows_padded += lanes * graph.rows
-    stats.cache_used += sum(step.keys for step in steps)
     stats.cache_padded += lanes * graph.length
     stats.bytes_fetched += lanes * summary[0].nbytes

@@ -1,7 +1,6 @@
 """Small data sets, a detector whose answer tells its images apart, and saved result files."""
 
 import json
-import random
 import resource
 from contextlib import contextmanager
 
@@ -69,22 +68,3 @@ def no_file_past(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
-    None,
-    True,
-    -1,
-    0,
-    1e308,
-    10**30,
-    float("nan"),
-    "",
-    "\0",
-    "\ud800",
-    "../x",
-    "x" * 300,
-    [],
-    [[]],
-    {},
-    {"a": 1},
-]

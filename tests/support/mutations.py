@@ -3,8 +3,8 @@
 import json
 import random
 
-ODD_VALUES = [
-ODD_VALUES += [0, 2**31, 10**30, "\ud800", "x" * 5000, [[]], {"": {}}]
+ODD_NUMBERS = [True, -1, 0, 2**31, 10**30, 1e308, float("nan")]
+ODD_VALUES = [*ODD_NUMBERS, None, "", "\0", "\ud800", "../x", "x" * 300, "x" * 5000, [], [[]], {}, {"a": 1}]
 ODD_BYTES = [b"", b"\0", b"\xff\xfe", b'"', b"\n", b",", b"-", b"e999", b"9" * 5000, b"[" * 5000, b"<box>", b"<ref>"]
 
 
