@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,14 +54,15 @@ class Student(nn.Module):
         super().__init__()
         self.config, width = config, config.text_config.hidden_size
         self.vision = VisionEncoder(config, Layers(torch.float32))
-        self.text = Decoder(config, CacheShape(1, LONGEST, 0), Layers(torch.float32))
+        self.text: Any = Decoder(config, CacheShape(1, LONGEST, 0), Layers(torch.float32))
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
                 nn.init.normal_(weight, std=(0.4 if name.endswith(DAMPED) else 1) / math.sqrt(weight.shape[1]))
             else:
                 nn.init.constant_(weight, 0 if name.endswith("bias") else 0.3 if name == "text.norm.weight" else 1)
         self.coordinates = torch.tensor(self.text.markup.coordinates[::STEP])
-        nn.init.normal_(self.text.embed_tokens.weight, std=0.5)[self.coordinates] = 0.3 * torch.randn(width)
+        rows = nn.init.normal_(self.text.get_parameter("embed_tokens.weight"), std=0.5)
+        rows[self.coordinates] = 0.3 * torch.randn(width)
         del self.text.lm_head  # tied to the embedding
 
         side = config.vision_config.init_pos_emb_height
@@ -134,7 +136,7 @@ class Student(nn.Module):
 
     def save(self, out: Path) -> None:
         """A checkpoint in the release's layout, with the demo model's config and tokenizer."""
-        tensors = {name: weight for name, weight in self.named_parameters() if name.startswith(("vision.", "text."))}
+        tensors = self.vision.state_dict(prefix="vision.") | self.text.state_dict(prefix="text.")
         side = self.config.vision_config.patch_size
         tensors |= dict.fromkeys((EMBEDDING, HEAD), self.embedding()) | {
             POSITION_TABLE: self.grid @ self.grid_mix,
@@ -145,15 +147,26 @@ class Student(nn.Module):
         save_file(stored, out / "model.safetensors")
 
 
+class Muon(torch.optim.Optimizer):
+    """Steps along the orthogonalised momentum. torch's own works in bfloat16, which takes most CPUs far longer."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        [group] = self.param_groups
+        for weight in group["params"]:
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight)).lerp_(weight.grad, 0.05)
+            left, _, right = torch.linalg.svd(weight.grad.lerp(momentum, 0.95), full_matrices=False)
+            size = 0.2 * math.sqrt(max(weight.shape))  # as large as AdamW's step
+            weight -= group["lr"] * (size * left @ right + 0.02 * weight)
+
+
 def train(student: Student, steps: int, batch: int = 16) -> Iterator[float]:
     """Yields each step's loss on the answers."""
     rng = random.Random(0)
     maker, weights = LessonMaker(Checkpoint(demo.CHECKPOINT), rng), dict(student.named_parameters())
     matrices = {name for name in weights if name.endswith(".weight") and weights[name].ndim == 2} - {EMBEDDING}
     optimisers = [
-        torch.optim.Muon(
-            [weights[name] for name in sorted(matrices)], weight_decay=0.02, adjust_lr_fn="match_rms_adamw"
-        ),
+        Muon([weights[name] for name in sorted(matrices)], {}),
         torch.optim.AdamW(
             [weights[name] for name in weights if name not in matrices], betas=(0.9, 0.98), weight_decay=0
         ),

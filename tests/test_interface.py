@@ -35,7 +35,7 @@ def test_a_stored_cpu_artifact_runs(needs_xla):
     """Its graphs against its own weights in today's modules. The weights are random, and a few kilobytes."""
     stored = STORED / "artifact-1-cpu"
     assert probabilities(NeuronDetector(stored)) == pytest.approx(
-        probabilities(NeuronDetector.from_checkpoint(stored)), rel=1e-3
+        probabilities(NeuronDetector.from_checkpoint(stored, max_patches=64)), rel=1e-3
     )
 
 

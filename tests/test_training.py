@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 import torch
 
 from la_neuron import NeuronDetector
@@ -8,7 +7,6 @@ from scripts.train_demo import Student, train
 from tests.support.recorded import SAMPLE, TINY
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="the recipe needs torch 2.9")
 def test_a_short_run_learns_and_writes_a_checkpoint(tmp_path):
     torch.manual_seed(0)
     student = Student(read_config(TINY))

@@ -29,7 +29,7 @@ class Limits:
     box_iou: float
 
 
-# Those for bfloat16 and int8 are several times what the demo model shows. For the real weights they are estimates.
+# Those for bfloat16 and int8 are at least twice what the demo model shows. For the real weights they are estimates.
 LIMITS = {"float32": Limits(1e-3, 0.99, 0.95), "bfloat16": Limits(0.1, 0.95, 0.8), "int8": Limits(0.15, 0.9, 0.8)}
 
 

@@ -35,7 +35,7 @@ def seen_objects(sightings: list[Sighting], tiling: Tiling) -> list[SeenObject]:
     """Joins the likeliest pairs first. Two boxes from one tile are two objects."""
     clear = np.array([clear_sides(each.detection, tiling)[each.tile] for each in sightings], bool).reshape(-1, 4)
     group_of = [[index] for index in range(len(sightings))]
-    for _, first, second in sorted(_alike_pairs(sightings, clear.all(axis=1), tiling), reverse=True):
+    for _, first, second in sorted(_alike_pairs(sightings, np.asarray(clear.all(axis=1)), tiling), reverse=True):
         ours, theirs = group_of[first], group_of[second]
         if {sightings[index].tile for index in ours}.isdisjoint(sightings[index].tile for index in theirs):
             ours += theirs

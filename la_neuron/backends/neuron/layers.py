@@ -53,4 +53,8 @@ def parallel_part(part: Part, build: Build) -> nn.Module:
     if build.quantize and part == "text":
         config = import_nxd("quantization.quantization_config").get_default_per_channel_custom_qconfig_dict()
         module = import_nxd("quantization.quantize").convert(module, q_config=config, inplace=True).eval()
+        for layer in module.modules():
+            if getattr(layer, "scale", None) is not None:  # unlike the plain layers, these take only 3-D inputs
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0][None])
+                layer.register_forward_hook(lambda _, inputs, output: output[0])
     return module

@@ -21,7 +21,7 @@ class ParallelLayer(nn.Module):
         if self.pad and self.training:
             raise RuntimeError("`pad=True` is only supported for inference. Set model.eval()")
         y = x @ self.weight.to(x.dtype if self.scale is not None else self.weight.dtype).t()
-        return y if self.scale is None else (y * self.scale.t()).to(y.dtype)
+        return y if self.scale is None else y.float().mul_(self.scale.t()[None]).to(y.dtype)  # fails on 2-D
 
 
 def _unset(*shape, dtype):
