@@ -14,7 +14,6 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -179,8 +178,8 @@ def folder_run(count: int) -> tuple[float, int]:
 
 
 def files(_: str) -> None:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as process:
-        (short, small), (long, large) = process.map(folder_run, [500, 5000])
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as process:
+        (short, small), (long, large) = process.map(folder_run, [500, 5000], chunksize=1)
     print(
         f"500 files: {short:.1f} s and {small / 2**20:,.0f} MiB; 5,000 files: {long:.1f} s and {large / 2**20:,.0f} "
         f"MiB; {long / short:.2f} times the time, {large / small - 1:+.1%} memory"
