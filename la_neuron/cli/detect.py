@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from la_neuron.backends.loading import open_source
 from la_neuron.cli.options import add_model_flags, add_settings_flags, given_settings, model_options, open_detector
-from la_neuron.cli.tables import printable, result_table
+from la_neuron.cli.tables import counted, printable, result_table
 from la_neuron.datasets.lines import Line
 from la_neuron.datasets.ray_pool import RayPool
 from la_neuron.datasets.result_file import STANDARD_OUTPUT
@@ -148,7 +148,3 @@ def _say(text: str, stream: TextIO) -> None:
         tqdm.write(text, stream)
     else:
         print(text, file=stream, flush=True)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

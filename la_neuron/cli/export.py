@@ -1,7 +1,7 @@
 import argparse
 
-from la_neuron.cli.detect import counted
 from la_neuron.cli.options import SETTING_FLAGS
+from la_neuron.cli.tables import counted
 from la_neuron.export.run import WRITERS, export_results
 from la_neuron.export.selection import ExportOptions
 

@@ -17,7 +17,7 @@ from la_neuron.hardware import CORE_MEMORY_BYTES
 from la_neuron.inputs.resizing import fitted_sizes, patch_count
 from la_neuron.performance.cost import Cost, LeastCost, hlo_cost, traced_modules
 from la_neuron.performance.estimate import AWS_PORT_EFFICIENCY, prices, request_seconds
-from la_neuron.shapes import STEP_ROWS, Graph
+from la_neuron.shapes import Graph
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +76,7 @@ def _print_memory(build: Build) -> None:
 
 def _print_estimate(build: Build, cost_of: Callable[[Graph], Cost], size: tuple[int, int], steps: int) -> None:
     profile, patch = build.buckets, build.model.vision_config.patch_size
-    room = profile.cache_length[-1] - STEP_ROWS - profile.answer_tokens - SHORTEST_PROMPT + 1
+    room = profile.prompt_room - SHORTEST_PROMPT + 1
     limit = min(profile.patches[-1], PATCHES_PER_TOKEN * room)
     patches = patch_count(fitted_sizes(size, build.model.preprocessor.in_token_limit, limit, patch)[1], patch)
     latency, busy = request_seconds(build, cost_of, patches, patches // PATCHES_PER_TOKEN + SHORTEST_PROMPT, steps)

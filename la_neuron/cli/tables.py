@@ -29,3 +29,7 @@ def result_table(result: Result) -> str:
         for each in result
     ]
     return table(["label", "confidence", "x1", "y1", "x2", "y2"], rows)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

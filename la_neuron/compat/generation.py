@@ -20,7 +20,6 @@ from la_neuron.engine.job import Job
 from la_neuron.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError
 from la_neuron.inputs.prompts import PromptBuilder
 from la_neuron.inputs.resizing import official_sizes
-from la_neuron.shapes import STEP_ROWS
 from la_neuron.validation import validated
 
 AHEAD_PER_SLOT = 2
@@ -112,8 +111,7 @@ class OfficialGenerator:
         self._engine = engine
         self._source = source
         self._markup = Markup(source.config)
-        room = profile.cache_length[-1] - STEP_ROWS - profile.answer_tokens
-        self._prompts = PromptBuilder(source.config, source.tokenizer, profile.patches[-1], room)
+        self._prompts = PromptBuilder(source.config, source.tokenizer, profile.patches[-1], profile.prompt_room)
 
     def generate(
         self, requests: Iterable[OfficialRequest | LaNeuronError], settings: DecodeSettings

@@ -10,68 +10,14 @@ from la_neuron.errors import CompileError
 
 MAX_TENSOR_BYTES = 2**32
 # From AWS's table of operators, and from its own graphs. Stock `erf` stands where Neuron emits its GELU call.
-OPCODES = frozenset(
-    [
-        "abs",
-        "add",
-        "all-gather",
-        "all-reduce",
-        "and",
-        "atan2",
-        "batch-norm-grad",
-        "batch-norm-inference",
-        "batch-norm-training",
-        "bitcast-convert",
-        "broadcast",
-        "call",
-        "ceil",
-        "clamp",
-        "compare",
-        "concatenate",
-        "constant",
-        "convert",
-        "convolution",
-        "cosine",
-        "custom-call",
-        "divide",
-        "dot",
-        "dynamic-update-slice",
-        "erf",
-        "exponential",
-        "floor",
-        "gather",
-        "get-tuple-element",
-        "iota",
-        "log",
-        "logistic",
-        "maximum",
-        "minimum",
-        "multiply",
-        "negate",
-        "not",
-        "or",
-        "pad",
-        "parameter",
-        "power",
-        "reduce",
-        "reduce-scatter",
-        "reduce-window",
-        "reshape",
-        "rsqrt",
-        "scatter",
-        "select",
-        "select-and-scatter",
-        "shift-right-logical",
-        "sign",
-        "sine",
-        "slice",
-        "sqrt",
-        "subtract",
-        "tanh",
-        "transpose",
-        "tuple",
-    ]
-)
+_LEGAL = """
+    abs add all-gather all-reduce and atan2 batch-norm-grad batch-norm-inference batch-norm-training bitcast-convert
+    broadcast call ceil clamp compare concatenate constant convert convolution cosine custom-call divide dot
+    dynamic-update-slice erf exponential floor gather get-tuple-element iota log logistic maximum minimum multiply
+    negate not or pad parameter power reduce reduce-scatter reduce-window reshape rsqrt scatter select
+    select-and-scatter shift-right-logical sign sine slice sqrt subtract tanh transpose tuple
+"""
+OPCODES = frozenset(_LEGAL.split())
 CUSTOM_CALLS = frozenset(
     f"AwsNeuron{name}" for name in ("TopK", "ArgMax", "Gelu", "GeluApprxTanh", "Erf", "Silu", "Softmax", "RmsNorm")
 )

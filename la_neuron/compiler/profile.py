@@ -64,6 +64,11 @@ class Profile(Schema):
     token_batch: Buckets = (1,)
     answer_tokens: Annotated[StrictInt, Field(ge=1)] = 256
 
+    @property
+    def prompt_room(self) -> int:
+        """The most tokens that a prompt can have, its image included."""
+        return self.cache_length[-1] - STEP_ROWS - self.answer_tokens
+
     @model_validator(mode="after")
     def _sizes_are_possible(self) -> "Profile":
         limits = {
@@ -79,7 +84,7 @@ class Profile(Schema):
                     raise ValueError(f"{axis} should be between {least} and {most}, not {size}")
         if any(size % PATCHES_PER_TOKEN for size in self.patches):
             raise ValueError(f"patches should be multiples of {PATCHES_PER_TOKEN}, not {list(self.patches)}")
-        if SHORTEST_PROMPT + self.answer_tokens + STEP_ROWS > self.cache_length[-1]:
+        if self.prompt_room < SHORTEST_PROMPT:
             raise ValueError(
                 f"answer_tokens = {self.answer_tokens} leaves no room for a prompt in a cache_length of "
                 f"{self.cache_length[-1]}"

@@ -13,6 +13,8 @@ from la_neuron.inputs.patches import PatchMaker
 from la_neuron.inputs.picture import ModelImage
 from la_neuron.records import Stats
 
+MOST_IMAGES = 256  # so that memory settles early with small images too
+
 
 class FeatureStore:
     def __init__(self, backend: Backend, max_bytes: int) -> None:
@@ -72,5 +74,5 @@ class FeatureStore:
             self.bytes += features.nbytes
         self._remembered[key] = features
         # The latest always stays: the next piece of its prompt needs it.
-        while self.bytes > self._max_bytes and len(self._remembered) > 1:
+        while (self.bytes > self._max_bytes and len(self._remembered) > 1) or len(self._remembered) > MOST_IMAGES:
             self.bytes -= self._remembered.popitem(last=False)[1].nbytes

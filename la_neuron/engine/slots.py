@@ -35,9 +35,8 @@ class Slots:
         return sum(not slot.busy for slot in self._slots)
 
     def take(self, prompt: Prompt, alone: bool) -> Placement:
-        shared = [
-            common_length(slot.holds, prompt.identity[:-1]) for slot in self._slots
-        ]  # the last token is always run
+        reusable = prompt.identity[:-1]  # the last token is always run
+        shared = [common_length(slot.holds, reusable) for slot in self._slots]
         free = [slot for slot in self._slots if not slot.busy]
         image_start, image = prompt.images[0]
         best = max(self._slots, key=lambda slot: shared[slot.index])

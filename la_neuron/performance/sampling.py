@@ -45,7 +45,7 @@ def sample_sizes(inputs: list[str]) -> list[Size]:
 def sampled_requests(build: Build, tokenizer: Tokenizer, sizes: list[Size], questions: list[Question]) -> list[Sampled]:
     """Every question about every image. After an image's first prompt, the others copy its prefix."""
     config, profile = build.model, build.buckets
-    builder = PromptBuilder(config, tokenizer, PATCHES_PER_TOKEN, profile.cache_length[-1] - profile.answer_tokens)
+    builder = PromptBuilder(config, tokenizer, PATCHES_PER_TOKEN, profile.prompt_room)
     dot = Picture(np.zeros((1, 1, 3), np.uint8))  # one image token
     wordings = [
         question.wording(group)

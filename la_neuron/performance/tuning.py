@@ -16,6 +16,7 @@ from la_neuron.shapes import STEP_ROWS, Graph
 
 AXES = ("patches", "context_rows", "cache_length")
 MAX_CONTEXT_ROWS = 1024  # a longer piece would keep running requests waiting, and is slow to compile
+USUAL_ROWS = {16, 32, 64, 128, 256, 512}
 MOST_CANDIDATES = 48
 TYPICAL_STEPS = 8
 WORTHWHILE = 0.002  # of the work: a graph that saves less is not worth its compile
@@ -51,8 +52,7 @@ class Tuner:
 
     def fits(self, profile: Profile) -> bool:
         """Whether that profile would take the sample's images at the same size."""
-        room = profile.cache_length[-1] - profile.answer_tokens - STEP_ROWS
-        return all(each.patches <= profile.patches[-1] and each.tokens <= room for each in self._sample)
+        return all(each.patches <= profile.patches[-1] and each.tokens <= profile.prompt_room for each in self._sample)
 
     def padding(self, profile: Profile) -> float:
         """The operations that padding adds to the sample, as a share of those without it."""
@@ -102,14 +102,7 @@ class Tuner:
 
     def _candidates(self, longest: int) -> dict[str, list[int]]:
         rows = {each.tokens - each.reused + WINDOW for each in self._sample}
-        pieces = {_round_up(-(-size // parts), 16) for size in rows for parts in (1, 2, 3)} | {
-            16,
-            32,
-            64,
-            128,
-            256,
-            512,
-        }
+        pieces = {_round_up(-(-size // parts), 16) for size in rows for parts in (1, 2, 3)} | USUAL_ROWS
         sizes = {
             "patches": {_round_up(each.patches, PATCHES_PER_TOKEN) for each in self._sample},
             "context_rows": {size for size in pieces if size <= min(MAX_CONTEXT_ROWS, longest)},

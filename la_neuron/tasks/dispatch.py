@@ -17,7 +17,6 @@ from la_neuron.inputs.picture import EncodedImage, ImageLike, as_picture
 from la_neuron.inputs.prompts import PromptBuilder
 from la_neuron.results.detection import Detection
 from la_neuron.results.result import Result
-from la_neuron.shapes import STEP_ROWS
 from la_neuron.tasks.call import Call, Request, Services
 from la_neuron.tasks.question import read_question
 from la_neuron.tasks.settings import read_settings
@@ -45,10 +44,9 @@ class Dispatcher:
         self.engine = Engine(
             backend, options.slots or profile.slots, options.prompt_budget, options.feature_cache_bytes
         )
-        prompt_room = profile.cache_length[-1] - STEP_ROWS - profile.answer_tokens
         self._services = Services(
             self.engine,
-            PromptBuilder(source.config, source.tokenizer, profile.patches[-1], prompt_room),
+            PromptBuilder(source.config, source.tokenizer, profile.patches[-1], profile.prompt_room),
             ThreadPoolExecutor(min(4, os.cpu_count() or 1), "la-neuron-inputs"),
         )
 
