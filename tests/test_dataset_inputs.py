@@ -7,13 +7,13 @@ from la_neuron.datasets.listing import list_files
 from tests.support.folders import (
     MIXED_LINES,
     grey_reader,
-    mutations,
     read_records,
     summarised,
     write_grey,
     write_mixed_folder,
 )
 from tests.support.media import greys, write_video
+from tests.support.mutations import mutations
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,6 @@ from la_neuron.datasets.run import LocalRunner
 from tests.support.folders import (
     MIXED_LINES,
     grey_reader,
-    mutations,
     no_file_past,
     read_records,
     summarised,
@@ -20,6 +19,7 @@ from tests.support.folders import (
     write_mixed_folder,
 )
 from tests.support.killed_runs import STAGES
+from tests.support.mutations import mutations
 
 
 @pytest.fixture(scope="module")

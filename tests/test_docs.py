@@ -24,7 +24,7 @@ def examples(page):
     return [(language, code) for skipped, language, code in EXAMPLE.findall(text(page)) if not skipped]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(needs_xla, page, cli, tmp_path, monkeypatch):
     for name in ("la_neuron", "scripts"):
         (tmp_path / name).symlink_to(ROOT / name)
