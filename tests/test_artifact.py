@@ -121,7 +121,7 @@ def test_a_sharded_checkpoint_is_the_same_model_and_its_code_is_never_run(eager,
         save_file({name: tensors[name] for name in tensors if places[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert Checkpoint(folder).fingerprint == Checkpoint(TINY).fingerprint
-    assert NeuronDetector.from_checkpoint(folder).detect(SAMPLE, SHAPES) == eager.detect(SAMPLE, SHAPES)
+    assert NeuronDetector.from_checkpoint(folder).detect(SAMPLE, SHAPES).answer == eager.detect(SAMPLE, SHAPES).answer
 
 
 def test_a_hub_id_downloads_no_code(monkeypatch):

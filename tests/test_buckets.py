@@ -51,7 +51,7 @@ def test_vision_edges(compiled, eager, grid, bucket):
 def test_prompts_on_each_side_of_an_edge(compiled, eager, mode, edge, grid):
     """From where the first window just fits, through its straddling the edge, to one token over."""
     image, used = picture(*grid), []
-    for tokens in (edge - WINDOW - 1, edge - WINDOW, edge - WINDOW + 1, edge - 3, edge - 1, edge, edge + 1):
+    for tokens in (edge - WINDOW - 1, edge - WINDOW, edge - WINDOW + 1, edge - 3, edge - 1, edge, edge + 1, edge + 9):
         prompt = prompt_of_length(eager, image, tokens)
         stats = same_answer(compiled, eager, image, prompt, generation_mode=mode, speculate=mode == "hybrid")
         assert stats.prompt_tokens == tokens

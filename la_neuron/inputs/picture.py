@@ -111,11 +111,12 @@ class Picture:
         """Unless `exact`, a large JPEG is shrunk as it is decoded, which changes its pixels slightly."""
         patch = config.vision_config.patch_size
         sizes = fitted_sizes(self.size, config.preprocessor.in_token_limit, max_patches, patch)
-        reduced = not exact and self._jpeg_size is not None and min(np.divide(self.size, sizes[1])) >= 2
+        is_large = all(side >= 2 * wanted for side, wanted in zip(self.size, sizes[1], strict=True))
+        reduced = is_large and not exact and self._jpeg_size is not None
         with self._lock:
             if (sizes, reduced) not in self._resized:
                 image = self._decoded_at(sizes[1]) if reduced else self.upright
-                for size in sizes[reduced:]:
+                for size in sizes[1:] if reduced else sizes:
                     image = image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
                 grid = (image.height // patch, image.width // patch)
                 self._resized[sizes, reduced] = ModelImage(np.asarray(image), grid, shrunk=sizes[0] != self.size)
