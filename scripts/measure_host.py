@@ -93,15 +93,15 @@ def steps(model: str) -> None:
     """Everything between two passes: reading the rows, the guards, scheduling, and the next inputs."""
     backend, images = Replaying(NeuronDetector.open(model).engine.backend), list(scenes(8))
     print(f"host time a step, with a vocabulary of {backend.source.config.text_config.vocab_size:,}:")
+    times: dict[tuple[str, int], list[float]] = {case: [] for case in itertools.product(("hybrid", "slow"), (1, 8))}
     with NeuronDetector(backend) as detector:
-        for mode, count in itertools.product(("hybrid", "slow"), (1, 8)):
+        for repeat, (mode, count) in itertools.product(range(200), times):  # in turn, as a machine's speed drifts
             backend.steps = []
-            for repeat in range(40):
-                detector.clear_caches()
-                detector.detect_batch(images[:count], KINDS, generation_mode=mode, progress=False)
-                backend.steps = backend.steps if repeat else []
-            times = [1000 * seconds for requests, seconds in backend.steps if requests == count]
-            print(f"  {mode}, {count} at once: median {np.median(times):.2f} ms, mean {np.mean(times):.2f} ms")
+            detector.clear_caches()
+            detector.detect_batch(images[:count], KINDS, generation_mode=mode, progress=False)
+            times[mode, count] += [1000 * gap for requests, gap in backend.steps if repeat and requests == count]
+    for (mode, count), each in times.items():
+        print(f"  {mode}, {count} at once: median {np.median(each):.2f} ms, 90% under {np.percentile(each, 90):.2f} ms")
 
 
 def jpeg(_: str) -> None:
