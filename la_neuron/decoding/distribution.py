@@ -9,6 +9,7 @@ be drawn are kept in lists.
 
 import math
 from bisect import bisect_right
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -35,6 +36,12 @@ class SeenTokens:
         if not self.mask[token]:
             self.mask[token] = True
             self.text_count += token not in self._markup
+
+
+@lru_cache
+def _odds_limit(top_p: float, temperature: float) -> float:
+    """Below these log-odds against the best token, before the temperature, top-p keeps it alone."""
+    return math.log(1 / max(top_p, 0.5) - 1) * (temperature or 1)
 
 
 class Distribution:
@@ -65,13 +72,14 @@ class Distribution:
     def _is_plainly_one_token(self) -> bool:
         """Whether top-p keeps one token, by the row's total alone: a penalty only lowers the rest, as cooling does."""
         row, settings = self.row, self._settings
-        penalty, divisor = settings.repetition_penalty, settings.divisor
-        if settings.top_p is None or penalty < 1 or divisor > 1:
+        penalty, temperature, top_p = settings.repetition_penalty, settings.temperature, settings.top_p
+        if top_p is None or penalty < 1 or temperature > 1:
             return False
-        token, logit = row.likeliest()
-        score = min(logit / penalty, logit * penalty) if self._seen.mask[token] else logit
-        rest = max(0.0, -math.expm1(logit - row.log_total)) + ROUNDING * (1 + abs(logit))
-        if (math.log(rest) + row.log_total - score) / divisor >= math.log(1 / max(settings.top_p, 0.5) - 1):
+        token, logit = row.likeliest, row.best_logit
+        rest = abs(math.expm1(logit - row.log_total)) + ROUNDING * (1 + abs(logit))
+        if self._seen.mask[token]:
+            logit = logit / penalty if logit > 0 else logit * penalty
+        if math.log(rest) + row.log_total - logit >= _odds_limit(top_p, temperature):
             return False
         self._keep([token], [1.0])
         return True
@@ -83,13 +91,15 @@ class Distribution:
         scores, ids = row.logits, row.ids
         ceiling = row.best_omitted  # no omitted token scores more
         if penalty != 1:  # a positive logit is divided by it, and any other multiplied
-            penalised = (np.minimum if penalty > 1 else np.maximum)(scores / penalty, scores * penalty)
-            scores = np.where(self._seen.mask.take(ids), penalised, scores)
+            [places] = self._seen.mask.take(ids).nonzero()
+            scores, seen = scores.copy(), scores.take(places)
+            scores.put(places, (np.minimum if penalty > 1 else np.maximum)(seen / penalty, seen * penalty))
             ceiling = max(ceiling, ceiling / penalty if ceiling > 0 else ceiling * penalty)
         peak = scores.item(scores.argmax())
         if ceiling >= peak:
             return False
-        weights = np.exp((scores - peak) / divisor)
+        weights = scores - peak
+        np.exp(np.multiply(weights, 1 / divisor, out=weights), out=weights)
         known = float(np.add.reduce(weights))
         omitted = row.omitted_weight * math.exp((row.best_omitted - peak) / divisor)
         ceiling_weight = math.exp((ceiling - peak) / divisor)

@@ -37,6 +37,9 @@ class LogitRow:
         self.logits = summary[: len(vocabulary.markup_ids) + CANDIDATES]
         self.best_omitted, self.omitted_weight, self.log_total = summary[-3:].tolist()
         self.is_complete = False
+        place, markup_ids = self.logits.argmax(), vocabulary.markup_ids
+        self.likeliest: int = (markup_ids if place < len(markup_ids) else self.ids).item(place)
+        self.best_logit: float = self.logits.item(place)
 
     @property
     def ids(self) -> np.ndarray:
@@ -51,12 +54,9 @@ class LogitRow:
             self.logits = self._fetch()[self.ids]
             self.best_omitted, self.omitted_weight, self.is_complete = -math.inf, 0.0, True
 
-    def likeliest(self) -> tuple[int, float]:
-        """That token, and its logit."""
-        place, markup_ids = self.logits.argmax(), self.vocabulary.markup_ids
-        return (markup_ids if place < len(markup_ids) else self.ids).item(place), self.logits.item(place)
-
     def probability(self, token: int) -> float:
+        if token == self.likeliest:
+            return math.exp(min(0.0, self.best_logit - self.log_total))
         place = self.vocabulary.place.get(token)
         if place is None:
             if token not in self.ids:

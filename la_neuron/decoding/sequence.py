@@ -179,8 +179,7 @@ class _Window:
 
     def guess(self, index: int) -> Guess:
         row = self.raw(index)
-        likeliest, _ = row.likeliest()
-        if self._sequence.settings.temperature and likeliest in row.vocabulary.markup.coordinates:
+        if self._sequence.settings.temperature and row.likeliest in row.vocabulary.markup.coordinates:
             # Drawn with the causal row's own random number, it is confirmed whenever the two rows are alike.
             return Guess(self.weighed(index).pick(self._sequence.chance(self.start + index, CAUSAL)), row)
-        return Guess(likeliest, row)
+        return Guess(row.likeliest, row)
