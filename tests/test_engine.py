@@ -164,7 +164,7 @@ def test_one_bad_request_fails_alone(eager):
 
 def test_after_a_nan_the_cache_is_zeroed_and_the_others_run_again():
     detector = NeuronDetector.from_checkpoint(TINY)
-    requests = [(SAMPLE, SHAPES), (SAMPLE, ["circle", "~"]), (SAMPLE, SHAPES[::-1])]
+    requests = [(SAMPLE, SHAPES), (SAMPLE, ["circle", "!" * 150 + "~"]), (SAMPLE, SHAPES[::-1])]
     expected = detector.detect_batch(requests)
     text = detector.engine.backend.parts["text"]
     text.embed_tokens.weight[token_ids("~")] = float("nan")

@@ -239,8 +239,9 @@ def test_a_large_jpeg_is_shrunk_as_it_is_decoded_unless_the_official_pixels_are_
     assert quick._upright is None and quick.size == Picture(data).upright.size
     assert near.grid == exact.grid and 0 < np.abs(near.pixels.astype(int) - exact.pixels).mean() < 1
 
-    seen = []
-    detector = scripted("<box>None</box>", lambda _, inputs: seen.append(inputs.get("patches")), patches=[256])
-    for image, guards in ((data, False), (Picture(data).upright, True), (data, True), (detector.encode(data), True)):
-        detector.predict(image, "Look.", guards=guards)
-    assert sum(each is not None for each in seen) == 2  # the first two are the same pixels, and so are the last two
+    detector = scripted("<box>None</box>", patches=[256])
+    asked = [(data, False), (Picture(data).upright, True), (data, True)]
+    encoded = [detector.predict(image, "Look.", guards=guards).stats.passes_of("vision") for image, guards in asked]
+    assert encoded == [1, 0, 1]  # the first two are the same pixels
+    detector.clear_caches()
+    assert detector.predict(detector.encode(data), "Look.").stats.passes_of("vision") == 0
