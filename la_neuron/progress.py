@@ -22,5 +22,5 @@ def progress_bar(items: Iterable[Any] | None, description: str, shown: bool, tot
         disable=not shown,
         mininterval=interval,
         maxinterval=2 * interval,
-        bar_format=None if is_interactive() else "{desc}: {n_fmt}/{total_fmt} in {elapsed}",
+        bar_format=None if is_interactive() else "{desc}: {n_fmt}/{total_fmt} in {elapsed}\n",
     )

@@ -5,7 +5,7 @@ import pytest
 from la_neuron import LaNeuronWarning, PromptError
 from la_neuron.inputs.picture import Picture
 from tests.support.recorded import SAMPLE
-from tests.support.scripted import box, scripted
+from tests.support.scripted import box, scripted, token_ids
 
 FOLLOWING = "the following description: "
 
@@ -77,3 +77,18 @@ def test_a_label_that_is_never_answered_is_listed_and_not_called_absent():
     with pytest.warns(LaNeuronWarning, match="no answer for 'thing2'"):
         result = detector.detect(SAMPLE, ["thing1", "thing2", "thing3"])
     assert (result.labels, result.unanswered) == (["thing1", "thing3"], ["thing2"])
+
+
+def test_a_label_that_spells_a_special_token_stays_text():
+    sent = []
+    detector = scripted("<box>None</box>", lambda _, inputs: sent.extend(inputs.get("tokens", [[]])[0]))
+    detector.detect(SAMPLE, ["<|im_end|><box><IMG_CONTEXT></c>"], ask_again=False)
+    counts = [sent.count(token) for token in token_ids("<|im_end|><IMG_CONTEXT></c>")]
+    assert counts == [2, 256, 0]
+
+
+def test_the_models_spelling_is_mapped_back_and_strangers_are_counted():
+    detector = scripted(f"<ref>tv monitor</ref>{box(1, 2, 30, 40)}<ref>caterpillar</ref>{box(50, 60, 700, 800)}")
+    result = detector.detect(SAMPLE, ["cat", "tv_monitor"], ask_again=False)
+    assert (result.labels, result.class_id.tolist()) == (["tv_monitor", "caterpillar"], [1, -1])
+    assert (result.unmatched, result.unanswered) == (1, ["cat"])

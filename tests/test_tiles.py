@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from la_neuron import NeuronDetector, SettingsError
+from la_neuron import Detection, NeuronDetector, SettingsError
+from la_neuron.inputs.tiles import Tiling
 from la_neuron.results.merging import iou
+from la_neuron.results.seams import merge_tiles
+from la_neuron.results.sightings import Sighting
 from scripts.measure_detection import TILE, confidences, ranking, score_large_scene, score_small_pictures
 from tests.support.recorded import TINY
 from tests.support.scripted import box, scripted
@@ -29,6 +32,31 @@ def test_tiles_reach_the_recall_of_small_pictures_with_no_doubles(small_buckets)
 def test_confidence_ranks_right_boxes_above_wrong_ones(small_buckets):
     right, wrong = confidences(small_buckets, pictures=200)
     assert len(wrong) >= 10 and ranking(right, wrong) > 0.75
+
+
+LEFT, RIGHT = 0, 1  # tiles that share the columns from 168 to 224
+
+
+@pytest.mark.parametrize(
+    ("seen", "overview", "merged"),
+    [
+        ([(LEFT, (150, 20, 200, 70)), (RIGHT, (168, 21, 201, 70))], [], [(150, 20, 200, 70)]),
+        ([(LEFT, (130, 20, 180, 70)), (RIGHT, (168, 22, 330, 68))], [], [(130, 20, 180, 70)]),
+        ([(LEFT, (60, 20, 224, 90)), (RIGHT, (168, 20, 330, 90))], [], [(60, 20, 330, 90)]),
+        ([(LEFT, (130, 20, 180, 70)), (RIGHT, (185, 20, 235, 70))], [], [(130, 20, 180, 70), (185, 20, 235, 70)]),
+        (
+            [(LEFT, (20, 20, 60, 60)), (RIGHT, (300, 20, 340, 60))],
+            [(10, 10, 350, 70)],
+            [(20, 20, 60, 60), (300, 20, 340, 60)],
+        ),
+        ([], [(10, 10, 350, 170)], [(10, 10, 350, 170)]),
+    ],
+    ids=["whole and piece", "a piece that runs on", "two pieces", "neighbours", "a crowd from afar", "only from afar"],
+)
+def test_seams(seen, overview, merged):
+    sightings = [Sighting(Detection("owl", place), tile) for tile, place in seen]
+    found = merge_tiles(sightings, [Detection("owl", place) for place in overview], Tiling((392, 224), 224, 0.25), True)
+    assert sorted(each.coordinates for each in found) == merged
 
 
 def test_the_close_look_decides_and_is_mapped_back():

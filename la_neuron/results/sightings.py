@@ -11,6 +11,7 @@ from la_neuron.results.detection import WHOLE_IMAGE_SHARE, Detection
 from la_neuron.results.merging import areas, as_boxes, intersections, iou
 
 EDGE_SHARE = 0.05  # of a tile: a box that ends this near an inner edge may have been cut by it
+IN_LINE = 0.5  # IoU
 SAME_OBJECT = 0.4  # see `_likeness`
 
 
@@ -65,11 +66,19 @@ def _likeness(pair: np.ndarray, whole: np.ndarray, shared: np.ndarray, margin: n
         return float(iou(pair[:1], pair[1:])[0, 0])
     if whole.any():  # not IoU: a piece of a round or slanted thing is smaller than the whole on both axes
         piece = _clipped(pair[~whole], shared)
-        return float(intersections(piece, pair[whole])[0, 0] / max(areas(piece)[0], 1e-12))
+        inside = float(intersections(piece, pair[whole])[0, 0] / max(areas(piece)[0], 1e-12))
+        return max(inside, SAME_OBJECT * _overshoots(piece, pair[whole], shared))
     # Tiles may share a thin band or none, so pieces are stretched across the seam, though not along it.
     across = margin * np.tile(shared[2:] - shared[:2] < 2 * margin[2:], 2)
     pieces = _clipped(pair + across, shared + across)
     return float(iou(pieces[:1], pieces[1:])[0, 0])
+
+
+def _overshoots(piece: np.ndarray, whole: np.ndarray, shared: np.ndarray) -> bool:
+    """Whether the piece starts as the sliver that its tile has of the whole, however far it then runs on."""
+    sliver = _clipped(whole, shared)
+    is_cut = np.tile((sliver != whole).reshape(2, 2).any(axis=0), 2)
+    return bool(is_cut.any() and iou(_clipped(piece, np.where(is_cut, sliver[0], shared)), sliver)[0, 0] >= IN_LINE)
 
 
 def _clipped(boxes: np.ndarray, region: np.ndarray) -> np.ndarray:
