@@ -115,3 +115,9 @@ def test_damaged_files_raise_only_our_errors(tmp_path, suffix):
         except LaNeuronError:
             refused += 1
     assert 0 < refused < 60
+
+
+def test_a_video_whose_tags_are_not_text(tmp_path):
+    data = write_video(tmp_path / "clip.mp4", greys(3)).read_bytes()
+    assert b"VideoHandler" in data
+    assert len(list(pages(data.replace(b"VideoHandler", b"Vid\xe9oHandl\xff\xfe")))) == 3

@@ -48,7 +48,8 @@ def write_video(selection: Selection, out: Path) -> int:
         durations: dict[int, int] = {}
         for drawing, seconds in _timed_drawings(selection):
             stream = stream or _add_stream(av, video, drawing.size, seconds)
-            frame = av.VideoFrame.from_image(_letterboxed(drawing, stream.width, stream.height))
+            codec = stream.codec_context
+            frame = av.VideoFrame.from_image(_letterboxed(drawing, codec.width, codec.height))
             frame.pts, frame.time_base = clock, Fraction(1, TICKS_PER_SECOND)
             durations[clock] = max(1, round(seconds * TICKS_PER_SECOND))
             clock += durations[clock]
@@ -79,8 +80,9 @@ def _add_stream(av: Any, video: Any, size: tuple[int, int], seconds: float) -> A
     rate = Fraction(1 / max(seconds, 1 / TICKS_PER_SECOND)).limit_denominator(1001) or 1
     stream = video.add_stream(codec, rate=rate, options={"crf": "20", "preset": "veryfast", "bf": "0", "qmax": "4"})
     scale = min(1, LONGEST_VIDEO_SIDE / max(size))
-    stream.width, stream.height = (max(2, round(side * scale / 2) * 2) for side in size)  # the encoders need even sides
-    stream.codec_context.time_base = Fraction(1, TICKS_PER_SECOND)
+    context = stream.codec_context
+    context.width, context.height = (max(2, round(side * scale / 2) * 2) for side in size)  # encoders need even sides
+    context.time_base = Fraction(1, TICKS_PER_SECOND)
     return stream
 
 

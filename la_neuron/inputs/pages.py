@@ -214,12 +214,15 @@ def _render_image(source: Path | bytes, index: int, name: str) -> Image.Image:
 def _frames(file: IO[bytes], container: str, stride: int, name: str) -> Generator[Part, None, None]:
     av = require("av", "media", "Reading a video")
     limit = {"max_pixels": str(MAX_PIXELS)}  # also for the frames that FFmpeg decodes to learn about the stream
-    with _worded(name), av.open(file, "r", container, options=limit, metadata_errors="replace") as video:
+    # Before version 19, PyAV refuses a video whose tags are not UTF-8, unless it is told not to.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    with _worded(name), av.open(file, "r", container, options=limit, **lenient) as video:
         stream = video.streams.best("video")
         if stream is None:
             raise ImageError(f"{name} holds no video")
-        refuse_oversized((stream.width or 1, stream.height or 1), name)
-        stream.codec_context.options = limit
+        codec = stream.codec_context
+        refuse_oversized((codec.width or 1, codec.height or 1), name)
+        codec.options = limit
         rate, start, index = stream.guessed_rate or 25, None, -1
         for index, frame in enumerate(video.decode(stream)):
             time = float(index / rate) if frame.time is None else frame.time

@@ -15,8 +15,8 @@ def write_video(path, images, rate=10, degrees=0, mirrored=False, codec="mpeg4")
 
     with av.open(str(path), "w") as video:
         stream = video.add_stream(codec, rate=rate)
-        stream.width, stream.height = images[0].size
-        stream.bit_rate = 4_000_000
+        stream.codec_context.width, stream.codec_context.height = images[0].size
+        stream.codec_context.bit_rate = 4_000_000
         if degrees or mirrored:
             stream.set_display_rotation(degrees, hflip=mirrored)
         for image in images:
