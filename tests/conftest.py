@@ -17,12 +17,19 @@ os.environ.update(
 
 from la_neuron import NeuronDetector, compile_model
 from la_neuron.cli.main import main
+from tests.support.folders import grey_reader
 from tests.support.recorded import SHARED, TINY
 
 
 @pytest.fixture(scope="session")
 def eager():
     with NeuronDetector.from_checkpoint(TINY) as detector:
+        yield detector
+
+
+@pytest.fixture(scope="module")
+def reader():
+    with grey_reader() as detector:
         yield detector
 
 

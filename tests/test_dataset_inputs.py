@@ -6,7 +6,6 @@ from la_neuron import InputError, LaNeuronError, detect_dataset, read_results
 from la_neuron.datasets.listing import list_files
 from tests.support.folders import (
     MIXED_LINES,
-    grey_reader,
     read_records,
     summarised,
     write_grey,
@@ -14,12 +13,6 @@ from tests.support.folders import (
 )
 from tests.support.media import greys, write_video
 from tests.support.mutations import mutations
-
-
-@pytest.fixture(scope="module")
-def reader():
-    with grey_reader() as detector:
-        yield detector
 
 
 def listed(location, folder):

@@ -22,12 +22,6 @@ from tests.support.killed_runs import STAGES
 from tests.support.mutations import mutations
 
 
-@pytest.fixture(scope="module")
-def reader():
-    with grey_reader() as detector:
-        yield detector
-
-
 @pytest.fixture
 def data(tmp_path):
     return write_mixed_folder(tmp_path / "data")

@@ -8,7 +8,7 @@ from moto.server import ThreadedMotoServer
 
 from la_neuron import InputError, StorageError, detect_dataset, export_results
 from la_neuron.datasets.listing import list_files
-from tests.support.folders import MIXED_LINES, grey_reader, summarised, write_mixed_folder
+from tests.support.folders import MIXED_LINES, summarised, write_mixed_folder
 
 DATA = "s3://photos/set"
 
@@ -28,12 +28,6 @@ def bucket(tmp_path_factory):
         yield bucket
     s3fs.S3FileSystem.clear_instance_cache()
     server.stop()
-
-
-@pytest.fixture(scope="module")
-def reader():
-    with grey_reader() as detector:
-        yield detector
 
 
 def stored(bucket, key):

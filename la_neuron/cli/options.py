@@ -2,12 +2,12 @@
 
 import argparse
 import logging
-import re
 from typing import Any, get_args
 
 from la_neuron.compiler.manifest import Target
 from la_neuron.detector import NeuronDetector
 from la_neuron.engine.trace import TRACE
+from la_neuron.inputs.resizing import written_size
 from la_neuron.tasks.settings import Settings
 
 SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -89,7 +89,7 @@ def given_build(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def image_size(text: str) -> tuple[int, int]:
-    sides = re.fullmatch(r"([1-9]\d{0,4})[x×]([1-9]\d{0,4})", text)
-    if not sides:
+    size = written_size(text)
+    if size is None:
         raise argparse.ArgumentTypeError(f"a size is written like 640x480, not {text!r}")
-    return int(sides[1]), int(sides[2])
+    return size

@@ -1,6 +1,7 @@
 """The sizes that an image is resized to. Nothing is padded or letterboxed."""
 
 import math
+import re
 from functools import lru_cache
 
 from la_neuron.checkpoint.config import MERGE
@@ -8,6 +9,12 @@ from la_neuron.checkpoint.config import MERGE
 MAX_SIDE_PATCHES = 510  # the official code refuses 512 or more, and sides are even
 
 Size = tuple[int, int]  # width, height
+
+
+def written_size(text: str) -> Size | None:
+    """From a spelling such as 640x480. None if it is not one."""
+    sides = re.fullmatch(r"([1-9]\d{0,4})[x×]([1-9]\d{0,4})", text)
+    return (int(sides[1]), int(sides[2])) if sides else None
 
 
 def official_sizes(size: Size, patch_limit: int, patch: int) -> tuple[Size, Size] | None:

@@ -1,7 +1,6 @@
 """The sizes of a sample of a user's requests."""
 
 import random
-import re
 import warnings
 
 import numpy as np
@@ -15,7 +14,7 @@ from la_neuron.errors import ImageError, InputError, LaNeuronWarning
 from la_neuron.inputs.images import opened
 from la_neuron.inputs.picture import Picture
 from la_neuron.inputs.prompts import PromptBuilder, common_length
-from la_neuron.inputs.resizing import Size, fitted_sizes, patch_count
+from la_neuron.inputs.resizing import Size, fitted_sizes, patch_count, written_size
 from la_neuron.performance.tuning import Sampled
 from la_neuron.tasks.coverage import label_groups
 from la_neuron.tasks.question import Question
@@ -27,8 +26,8 @@ MOST_IMAGES = 500
 def sample_sizes(inputs: list[str]) -> list[Size]:
     sizes, paths = [], []
     for entry in inputs:
-        if written := re.fullmatch(r"([1-9]\d{0,4})[x×]([1-9]\d{0,4})", entry):
-            sizes.append((int(written[1]), int(written[2])))
+        if size := written_size(entry):
+            sizes.append(size)
         else:
             paths += [listed.path for listed in list_files(entry)]
     for path in random.Random(0).sample(paths, min(len(paths), MOST_IMAGES)):
