@@ -1,6 +1,9 @@
 """Bad input on the command line: one short line that names the cause."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
@@ -126,3 +129,8 @@ def test_finding_nothing_is_a_success(cli, tmp_path):
 def test_the_demo_model_warns_of_labels_that_it_does_not_know(eager):
     with pytest.warns(LaNeuronWarning, match="knows only circle.*'cat'"):
         eager.detect(SAMPLE, ["cat", "red circle"], max_new_tokens=12)
+
+
+def test_a_label_that_the_terminal_cannot_encode_is_escaped():
+    command = [sys.executable, "-m", "la_neuron", "detect", TINY, SAMPLE, "--labels", "圆 = circle"]
+    assert rb"\u5706" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
