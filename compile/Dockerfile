@@ -8,8 +8,9 @@ FROM ${BASE}
 ARG SDK
 
 COPY . /opt/la-neuron
-# The constraints make pip fail rather than replace a package that the SDK was built with.
-RUN python -m pip list --format=freeze | grep -iE '^(torch|neuronx|libneuronxla|numpy)[^=]*==' > /opt/la-neuron/held.txt \
+# The constraints make pip fail rather than replace a package that the SDK was built with, or take transformers 5.
+RUN python -m pip list --format=freeze | grep -iE '^(torch|neuronx|libneuronxla|numpy|transformers)[^=]*==' > /opt/la-neuron/held.txt \
+ && echo 'transformers<5' >> /opt/la-neuron/held.txt \
  && python -m pip install --no-cache-dir --constraint /opt/la-neuron/held.txt '/opt/la-neuron[serve,media]'
 # Deploy believes the image's tag, so the build proves it.
 RUN python -c "import sys; from la_neuron.backends.neuron import sdk; found = sdk.installed_versions(); \

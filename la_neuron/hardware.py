@@ -1,12 +1,38 @@
-"""Inferentia2 and Trainium1, from AWS's documentation. The two chips have the same cores and memory."""
+"""What can be compiled for: the targets, their chips and their instances, from AWS's documentation."""
 
 from dataclasses import dataclass
 
-CORES_PER_CHIP = 2
-CORE_MEMORY_BYTES = 16 * 2**30
-CORE_BYTES_PER_SECOND = 410 * 2**30
-CORE_OPERATIONS_PER_SECOND = {"bfloat16": 95e12, "float32": 23.75e12}
-TENSOR_PARALLEL_DEGREES = {"cpu": (1,), "inf2": (1, 2, 4, 8), "trn1": (1, 2, 8)}
+
+@dataclass(frozen=True)
+class Chip:
+    """The figures are one core's, as a program sees it: a Trainium2 core is a logical one, made of two."""
+
+    platform: str  # the compiler's name for it
+    cores: int
+    core_memory_bytes: int
+    bytes_per_second: float
+    operations_per_second: dict[str, float]
+    physical_per_logical_core: int = 1
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str  # its folder in `backends`
+    chip: Chip | None  # None: the host's own processor
+    dtype: str  # the default
+    degrees: tuple[int, ...]  # of tensor parallelism, that the runtime allows and that divide the model's 16 heads
+
+
+NEURON_CORE_V2 = Chip("trn1", 2, 16 * 2**30, 410 * 2**30, {"bfloat16": 95e12, "float32": 23.75e12})
+TRAINIUM2 = Chip("trn2", 4, 24 * 2**30, 725e9, {"bfloat16": 166.75e12, "float32": 45.25e12}, 2)
+TARGETS = {
+    "cpu": Target("xla", None, "float32", (1,)),
+    "inf2": Target("neuron", NEURON_CORE_V2, "bfloat16", (1, 2, 4, 8)),
+    "trn1": Target("neuron", NEURON_CORE_V2, "bfloat16", (1, 2, 8)),
+    "trn2": Target("neuron", TRAINIUM2, "bfloat16", (1, 2, 4, 8, 16)),
+}
+DEFAULT_TARGET, DEFAULT_NEURON_TARGET = "cpu", "inf2"
+CHIPS = {name: target.chip for name, target in TARGETS.items() if target.chip}
 
 
 @dataclass(frozen=True)
@@ -14,7 +40,7 @@ class Instance:
     chip: str
     cores: int
     host_gib: int
-    dollars_per_hour: float  # EC2 on demand, undated; prices differ by region, and SageMaker's are higher
+    dollars_per_hour: float | None  # EC2 on demand, undated; prices differ by region, and SageMaker's are higher
 
 
 INSTANCES = {
@@ -24,4 +50,6 @@ INSTANCES = {
     "inf2.48xlarge": Instance("inf2", 24, 768, 12.98),
     "trn1.2xlarge": Instance("trn1", 2, 32, 1.34),
     "trn1.32xlarge": Instance("trn1", 32, 512, 21.50),
+    "trn2.3xlarge": Instance("trn2", 4, 128, None),
+    "trn2.48xlarge": Instance("trn2", 64, 2048, None),
 }

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The one command for a fresh inf2 or trn1 on Ubuntu 24.04: install, doctor, compile, verify, benchmark.
+# The one command for a fresh inf2, trn1 or trn2 on Ubuntu 24.04: install, doctor, a short trial of the compiler,
+# the whole compile, verify, benchmark.
 # It goes on past a failed step, and writes everything to a report that can be attached to a bug.
 #   scripts/hardware_check.sh [CHECKPOINT [compile flags...]]
 # INSTALL=no keeps the system's packages and the active Python environment as they are.
@@ -11,9 +12,19 @@ flags=("${@:2}")
 work=${WORK:-$PWD/hardware-check}
 report=$work/report.txt
 instance=$(cat /sys/devices/virtual/dmi/id/product_name 2>/dev/null || echo unknown)
-target=${TARGET:-$([[ $instance == trn1* ]] && echo trn1 || echo inf2)}
+[[ $instance =~ ^(inf2|trn1|trn2) ]] && chip=${BASH_REMATCH[1]} || chip=
+target=${TARGET:-${chip:-inf2}}
 failed=()
 export PATH=$PATH:/opt/aws/neuron/bin
+
+trial_flags=()  # the trial has no weights, so it takes every flag but the two that name some
+for ((at = 0; at < ${#flags[@]}; at++)); do
+  case ${flags[at]} in
+    --lora | --reuse-graphs) ((at += 1)) ;;
+    --lora=* | --reuse-graphs=*) ;;
+    *) trial_flags+=("${flags[at]}") ;;
+  esac
+done
 
 step() {
   local name=$1 status
@@ -26,21 +37,6 @@ step() {
   ((status == 0)) || failed+=("$name")
 }
 
-install_driver() {
-  local repository=https://apt.repos.neuron.amazonaws.com key=/usr/share/keyrings/neuron.asc
-  curl -fsSL $repository/GPG-PUB-KEY-AMAZON-AWS-NEURON.PUB | sudo tee $key >/dev/null
-  echo "deb [signed-by=$key] $repository $(. /etc/os-release && echo "$VERSION_CODENAME") main" |
-    sudo tee /etc/apt/sources.list.d/neuron.list
-  sudo apt-get update
-  sudo apt-get install -y "linux-headers-$(uname -r)" python3-venv aws-neuronx-tools \
-    'aws-neuronx-dkms=2.26.*' 'aws-neuronx-runtime-lib=2.30.*' 'aws-neuronx-collectives=2.30.*'
-}
-
-install_packages() {
-  python3 -m venv "$work/venv"
-  "$work/venv/bin/pip" install --requirement "$root/compile/requirements-neuron.txt" "$root"
-}
-
 describe() {
   echo "$instance, $(uname -sr), $(nproc) processors"
   free -h
@@ -49,18 +45,18 @@ describe() {
   python -m pip list 2>/dev/null | grep -iE 'neuron|torch|transformers' || true
 }
 
-if [[ ${INSTALL:-yes} != no && $instance != inf2* && $instance != trn1* ]]; then
-  echo "This machine ($instance) is no inf2 or trn1, so nothing was installed. To go on anyway, set INSTALL=no." >&2
+if [[ ${INSTALL:-yes} != no && -z $chip ]]; then
+  echo "This machine ($instance) is no inf2, trn1 or trn2, so nothing was installed. To go on anyway, set INSTALL=no." >&2
   exit 1
 fi
 mkdir -p "$work" && : >"$report" || exit 1
 if [[ ${INSTALL:-yes} != no ]]; then
-  [[ -e /dev/neuron0 ]] || step driver install_driver
-  step packages install_packages
+  step install "$root/scripts/install_neuron.sh" "$work/venv"
   PATH=$work/venv/bin:$PATH
 fi
 step machine describe
 step doctor la-neuron doctor
+step trial la-neuron doctor --compile --target "$target" "${trial_flags[@]}"
 step compile la-neuron compile "$checkpoint" --target "$target" --out "$work/artifact" "${flags[@]}"
 if [[ ${failed[*]} != *compile* ]]; then
   step verify la-neuron verify "$work/artifact" "$checkpoint"

@@ -24,8 +24,8 @@ import torch
 from PIL import Image, ImageFilter
 
 from la_neuron import LaNeuronWarning, NeuronDetector, compile_model, demo, detect_dataset
-from la_neuron.backends.examples import example_inputs
 from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
+from la_neuron.backends.tensors import example_inputs
 from la_neuron.checkpoint.release import RELEASE
 from la_neuron.compiler.profile import Profile
 from la_neuron.inputs.patches import PatchMaker
@@ -78,12 +78,15 @@ class Replaying(Backend):
         return self._recalled(self._backend.encode, graph, inputs)[0]
 
     def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
-        if self._ended and not graph.reads_prompt:
+        if self._ended and graph.family != "context":
             self.steps.append((self._ended[0], time.perf_counter() - self._ended[1]))
         [output] = self._recalled(self._backend.decode, graph, inputs)
-        summary, requests = output.wait(), int((inputs["visible_to"][:, -1] > 0).sum())
-        self._ended = None if graph.reads_prompt else (requests, time.perf_counter())
+        summary, requests = output.wait(), int(inputs["row_mask"][:, -1, -1].sum())
+        self._ended = None if graph.family == "context" else (requests, time.perf_counter())
         return DecoderOutput(lambda: summary, output.fetch_logits)
+
+    def _copy(self, graph: Graph, inputs: Inputs) -> None:
+        self._backend.copy(graph, inputs)
 
     def clear_cache(self) -> None:
         self._backend.clear_cache()

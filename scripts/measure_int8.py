@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from la_neuron import demo
 from la_neuron.checkpoint.config import ModelConfig, TextConfig, read_config
 from la_neuron.checkpoint.tensors import is_quantized
-from la_neuron.compiler.weights import quantized, scale_name
+from la_neuron.compiler.weights import graph_tensor, quantized, scale_name
 from la_neuron.decoding.sequence import Step
 from la_neuron.engine.feeds import FeedMaker, Lane
 from la_neuron.model.decoder import Decoder
 from la_neuron.model.layers import Int8Linear, Layers, Linear
-from la_neuron.shapes import STEP_ROWS, CacheShape, Graph
+from la_neuron.shapes import STEP_ROWS, CacheShape, Graph, in_token_order
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Llama's decoder, which is Qwen2's without biases
 TOKENS = 384
@@ -43,17 +43,19 @@ def our_logits(config: ModelConfig, theirs: dict[str, torch.Tensor], tokens: lis
     dtype = torch.bfloat16 if "bfloat16" in form else torch.float32
     decoder, weights = Decoder(config, cache, Layers(dtype, Int8Linear if int8 else Linear)), {}
     for name, wanted in decoder.named_parameters():
-        if int8 and is_quantized(f"text.{name}"):
-            matrix, weights[scale_name(name)] = quantized(theirs[name])
-            weights[name] = matrix.T
-        elif not name.endswith(".scale"):
-            weights[name] = torch.zeros_like(wanted) if name.endswith(".bias") else theirs[name]
+        if name.endswith(".bias"):
+            weights[name] = torch.zeros_like(wanted)
+        elif name.endswith(".weight"):
+            weights[name] = graph_tensor(f"text.{name}", lambda key: theirs[key.removeprefix("text.")], config)
+            if int8 and is_quantized(f"text.{name}"):
+                matrix, weights[scale_name(name)] = quantized(weights[name])
+                weights[name] = matrix.T
     decoder.load_state_dict(weights)
     feeds, graph, rows = FeedMaker(config.text_config, cache), Graph("window", STEP_ROWS, len(tokens)), []
     for start in range(0, len(tokens), STEP_ROWS):
         inputs = feeds.inputs(graph, [Lane(0, Step(start, tokens[start : start + STEP_ROWS], window=False), 1.0)])
-        rows.append(decoder(**{name: torch.from_numpy(array) for name, array in inputs.items()})[1])
-    return torch.cat(rows)
+        rows.append(decoder(**{name: torch.from_numpy(array) for name, array in inputs.items()})[0])
+    return torch.from_numpy(in_token_order(torch.cat(rows).float().numpy(), config.text_config.vocab_size))
 
 
 @torch.no_grad()

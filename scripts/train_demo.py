@@ -21,10 +21,11 @@ from torch import Tensor, nn
 from la_neuron import demo
 from la_neuron.checkpoint.config import ModelConfig
 from la_neuron.checkpoint.source import Checkpoint
-from la_neuron.checkpoint.tensors import EMBEDDING, HEAD, PATCH_PROJECTION, POSITION_TABLE, release_name
+from la_neuron.checkpoint.tensors import EMBEDDING, HEAD, PATCH_PROJECTION, POSITION_TABLE, release_name, tensor_shapes
+from la_neuron.compiler.weights import FUSED, checkpoint_tensor
 from la_neuron.inputs.patches import PatchMaker
-from la_neuron.model.cache import CacheAccess, LayerCache
-from la_neuron.model.decoder import Decoder, rotate_halves
+from la_neuron.model.attention import rotate
+from la_neuron.model.decoder import Decoder
 from la_neuron.model.layers import Layers
 from la_neuron.model.vision import VisionEncoder
 from la_neuron.shapes import CacheShape
@@ -32,7 +33,6 @@ from scripts.lessons import BACKGROUND, NONE, STEP, STEPS, Lesson, LessonMaker, 
 
 LEARNING_RATE = 3e-3
 WARM_STEPS = 60
-LONGEST = 640  # rows of a lesson
 SMALL_SIDES, MIDDLE_SIDES, LARGE_SIDES = [112, 140, 168], [112, 140, 168, 196, 224], [224, 280, 336, 392, 448]
 DAMPED = ("wo.weight", "fc1.weight", "o_proj.weight", "down_proj.weight")  # they add to the residual stream
 
@@ -54,7 +54,7 @@ class Student(nn.Module):
         super().__init__()
         self.config, width = config, config.text_config.hidden_size
         self.vision = VisionEncoder(config, Layers(torch.float32))
-        self.text: Any = Decoder(config, CacheShape(1, LONGEST, 0), Layers(torch.float32))
+        self.text: Any = Decoder(config, CacheShape(1, 0, 0), Layers(torch.float32))
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
                 nn.init.normal_(weight, std=(0.4 if name.endswith(DAMPED) else 1) / math.sqrt(weight.shape[1]))
@@ -80,7 +80,7 @@ class Student(nn.Module):
 
     def see(self, lesson: Lesson) -> Tensor:
         inputs = {k: torch.from_numpy(v) for k, v in self.patches.inputs(lesson.image, lesson.image.patches).items()}
-        return self.vision(**inputs | {"positions": inputs["positions"] @ self.grid_mix})
+        return self.vision(**inputs | {"positions": inputs["positions"] @ self.grid_mix})[0]
 
     def read(self, lesson: Lesson, features: Tensor, embedding: Tensor) -> tuple[Tensor, Tensor]:
         """The last layer's rows, and the guiding loss."""
@@ -90,7 +90,7 @@ class Student(nn.Module):
         position, sees_below, window, kind, shape = map(
             torch.as_tensor, (rows.position, rows.sees_below, rows.window, rows.kind, rows.shape)
         )
-        angles = position[:, None, None] * text.rope_theta ** -(torch.arange(0, text.head_size, 2) / text.head_size)
+        angles = position[:, None] * text.rope_theta ** -(torch.arange(0, text.head_size, 2) / text.head_size)
         turn = angles.cos(), angles.sin()
         visible = (torch.arange(length) < sees_below[:, None]) | ((window[:, None] == window) & (window > 0))
         cells = torch.from_numpy(lesson.cells)
@@ -99,22 +99,17 @@ class Student(nn.Module):
             for at, of in enumerate((kind, shape))
         ]
         looks[0][:, end] = (kind >= 0) & ~looks[0].any(-1)  # with none of its class, at the image's end
-        access, guide = CacheAccess(1, length, torch.arange(length), None, None), x.new_zeros(())
+        given = self.text.attention_inputs(turn[0][None], turn[1][None], torch.zeros(1, 0), visible[None], None)
+        guide = x.new_zeros(())
         for depth, layer in enumerate(self.text.layers):
             if depth == 1:
                 guide = guide + F.cross_entropy(self.label_probe(F.rms_norm(x, x.shape[-1:])), kind)
             if depth and (asked := looks[depth - 1].any(-1)).any():
-                normal, attention = layer.input_layernorm(x), layer.self_attn
-                query, key = (
-                    rotate_halves(project(normal)[:, None, : text.head_size], *turn)[:, 0]
-                    for project in (attention.q_proj, attention.k_proj)
-                )
+                heads = layer.self_attn.qkv_proj(layer.input_layernorm(x)).unflatten(1, (-1, text.head_size))
+                query, key = rotate(heads[:, 0], *turn), rotate(heads[:, text.num_attention_heads], *turn)
                 scores = (query[asked] @ key.T / math.sqrt(text.head_size)).masked_fill(~visible[asked], -1e9)
                 guide = guide - scores.log_softmax(-1).masked_fill(~looks[depth - 1][asked], -1e9).logsumexp(-1).mean()
-            x = layer(x, *turn, visible.repeat_interleave(self.text.group, 0)[None], access)
-        for cache in self.text.modules():
-            if isinstance(cache, LayerCache):
-                cache.entries = cache.entries.detach()
+            x, _ = layer(x, given)
         return self.text.norm(x), guide
 
     def loss(self, lesson: Lesson, embedding: Tensor, progress: float) -> tuple[Tensor, Tensor]:
@@ -136,7 +131,9 @@ class Student(nn.Module):
 
     def save(self, out: Path) -> None:
         """A checkpoint in the release's layout, with the demo model's config and tokenizer."""
-        tensors = self.vision.state_dict(prefix="vision.") | self.text.state_dict(prefix="text.")
+        learnt = self.vision.state_dict(prefix="vision.") | self.text.state_dict(prefix="text.")
+        names = tensor_shapes(self.config).keys() - {HEAD, POSITION_TABLE}
+        tensors = {name: checkpoint_tensor(name, learnt.__getitem__, self.config) for name in names}
         side = self.config.vision_config.patch_size
         tensors |= dict.fromkeys((EMBEDDING, HEAD), self.embedding()) | {
             POSITION_TABLE: self.grid @ self.grid_mix,
@@ -155,9 +152,11 @@ class Muon(torch.optim.Optimizer):
         [group] = self.param_groups
         for weight in group["params"]:
             momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight)).lerp_(weight.grad, 0.05)
-            left, _, right = torch.linalg.svd(weight.grad.lerp(momentum, 0.95), full_matrices=False)
-            size = 0.2 * math.sqrt(max(weight.shape))  # as large as AdamW's step
-            weight -= group["lr"] * (size * left @ right + 0.02 * weight)
+            rows = group["fused_rows"].get(weight, len(weight))
+            for matrix, step in zip(weight.split(rows), weight.grad.lerp(momentum, 0.95).split(rows), strict=True):
+                left, _, right = torch.linalg.svd(step, full_matrices=False)
+                size = 0.2 * math.sqrt(max(matrix.shape))  # as large as AdamW's step
+                matrix -= group["lr"] * (size * left @ right + 0.02 * matrix)
 
 
 def train(student: Student, steps: int, batch: int = 16) -> Iterator[float]:
@@ -165,8 +164,11 @@ def train(student: Student, steps: int, batch: int = 16) -> Iterator[float]:
     rng = random.Random(0)
     maker, weights = LessonMaker(Checkpoint(demo.CHECKPOINT), rng), dict(student.named_parameters())
     matrices = {name for name in weights if name.endswith(".weight") and weights[name].ndim == 2} - {EMBEDDING}
+    text = student.config.text_config
+    qkv_rows = [text.hidden_size, *[text.num_key_value_heads * text.head_size] * 2]  # each takes its own step
+    fused_rows = {weights[name]: qkv_rows for name in matrices if FUSED in name}
     optimisers = [
-        Muon([weights[name] for name in sorted(matrices)], {}),
+        Muon([weights[name] for name in sorted(matrices)], {"fused_rows": fused_rows}),
         torch.optim.AdamW(
             [weights[name] for name in weights if name not in matrices], betas=(0.9, 0.98), weight_decay=0
         ),

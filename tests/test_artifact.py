@@ -19,7 +19,7 @@ FOUR_GRAPHS = Profile(patches=(1024,), context_rows=(320,), cache_length=(512,),
 # Runs `la-neuron` with one function replaced, once everything heavy has been imported.
 SABOTAGE = """
 import errno, os, sys
-import la_neuron.backends.xla.export, la_neuron.compiler.artifact, la_neuron.compiler.staging, transformers.models.qwen2
+import la_neuron.backends.xla.export, la_neuron.backends.xla.toolchain, transformers.models.qwen2
 from la_neuron.cli.main import main
 
 def kill(*_, **__):
@@ -36,7 +36,7 @@ for line in sys.stdin:
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 STAGES = [
-    "backends.xla.export write_weights",
+    "backends.xla.toolchain write_weights",
     "backends.xla.export _signature",
     "compiler.artifact write_manifest",
     "compiler.staging _flush",

@@ -63,16 +63,17 @@ def test_prompts_on_each_side_of_an_edge(compiled, eager, mode, edge, grid):
 @pytest.mark.parametrize("mode", ["hybrid", "fast", "slow"])
 @pytest.mark.parametrize(("edge", "grid"), [(128, (7, 7)), (256, (13, 13))])
 def test_an_answer_moves_up_a_bucket(compiled, eager, mode, speculate, edge, grid):
-    """Six prompt lengths, so that some step ends one under the edge, on it, and one over."""
+    """Six prompt lengths, so that some step starts one under the edge, on it, and one over."""
     image = picture(*grid)
-    for tokens in range(edge - 24, edge - 24 + WINDOW):
+    for tokens in range(edge - 14, edge - 14 + WINDOW):
         prompt = prompt_of_length(eager, image, tokens)
         passes = same_answer(compiled, eager, image, prompt, generation_mode=mode, speculate=speculate).passes
         assert {name[-3:] for name in passes if "_b1_" in name} == {str(edge), str(2 * edge)}
 
 
 def test_a_piece_that_cuts_through_the_image(compiled, eager, monkeypatch):
-    monkeypatch.setattr(compiled.engine.backend.plan, "piece_rows", lambda copying: 32)
+    plan = compiled.engine.backend.plan
+    monkeypatch.setattr(plan, "profile", plan.profile.model_copy(update={"context_rows": (32,)}))
     assert same_answer(compiled, eager, picture(10, 10), DETECT).passes_of("context") >= 5
 
 
@@ -144,4 +145,4 @@ def test_the_trace_shows_each_pass(cli, monkeypatch):
     finally:
         trace.setLevel(logging.WARNING)
     assert "vision_p1024: 32×32 patches" in log
-    assert re.search(r"context_r301_l301: request \d+, slot 0, positions 0-294 \+ window -> '<ref>circle</ref>'", log)
+    assert re.search(r"context_r301_l0: request \d+, slot 0, positions 0-294 \+ window -> '<ref>circle</ref>'", log)

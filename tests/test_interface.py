@@ -7,7 +7,15 @@ import sys
 import numpy as np
 import pytest
 
-from la_neuron import MissingPackageError, NeuronDetector, compile_model, export_results, pages, read_results
+from la_neuron import (
+    LaNeuronWarning,
+    MissingPackageError,
+    NeuronDetector,
+    compile_model,
+    export_results,
+    pages,
+    read_results,
+)
 from la_neuron.compiler.artifact import Artifact
 from la_neuron.compiler.profile import load_profile
 from tests.support.interface import interface, pinned
@@ -31,20 +39,39 @@ def probabilities(detector):
     return [token.probability for token in result.tokens]
 
 
-def test_a_stored_cpu_artifact_runs(needs_xla):
-    """Its graphs against its own weights in today's modules. The weights are random, and a few kilobytes."""
-    stored = STORED / "artifact-1-cpu"
+@pytest.mark.filterwarnings("error:.*(graph|format)")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_cpu_artifact_runs_and_is_not_written_to(needs_xla, version):
+    """Against its own weights in today's modules. The weights are random, and a few kilobytes."""
+    stored = STORED / f"artifact-{version}-cpu"
+    written = {path: path.stat().st_mtime_ns for path in [STORED, *STORED.rglob("*")]}
     assert probabilities(NeuronDetector(stored)) == pytest.approx(
         probabilities(NeuronDetector.from_checkpoint(stored, max_patches=64)), rel=1e-3
     )
+    assert written == {path: path.stat().st_mtime_ns for path in [STORED, *STORED.rglob("*")]}
 
 
-def test_a_stored_neuron_artifact_compiles_again(needs_xla, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_neuron_artifact_compiles_again(needs_xla, tmp_path, version):
     """It has the same weights, in two shards. Its graphs are left out, as only the SDK could make real ones."""
-    out = compile_model(STORED / "artifact-1-inf2", tmp_path / "model", "cpu", progress=False)
+    out = compile_model(STORED / f"artifact-{version}-inf2", tmp_path / "model", "cpu", progress=False)
     old, new = Artifact(STORED / "artifact-1-cpu"), Artifact(out)
     assert (new.fingerprint, new.manifest.build) == (old.fingerprint, old.manifest.build)
     assert all(np.array_equal(new.read(name).float(), old.read(name).float()) for name in old._shapes)
+
+
+def test_reusing_graphs_of_format_1_makes_new_ones(needs_xla, tmp_path):
+    stored = STORED / "artifact-1-cpu"
+    with pytest.warns(LaNeuronWarning, match="earlier format"):
+        out = compile_model(stored, tmp_path / "model", reuse_graphs=stored, progress=False)
+    assert probabilities(NeuronDetector(out)) == pytest.approx(probabilities(NeuronDetector(stored)))
+
+
+def test_a_stored_profile_compiles(needs_xla, tmp_path):
+    out = compile_model(
+        STORED / "artifact-1-cpu", tmp_path / "model", buckets=STORED / "profile-1.toml", progress=False
+    )
+    assert {"vision_p516.hlo", "token_b2_l1024.hlo"} <= {path.name for path in (out / "graphs").iterdir()}
 
 
 def test_a_stored_profile_opens():

@@ -11,9 +11,9 @@ from la_neuron.compiler.options import choose_build
 from la_neuron.compiler.plan import GraphPlan
 from la_neuron.compiler.profile import load_profile
 from la_neuron.performance.cost import LeastCost
-from la_neuron.performance.estimate import prompt_graphs, seconds_at_limit
+from la_neuron.performance.estimate import pass_seconds, prompt_graphs, seconds_at_limit
 from la_neuron.performance.sampling import sampled_requests
-from la_neuron.performance.tuning import Tuner
+from la_neuron.performance.tuning import AXES, Tuner
 from la_neuron.performance.workloads import WORKLOADS
 from la_neuron.shapes import Graph
 from la_neuron.tasks.question import read_question
@@ -44,6 +44,25 @@ def test_the_cost_model_agrees_with_the_chips_published_floor():
     assert seconds_at_limit(LeastCost(build).of(Graph("window", 12, 1024)), build) == pytest.approx(0.007, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "patches", "tp", "measured"),
+    [
+        ((1152, 4304, 27), 1024, 1, 0.0355),
+        *(((1024, 4096, 24), 4096, *each) for each in ((1, 0.308), (2, 0.198), (4, 0.101))),
+    ],
+)
+def test_the_vision_estimate_fits_the_encoders_that_were_measured_on_a_trn2(sizes, patches, tp, measured):
+    tower = dict(zip(("hidden_size", "intermediate_size", "num_hidden_layers"), sizes, strict=True))
+    model = RELEASE.model_copy(update={"vision_config": RELEASE.vision_config.model_copy(update=tower)})
+    build, graph = choose_build(model, "trn2", tp=tp), Graph("vision", patches)
+    assert pass_seconds(graph, LeastCost(build).of(graph), build) == pytest.approx(measured, rel=0.03)
+
+
+def test_plan_for_a_chip_with_no_known_price(cli):
+    status, out, _ = cli("plan", "--target", "trn2", "--quick")
+    assert status == 0 and "(of 24 GiB)" in out and re.search(r"trn2\.48xlarge +16 .*no known price", out)
+
+
 def test_the_cost_model_predicts_the_engines_passes(compiled):
     compiled.clear_caches()
     stats = compiled.predict(SAMPLE, "Look" + "!" * 60).stats
@@ -56,6 +75,7 @@ def test_a_tuned_profile_pads_ordinary_photos_little():
     tuner = Tuner(build, sampled_requests(build, tiny()[0].tokenizer, PHOTOS, [read_question("detect", SHAPES)]))
     profile = tuner.best_profile(budget=20, slots=8, answer_tokens=2048)
     assert len(GraphPlan(profile).graphs()) <= 20 and tuner.fits(profile)
+    assert not any(size % 128 for axis in AXES for size in getattr(profile, axis))
     assert tuner.padding(profile) <= 0.15 < tuner.padding(load_profile("default"))
 
 

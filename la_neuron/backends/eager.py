@@ -2,19 +2,19 @@
 
 import math
 import mmap
-from typing import Any
 
-import numpy as np
 import psutil
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
+from la_neuron.backends.protocol import Inputs
+from la_neuron.backends.tensors import Fetch, TensorBackend
 from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.checkpoint.tensors import parameter_count
 from la_neuron.compiler.plan import UnpaddedPlan
 from la_neuron.compiler.profile import MAX_PATCHES, Profile
+from la_neuron.compiler.weights import graph_tensor
 from la_neuron.errors import DeviceError, PassError, SettingsError
 from la_neuron.model.cache import LayerCache
 from la_neuron.model.layers import Layers
@@ -45,12 +45,12 @@ def eager_profile(device: str, max_patches: int | None, slots: int | None) -> Pr
     return validated(Profile, limits, SettingsError, "max_patches or slots")
 
 
-class EagerBackend(Backend):
+class EagerBackend(TensorBackend):
     def __init__(self, source: ModelSource, device: str, dtype: str | None, limits: Profile) -> None:
         self.device = _usable_device(device)
         dtype = dtype or ("float32" if self.device.type == "cpu" else "bfloat16")
-        self.dtype = getattr(torch, dtype)
-        super().__init__(f"eager ({self.device}, {dtype})", source, UnpaddedPlan(limits))
+        self._dtype = getattr(torch, dtype)
+        super().__init__(f"eager ({self.device}, {dtype})", source, UnpaddedPlan(limits), dtype)
         try:
             self.parts = {part: self._load(part) for part in PARTS}
             self.clear_cache()
@@ -59,42 +59,43 @@ class EagerBackend(Backend):
 
     def _load(self, part: Part) -> nn.Module:
         config = self.source.config
-        module = build_empty_part(part, config, self.plan.cache, EagerLayers(self.dtype))
+        module = build_empty_part(part, config, self.plan.cache, EagerLayers(self._dtype))
         # Matrices that would crowd the host once widened stay as stored, and are widened piecewise when used.
         crowded = 4 * parameter_count(config) > WIDENED_SHARE_OF_MEMORY * psutil.virtual_memory().total
-        keep_narrow = crowded and self.device.type == "cpu" and self.dtype == torch.float32
+        keep_narrow = crowded and self.device.type == "cpu" and self._dtype == torch.float32
         weights = {}
         for name, _ in module.named_parameters():
-            stored = self.source.read(f"{part}.{name}")
-            dtype = stored.dtype if keep_narrow and stored.ndim == 2 else self.dtype
+            stored = graph_tensor(f"{part}.{name}", self.source.read, config)
+            dtype = stored.dtype if keep_narrow and stored.ndim == 2 else self._dtype
             weights[name] = stored.to(self.device, dtype, copy=True)  # a copy, as the file may be deleted or replaced
         module.load_state_dict(weights, assign=True)
         return module
 
     def clear_cache(self) -> None:
-        for cache in self.parts["text"].modules():
-            if isinstance(cache, LayerCache):
-                cache.entries = self._zeros(cache.entries.shape)
+        for cache in self._caches():
+            cache.entries = self._zeros(cache.entries.shape)
 
-    def _zeros(self, shape: torch.Size) -> torch.Tensor:
+    def _caches(self) -> list[LayerCache]:
+        return [each for each in self.parts["text"].modules() if isinstance(each, LayerCache)]
+
+    def _zeros(self, shape: torch.Size) -> Tensor:
         if self.device.type != "cpu":
-            return torch.zeros(shape, dtype=self.dtype, device=self.device)
+            return torch.zeros(shape, dtype=self._dtype, device=self.device)
         # A fresh mapping is zero already, and takes memory only where it is written.
-        pages = mmap.mmap(-1, math.prod(shape) * self.dtype.itemsize, access=mmap.ACCESS_COPY)
-        return torch.frombuffer(pages, dtype=self.dtype).reshape(shape)
+        pages = mmap.mmap(-1, math.prod(shape) * self._dtype.itemsize, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=self._dtype).reshape(shape)
 
-    def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:
-        return self._run(graph, inputs).cpu().numpy()
+    def _copy(self, graph: Graph, inputs: Inputs) -> None:
+        """Only the prefix, as the rest of a slot takes no memory until it is written."""
+        for cache in self._caches():
+            prefixes = cache.entries[:, :, : graph.length]
+            prefixes[inputs["slot"].item()] = prefixes[inputs["source"].item()]
 
-    def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
-        summary, *logits = self._run(graph, inputs)
-        return DecoderOutput(lambda: summary.cpu().numpy(), lambda row: logits[row].cpu().numpy())
-
-    def _run(self, graph: Graph, inputs: Inputs) -> Any:
+    def _start(self, graph: Graph, tensors: dict[str, Tensor]) -> Fetch:
         try:
             with torch.no_grad():
-                tensors = {name: torch.from_numpy(array).to(self.device) for name, array in inputs.items()}
-                return self.parts[graph.part](**tensors)
+                outputs = self.parts[graph.part](**{name: tensor.to(self.device) for name, tensor in tensors.items()})
+            return lambda output: outputs[output].cpu()
         except torch.OutOfMemoryError:
             raise PassError(f"{self.device} ran out of memory in {graph.name}. Lower max_patches or slots") from None
 

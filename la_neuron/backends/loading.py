@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from la_neuron.backends.neuron.preflight import claim_device
 from la_neuron.backends.protocol import Backend
+from la_neuron.backends.registry import toolchain
 from la_neuron.checkpoint.config import ModelConfig, read_config
 from la_neuron.checkpoint.source import CONFIG_FILES, Checkpoint, ModelSource, PathLike, locate
 from la_neuron.checkpoint.tokenizer import Tokenizer, read_tokenizer
@@ -38,16 +38,7 @@ def open_source(location: PathLike, lora: PathLike | None = None) -> ModelSource
 
 def load_compiled(location: PathLike, cores: object, progress: bool) -> Backend:
     artifact = Artifact(location)
-    if artifact.manifest.target != "cpu":
-        claim_device(artifact.manifest, cores)
-        from la_neuron.backends.neuron.runtime import NeuronBackend
-
-        return NeuronBackend(artifact, progress)
-    if cores is not None:
-        raise SettingsError(f"cores names NeuronCores, but {location} was compiled for the cpu target")
-    from la_neuron.backends.xla.runtime import XlaBackend
-
-    return XlaBackend(artifact, progress)
+    return toolchain(artifact.manifest).load(artifact, cores, progress)
 
 
 def load_eager(location: PathLike, device: str, dtype: object, max_patches: int | None, slots: int | None) -> Backend:

@@ -84,6 +84,10 @@ class TextConfig(_Tower):
             raise ValueError("num_attention_heads should be a multiple of num_key_value_heads")
         return self
 
+    def heads_per_rank(self, ranks: int) -> tuple[int, int]:
+        """Query heads and key heads. With more ranks than key heads, each has a copy of the one that it reads."""
+        return self.num_attention_heads // ranks, max(1, self.num_key_value_heads // ranks)
+
 
 class ImageConfig(_Section):
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)

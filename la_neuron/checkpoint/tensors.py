@@ -27,7 +27,7 @@ def release_name(name: str) -> str:
 
 
 def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
-    """Matrices are [out, in]. After `vision.` or `text.`, a name is the parameter's path in that module."""
+    """Matrices are [out, in]. After `vision.` or `text.`, a name is a path in that module, but for q, k and v."""
     vision = config.vision_config
     return {
         POSITION_TABLE: (vision.init_pos_emb_height, vision.init_pos_emb_width, vision.hidden_size),

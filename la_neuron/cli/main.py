@@ -23,7 +23,7 @@ COMMANDS = {
     "eval": "measure accuracy and speed on labelled images",
     "serve": "answer HTTP requests, as a SageMaker container does",
     "sagemaker": "deploy and manage a SageMaker endpoint",
-    "doctor": "check this machine's Neuron device and SDK",
+    "doctor": "check this machine's Neuron device and SDK, or try the compiler on every graph",
     "verify": "compare an artifact's numbers with its checkpoint's",
     "bench": "measure latency and throughput",
 }

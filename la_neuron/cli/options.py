@@ -2,11 +2,11 @@
 
 import argparse
 import logging
-from typing import Any, get_args
+from typing import Any
 
-from la_neuron.compiler.manifest import Target
 from la_neuron.detector import NeuronDetector
 from la_neuron.engine.trace import TRACE
+from la_neuron.hardware import DEFAULT_TARGET, TARGETS
 from la_neuron.inputs.resizing import written_size
 from la_neuron.tasks.settings import Settings
 
@@ -43,8 +43,7 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(arguments, name, None) for name in Settings.model_fields}
-    return {name: value for name, value in given.items() if value is not None}
+    return _given(arguments, *Settings.model_fields)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -60,8 +59,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `NeuronDetector.open`."""
-    given = {name: getattr(arguments, name) for name in ("slots", "cores", "device", "dtype", "max_patches")}
-    return {name: value for name, value in given.items() if value is not None}
+    return _given(arguments, "slots", "cores", "device", "dtype", "max_patches")
 
 
 def start_trace(arguments: argparse.Namespace) -> None:
@@ -75,17 +73,36 @@ def open_detector(arguments: argparse.Namespace) -> NeuronDetector:
     return NeuronDetector.open(arguments.model, progress=True, **model_options(arguments))
 
 
-def add_build_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", help=f"{', '.join(get_args(Target))} (default cpu)")
+def add_build_flags(parser: argparse.ArgumentParser, default_target: str = DEFAULT_TARGET) -> None:
+    parser.add_argument("--target", help=f"{', '.join(TARGETS)} (default: {default_target})")
     parser.add_argument("--buckets", help="a profile's name or path (default: follows the model)")
     parser.add_argument("--dtype", help="float32 or bfloat16 (default: float32 for cpu, bfloat16 for Neuron)")
-    parser.add_argument("--tp", type=int, help="NeuronCores that share one copy: 1, 2 (the default), 4 or 8")
+    parser.add_argument("--tp", type=int, help="NeuronCores that share one copy of the model (default: one chip's)")
     parser.add_argument("--quantize", choices=["int8"], help="store the decoder's matrices as int8")
     parser.add_argument("--layers", type=int, help="keep this many layers of each tower, to find where numbers stray")
+    parser.add_argument("--logit-summary", **SWITCH, help="shrink the logits on the device (on by default)")
+    parser.add_argument("--slot-copy", **SWITCH, help="copy a shared prefix between KV cache slots (on by default)")
 
 
 def given_build(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("target", "buckets", "dtype", "tp", "quantize", "layers")}
+    return _given(arguments, "target", "buckets", "dtype", "tp", "quantize", "layers", "logit_summary", "slot_copy")
+
+
+def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
+    off: dict[str, Any] = {"action": "store_false", "default": None}
+    group = parser.add_argument_group("the Neuron compiler")
+    group.add_argument("--compiler-args", help='more flags for neuronx-cc, as --compiler-args="-O1"')
+    group.add_argument("--workers", type=int, help="compiler processes at once (default: what memory allows)")
+    group.add_argument("--no-optimize-layouts", dest="optimize_layouts", **off, help="keep the weights' plain layout")
+    group.add_argument("--no-check", dest="check", **off, help="skip the check of each graph's HLO")
+
+
+def given_compiler_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return _given(arguments, "compiler_args", "workers", "optimize_layouts", "check")
+
+
+def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
 def image_size(text: str) -> tuple[int, int]:

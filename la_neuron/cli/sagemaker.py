@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             action.add_argument("--dry-run", action="store_true", help="print the calls, and change nothing")
     for name in ("deploy", "update"):
         action = actions[name]
-        action.add_argument("artifact", metavar="ARTIFACT", help="what `la-neuron compile` wrote, for inf2 or trn1")
+        action.add_argument("artifact", metavar="ARTIFACT", help="what `la-neuron compile` wrote, for a Neuron target")
         action.add_argument("--image", required=name == "deploy", help="what scripts/build_image.py pushed")
         default = " or ".join(DEFAULT_INSTANCES.values()) if name == "deploy" else "as it is"
         action.add_argument("--instance", help=f"the instance type (default: {default})")

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", action="append", default=[], help=f"a whole prompt; {asked}")
     parser.add_argument("--out", type=Path, required=True, help="the profile to write, a .toml file")
     parser.add_argument("--graphs", type=int, default=20, help="the most graphs to compile (default 20)")
-    parser.add_argument("--target", default="inf2", help="inf2 (the default), trn1 or cpu")
+    parser.add_argument("--target", default="inf2", help="inf2 (the default), trn1, trn2 or cpu")
     parser.add_argument("--slots", type=int, default=8, help="requests at once (default 8)")
     parser.add_argument("--answer-tokens", type=int, default=2048, help="room kept for an answer (default 2048)")
     parser.add_argument("--max-patches", type=int, default=4096, help="larger images are scaled down (default 4096)")

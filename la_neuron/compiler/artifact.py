@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from la_neuron.checkpoint.files import StoredTensor, list_tensors
 from la_neuron.checkpoint.source import LICENCE_NOTICE, ModelSource, PathLike
-from la_neuron.checkpoint.tensors import POSITION_TABLE, Shape, tensor_shapes
+from la_neuron.checkpoint.tensors import EMBEDDING, POSITION_TABLE, Shape, tensor_shapes
 from la_neuron.checkpoint.tokenizer import Tokenizer
 from la_neuron.compiler.manifest import Build, FileRecord, Manifest, SourceRecord, read_manifest, write_manifest
-from la_neuron.compiler.weights import joined, rank_name, scale_name
+from la_neuron.compiler.weights import arrangement, checkpoint_tensor, is_key_or_value, joined, rank_name, scale_name
 from la_neuron.demo import is_demo_model
 from la_neuron.errors import ArtifactError
 from la_neuron.shapes import Part
@@ -93,10 +93,25 @@ class Artifact(ModelSource):
     def read(self, name: str) -> torch.Tensor:
         if name == POSITION_TABLE:
             return list_tensors([self.file(POSITIONS)])[name].read()
-        if self.manifest.target == "cpu":
+        if rank_name(EMBEDDING, 0) not in self._tensors:
             return self._dequantized(name)
-        shards = [self._dequantized(rank_name(name, rank)) for rank in range(self.manifest.tensor_parallel)]
-        return joined(name, shards, self._shapes[name], self.config.text_config.num_key_value_heads)
+        if self.manifest.format_version == 1:
+            return self._joined_format_1(name)
+        return checkpoint_tensor(name, self._joined, self.config, self.manifest.tensor_parallel)
+
+    def _shards(self, name: str) -> list[torch.Tensor]:
+        return [self._dequantized(rank_name(name, rank)) for rank in range(self.manifest.tensor_parallel)]
+
+    def _joined(self, name: str) -> torch.Tensor:
+        arranged = arrangement(name, self.config, self.manifest.tensor_parallel)
+        return joined(name, self._shards(name), arranged.rows.shape if arranged else self._shapes[name])
+
+    def _joined_format_1(self, name: str) -> torch.Tensor:
+        """Its shards have the checkpoint's form, but for repeated key heads and a few rows that pad the head."""
+        shards, shape = self._shards(name), self._shapes[name]
+        if is_key_or_value(name):
+            shards = shards[:: max(1, len(shards) // self.config.text_config.num_key_value_heads)]
+        return joined(name, shards, shape)[: shape[0]]
 
     @cached_property
     def _shapes(self) -> dict[str, Shape]:

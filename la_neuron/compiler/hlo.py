@@ -4,8 +4,12 @@ import math
 import re
 from dataclasses import dataclass
 
+from la_neuron.errors import CompileError
+
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
-_INSTRUCTION = re.compile(r"\s*(ROOT )?%?([\w.-]+) = (.+?) ([a-z][a-z0-9-]*)\((.*?)\)(?:, ([a-z_]+=.*))?$")
+_INSTRUCTION = re.compile(r"\s*(ROOT )?%?([\w.-]+) = (.+?) ([a-z][a-z0-9-]*)\((.*?)\)(?:, ([a-z_-]+=.*))?$")
+# Lines that hold no operation: the module's header, a computation's end, and the tables of source locations.
+_OTHER = re.compile(r"$|HloModule |\}(, \w+=.*)?$|(FileNames|FunctionNames|FileLocations|StackFrames)$|\d+ [\"{]")
 _ARRAY = re.compile(r"\b([a-z]+\d*[a-z0-9]*)\[([^\]]*)\]")
 
 
@@ -55,6 +59,7 @@ class Module:
 
 
 def parse_hlo(text: str) -> Module:
+    """Skips no line that it does not know, as a check would then pass what it has not seen."""
     computations: dict[str, Computation] = {}
     name = entry = ""
     instructions: dict[str, Instruction] = {}
@@ -69,6 +74,10 @@ def parse_hlo(text: str) -> Module:
         elif header := _HEADER.match(line):
             name, instructions = header[2], {}
             entry = name if header[1] else entry
+        elif not _OTHER.match(line):
+            raise CompileError(f"this line of its HLO cannot be parsed: {line.strip()[:200]!r}")
+    if entry not in computations:
+        raise CompileError("its HLO has no entry computation")
     return Module(computations, computations[entry])
 
 

@@ -1,50 +1,68 @@
-"""Refuses graphs that neuronx-cc is known, or likely, to refuse or to get wrong.
+"""Refuses a graph that neuronx-cc is known to refuse, and warns of what it may refuse or get wrong.
 
 A clean graph has only legal operations. The compiler can still fail on its shapes.
 """
 
+import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from la_neuron.compiler.hlo import Computation, Instruction, Module
-from la_neuron.errors import CompileError
+from la_neuron.compiler.hlo import Computation, Instruction, Module, parse_hlo
+from la_neuron.errors import CompileError, LaNeuronWarning
 
 MAX_TENSOR_BYTES = 2**32
+FAULTS_SHOWN = 5
+REFUSED_OPCODES = ("sort", "triangular-solve", "replica-id")
 # From AWS's table of operators, and from its own graphs. Stock `erf` stands where Neuron emits its GELU call.
-_LEGAL = """
+_KNOWN_OPCODES = """
     abs add all-gather all-reduce and atan2 batch-norm-grad batch-norm-inference batch-norm-training bitcast-convert
     broadcast call ceil clamp compare concatenate constant convert convolution cosine custom-call divide dot
     dynamic-update-slice erf exponential floor gather get-tuple-element iota log logistic maximum minimum multiply
     negate not or pad parameter power reduce reduce-scatter reduce-window reshape rsqrt scatter select
     select-and-scatter shift-right-logical sign sine slice sqrt subtract tanh transpose tuple
 """
-OPCODES = frozenset(_LEGAL.split())
-CUSTOM_CALLS = frozenset(
-    f"AwsNeuron{name}" for name in ("TopK", "ArgMax", "Gelu", "GeluApprxTanh", "Erf", "Silu", "Softmax", "RmsNorm")
-)
+KNOWN_OPCODES = frozenset(_KNOWN_OPCODES.split())
+# Every custom call that the compiler recognises (its error NCC_EHCA005 lists them) starts with one of these.
+CUSTOM_CALL_PREFIXES = ("AwsNeuron", "NeuronBoundaryMarker", "ResizeNearest", "ResizeBilinear")
 REDUCERS = ("minimum", "maximum", "add", "multiply")
 _KEEPS_CONSTANT = ("broadcast", "convert", "reshape")
 
 
-def check_graph(name: str, module: Module) -> None:
-    if found := list(dict.fromkeys(faults(module))):
+class Fault(NamedTuple):
+    what: str
+    is_refused: bool
+
+
+def check_graph(name: str, hlo_text: str) -> None:
+    try:
+        found = list(dict.fromkeys(faults(parse_hlo(hlo_text))))
+    except CompileError as cause:
+        raise CompileError(f"the graph {name} cannot be checked: {cause}. --no-check compiles it anyway") from None
+    if refused := [fault.what for fault in found if fault.is_refused]:
         raise CompileError(
-            f"the graph {name} has what neuronx-cc cannot take: {'; '.join(found[:5])}. "
+            f"the graph {name} has what neuronx-cc cannot take: {'; '.join(refused[:FAULTS_SHOWN])}. "
             "Use smaller buckets if a tensor is too large; --no-check tries the compiler anyway"
         )
+    if found:
+        doubts = "; ".join(fault.what for fault in found[:FAULTS_SHOWN])
+        message = f"the graph {name} has what neuronx-cc may refuse or get wrong: {doubts}. Run `la-neuron verify`"
+        warnings.warn(message, LaNeuronWarning, stacklevel=2)
 
 
-def faults(module: Module) -> Iterator[str]:
+def faults(module: Module) -> Iterator[Fault]:
     edges = [each for each in module.entry.instructions.values() if each.opcode == "parameter"] + [module.entry.root]
     if any(array.dtype in ("s64", "u64") for each in edges for array in each.results):
-        yield "a 64-bit integer input or output"
+        yield Fault("a 64-bit integer input or output", is_refused=False)  # it is cut to 32 bits
     for computation in module.computations.values():
         for instruction in computation.instructions.values():
-            yield from _type_faults(instruction)
-            if fault := _operation_fault(instruction, computation, module):
-                yield fault
+            if refusals := list(_refusals(instruction, module)):
+                yield from (Fault(what, is_refused=True) for what in refusals)
+            elif doubt := _doubt(instruction, computation, module):
+                yield Fault(doubt, is_refused=False)
 
 
-def _type_faults(instruction: Instruction) -> Iterator[str]:
+def _refusals(instruction: Instruction, module: Module) -> Iterator[str]:
+    opcode = instruction.opcode
     for array in instruction.results:
         if array.dtype in ("f64", "c64", "c128"):
             yield f"the type {array.dtype}"
@@ -52,26 +70,32 @@ def _type_faults(instruction: Instruction) -> Iterator[str]:
             yield "a dynamic dimension"
         if array.bytes > MAX_TENSOR_BYTES:
             yield f"a tensor of {array.bytes / 2**30:.1f} GiB"
+    if opcode in REFUSED_OPCODES:
+        yield f"the operation {opcode}"
+    if opcode == "custom-call" and not instruction.attribute("custom_call_target").startswith(CUSTOM_CALL_PREFIXES):
+        yield f"the custom call {instruction.attribute('custom_call_target')}"
+    if opcode in ("dot", "all-reduce", "reduce-scatter") and instruction.results[0].is_integer:
+        yield f"an integer {opcode}"
+    if opcode == "scatter" and instruction.results[0].is_integer and _combiner(instruction, module) == "add":
+        yield "an integer scatter-add"
 
 
-def _operation_fault(instruction: Instruction, computation: Computation, module: Module) -> str | None:
+def _doubt(instruction: Instruction, computation: Computation, module: Module) -> str | None:
     opcode, operands = instruction.opcode, instruction.operands
-    if opcode not in OPCODES:
+    if opcode not in KNOWN_OPCODES:
         return f"the operation {opcode}"
-    if opcode == "custom-call" and instruction.attribute("custom_call_target") not in CUSTOM_CALLS:
-        return f"the custom call {instruction.attribute('custom_call_target')}"
-    if opcode in ("divide", "dot", "all-reduce") and instruction.results[0].is_integer:
-        return f"an integer {opcode}"
-    varying = {"power": operands[1:], "dynamic-update-slice": operands[2:], "reduce": operands[len(operands) // 2 :]}
+    if opcode == "divide" and instruction.results[0].is_integer:
+        return "an integer divide"
+    varying = {"power": operands[1:], "reduce": operands[len(operands) // 2 :]}
     if not all(_is_constant(operand, computation) for operand in varying.get(opcode, ())):
-        return f"{opcode} with an exponent, index or start that is not a constant"
-    if opcode in ("reduce", "scatter") and len(instruction.results) == 1:
-        combiner = module.computations[instruction.attribute("to_apply")].root.opcode
-        if opcode == "reduce" and combiner not in REDUCERS:
-            return f"a reduce by {combiner}"
-        if opcode == "scatter" and combiner == "add" and instruction.results[0].is_integer:
-            return "an integer scatter-add"
+        return f"{opcode} with an exponent or start that is not a constant"
+    if opcode == "reduce" and len(instruction.results) == 1 and _combiner(instruction, module) not in REDUCERS:
+        return f"a reduce by {_combiner(instruction, module)}"
     return None
+
+
+def _combiner(instruction: Instruction, module: Module) -> str:
+    return module.computations[instruction.attribute("to_apply")].root.opcode
 
 
 def _is_constant(name: str, computation: Computation) -> bool:

@@ -3,20 +3,21 @@
 import hashlib
 import json
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 
 from la_neuron.checkpoint.config import ModelConfig
+from la_neuron.compiler.plan import GraphPlan
 from la_neuron.compiler.profile import Profile
 from la_neuron.errors import ArtifactError, SettingsError
+from la_neuron.hardware import TARGETS, Chip
 from la_neuron.validation import Schema, read_json_object, validated
 
 MANIFEST = "manifest.json"
 FORMAT = "la-neuron-artifact"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-Target = Literal["cpu", "inf2", "trn1"]
 Dtype = Literal["float32", "bfloat16"]
 
 
@@ -59,20 +60,48 @@ class SourceRecord(Schema):
 class Build(Schema):
     """Everything that decides what the graphs are."""
 
-    target: Target
+    target: str
+    backend: str
     dtype: Dtype
-    tensor_parallel: Literal[1, 2, 4, 8] = 1
+    tensor_parallel: Literal[1, 2, 4, 8, 16] = 1
     quantize: Literal["int8"] | None = None
+    logit_summary: bool = True
+    slot_copy: bool = True  # whether there is a graph that copies a prefix from one slot to another
     buckets: Profile
     model: ModelConfig
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_backend(cls, data: Any) -> Any:
+        target = data.get("target")
+        if not isinstance(target, str) or target not in TARGETS:
+            raise ValueError(f"the target {target!r:.40} is unknown. If a newer la-neuron wrote it, upgrade")
+        backend = data.get("backend", TARGETS[target].backend)  # format 1 names none
+        if backend != TARGETS[target].backend:
+            raise ValueError(f"{target} has no back end {backend!r:.40}. If a newer la-neuron wrote it, upgrade")
+        return data | {"backend": backend}
+
+    @property
+    def chip(self) -> Chip | None:
+        """None if it runs on the host's processor."""
+        return TARGETS[self.target].chip
+
+    @property
+    def plan(self) -> GraphPlan:
+        return GraphPlan(self.buckets, self.slot_copy)
 
 
 class Manifest(Build):
     format: Literal["la-neuron-artifact"] = "la-neuron-artifact"
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     versions: dict[str, str]
     source: SourceRecord
     files: dict[Annotated[str, AfterValidator(_inside)], FileRecord]
+
+    @property
+    def has_current_graphs(self) -> bool:
+        """Format 1's graphs take inputs that the engine no longer makes. Its weights are enough to make new ones."""
+        return self.format_version == FORMAT_VERSION
 
     @property
     def build(self) -> Build:

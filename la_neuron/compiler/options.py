@@ -10,7 +10,7 @@ from la_neuron.compiler.manifest import Build, checked_dtype
 from la_neuron.compiler.profile import Profile, load_profile
 from la_neuron.demo import is_demo_model
 from la_neuron.errors import SettingsError
-from la_neuron.hardware import CORES_PER_CHIP, TENSOR_PARALLEL_DEGREES
+from la_neuron.hardware import DEFAULT_TARGET, TARGETS
 from la_neuron.validation import Schema, suggestion, validated
 
 
@@ -26,24 +26,28 @@ class CompilerOptions(Schema):
 
 def choose_build(
     config: ModelConfig,
-    target: str | None,
+    target: str | None = None,
     buckets: PathLike | Profile | None = None,
     dtype: object = None,
     tp: int | None = None,
     quantize: str | None = None,
     layers: int | None = None,
+    logit_summary: bool = True,
+    slot_copy: bool = True,
 ) -> Build:
     """What is left out follows the model and the target."""
-    target = target or "cpu"
-    if target not in TENSOR_PARALLEL_DEGREES:
-        raise SettingsError(f"unknown target {target!r}: {suggestion(str(target), list(TENSOR_PARALLEL_DEGREES))}")
+    target = target or DEFAULT_TARGET
+    if target not in TARGETS:
+        raise SettingsError(f"unknown target {target!r}: {suggestion(str(target), list(TARGETS))}")
     if layers is not None and (not isinstance(layers, int) or layers < 1):
         raise SettingsError(f"layers should be a whole number of at least 1, not {layers!r}")
     choices = {
         "target": target,
-        "dtype": checked_dtype(dtype or ("float32" if target == "cpu" else "bfloat16")),
+        "dtype": checked_dtype(dtype or TARGETS[target].dtype),
         "tensor_parallel": _checked_degree(config, target, tp),
         "quantize": quantize,
+        "logit_summary": logit_summary,
+        "slot_copy": slot_copy,
         "buckets": load_profile(buckets or ("demo" if is_demo_model(config) else "default")),
         "model": config.with_layers(layers) if layers else config,
     }
@@ -51,8 +55,8 @@ def choose_build(
 
 
 def _checked_degree(config: ModelConfig, target: str, tp: int | None) -> int:
-    degree = (1 if target == "cpu" else CORES_PER_CHIP) if tp is None else tp
-    allowed = TENSOR_PARALLEL_DEGREES[target]
+    chip, allowed = TARGETS[target].chip, TARGETS[target].degrees
+    degree = (chip.cores if chip else 1) if tp is None else tp
     if degree not in allowed:
         raise SettingsError(f"tp = {degree!r} is not possible on {target}. Choose from {', '.join(map(str, allowed))}")
     vision, text = config.vision_config, config.text_config

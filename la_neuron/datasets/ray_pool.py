@@ -52,7 +52,7 @@ class RayPool(Runner):
         self._workers, self._options = workers, options
         self._address = address or os.environ.get("RAY_ADDRESS") or LOCAL
         manifest = Artifact(model).manifest if holds_artifact(model) else None
-        on_neuron = manifest is not None and manifest.target != "cpu"
+        on_neuron = manifest is not None and manifest.chip is not None
         self._cores_each = manifest.tensor_parallel if manifest and on_neuron else 0
         if workers is None and not on_neuron:
             raise SettingsError("this model does not run on NeuronCores, so say how many workers to start")

@@ -29,14 +29,20 @@ class Vocabulary:
 class LogitRow:
     """Logits before penalty, temperature and truncation. Every token that is left out is a text token."""
 
-    def __init__(self, vocabulary: Vocabulary, summary: np.ndarray, fetch: Callable[[], np.ndarray]) -> None:
+    def __init__(self, vocabulary: Vocabulary, summary: np.ndarray | None, fetch: Callable[[], np.ndarray]) -> None:
+        """Without a summary, the row is complete from the start."""
         self.vocabulary = vocabulary
         self._fetch = fetch
-        self._summary = summary
         self._ids: np.ndarray | None = None  # most rows never need them
-        self.logits = summary[: len(vocabulary.markup_ids) + CANDIDATES]
-        self.best_omitted, self.omitted_weight, self.log_total = summary[-3:].tolist()
         self.is_complete = False
+        if summary is None:
+            self.complete()
+            peak = self.logits.max()
+            self.log_total = float(peak) + math.log(np.exp(self.logits - peak).sum())
+        else:
+            self._summary = summary
+            self.logits: np.ndarray = summary[: len(vocabulary.markup_ids) + CANDIDATES]
+            self.best_omitted, self.omitted_weight, self.log_total = summary[-3:].tolist()
         place, markup_ids = self.logits.argmax(), vocabulary.markup_ids
         self.likeliest: int = (markup_ids if place < len(markup_ids) else self.ids).item(place)
         self.best_logit: float = self.logits.item(place)

@@ -1,5 +1,6 @@
 """The usual reasons why Neuron does not work, each with its fix."""
 
+import ctypes
 import os
 import platform
 import shutil
@@ -10,21 +11,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import psutil
 
 from la_neuron import demo
+from la_neuron.backends.loading import load_compiled
 from la_neuron.backends.neuron import machine, preflight, sdk
-from la_neuron.compile import compile_model
+from la_neuron.compile import compile_model, resolve_build
 from la_neuron.compiler.artifact import Artifact
 from la_neuron.compiler.manifest import Manifest
 from la_neuron.compiler.memory import memory_per_core
 from la_neuron.compiler.profile import Profile
 from la_neuron.diagnosis.verify import verify
-from la_neuron.errors import LaNeuronError
-from la_neuron.hardware import CORES_PER_CHIP
+from la_neuron.errors import LaNeuronError, PassError
+from la_neuron.hardware import CHIPS, DEFAULT_NEURON_TARGET, TARGETS
 
 OLDEST_GLIBC = (2, 35)
 COMPILING_GIB = 60  # an estimate; a "64 GiB" host reports a little less
+COMPILER_LIBRARY = "libarchive.so.13"
 LIBRARIES = {"libnrt.so": "aws-neuronx-runtime-lib", "libnccom.so": "aws-neuronx-collectives"}
 # Every family once, so that the test meets what only a device can settle: state shared between graphs, two models
 # in one process, optimised layouts and the gathered head.
@@ -46,14 +50,27 @@ def examine(artifact: Artifact | None, cores: object = None) -> Iterator[Finding
     manifest = artifact.manifest if artifact else None
     if artifact:
         yield _examine_files(artifact)
-    if manifest and manifest.target == "cpu":
+    if manifest and manifest.chip is None:
         needed, total = memory_per_core(manifest).total / 2**30, psutil.virtual_memory().total / 2**30
         detail = f"the artifact is for the cpu target, and needs about {needed:.1f} of this host's {total:.0f} GiB"
         yield _finding("memory", detail if needed > total else None, detail)
         return
-    yield from _examine_host()
-    yield from _examine_sdk(manifest)
+    if artifact and (stale := preflight.format_fault(artifact)):
+        yield Finding("FAIL", "format", stale)
+    yield from examine_compiling(target_here(manifest), manifest)
     yield from _examine_device(manifest, cores)
+
+
+def target_here(manifest: Manifest | None) -> str:
+    """The artifact's if it is for Neuron, and otherwise this machine's chip."""
+    known = (manifest.target if manifest else None, machine.family())
+    return next((target for target in known if target and target in CHIPS), DEFAULT_NEURON_TARGET)
+
+
+def examine_compiling(target: str, manifest: Manifest | None = None) -> Iterator[Finding]:
+    """What a host needs even if it has no device."""
+    yield from _examine_host()
+    yield from _examine_sdk(target, manifest)
 
 
 def _examine_files(artifact: Artifact) -> Finding:
@@ -77,7 +94,7 @@ def _examine_host() -> Iterator[Finding]:
         yield Finding("ok", "memory", detail)
 
 
-def _examine_sdk(manifest: Manifest | None) -> Iterator[Finding]:
+def _examine_sdk(target: str, manifest: Manifest | None) -> Iterator[Finding]:
     versions = sdk.installed_versions()
     if fault := sdk.installation_fault():
         yield Finding("FAIL", "SDK", f"{fault}. Run: {sdk.install_command(manifest.versions if manifest else None)}")
@@ -89,54 +106,109 @@ def _examine_sdk(manifest: Manifest | None) -> Iterator[Finding]:
         yield Finding("note", "SDK", f"{listed} are not one known release. If it fails: {sdk.install_command()}")
     if manifest:
         yield _finding("artifact's SDK", preflight.version_fault(manifest), "the same versions")
+    yield _finding("SDK import", sdk.import_fault(target), "neuronx-distributed imports")
     compiler = shutil.which("neuronx-cc") or shutil.which("neuronx-cc", path=Path(sys.executable).parent)
     yield _finding(
         "compiler", None if compiler else "neuronx-cc is not on PATH. Activate its environment", str(compiler)
     )
+    try:
+        ctypes.CDLL(COMPILER_LIBRARY)
+    except OSError:
+        yield Finding("note", "compiler", f"it may need {COMPILER_LIBRARY}. Run: sudo apt-get install libarchive13")
 
 
 def _examine_device(manifest: Manifest | None, cores: object) -> Iterator[Finding]:
-    described = f"{machine.instance_type() or 'an unknown instance'} with {machine.core_count()} NeuronCores"
-    fault = preflight.device_fault()
-    if not fault and machine.chip() not in (None, "inf2", "trn1"):
-        fault = f"{described}: only inf2 and trn1 are supported"
-    yield _finding("device", fault or (preflight.chip_fault(manifest) if manifest else None), described)
+    target = target_here(manifest)
+    chip, fault = CHIPS[target], preflight.device_fault()
+    described = (
+        f"{machine.instance_type() or 'an unknown instance'} with {chip.cores * machine.device_count()} NeuronCores"
+    )
+    if not fault and machine.family() not in (None, *CHIPS):
+        fault = f"{machine.instance_type()} is not supported. The targets are {', '.join(CHIPS)}"
+    yield _finding("device", fault or preflight.chip_fault(target), described)
     if fault:
         return
-    yield _examine_driver()
+    release = sdk.sdk_release(sdk.installed_versions())
+    yield _examine_driver(release)
     for library, package in LIBRARIES.items():
-        found = any((machine.ROOT / "opt/aws/neuron/lib").glob(f"{library}*"))
+        found = any((machine.ROOT / machine.LIBRARIES).glob(f"{library}*"))
         yield _finding(library, None if found else f"it is missing. Run: sudo apt-get install {package}", "installed")
-    needed = manifest.tensor_parallel if manifest else CORES_PER_CHIP
-    yield _finding("cores", preflight.cores_fault(needed, preflight.chosen_cores(cores)), f"{needed} can be taken")
+    yield _examine_runtime(release)
+    needed = manifest.tensor_parallel if manifest else chip.cores
+    fault = preflight.cores_fault(chip, needed, preflight.chosen_cores(cores))
+    yield _finding("cores", fault, f"{needed} can be taken")
     if {machine.VISIBLE_CORES, "NEURON_RT_NUM_CORES"} <= os.environ.keys():
         yield Finding("note", "cores", f"NEURON_RT_NUM_CORES is ignored, because {machine.VISIBLE_CORES} is set")
 
 
-def _examine_driver() -> Finding:
-    found, wanted = machine.driver_version(), sdk.DRIVERS.get(sdk.sdk_release(sdk.installed_versions()) or "")
+def _examine_driver(release: str | None) -> Finding:
+    found, wanted = machine.driver_version(), sdk.DRIVERS.get(release or "")
     if found and wanted and _numbers(found) < _numbers(wanted):
         fix = "If loading fails, upgrade aws-neuronx-dkms and reload the module"
         return Finding("note", "driver", f"{found} is older than this SDK's {wanted}. {fix}")
     return Finding("ok", "driver", found or "loaded")
 
 
-def _numbers(version: str) -> list[int]:
-    return [int(part) for part in version.split(".") if part.isdigit()]
+def _examine_runtime(release: str | None) -> Finding:
+    found, wanted = machine.runtime_version(), sdk.RUNTIMES.get(release or "")
+    if found is None:
+        return Finding("note", "runtime", "libnrt.so.1 does not load, or does not tell its version")
+    version = ".".join(map(str, found))
+    if wanted is None or found[:2] == _numbers(wanted)[:2]:
+        return Finding("ok", "runtime", version)
+    series = wanted.rsplit(".", 2)[0]
+    packages = " ".join(f"'{package}={series}.*'" for package in LIBRARIES.values())
+    fix = f"sudo apt-get install --allow-downgrades {packages}"
+    if found < _numbers(wanted):
+        return Finding(
+            "FAIL", "runtime", f"{version} is older than this SDK's {wanted}, whose graphs it may refuse: {fix}"
+        )
+    blocks = (
+        "" if preflight.runtime_has_async_mode() else ", and has no asynchronous mode, so each pass blocks the host"
+    )
+    return Finding("note", "runtime", f"{version} is newer than this SDK's {wanted}{blocks}. For the SDK's own: {fix}")
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".") if part.isdigit())
 
 
 def self_test(manifest: Manifest | None, cores: object, progress: bool) -> Finding:
     """Compiles the demo model through the same calls as the real one, runs it, and compares it with the CPU."""
-    degree = min(manifest.tensor_parallel, 4) if manifest else CORES_PER_CHIP  # the demo model has four heads
-    target = machine.chip() or (manifest.target if manifest else "inf2")
-    degree = CORES_PER_CHIP if (target, degree) == ("trn1", 4) else degree
+    target = target_here(manifest)
+    most = min(manifest.tensor_parallel if manifest else CHIPS[target].cores, 4)  # the demo model has four heads
+    degree = max(each for each in TARGETS[target].degrees if each <= most)
     folder = Path(tempfile.mkdtemp(prefix="la-neuron-self-test-"))  # left, with its logs, if the test fails
     try:
+        preflight.claim_cores(resolve_build(demo.CHECKPOINT, target, tp=degree), cores)  # before the SDK is imported
         out = compile_model(demo.CHECKPOINT, folder / "demo", target, SELF_TEST_BUCKETS, tp=degree, progress=progress)
         report = verify(out, demo.CHECKPOINT, demo.sample_requests(), cores=cores, progress=progress)
+        faults = report.faults or _late_error_faults(out, cores)
     except LaNeuronError as error:
         return Finding("FAIL", "self-test", str(error))
-    if report.faults:
-        return Finding("FAIL", "self-test", f"{'; '.join(report.faults)}. Please report this, with {folder}")
+    if faults:
+        return Finding("FAIL", "self-test", f"{'; '.join(faults)}. Please report this, with {folder}")
     shutil.rmtree(folder)
     return Finding("ok", "self-test", f"the demo model ran at tp {degree}, with a box IoU of {report.box_iou:.3f}")
+
+
+def _late_error_faults(artifact: Path, cores: object) -> list[str]:
+    """Run asynchronously, the device may report a pass's error late, and the wrong request would then fail."""
+    from la_neuron.backends.tensors import example_inputs
+
+    backend = load_compiled(artifact, cores, progress=False)
+    graph = backend.plan.context(1, 0)
+    inputs = example_inputs(graph, backend.source.config, backend.plan.cache)
+
+    def fails(features: float) -> bool:
+        image = {"features": np.full_like(inputs["features"], features), "is_image": np.ones_like(inputs["is_image"])}
+        try:
+            return not np.isfinite(backend.decode(graph, inputs | image).fetch_logits(0)).all()
+        except PassError:
+            return True
+        finally:
+            backend.clear_cache()
+
+    if fails(np.nan) and not fails(1.0):
+        return []
+    return [f"a NaN did not fail its own pass, and that alone. Set {preflight.IN_FLIGHT}=0, and try again"]

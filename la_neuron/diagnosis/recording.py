@@ -12,7 +12,7 @@ from la_neuron.shapes import Graph
 class Pass:
     graph: Graph
     inputs: Inputs
-    rows: np.ndarray  # features or logits, without the padding
+    rows: np.ndarray | None  # features or logits, without the padding; a copy has neither
 
 
 def real_features(inputs: Inputs, features: np.ndarray) -> np.ndarray:
@@ -20,14 +20,15 @@ def real_features(inputs: Inputs, features: np.ndarray) -> np.ndarray:
 
 
 def real_logits(inputs: Inputs, output: DecoderOutput) -> np.ndarray:
-    read = output.wait().shape[1]
-    is_real = inputs["visible_to"][:, -read:] > 0
+    is_real = inputs["row_mask"].sum(axis=-1) > 0
+    if "logit_rows" in inputs:
+        is_real = is_real.take(inputs["logit_rows"])
     return np.concatenate([output.fetch_logits(lane)[rows] for lane, rows in enumerate(is_real) if rows.any()])
 
 
 class Recorder(Backend):
     def __init__(self, backend: Backend) -> None:
-        super().__init__(backend.name, backend.source, backend.plan)
+        super().__init__(backend.name, backend.source, backend.plan, backend.dtype)
         self.passes: list[Pass] = []
         self._backend = backend
 
@@ -41,12 +42,19 @@ class Recorder(Backend):
         self.passes.append(Pass(graph, inputs, real_logits(inputs, output)))
         return output
 
+    def _copy(self, graph: Graph, inputs: Inputs) -> None:
+        self._backend.copy(graph, inputs)
+        self.passes.append(Pass(graph, inputs, None))
+
     def clear_cache(self) -> None:
         self._backend.clear_cache()
 
 
-def replay(recorded: Pass, backend: Backend) -> np.ndarray:
+def replay(recorded: Pass, backend: Backend) -> np.ndarray | None:
     """Passes must be replayed in their order, as each reads the cache that the earlier ones wrote."""
-    if recorded.graph.part == "vision":
+    if recorded.graph.family == "copy":
+        backend.copy(recorded.graph, recorded.inputs)
+        return None
+    if recorded.graph.family == "vision":
         return real_features(recorded.inputs, backend.encode(recorded.graph, recorded.inputs))
     return real_logits(recorded.inputs, backend.decode(recorded.graph, recorded.inputs))

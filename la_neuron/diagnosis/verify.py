@@ -87,6 +87,8 @@ def verify(
     largest, gaps = 0.0, []
     for recorded in passes:
         expected = replay(recorded, eager)
+        if expected is None or recorded.rows is None:  # a wrong copy shows in the passes that read it
+            continue
         error = np.sqrt(np.square(recorded.rows - expected).mean() / expected.var(axis=1).mean())
         errors[recorded.graph.name] = max(errors.get(recorded.graph.name, 0.0), float(error))
         if recorded.graph.part == "text":

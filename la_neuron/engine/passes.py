@@ -13,10 +13,10 @@ from la_neuron.decoding.sequence import Step
 from la_neuron.engine.features import FeatureStore
 from la_neuron.engine.feeds import FeedMaker, Lane, batch_rows
 from la_neuron.engine.job import Job
-from la_neuron.engine.trace import trace_step
+from la_neuron.engine.trace import TRACE, trace_step
 from la_neuron.errors import NumericalError
 from la_neuron.records import Stats
-from la_neuron.shapes import Graph
+from la_neuron.shapes import DTYPE_BYTES, Graph
 
 HostWork = Callable[[], None]  # done while the device runs a pass
 
@@ -46,11 +46,13 @@ class PassRunner:
 
     def context(self, job: Job, meanwhile: HostWork) -> int:
         """Runs the next piece of a prompt, and returns its length. The last piece also takes the first step."""
-        plan, sequence, copying = self.backend.plan, job.sequence, job.copy_from is not None
-        step = sequence.next_step()
-        is_last = step.rows <= plan.piece_rows(copying)
+        plan, sequence = self.backend.plan, job.sequence
+        if job.copy_from is not None:
+            self._copy_prefix(job)
+        step, most_rows = sequence.next_step(), plan.profile.context_rows[-1]
+        is_last = step.rows <= most_rows
         if not is_last:
-            length = min(plan.piece_rows(copying), len(sequence.tokens) - 1 - step.start)
+            length = min(most_rows, len(sequence.tokens) - 1 - step.start)
             step = Step(step.start, step.tokens[:length], window=False)
         images = [
             (start, self.features.features(image, [self.totals, sequence.stats]))
@@ -58,18 +60,23 @@ class PassRunner:
             if start < step.start + len(step.tokens) and step.start < start + image.tokens
         ]
         started = time.perf_counter()
-        graph = (plan.copy if copying else plan.context)(step.rows, step.keys)
-        extra = self._feeds.image_inputs(graph, step, images)
-        if copying:
-            extra["source"], job.copy_from = np.array([job.copy_from], np.int32), None
-        self._run(graph, {job: step}, extra, started, meanwhile, advances=is_last)
+        graph = plan.context(step.rows, step.start)
+        self._run(graph, {job: step}, self._feeds.image_inputs(graph, step, images), started, meanwhile, is_last)
         return len(step.tokens)
+
+    def _copy_prefix(self, job: Job) -> None:
+        started, graph = time.perf_counter(), self.backend.plan.copy(job.sequence.cached)
+        source, job.copy_from = job.copy_from, None
+        self.backend.copy(graph, {"source": np.array([source], np.int32), "slot": np.array([job.slot], np.int32)})
+        TRACE.info("%s: request %d, slot %s from slot %s", graph.name, job.number, job.slot, source)
+        for stats in (job.sequence.stats, self.totals):
+            stats.add_pass(graph.name, "context", time.perf_counter() - started)
 
     def step(self, jobs: list[Job], meanwhile: HostWork) -> None:
         started = time.perf_counter()
         steps = {job: job.sequence.next_step() for job in jobs}
-        rows, keys = max(step.rows for step in steps.values()), max(step.keys for step in steps.values())
-        graph = self.backend.plan.step([_slot(job) for job in jobs], rows, keys)
+        rows, cached = max(step.rows for step in steps.values()), max(step.start for step in steps.values())
+        graph = self.backend.plan.step([_slot(job) for job in jobs], rows, cached)
         self._run(graph, steps, {}, started, meanwhile, advances=True)
 
     def _run(
@@ -81,37 +88,44 @@ class PassRunner:
         output = self.backend.decode(graph, inputs)
         meanwhile()
         summary = output.wait()
-        on_device = time.perf_counter() - sent
         rows = dict(zip(steps, batch_rows(graph, lanes), strict=True))
-        finite = np.isfinite(summary[:, :, -1]).all(axis=1)  # any NaN or infinity shows in the log-sum-exp
-        if spoiled := [job for job in steps if not finite[rows[job]]]:
+        logits = {job: self._logits_on_demand(output, row, job.sequence.stats) for job, row in rows.items()}
+        if summary is None:
+            finite = {job: np.isfinite(logits[job]()).all() for job in steps}
+        else:  # any NaN or infinity shows in the log-sum-exp
+            by_row = np.isfinite(summary[:, :, -1]).all(axis=1)
+            finite = {job: by_row[row] for job, row in rows.items()}
+        on_device = time.perf_counter() - sent
+        if spoiled := [job for job in steps if not finite[job]]:
             raise NonFiniteLogitsError(graph, spoiled)
         for job, step in steps.items():
             sequence, before = job.sequence, len(job.sequence.tokens)
             if advances:
-                sequence.advance(step, self._row_reader(output, summary, rows[job], sequence.stats))
+                sequence.advance(step, partial(self._row, None if summary is None else summary[rows[job]], logits[job]))
             else:
                 sequence.cached = step.keys
             trace_step(graph.name, job, step, before, self.backend.source.tokenizer)
         on_host = time.perf_counter() - started - on_device
+        summary_bytes = 0 if summary is None else summary[0].nbytes
         for job, step in steps.items():
-            _account(job.sequence.stats, graph, [step], 1, summary, on_device, on_host)
-        _account(self.totals, graph, list(steps.values()), graph.batch, summary, on_device, on_host)
+            _account(job.sequence.stats, graph, [step], 1, summary_bytes, on_device, on_host)
+        _account(self.totals, graph, list(steps.values()), graph.batch, summary_bytes, on_device, on_host)
 
-    def _row_reader(
-        self, output: DecoderOutput, summary: np.ndarray, batch_row: int, stats: Stats
-    ) -> Callable[[int], LogitRow]:
+    def _logits_on_demand(self, output: DecoderOutput, batch_row: int, stats: Stats) -> Callable[[], np.ndarray]:
         fetched: list[np.ndarray] = []
 
-        def full_row(index: int) -> np.ndarray:
+        def logits() -> np.ndarray:
             if not fetched:
                 fetched.append(output.fetch_logits(batch_row))
                 for account in (stats, self.totals):
                     account.full_logit_fetches += 1
-                    account.bytes_fetched += fetched[0].nbytes
-            return fetched[0][index]
+                    account.bytes_fetched += fetched[0].size * DTYPE_BYTES[self.backend.dtype]
+            return fetched[0]
 
-        return lambda index: LogitRow(self.vocabulary, summary[batch_row, index], partial(full_row, index))
+        return logits
+
+    def _row(self, summary: np.ndarray | None, logits: Callable[[], np.ndarray], index: int) -> LogitRow:
+        return LogitRow(self.vocabulary, None if summary is None else summary[index], lambda: logits()[index])
 
 
 def _slot(job: Job) -> int:
@@ -120,14 +134,14 @@ def _slot(job: Job) -> int:
 
 
 def _account(
-    stats: Stats, graph: Graph, steps: list[Step], lanes: int, summary: np.ndarray, on_device: float, on_host: float
+    stats: Stats, graph: Graph, steps: list[Step], lanes: int, summary_bytes: int, on_device: float, on_host: float
 ) -> None:
     stats.forward_passes += 1
-    stats.add_pass(graph.name, "context" if graph.reads_prompt else "decode", on_device)
+    stats.add_pass(graph.name, "context" if graph.family == "context" else "decode", on_device)
     stats.add_time("host", on_host)
     for step in steps:
         stats.rows_used += step.rows
-        stats.cache_used += step.keys
+        stats.cache_used += step.start
     stats.rows_padded += lanes * graph.rows
     stats.cache_padded += lanes * graph.length
-    stats.bytes_fetched += lanes * summary[0].nbytes
+    stats.bytes_fetched += lanes * summary_bytes

@@ -13,7 +13,7 @@ from la_neuron.errors import PassError
 
 class Scheduler:
     def __init__(self, runner: PassRunner, slots: int, prompt_budget: int) -> None:
-        self.slots = Slots(slots, runner.backend.plan.window_batches)
+        self.slots = Slots(slots, runner.backend.plan.window_batches, runner.backend.plan.slot_copy)
         self._runner = runner
         self._prompt_budget = prompt_budget
         self._prompt_tokens_since_step = 0

@@ -25,9 +25,10 @@ class Placement:
 
 
 class Slots:
-    def __init__(self, count: int, batch_buckets: list[int]) -> None:
+    def __init__(self, count: int, batch_buckets: list[int], can_copy: bool) -> None:
         self._slots = [_Slot(index) for index in range(count)]
         self._batch_buckets = batch_buckets
+        self._can_copy = can_copy
         self._clock = itertools.count(1)
 
     @property
@@ -39,7 +40,7 @@ class Slots:
         shared = [common_length(slot.holds, reusable) for slot in self._slots]
         free = [slot for slot in self._slots if not slot.busy]
         image_start, image = prompt.images[0]
-        best = max(self._slots, key=lambda slot: shared[slot.index])
+        best = max(self._slots if self._can_copy else free, key=lambda slot: shared[slot.index])
         slot, copy_from = max(free, key=lambda slot: shared[slot.index]), None
         knows_image = shared[best.index] > image_start
         if not knows_image or shared[slot.index] < min(shared[best.index], image_start + image.tokens):

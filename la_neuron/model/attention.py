@@ -1,27 +1,58 @@
-"""Attention in the plain operations that Neuron's compiler takes."""
+"""Rotary embedding and attention, in the plain operations that Neuron's compiler takes."""
+
+from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from la_neuron.shapes import MAX_SCORE_BYTES
+from la_neuron.shapes import MAX_SCORE_BYTES, TILE
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    """Queries [heads, rows, d] read keys and values [heads, length, d]; `visible` broadcasts to the scores."""
+class Segment(NamedTuple):
+    """Some of the positions that queries read."""
+
+    keys: Tensor  # [heads, length, d]
+    values: Tensor
+    mask: Tensor  # [heads or 1, queries or 1, length]
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
+    """Turns channel i with channel i + d / 2. Queries are scaled here, which costs far less than scaling scores."""
+    half = x.shape[-1] // 2
+    first, second = x[..., :half].float(), x[..., half:].float()
+    turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    return (turned if scale == 1 else turned * scale).to(x.dtype)
+
+
+def attend(queries: Tensor, *segments: Segment) -> Tensor:
+    """Scaled queries [heads, rows, d] read all the segments through one softmax, in blocks of whole tiles."""
     heads, rows, _ = queries.shape
-    blocks = -(-4 * heads * rows * keys.shape[1] // MAX_SCORE_BYTES)
-    if blocks == 1:
-        return _attend_block(queries, keys, values, visible)
-    step = -(-rows // blocks)
-    parts = [slice(start, start + step) for start in range(0, rows, step)]
-    masks = [visible if visible.shape[1] == 1 else visible[:, part] for part in parts]
-    return torch.cat(
-        [_attend_block(queries[:, part], keys, values, mask) for part, mask in zip(parts, masks, strict=True)], dim=1
-    )
+    row_bytes = 4 * heads * sum(segment.keys.shape[1] for segment in segments)
+    step = max(1, MAX_SCORE_BYTES // (row_bytes * TILE)) * TILE
+    if rows <= step:
+        return _attend_block(queries, segments)
+    blocks = []
+    for start in range(0, rows, step):
+        block = slice(start, start + step)
+        masked = (each if each.mask.shape[1] == 1 else each._replace(mask=each.mask[:, block]) for each in segments)
+        blocks.append(_attend_block(queries[:, block], tuple(masked)))
+    return torch.cat(blocks, dim=1)
 
 
-def _attend_block(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    scores = torch.bmm(queries, keys.transpose(1, 2)).float() * queries.shape[-1] ** -0.5
+def _attend_block(queries: Tensor, segments: tuple[Segment, ...]) -> Tensor:
+    scores = [_scores(queries, segment) for segment in segments]
+    if len(segments) == 1:
+        return torch.bmm(torch.softmax(scores[0], dim=-1).to(queries.dtype), segments[0].values)
+    # The softmax is written out, so that neither the keys nor the scores have to be joined.
+    peak = reduce(torch.maximum, (each.amax(dim=-1, keepdim=True) for each in scores))
+    weights = [torch.exp(each - peak) for each in scores]
+    total = reduce(torch.add, (each.sum(dim=-1, keepdim=True) for each in weights))
+    reads = (torch.bmm(each.to(queries.dtype), of.values).float() for each, of in zip(weights, segments, strict=True))
+    return (reduce(torch.add, reads) / total).to(queries.dtype)
+
+
+def _scores(queries: Tensor, segment: Segment) -> Tensor:
+    scores = torch.bmm(queries, segment.keys.transpose(1, 2)).float()
     # Not -inf: a padded row sees no key, and would turn to NaN.
-    scores = torch.where(visible, scores, scores.new_full((), torch.finfo(torch.float32).min))
-    return torch.bmm(torch.softmax(scores, dim=-1).to(values.dtype), values)
+    return torch.where(segment.mask, scores, scores.new_full((), torch.finfo(torch.float32).min))

@@ -1,6 +1,8 @@
-"""The static key/value cache."""
+"""The static KV cache, in the form that AWS's own ports compile.
 
-from dataclasses import dataclass
+One index picks a slot, and a bucket is a static slice of it. Nothing is gathered by position, which on a NeuronCore
+would be one small indirect transfer for each.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -9,44 +11,39 @@ from la_neuron.model.layers import Layers
 from la_neuron.shapes import CacheShape
 
 
-@dataclass(frozen=True)
-class CacheAccess:
-    """Where one pass writes and reads, the same for every layer. Indices count along the flat cache."""
-
-    batch: int
-    length: int
-    write_at: Tensor
-    read_at: Tensor | None  # None: row i of the batch reads slot i
-    copy_from: Tensor | None  # these entries go to `read_at` before anything is written
-
-
 class LayerCache(nn.Module):
-    """One layer's keys or values: [heads, slots · length + spare, head size]."""
+    """One layer's keys or values: [slots, heads, positions, head size].
+
+    A write rebinds the buffer. That is the form that Neuron aliases, and that XLA updates in place once it is donated.
+    """
 
     entries: Tensor
 
     def __init__(self, shape: CacheShape, heads: int, head_size: int, layers: Layers) -> None:
         super().__init__()
-        self.slot_length = shape.length
         self.in_place = layers.writes_in_place
-        self.register_buffer("entries", torch.zeros(heads, shape.size, head_size, dtype=layers.dtype), persistent=False)
+        entries = torch.zeros(shape.slots, heads, shape.positions, head_size, dtype=layers.dtype)
+        self.register_buffer("entries", entries, persistent=False)
 
-    def forward(self, new: Tensor, access: CacheAccess) -> Tensor:
-        """Stores `new` [heads, batch · rows, d], and returns what attention reads: [heads · batch, length, d]."""
-        if access.copy_from is not None and access.read_at is not None:
-            self._write(access.read_at, self.entries.index_select(1, access.copy_from))
-        self._write(access.write_at, new)
-        heads, _, head_size = self.entries.shape
-        if access.read_at is None:
-            starts = range(0, access.batch * self.slot_length, self.slot_length)
-            seen = torch.cat([self.entries[:, start : start + access.length] for start in starts], dim=1)
-        else:
-            seen = self.entries.index_select(1, access.read_at)
-        return seen.reshape(heads * access.batch, access.length, head_size)
+    def read(self, slot: Tensor | None, batch: int, length: int) -> Tensor:
+        """[batch · heads, length, d]. Without `slot`, row i of the batch reads slot i."""
+        bucket = self.entries[:, :, :length]
+        return (bucket[:batch] if slot is None else bucket.index_select(0, slot)).flatten(0, 1)
 
-    def _write(self, at: Tensor, new: Tensor) -> None:
-        index = at.long().reshape(1, -1, 1).expand(new.shape)
+    def places(self, slot: Tensor, position: Tensor) -> Tensor:
+        """For `write`: where each head of the rows [batch, rows] goes, counted along the flattened cache."""
+        _, heads, positions, _ = self.entries.shape
+        head = torch.arange(heads, dtype=torch.int32, device=slot.device)[:, None]
+        return ((slot[:, None] * heads + head) * positions + position[:, None]).flatten()
+
+    def write(self, places: Tensor, new: Tensor) -> None:
+        """`new` is [batch · heads, rows, d]."""
+        flat, new = self.entries.flatten(0, 2), new.flatten(0, 1)
+        index = places.long()[:, None].expand(new.shape)
         if self.in_place:
-            self.entries.scatter_(1, index, new)
-        else:  # rebinding the buffer is the form that Neuron aliases, and XLA updates in place once it is donated
-            self.entries = torch.scatter(self.entries, 1, index, new)
+            flat.scatter_(0, index, new)
+        else:
+            self.entries = torch.scatter(flat, 0, index, new).reshape(self.entries.shape)
+
+    def copy(self, source: Tensor, slot: Tensor) -> None:
+        self.entries = torch.index_put(self.entries, (slot.long(),), self.entries.index_select(0, source))

@@ -1,15 +1,30 @@
-"""The Qwen2 decoder. One `forward` serves the context, window and token graphs; the host makes every index."""
+"""The Qwen2 decoder. One `forward` serves every text graph; the host makes the masks and the indices."""
+
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from la_neuron.checkpoint.config import Markup, ModelConfig, TextConfig
-from la_neuron.model.attention import attend
-from la_neuron.model.cache import CacheAccess, LayerCache
+from la_neuron.model.attention import Segment, attend, rotate
+from la_neuron.model.cache import LayerCache
 from la_neuron.model.layers import Layers, parameter
 from la_neuron.model.summary import summarise
-from la_neuron.shapes import STEP_ROWS, CacheShape
+from la_neuron.shapes import CacheShape, head_token_ids
+
+KeysAndValues = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class AttentionInputs:
+    """The same for every layer of a pass."""
+
+    cos: Tensor  # [batch, 1, rows, head size / 2]
+    sin: Tensor
+    cache_mask: Tensor  # [batch · key heads, 1, length]
+    row_mask: Tensor  # [batch · key heads, query heads a key head · rows, rows]
+    slot: Tensor | None
 
 
 class RmsNorm(nn.Module):
@@ -24,36 +39,31 @@ class RmsNorm(nn.Module):
         return (normal * self.weight.float()).to(x.dtype)
 
 
-def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns channel i with channel i + d / 2 of x [rows, heads, d] by the angles [rows, 1, d / 2]."""
-    half = x.shape[-1] // 2
-    first, second = x[..., :half].float(), x[..., half:].float()
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
-
-
 class SelfAttention(nn.Module):
     def __init__(self, config: TextConfig, cache: CacheShape, layers: Layers) -> None:
         super().__init__()
         width, self.head_size = config.hidden_size, config.head_size
-        # With more ranks than key heads, each rank holds a copy of the one that its queries read.
-        key_heads = max(config.num_key_value_heads, layers.degree)
-        self.key_heads = key_heads // layers.degree
-        self.q_proj = layers.column(width, width, bias=True)
-        self.k_proj = layers.column(width, key_heads * self.head_size, bias=True)
-        self.v_proj = layers.column(width, key_heads * self.head_size, bias=True)
+        self.query_heads, self.key_heads = config.heads_per_rank(layers.degree)
+        outputs = layers.degree * (self.query_heads + 2 * self.key_heads) * self.head_size
+        self.qkv_proj = layers.column(width, outputs, bias=True)
         self.o_proj = layers.row(width, width, bias=False)
         self.key_cache = LayerCache(cache, self.key_heads, self.head_size, layers)
         self.value_cache = LayerCache(cache, self.key_heads, self.head_size, layers)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor, access: CacheAccess) -> Tensor:
-        by_head = (len(x), -1, self.head_size)
-        queries = rotate_halves(self.q_proj(x).reshape(by_head), cos, sin)
-        keys = self.key_cache(rotate_halves(self.k_proj(x).reshape(by_head), cos, sin).transpose(0, 1), access)
-        values = self.value_cache(self.v_proj(x).reshape(by_head).transpose(0, 1), access)
+    def forward(self, x: Tensor, given: AttentionInputs) -> tuple[Tensor, KeysAndValues]:
+        """Reads the cache as it was before the pass, and the pass's own rows, which it returns to be written later."""
+        batch, length, size = len(given.cos), given.cache_mask.shape[-1], self.head_size
+        heads = self.qkv_proj(x).reshape(batch, len(x) // batch, -1, size).transpose(1, 2)
+        queries = rotate(heads[:, : self.query_heads], given.cos, given.sin, size**-0.5)
+        keys = rotate(heads[:, self.query_heads : -self.key_heads], given.cos, given.sin).flatten(0, 1)
+        values = heads[:, -self.key_heads :].flatten(0, 1)
+        segments = [Segment(keys, values, given.row_mask)]
+        if length:
+            cached_keys = self.key_cache.read(given.slot, batch, length)
+            segments.append(Segment(cached_keys, self.value_cache.read(given.slot, batch, length), given.cache_mask))
         # The query heads that share a key head become rows of one product, so no key is repeated.
-        grouped = queries.reshape(len(x), self.key_heads, -1).transpose(0, 1).reshape(len(keys), -1, self.head_size)
-        read = attend(grouped, keys, values, visible)
-        return self.o_proj(read.reshape(self.key_heads, len(x), -1).transpose(0, 1).reshape(len(x), -1))
+        read = attend(queries.reshape(len(keys), -1, size), *segments)
+        return self.o_proj(read.reshape(queries.shape).transpose(1, 2).reshape(len(x), -1)), (keys, values)
 
 
 class GatedMlp(nn.Module):
@@ -75,66 +85,79 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = RmsNorm(config, layers.dtype)
         self.mlp = GatedMlp(config, layers)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor, access: CacheAccess) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), cos, sin, visible, access)
-        return x + self.mlp(self.post_attention_layernorm(x))
+    def forward(self, x: Tensor, given: AttentionInputs) -> tuple[Tensor, KeysAndValues]:
+        read, new = self.self_attn(self.input_layernorm(x), given)
+        x = x + read
+        return x + self.mlp(self.post_attention_layernorm(x)), new
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: ModelConfig, cache: CacheShape, layers: Layers) -> None:
+    def __init__(self, config: ModelConfig, cache: CacheShape, layers: Layers, logit_summary: bool = True) -> None:
         super().__init__()
         text = config.text_config
         self.markup = Markup(config)
         self.vocabulary = text.vocab_size
         self.dtype = layers.dtype
-        self.slot_length = cache.length
-        self.key_heads = max(1, text.num_key_value_heads // layers.degree)
-        self.group = text.num_attention_heads // layers.degree // self.key_heads
+        self.logit_summary = logit_summary
+        self.query_heads, self.key_heads = text.heads_per_rank(layers.degree)
         self.embed_tokens = layers.embedding(text.vocab_size, text.hidden_size)
         self.layers = nn.ModuleList(DecoderLayer(text, cache, layers) for _ in range(text.num_hidden_layers))
         self.norm = RmsNorm(text, layers.dtype)
-        self.lm_head = layers.whole(text.hidden_size, text.vocab_size, bias=False)
+        self.lm_head = layers.whole(text.hidden_size, head_token_ids(text.vocab_size).size, bias=False)
+        self.caches = [each for each in self.modules() if isinstance(each, LayerCache)]  # keys, values, keys...
 
     def forward(
         self,
-        tokens: Tensor,  # [batch, rows]
-        cos: Tensor,  # [batch, rows, head size / 2]
-        sin: Tensor,
-        write_at: Tensor,  # [batch, rows]: each row's index in the flat cache
-        visible_to: Tensor,  # [batch, rows]: a row sees the keys below this position,
-        hidden_key: Tensor,  # [batch, rows]: except this one
-        key_index: Tensor,  # [length]: 0, 1, 2...; its size is the cache bucket
-        temperature: Tensor,  # [batch]
-        slot: Tensor | None = None,  # [batch]; without it, row i of the batch is slot i
-        source: Tensor | None = None,  # [1]: a slot to copy into `slot` first
+        tokens: Tensor | None = None,  # [batch, rows]
+        cos: Tensor | None = None,  # [batch, rows, head size / 2]
+        sin: Tensor | None = None,
+        cache_mask: Tensor | None = None,  # [batch, length]: 1 for the cached positions that the rows see
+        row_mask: Tensor | None = None,  # [batch, rows, rows]: 1 for the rows of this pass that each row sees
+        write_slot: Tensor | None = None,  # [batch, rows]: where each row's keys and values go
+        write_position: Tensor | None = None,
+        temperature: Tensor | None = None,  # [batch, logit rows]
+        slot: Tensor | None = None,  # [batch]: the slots to read; without it, row i of the batch reads slot i
+        logit_rows: Tensor | None = None,  # [batch, logit rows], counted through the whole batch; without it, all
         features: Tensor | None = None,  # [batch, rows, width]: they replace the embeddings
         is_image: Tensor | None = None,  # [batch, rows]: where this is 1
+        source: Tensor | None = None,  # [1]: copy this slot to `slot`, and do nothing else
     ) -> tuple[Tensor, ...]:
-        """Returns the last rows' logit summary, then each request's full logits, to be fetched only if needed."""
-        batch, rows = tokens.shape
+        """Returns each request's logits, in the head's order and to be fetched only if needed, and their summary.
+
+        Graphs that share Neuron's state must share one signature, which is why every argument is optional.
+        """
+        if source is not None and slot is not None:
+            for cache in self.caches:
+                cache.copy(source, slot)
+            return (self.caches[-1].entries[0, 0, 0],)  # a graph must return something
+        assert tokens is not None and write_slot is not None and write_position is not None
+        assert cos is not None and sin is not None and cache_mask is not None and row_mask is not None
         x = self.embed_tokens(tokens).to(self.dtype)
         if features is not None and is_image is not None:
-            x = torch.where(is_image[..., None] > 0, features.to(self.dtype), x)
-        x = x.reshape(batch * rows, -1)
-        cos, sin = cos.reshape(batch * rows, 1, -1), sin.reshape(batch * rows, 1, -1)
-        visible = self._visible(visible_to, hidden_key, key_index)
-        access = CacheAccess(
-            batch, len(key_index), write_at, self._indices(slot, key_index), self._indices(source, key_index)
-        )
+            x = torch.where(is_image[..., None] > 0, features, x)
+        x, given, new = x.flatten(0, 1), self.attention_inputs(cos, sin, cache_mask, row_mask, slot), []
         for layer in self.layers:
-            x = layer(x, cos, sin, visible, access)
-        read = min(rows, STEP_ROWS)
-        last = x.reshape(batch, rows, -1)[:, rows - read :].reshape(batch * read, -1)
-        # Neuron's int8 head leaves its padding on, where a logit of 0 could win.
-        logits = self.lm_head(self.norm(last))[:, : self.vocabulary].float().reshape(batch, read, -1)
-        return (summarise(logits, temperature, self.markup), *(logits[index] for index in range(batch)))
+            x, keys_and_values = layer(x, given)
+            new += keys_and_values
+        # Adds 0, but only once the last layer has run. A compiler that is free to write before attention has read
+        # must copy the whole cache to be safe, and XLA's CPU does.
+        places = self.caches[0].places(write_slot, write_position) + (x[0, 0] * x[0, 0] < 0).int()
+        for cache, entries in zip(self.caches, new, strict=True):
+            cache.write(places, entries)
 
-    def _visible(self, visible_to: Tensor, hidden_key: Tensor, key_index: Tensor) -> Tensor:
-        """The mask in attention's layout: [key heads · batch, rows · group, length]."""
-        batch, rows = visible_to.shape
-        visible = (key_index < visible_to[..., None]) & (key_index != hidden_key[..., None])
-        spread = visible[None, :, :, None].expand(self.key_heads, batch, rows, self.group, -1)
-        return spread.reshape(self.key_heads * batch, rows * self.group, -1)
+        if logit_rows is not None:
+            x = x.index_select(0, logit_rows.flatten())
+        logits = self.lm_head(self.norm(x)).unflatten(0, (len(tokens), -1))
+        by_request = tuple(logits[index] for index in range(len(tokens)))
+        if not self.logit_summary:
+            return by_request
+        assert temperature is not None
+        return (*by_request, summarise(logits, temperature, self.markup, self.vocabulary))
 
-    def _indices(self, slot: Tensor | None, key_index: Tensor) -> Tensor | None:
-        return None if slot is None else (slot[:, None] * self.slot_length + key_index).reshape(-1)
+    def attention_inputs(
+        self, cos: Tensor, sin: Tensor, cache_mask: Tensor, row_mask: Tensor, slot: Tensor | None
+    ) -> AttentionInputs:
+        batch, rows, _ = row_mask.shape
+        by_key_head = cache_mask[:, None, None].expand(-1, self.key_heads, -1, -1).flatten(0, 1)
+        by_query_head = row_mask[:, None].expand(-1, self.query_heads, -1, -1).reshape(batch * self.key_heads, -1, rows)
+        return AttentionInputs(cos[:, None], sin[:, None], by_key_head > 0, by_query_head > 0, slot)

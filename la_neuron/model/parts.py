@@ -10,11 +10,13 @@ from la_neuron.model.vision import VisionEncoder
 from la_neuron.shapes import CacheShape, Part
 
 
-def build_part(part: Part, config: ModelConfig, cache: CacheShape, layers: Layers) -> nn.Module:
-    return (VisionEncoder(config, layers) if part == "vision" else Decoder(config, cache, layers)).eval()
+def build_part(part: Part, config: ModelConfig, cache: CacheShape, layers: Layers, logit_summary: bool) -> nn.Module:
+    return (VisionEncoder(config, layers) if part == "vision" else Decoder(config, cache, layers, logit_summary)).eval()
 
 
-def build_empty_part(part: Part, config: ModelConfig, cache: CacheShape, layers: Layers) -> nn.Module:
+def build_empty_part(
+    part: Part, config: ModelConfig, cache: CacheShape, layers: Layers, logit_summary: bool = True
+) -> nn.Module:
     """Its tensors have shapes and take no memory."""
     with torch.device("meta"):
-        return build_part(part, config, cache, layers)
+        return build_part(part, config, cache, layers, logit_summary)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig, VisionConfig
-from la_neuron.model.attention import attend
+from la_neuron.model.attention import Segment, attend, rotate
 from la_neuron.model.layers import Layers, parameter
 
 NORM_EPSILON = 1e-5
@@ -37,14 +37,6 @@ class VisionMlp(nn.Module):
         return self.fc1(y.to(x.dtype))
 
 
-def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns adjacent channels of x [heads, patches, d] by the angles [patches, d / 2]."""
-    pairs = x.float().reshape(*x.shape[:-1], -1, 2)
-    first, second = pairs[..., 0], pairs[..., 1]
-    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=-1)
-    return turned.reshape(x.shape).to(x.dtype)
-
-
 class VisionBlock(nn.Module):
     def __init__(self, config: VisionConfig, layers: Layers) -> None:
         super().__init__()
@@ -59,7 +51,8 @@ class VisionBlock(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor) -> Tensor:
         patches = len(x)
         qkv = self.wqkv(self.norm0(x)).reshape(patches, 3, self.heads, -1).permute(1, 2, 0, 3)
-        read = attend(rotate_pairs(qkv[0], cos, sin), rotate_pairs(qkv[1], cos, sin), qkv[2], visible)
+        queries, keys = rotate(qkv[0], cos, sin, qkv.shape[-1] ** -0.5), rotate(qkv[1], cos, sin)
+        read = attend(queries, Segment(keys, qkv[2], visible))
         x = x + self.wo(read.transpose(0, 1).reshape(patches, -1))
         return x + self.mlp(self.norm1(x))
 
@@ -71,7 +64,6 @@ class VisionEncoder(nn.Module):
         super().__init__()
         vision, text_width = config.vision_config, config.text_config.hidden_size
         merged = PATCHES_PER_TOKEN * vision.hidden_size
-        self.dtype = layers.dtype
         self.patch_projection = layers.whole(vision.patch_values, vision.hidden_size, bias=True)
         self.blocks = nn.ModuleList(VisionBlock(vision, layers) for _ in range(vision.num_hidden_layers))
         self.final_layernorm = LayerNorm(vision.hidden_size, layers.dtype)
@@ -82,10 +74,10 @@ class VisionEncoder(nn.Module):
             layers.row(text_width, text_width, bias=True),
         )
 
-    def forward(self, patches: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, is_patch: Tensor) -> Tensor:
+    def forward(self, patches: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, is_patch: Tensor) -> tuple[Tensor]:
         """Rows are patches, ordered by 2×2 block so that merging is a reshape; `is_patch` is 0 for padding."""
-        x = self.patch_projection(patches.to(self.dtype)) + positions.to(self.dtype)
+        x = self.patch_projection(patches) + positions
         visible = (is_patch > 0).reshape(1, 1, -1)
         for block in self.blocks:
             x = block(x, cos, sin, visible)
-        return self.projector(self.final_layernorm(x).reshape(len(x) // PATCHES_PER_TOKEN, -1)).float()
+        return (self.projector(self.final_layernorm(x).reshape(len(x) // PATCHES_PER_TOKEN, -1)),)

@@ -9,8 +9,7 @@ from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, WINDOW
 from la_neuron.checkpoint.tensors import EMBEDDING, HEAD, is_quantized, tensor_shapes
 from la_neuron.compiler.hlo import Instruction, Module, parse_hlo
 from la_neuron.compiler.manifest import Build
-from la_neuron.compiler.plan import GraphPlan
-from la_neuron.shapes import PARTS, Graph, Part
+from la_neuron.shapes import DTYPE_BYTES, PARTS, Graph, Part
 
 
 @dataclass(frozen=True)
@@ -27,14 +26,13 @@ def hlo_cost(module: Module) -> Cost:
             readers[operand].append(instruction)
 
     def bytes_read(held: Instruction) -> int:
-        """A gather or a slice reads only what it returns, and a scatter updates its operand in place."""
+        """A gather reads only what it returns, a slice only what is read of it, and a scatter writes in place."""
         total = 0
         for reader in readers[held.name]:
-            if reader is module.entry.root:
-                continue
-            if reader.operands[0] != held.name or reader.opcode not in ("gather", "slice", "scatter"):
+            if reader.operands[0] != held.name or reader.opcode not in ("gather", "reshape", "scatter", "slice"):
                 return held.bytes
-            total += bytes_read(reader) if reader.opcode == "scatter" else reader.bytes
+            if reader.opcode != "scatter":
+                total += reader.bytes if reader.opcode == "gather" else bytes_read(reader)
         return total
 
     def operations(dot: Instruction) -> int:
@@ -56,8 +54,8 @@ def traced_modules(build: Build, graphs: list[Graph] | None = None) -> dict[Grap
 
     parts = {part: cpu_part(part, build) for part in PARTS}
     return {
-        graph: parse_hlo(hlo_text(trace_module(parts[graph.part], input_specs(graph, build.model)).hlo))
-        for graph in graphs or GraphPlan(build.buckets).graphs()
+        graph: parse_hlo(hlo_text(trace_module(parts[graph.part], input_specs(graph, build)).hlo))
+        for graph in graphs or build.plan.graphs()
     }
 
 
@@ -66,7 +64,7 @@ class LeastCost:
 
     def __init__(self, build: Build) -> None:
         self._config = build.model
-        self._width = 4 if build.dtype == "float32" else 2
+        self._width = DTYPE_BYTES[build.dtype]
         sizes = {name: math.prod(shape) for name, shape in tensor_shapes(build.model).items() if name != EMBEDDING}
         self._weight_bytes: dict[Part, int] = {
             part: sum(
@@ -90,9 +88,11 @@ class LeastCost:
         if graph.part == "vision":
             attention = 4 * rows * rows * vision.hidden_size * vision.num_hidden_layers
             return Cost(2 * rows * self._per_patch + attention, self._weight_bytes["vision"])
-        attention = 2 * rows * (2 * graph.length - rows) * text.hidden_size * text.num_hidden_layers  # causal
-        predicted = WINDOW if graph.reads_prompt else rows
         cache = 2 * text.num_hidden_layers * text.num_key_value_heads * text.head_size * graph.length * self._width
+        if graph.family == "copy":
+            return Cost(0, cache)
+        attention = 2 * rows * (2 * graph.length + rows) * text.hidden_size * text.num_hidden_layers  # causal
+        predicted = WINDOW if graph.family == "context" else rows
         return Cost(
             graph.batch * (2 * rows * self._text + 2 * predicted * self._head + attention),
             self._weight_bytes["text"] + graph.batch * cache,

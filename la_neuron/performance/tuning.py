@@ -11,12 +11,13 @@ from la_neuron.compiler.plan import GraphPlan, UnpaddedPlan
 from la_neuron.compiler.profile import Profile
 from la_neuron.errors import SettingsError
 from la_neuron.performance.cost import LeastCost
-from la_neuron.performance.estimate import prompt_graphs, seconds_at_limit
-from la_neuron.shapes import STEP_ROWS, Graph
+from la_neuron.performance.estimate import pass_seconds, prompt_graphs
+from la_neuron.shapes import STEP_ROWS, TILE, Graph, round_up
 
 AXES = ("patches", "context_rows", "cache_length")
 MAX_CONTEXT_ROWS = 1024  # a longer piece would keep running requests waiting, and is slow to compile
 USUAL_ROWS = {16, 32, 64, 128, 256, 512}
+CPU_MULTIPLES = {"patches": PATCHES_PER_TOKEN, "context_rows": 16, "cache_length": 64}
 MOST_CANDIDATES = 48
 TYPICAL_STEPS = 8
 WORTHWHILE = 0.002  # of the work: a graph that saves less is not worth its compile
@@ -36,10 +37,11 @@ class Tuner:
         self._build = build
         self._sample = Counter(sample)
         self._least = LeastCost(build)
+        self._multiples = dict.fromkeys(AXES, TILE) if build.chip else CPU_MULTIPLES
         self._seconds = lru_cache(maxsize=None)(self._graph_seconds)
 
     def _graph_seconds(self, graph: Graph) -> float:
-        return seconds_at_limit(self._least.of(graph), self._build)
+        return pass_seconds(graph, self._least.of(graph), self._build)
 
     def _graphs(self, plan: GraphPlan, each: Sampled) -> list[Graph]:
         vision = [] if each.reused else [plan.vision(each.patches)]
@@ -68,11 +70,10 @@ class Tuner:
 
     def best_profile(self, budget: int, slots: int, answer_tokens: int) -> Profile:
         """Adds the bucket that saves most for its graphs, moves each to its best place, and repeats."""
-        longest = min(
-            MAX_SEQUENCE, _round_up(max(each.tokens for each in self._sample) + answer_tokens + STEP_ROWS, 64)
-        )
+        needed = max(each.tokens for each in self._sample) + answer_tokens + STEP_ROWS
+        longest = min(MAX_SEQUENCE, round_up(needed, self._multiples["cache_length"]))
         profile = Profile(
-            patches=(max(each.patches for each in self._sample),),
+            patches=(round_up(max(each.patches for each in self._sample), self._multiples["patches"]),),
             context_rows=(min(128, longest),),
             cache_length=(longest,),
             slots=slots,
@@ -102,14 +103,13 @@ class Tuner:
 
     def _candidates(self, longest: int) -> dict[str, list[int]]:
         rows = {each.tokens - each.reused + WINDOW for each in self._sample}
-        pieces = {_round_up(-(-size // parts), 16) for size in rows for parts in (1, 2, 3)} | USUAL_ROWS
-        sizes = {
-            "patches": {_round_up(each.patches, PATCHES_PER_TOKEN) for each in self._sample},
-            "context_rows": {size for size in pieces if size <= min(MAX_CONTEXT_ROWS, longest)},
-            "cache_length": {
-                min(longest, _round_up(each.tokens + 2 * WINDOW * TYPICAL_STEPS, 64)) for each in self._sample
-            },
+        chunks = {-(-size // parts) for size in rows for parts in (1, 2, 3)} | USUAL_ROWS
+        wanted = {
+            "patches": {each.patches for each in self._sample},
+            "context_rows": {size for size in chunks if size <= min(MAX_CONTEXT_ROWS, longest)},
+            "cache_length": {min(longest, each.tokens + 2 * WINDOW * TYPICAL_STEPS) for each in self._sample},
         }
+        sizes = {axis: {round_up(size, self._multiples[axis]) for size in wanted[axis]} for axis in AXES}
         return {axis: sorted(values)[:: -(-len(values) // MOST_CANDIDATES)] for axis, values in sizes.items()}
 
 
@@ -126,7 +126,3 @@ def _with(profile: Profile, axis: str, size: int, instead_of: int | None = None)
 
 def _graph_count(profile: Profile) -> int:
     return len(GraphPlan(profile).graphs())
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

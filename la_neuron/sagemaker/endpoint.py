@@ -126,6 +126,8 @@ def existing(aws: Aws, name: str) -> Reply:
 
 
 def price(recipe: Recipe, instances: int) -> str:
+    if recipe.instance.dollars_per_hour is None:
+        return f"{instances} × {recipe.instance_type}: see SageMaker's price list, as this release has no price for it"
     hourly = recipe.instance.dollars_per_hour * instances
     return (
         f"{instances} × {recipe.instance_type}: an estimated ${hourly:.2f} an hour, ${hourly * HOURS_PER_MONTH:,.0f} "

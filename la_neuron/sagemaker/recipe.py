@@ -18,7 +18,8 @@ START_SECONDS = 1800  # to download the artifact, and again to load it
 DEFAULT_VOLUME_GB = 30
 MAX_VARIABLES, MAX_VARIABLE_BYTES = 90, 1024
 MAX_CONCURRENCY = 1000
-DEFAULT_INSTANCES = {"inf2": "ml.inf2.8xlarge", "trn1": "ml.trn1.2xlarge"}
+DEFAULT_INSTANCES = {"inf2": "ml.inf2.8xlarge", "trn1": "ml.trn1.2xlarge", "trn2": "ml.trn2.48xlarge"}
+ENDPOINT_INSTANCES = {f"ml.{name}": each for name, each in INSTANCES.items() if name != "trn2.3xlarge"}  # EC2 only
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Recipe:
         EcrImage.parse(self.image)
         if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]{1,600}", self.role, re.ASCII):
             raise SettingsError(f"the role should be an ARN, arn:aws:iam::ACCOUNT:role/NAME, not {self.role!r:.80}")
-        known = [f"ml.{name}" for name in INSTANCES]
+        known = list(ENDPOINT_INSTANCES)
         if self.instance_type not in known:
             raise SettingsError(
                 f"{self.instance_type!r:.60} is no Neuron instance: {suggestion(self.instance_type, known)}"
@@ -46,7 +47,7 @@ class Recipe:
 
     @property
     def instance(self) -> Instance:
-        return INSTANCES[self.instance_type.removeprefix("ml.")]
+        return ENDPOINT_INSTANCES[self.instance_type]
 
     def slots(self, manifest: Manifest) -> int:
         """How many requests one instance runs at once."""
@@ -75,7 +76,7 @@ class Recipe:
             "ContainerStartupHealthCheckTimeoutInSeconds": START_SECONDS,
         }
         gigabytes = sum(file.size for file in manifest.files.values()) // 10**9 + 1
-        if gigabytes >= DEFAULT_VOLUME_GB and self.instance.chip != "trn1":  # which takes no volume
+        if gigabytes >= DEFAULT_VOLUME_GB and self.instance.chip == "inf2":  # the others have disks, and take no volume
             variant["VolumeSizeInGB"] = min(512, 2 * gigabytes)
         request: Reply = {"EndpointConfigName": revision, "ProductionVariants": [variant]}
         if self.asynchronous:

@@ -31,9 +31,9 @@ def plan_layout(model: str, replicas: int | None, options: Mapping[str, Any], tr
     """`options` are those of `NeuronDetector.open`. Its `cores` are shared out between the replicas."""
     load = partial(_load, model, trace, **options)
     manifest = Artifact(model).manifest if holds_artifact(model) else None
-    if manifest is None or manifest.target == "cpu":
+    if manifest is None or manifest.chip is None:
         return Layout([load] * (replicas or 1), loads_at_once=replicas or 1)
-    cores = parse_cores(options["cores"]) if "cores" in options else visible_cores()
+    cores = parse_cores(options["cores"]) if "cores" in options else visible_cores(manifest.chip)
     sets = core_sets(cores, manifest.tensor_parallel)
     if not sets:
         raise DeviceError(

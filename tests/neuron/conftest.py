@@ -1,5 +1,6 @@
 """A make-believe inf2: the stand-in SDK, installed as pip would record it, and a root folder with device files."""
 
+import json
 import os
 import sys
 from types import SimpleNamespace
@@ -12,6 +13,13 @@ from la_neuron.compiler.profile import Profile
 from tests.support.recorded import ROOT, TINY
 
 FEW_GRAPHS = Profile(patches=(1024,), context_rows=(128,), cache_length=(512,), slots=2, answer_tokens=128)
+SET_BY_US = (
+    "NEURON_RT_VISIBLE_CORES",
+    "NEURON_RT_NUM_CORES",
+    "NEURON_PLATFORM_TARGET_OVERRIDE",
+    "NEURON_LOGICAL_NC_CONFIG",
+    *preflight.ASYNC_SETTINGS,
+)
 
 
 class Host:
@@ -35,6 +43,11 @@ class Host:
         for device in (self.root / "dev").iterdir():
             device.unlink()
 
+    def hold_first_chip(self):
+        processes = [{"pid": 4242, "command": "jupyter"}, {"pid": 7, "command": "neuron-ls --json-output"}]
+        listing = [{"neuron_processes": processes}, *[{"neuron_processes": processes[1:]}] * 5]
+        self.write("opt/aws/neuron/bin/neuron-ls", f"#!/bin/sh\necho '{json.dumps(listing)}'\n")
+
     def install(self, versions):
         for name, version in versions.items():
             record = self.packages / f"{name.replace('-', '_')}-0.dist-info"
@@ -48,7 +61,7 @@ def enter_host(patch, folder):
     patch.setattr(machine, "ROOT", host.root)
     patch.setattr(preflight, "_claimed", [])
     patch.setenv("PATH", f"{host.root / 'opt/aws/neuron/bin'}{os.pathsep}{os.environ['PATH']}")
-    for name in ("NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES", "NEURON_PLATFORM_TARGET_OVERRIDE"):
+    for name in SET_BY_US:
         patch.setenv(name, "")  # so that what the code sets is undone
         patch.delenv(name)
     return host

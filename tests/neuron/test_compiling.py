@@ -1,10 +1,16 @@
 import json
+import os
+import re
+import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
 from la_neuron import (
+    ArtifactError,
     CompileError,
+    LaNeuronWarning,
     MissingPackageError,
     NeuronDetector,
     ProfileError,
@@ -16,6 +22,7 @@ from la_neuron.checkpoint.release import RELEASE
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.checkpoint.tensors import tensor_shapes
 from la_neuron.compiler.artifact import Artifact
+from la_neuron.compiler.hlo import parse_hlo
 from la_neuron.compiler.memory import check_fits, memory_per_core
 from la_neuron.compiler.options import choose_build
 from la_neuron.compiler.profile import shipped_profiles
@@ -23,7 +30,7 @@ from la_neuron.demo import sample_requests
 from la_neuron.diagnosis.verify import verify
 from tests.neuron.conftest import FEW_GRAPHS
 from tests.support.checkpoints import DOWN_PROJECTION, altered_checkpoint, random_checkpoint
-from tests.support.recorded import GENERATIONS, SAMPLE, SHAPES, TINY, request
+from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE, SHAPES, TINY, request
 
 
 def build(out, checkpoint=TINY, **options):
@@ -70,37 +77,113 @@ def test_impossible_degrees_are_refused_at_once(tmp_path, target, tp):
 
 
 def test_flags_logs_and_manifest(compiler, tmp_path):
+    folders = []
+    compiler.complaint = lambda *_: folders.append(Path.cwd())
     out = build(tmp_path / "model", compiler_args="--verbose=info")
-    flags = {tag: flags.split() for tag, flags, _ in compiler.runs}
-    assert all(
-        {"--auto-cast=none", "--model-type=transformer", "--verbose=info"} <= set(each) for each in flags.values()
-    )
-    assert "-O1" in flags["vision_p1024"] and "-O2" in flags["window_b1_l512"]
+    flags = {tag: shlex.split(flags) for tag, flags, _ in compiler.runs if tag != "layout_opt"}
+    common = {"--auto-cast=none", "--internal-hlo2tensorizer-options=--verify-hlo=true", "--lnc=1", "--verbose=info"}
+    assert all(common <= set(each) and "--vectorize-strided-dma" in " ".join(each) for each in flags.values())
+    assert {"-O1", export.VISION_FLAGS} <= set(flags["vision_p1024"]) and "-O2" in flags["window_b1_l512"]
+    assert all(folder.is_relative_to(tmp_path) for folder in folders) and not Path.cwd().is_relative_to(tmp_path)
     assert "PASS" in (out / "logs" / "window_b2_l512.txt").read_text()
     manifest = json.loads((out / "manifest.json").read_text())
-    assert (manifest["dtype"], manifest["tensor_parallel"]) == ("bfloat16", 2)
+    assert (manifest["backend"], manifest["dtype"], manifest["tensor_parallel"]) == ("neuron", "bfloat16", 2)
     assert sdk.sdk_release(manifest["versions"]) == sdk.PINNED
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
-def test_a_failure_is_retried_at_o1_and_then_without_layouts(compiler, tmp_path):
-    compiler.complaint = lambda tag, flags, layouts: tag == "token_b1_l512" and layouts and "NCC_IXCG856"
-    build(tmp_path / "model", compiler_args="--optlevel=3")
-    tries = [(flags.split()[-1], layouts) for tag, flags, layouts in compiler.runs if tag == "token_b1_l512"]
-    assert tries == [("-O3", True), ("-O1", True), ("-O1", False)]
+def test_ranks_are_summed_in_bfloat16(host, inf2_artifact):
+    from la_neuron.backends.xla.calls import hlo_text
+
+    for part, graph in (("vision", "vision_p1024"), ("text", "window_b1_l512")):
+        hlo = hlo_text(sdk.import_nxd().NxDModel.load(inf2_artifact / "graphs" / f"{part}.pt").get_hlo(graph))
+        sums = [each for each in parse_hlo(hlo).entry.instructions.values() if each.opcode == "all-reduce"]
+        assert {each.results[0].dtype for each in sums} == {"bf16"}
 
 
-def test_a_lasting_failure_names_the_graph_and_keeps_the_finished_part(compiler, tmp_path):
-    compiler.complaint = lambda tag, *_: tag == "window_b2_l512" and "[F137] neuronx-cc was forcibly killed"
-    with pytest.raises(CompileError, match=r"(?s)window_b2_l512.*F137.*--workers 1") as failure:
+def tries(compiler, graph):
+    return [(re.search(r" (-O\d)", flags)[1], layouts) for tag, flags, layouts in compiler.runs if tag == graph]
+
+
+def test_a_graph_is_retried_alone_at_the_other_level(compiler, tmp_path):
+    failing = {"vision_p1024": "-O1", "context_r128_l512": "-O1", "window_b2_l512": "-O2"}
+    compiler.complaint = lambda tag, flags, _: failing.get(tag, "never") in flags and "NCC_ITEN404"
+    NeuronDetector(build(tmp_path / "model")).close()
+    assert {graph: tries(compiler, graph) for graph in (*failing, "window_b1_l512")} == {
+        "vision_p1024": [("-O1", False), ("-O2", False)],
+        "context_r128_l512": [("-O1", True), ("-O2", True)],
+        "window_b2_l512": [("-O2", True), ("-O1", True)],
+        "window_b1_l512": [("-O2", True)],
+    }
+
+
+@pytest.mark.parametrize("graph", ["token_b1_l512", "window_b2_l512", "layout_opt"])
+def test_if_only_the_plain_layout_compiles_every_graph_takes_it(compiler, tmp_path, graph):
+    compiler.complaint = lambda tag, flags, layouts: tag == graph and layouts and "NCC_IXCG856"
+    NeuronDetector(build(tmp_path / "model", compiler_args="--optlevel=3")).close()  # loading refuses mixed layouts
+    if graph != "layout_opt":
+        assert tries(compiler, graph) == [("-O3", True), ("-O2", True), ("-O1", True), ("-O3", False)]
+    assert tries(compiler, "window_b1_l512")[-1] == ("-O3", False)
+
+
+def test_lasting_failures_are_each_named_and_no_other_graph_is_compiled_twice(compiler, tmp_path):
+    complaints = {"window_b2_l512": "[F137] neuronx-cc was forcibly killed", "vision_p1024": "NCC_EBVF030"}
+    compiler.complaint = lambda tag, flags, _: complaints.get(tag) or ("context" in tag and "-O1" in flags)
+    with pytest.raises(CompileError, match=r"(?s)vision_p1024.*higher --tp.*window_b2_l512.*--workers 1") as failure:
         build(tmp_path / "model")
-    [log] = [word.rstrip(".") for word in str(failure.value).split() if "log-neuron-cc" in word]
-    assert "F137" in (tmp_path / log).read_text()
+    logs = [Path(word) for word in str(failure.value).split() if "log-neuron-cc" in word]
+    assert "F137" in logs[1].read_text() and len(tries(compiler, "window_b1_l512")) == 1
     assert not (tmp_path / "model").exists()
 
     compiler.runs, compiler.complaint = [], lambda *_: None
-    NeuronDetector(build(tmp_path / "model")).close()
-    assert compiler.runs and not any(tag.startswith("vision") for tag, *_ in compiler.runs)
+    other_vision = FEW_GRAPHS.model_copy(update={"patches": (512,)})
+    NeuronDetector(compile_model(TINY, tmp_path / "model", "inf2", other_vision, layers=1, progress=False)).close()
+    assert sorted(tag for tag, *_ in compiler.runs) == ["vision_p512", "window_b2_l512"]
+
+
+def test_a_kept_graph_is_not_used_for_another_model(compiler, tmp_path):
+    compiler.complaint = lambda tag, *_: tag == "window_b2_l512" and "NCC_ITEN404"
+    with pytest.raises(CompileError):
+        build(tmp_path / "model")
+    compiler.runs, compiler.complaint = [], lambda *_: None
+    build(tmp_path / "model", layers=2)
+    assert len(compiler.runs) == 7
+
+
+def test_a_build_whose_copy_graph_fails_works_without_it(compiler, eager, tmp_path):
+    compiler.complaint = lambda tag, *_: tag.startswith("copy") and "NCC_ITEN404"
+    with pytest.warns(LaNeuronWarning, match=r"(?s)copy_l512.*works without"):
+        out = build(tmp_path / "model", layers=None, dtype="float32")
+    requests = [(SAMPLE, [label]) for label in SHAPES]
+    with NeuronDetector(out) as detector:
+        results = detector.detect_batch(requests)
+    assert [each.token_ids for each in results] == [each.token_ids for each in eager.detect_batch(requests)]
+    assert (detector.stats.passes_of("copy"), detector.stats.passes_of("vision")) == (0, 1)
+    assert detector.stats.prefix_tokens_saved > 256  # a finished request's slot still serves the next
+    assert not Artifact(compile_model(TINY, tmp_path / "same", reuse_graphs=out, progress=False)).manifest.slot_copy
+    compiler.complaint = lambda *_: None
+    assert Artifact(compile_model(out, tmp_path / "again", layers=1, progress=False)).manifest.slot_copy
+
+
+def test_trn2(compiler, host, tmp_path):
+    out = compile_model(TINY, tmp_path / "model", "trn2", FEW_GRAPHS, progress=False)
+    assert all("--lnc=2" in flags for _, flags, _ in compiler.runs) and len(compiler.runs) == 7
+    assert (os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"], Artifact(out).manifest.tensor_parallel) == ("trn2", 4)
+    host.write("sys/devices/virtual/dmi/id/product_name", "trn2.48xlarge")
+    del os.environ["NEURON_LOGICAL_NC_CONFIG"]
+    assert len(NeuronDetector(out, cores="20-23").detect(SAMPLE, SHAPES)) == 4  # six chips of four cores
+    assert os.environ["NEURON_LOGICAL_NC_CONFIG"] == "2"
+
+
+def test_an_artifact_of_format_1_says_how_to_migrate_and_does(host, cli, tmp_path):
+    stored = FIXTURES / "stored" / "artifact-1-inf2"
+    with pytest.raises(ArtifactError, match=f"la-neuron compile {stored} --out NEW"):
+        NeuronDetector(stored)
+    assert "FAIL  format" in cli("doctor", stored)[1]
+    assert cli("compile", stored, "--out", tmp_path / "new")[0] == 0
+    assert Artifact(tmp_path / "new").manifest.build == Artifact(stored).manifest.build
+    report = verify(tmp_path / "new", FIXTURES / "stored" / "artifact-1-cpu", sample_requests()[:1])
+    assert not report.differing_weights and max(report.errors.values()) < 0.1
 
 
 def test_workers_follow_the_hosts_memory(monkeypatch):

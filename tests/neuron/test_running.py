@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import sys
@@ -6,7 +5,7 @@ import sys
 import pytest
 
 from la_neuron import DeviceError, NeuronDetector, NumericalError
-from la_neuron.backends.neuron import sdk
+from la_neuron.backends.neuron import machine, preflight, sdk
 from la_neuron.compiler.artifact import Artifact
 from tests.support.checkpoints import spoil_weights
 from tests.support.recorded import SAMPLE, SHAPES, TINY
@@ -19,17 +18,11 @@ def refusal(artifact, monkeypatch, **options):
     return str(error.value)
 
 
-def hold_first_chip(host):
-    processes = [{"pid": 4242, "command": "jupyter"}, {"pid": 7, "command": "neuron-ls --json-output"}]
-    listing = [{"neuron_processes": processes}, *[{"neuron_processes": processes[1:]}] * 5]
-    host.write("opt/aws/neuron/bin/neuron-ls", f"#!/bin/sh\necho '{json.dumps(listing)}'\n")
-
-
 def test_loading_warms_every_graph_on_the_chosen_cores(host, inf2_artifact, monkeypatch):
     model_class, called = sdk.import_nxd().NxDModel, []
     forward = model_class.forward
     monkeypatch.setattr(model_class, "__call__", lambda *a, **k: called.append(k["model_name"]) or forward(*a, **k))
-    hold_first_chip(host)
+    host.hold_first_chip()
     detector = NeuronDetector(inf2_artifact, cores="2-3")
     assert os.environ["NEURON_RT_VISIBLE_CORES"] == "2-3"
     assert called == [graph.name for graph in detector.engine.backend.plan.graphs()]
@@ -45,7 +38,7 @@ def test_by_default_it_takes_only_the_cores_that_it_needs(host, inf2_artifact):
 def test_mismatches_name_both_sides(host, inf2_artifact, monkeypatch):
     assert "cores 0-11" in refusal(inf2_artifact, monkeypatch, cores="12-13")
     assert "starting at a chip's first" in refusal(inf2_artifact, monkeypatch, cores=[1, 2])
-    hold_first_chip(host)
+    host.hold_first_chip()
     assert "0 of 2 are free. Stop process 4242" in refusal(inf2_artifact, monkeypatch, cores="0-1")
     host.write("sys/devices/virtual/dmi/id/product_name", "trn2.48xlarge")
     assert "compiled for inf2, and this machine is a trn2.48xlarge" in refusal(inf2_artifact, monkeypatch)
@@ -67,7 +60,7 @@ def test_with_no_device_it_never_falls_back(host, inf2_artifact, monkeypatch):
 def test_a_nan_on_the_device_fails_one_request_and_zeroes_every_rank(host, inf2_artifact):
     detector = NeuronDetector(inf2_artifact)
     expected = detector.detect(SAMPLE, SHAPES).token_ids
-    states = detector.engine.backend._models["text"].states
+    states = detector.engine.backend.parts["text"].model.states
     key = next(key for key in states[1] if "value" in key)
     states[1][key] = states[1][key] * float("nan")
     with pytest.raises(NumericalError, match="NaN"):
@@ -96,18 +89,18 @@ def test_verify_passes_and_then_finds_a_spoiled_layer(host, inf2_artifact, tmp_p
     assert "layers.1.mlp.down_proj.weight" in out and "strays" in out
 
 
-def test_doctor_compiles_and_runs_the_demo_model(host, inf2_artifact, cli):
-    status, out, _ = cli("doctor", inf2_artifact)
-    assert status == 0, out
-    assert "the demo model ran at tp 2" in out
-
-
-def test_doctor_gives_each_fault_its_fix(host, inf2_artifact, cli):
-    hold_first_chip(host)
-    (host.root / "opt/aws/neuron/lib/libnccom.so.2").unlink()
-    host.write("sys/module/neuron/version", "2.19.64.0")
-    status, out, _ = cli("doctor", inf2_artifact, "--cores", "0-1")
-    assert status == 1 and "self-test" not in out
-    assert all(fix in out for fix in ("aws-neuronx-collectives", "Stop process 4242", "upgrade aws-neuronx-dkms"))
-    host.install({"torch-neuronx": "1.0"})
-    assert "placeholder" in cli("doctor")[1]
+@pytest.mark.parametrize(
+    ("runtime", "given", "mode", "in_flight"),
+    [((2, 30, 51, 0), None, "async", "2"), ((2, 30, 51, 0), "0", "ranked", "0"), ((2, 34, 1, 0), None, "ranked", None)],
+)
+def test_passes_are_asynchronous_where_the_runtime_can(
+    host, inf2_artifact, monkeypatch, runtime, given, mode, in_flight
+):
+    model_class, modes = sdk.import_nxd().NxDModel, set()
+    forward = model_class.forward
+    monkeypatch.setattr(model_class, "__call__", lambda *a, **k: modes.add(k["forward_mode"]) or forward(*a, **k))
+    monkeypatch.setattr(machine, "runtime_version", lambda: runtime)
+    if given:
+        monkeypatch.setenv(preflight.IN_FLIGHT, given)
+    NeuronDetector(inf2_artifact)
+    assert (modes, os.environ.get(preflight.IN_FLIGHT)) == ({mode}, in_flight)

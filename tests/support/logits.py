@@ -5,10 +5,19 @@ import torch
 
 from la_neuron.decoding.logits import LogitRow
 from la_neuron.model.summary import summarise
+from la_neuron.shapes import head_token_ids
+
+
+def summary_of(logits, temperature, markup):
+    """Of logits [batch, rows, vocabulary] in the tokens' order. The padding would win if it were not masked."""
+    size = logits.shape[-1]
+    ids = head_token_ids(size).ravel()
+    outputs = np.where(ids < size, logits.take(ids, axis=-1, mode="clip"), np.float32(99))
+    return summarise(torch.from_numpy(outputs), torch.from_numpy(temperature), markup, size).numpy()
 
 
 def summarised_rows(logits, vocabulary, settings):
-    summary = summarise(torch.from_numpy(logits)[None], torch.tensor([settings.divisor]), vocabulary.markup)[0].numpy()
+    [summary] = summary_of(logits[None], np.full((1, len(logits)), settings.divisor, np.float32), vocabulary.markup)
     return [LogitRow(vocabulary, summary[at], lambda at=at: logits[at]) for at in range(len(logits))]
 
 

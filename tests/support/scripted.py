@@ -4,7 +4,6 @@ from functools import cache
 
 import numpy as np
 import tokenizers
-import torch
 
 from la_neuron import NeuronDetector
 from la_neuron.backends.protocol import Backend, DecoderOutput
@@ -12,8 +11,7 @@ from la_neuron.checkpoint.config import WINDOW, Markup
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.compiler.plan import UnpaddedPlan
 from la_neuron.compiler.profile import Profile
-from la_neuron.model.summary import summarise
-from la_neuron.shapes import STEP_ROWS
+from tests.support.logits import summary_of
 from tests.support.recorded import TINY
 
 SURE = 30.0
@@ -51,32 +49,34 @@ class ScriptedBackend(Backend):
         self.clear_cache()
 
     def clear_cache(self):
-        self.cache = np.zeros((self.plan.cache.size, 2))  # each entry's token, and its image's brightness
+        shape = self.plan.cache
+        self.cache = np.zeros((shape.slots, shape.positions, 2))  # each entry's token, and its image's brightness
 
     def encode(self, graph, inputs):
         self.before_pass(graph, inputs)
         shape = (graph.rows // 4, self.source.config.text_config.hidden_size)
         return np.full(shape, inputs["patches"].mean() / 2 + 0.5, np.float32)
 
+    def _copy(self, graph, inputs):
+        self.before_pass(graph, inputs)
+        self.cache[inputs["slot"], : graph.length] = self.cache[inputs["source"], : graph.length]
+
     def _decode(self, graph, inputs):
         self.before_pass(graph, inputs)
-        slots = self.cache[: -self.plan.cache.spare].reshape(self.plan.cache.slots, -1, 2)
-        if "source" in inputs:
-            slots[inputs["slot"][0]] = slots[inputs["source"][0]]
-        self.cache[inputs["write_at"], 0] = inputs["tokens"]
-        self.cache[inputs["write_at"], 1] = inputs["features"][..., 0] if "features" in inputs else 0
-        read = min(graph.rows, STEP_ROWS)
-        logits = np.zeros((graph.batch, read, self.source.config.text_config.vocab_size), np.float32)
+        positions = inputs["write_position"]
+        self.cache[inputs["write_slot"], positions, 0] = inputs["tokens"]
+        self.cache[inputs["write_slot"], positions, 1] = inputs["features"][..., 0] if "features" in inputs else 0
+        logits = np.zeros((graph.batch, graph.logit_rows, self.source.config.text_config.vocab_size), np.float32)
         for lane, slot in enumerate(inputs["slot"]):
-            upcoming = self._upcoming(slots[slot, : inputs["visible_to"][lane].max()])
-            for row in range(-read, 0):
-                if inputs["hidden_key"][lane, row] >= 0:
-                    token = self._unit(upcoming(inputs["hidden_key"][lane, row] + 1))[row]
-                else:
-                    token = upcoming(inputs["visible_to"][lane, row])[0]
-                logits[lane, row, token] = SURE
-        summary = summarise(torch.from_numpy(logits), torch.from_numpy(inputs["temperature"]), self.markup)
-        return DecoderOutput(summary.numpy, logits.__getitem__)
+            is_causal = positions[lane] < self.plan.cache.length
+            length = positions[lane, is_causal].max() + 1
+            upcoming = self._upcoming(self.cache[slot, :length])
+            for row in range(-graph.logit_rows, 0):
+                if is_causal[row]:
+                    logits[lane, row, upcoming(positions[lane, row] + 1)[0]] = SURE
+                elif inputs["row_mask"][lane, row, row]:
+                    logits[lane, row, self._unit(upcoming(length))[row]] = SURE
+        return DecoderOutput(lambda: summary_of(logits, inputs["temperature"], self.markup), logits.__getitem__)
 
     def _upcoming(self, entries):
         tokens = entries[:, 0].astype(int).tolist()

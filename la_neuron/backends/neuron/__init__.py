@@ -1,1 +1,1 @@
-"""The `inf2` and `trn1` targets. No other part of the package imports the Neuron SDK."""
+"""The `inf2`, `trn1` and `trn2` targets. No other part of the package imports the Neuron SDK."""

@@ -1,132 +1,294 @@
-"""Traces and compiles the graphs with neuronx-distributed's ModelBuilder. It needs no device."""
+"""Traces and compiles the graphs with neuronx-distributed. It needs no device.
 
+The SDK's ModelBuilder keeps nothing when one graph fails. So the functions beneath it are called here, and each graph
+is kept, retried and reported alone.
+"""
+
+import copy
 import hashlib
 import os
+import pickle
 import re
 import shutil
 import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
-from la_neuron.backends.examples import example_inputs
 from la_neuron.backends.neuron.failures import explain_compile_failure
 from la_neuron.backends.neuron.layers import parallel_part, parallel_state
 from la_neuron.backends.neuron.sdk import import_nxd, installed_versions
+from la_neuron.backends.tensors import as_tensors, example_inputs
 from la_neuron.compiler.artifact import GRAPHS, neuron_graphs_file
-from la_neuron.compiler.hlo import parse_hlo
 from la_neuron.compiler.lint import check_graph
 from la_neuron.compiler.manifest import Build
 from la_neuron.compiler.options import CompilerOptions
-from la_neuron.compiler.plan import GraphPlan
 from la_neuron.compiler.staging import Stage
-from la_neuron.errors import CompileError
+from la_neuron.errors import CompileError, LaNeuronWarning
+from la_neuron.hardware import CHIPS
 from la_neuron.progress import progress_bar
-from la_neuron.shapes import PARTS, Graph, Part
-from la_neuron.version import __version__
+from la_neuron.shapes import PARTS, Graph
 
-FLAGS = "--auto-cast=none --model-type=transformer --enable-saturate-infinity"  # ours replace the SDK's defaults
-VISION_FLAGS = "--internal-max-instruction-limit=15000000"  # as AWS's own vision models pass
-LARGE_VISION_PATCHES = 4096  # past this, the usual limit of five million instructions is likely to be met
+# These replace the SDK's defaults, and are those of AWS's own Qwen ports.
+FLAGS = (
+    "--auto-cast=none --model-type=transformer --enable-saturate-infinity "
+    "--tensorizer-options='--enable-ccop-compute-overlap --cc-pipeline-tiling-factor={tiling} --vectorize-strided-dma' "
+    "--internal-hlo2tensorizer-options='--verify-hlo=true' --lnc={lnc}"
+)
+VISION_FLAGS = "--internal-max-instruction-limit=15000000"
 BYTES_PER_WORKER = 24 * 2**30  # an estimate: AWS gives no figure for one compiler process
+LAYOUT_GRAPH = "weight_layouts"
+WITHOUT_COPY = "The engine works without that graph: prompts that run at once each prefill their image again."
 _LEVEL = re.compile(r"(?<!\S)(?:-O ?|--optlevel[= ])(\d)")
 
 
 @dataclass(frozen=True)
 class Attempt:
-    flags: tuple[str, ...]  # for each graph
-    optimizes_layouts: bool
+    """One run of the compiler on one graph."""
+
+    name: str
+    how: str  # for people: its level and layout
+    folder: Path  # named after all that decides the result
+    run: Callable[[Path], Any]  # returns the SDK's record of the files that it wrote there
+
+    @property
+    def record(self) -> Path:
+        return self.folder / "finished.pickle"
 
 
-def export_graphs(build: Build, stage: Stage, options: CompilerOptions) -> None:
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    how: str
+    seconds: float = 0.0
+    files: Any = None
+    log: Path | None = None
+    failure: str | None = None
+
+
+def is_required(graph: Graph) -> bool:
+    return graph.family != "copy"
+
+
+def write_graphs(build: Build, stage: Stage, options: CompilerOptions) -> Build:
+    parts = [CompiledPart(graphs, build, stage.work, options) for graphs in graphs_by_part(build)]
+    if failures := [failure for part in parts for failure in part.failures(part.graphs)]:
+        kept = "The graphs that compiled are kept: run the command again, with your change, to go on from them."
+        raise CompileError("\n".join([*failures, kept]))
     (stage.folder / GRAPHS).mkdir()
-    identity = f"{build.model_dump_json()}{installed_versions()}{__version__}{options.compiler_args}"
-    for part in PARTS:
-        # The SDK caches nothing and one failed graph loses them all, so each finished part is kept for the next run.
-        work = (
-            stage.work / f"{part}-{hashlib.sha256(f'{identity}{options.optimize_layouts}'.encode()).hexdigest()[:12]}"
-        )
-        finished = work / "finished.pt"
-        if finished.exists():
-            _say(options, f"Reusing the {part} graphs that an earlier run finished")
-        else:
-            _compile_part(part, build, work, options).save(str(work / "saving.pt"))
-            (work / "saving.pt").rename(finished)
-        shutil.copyfile(finished, stage.folder / neuron_graphs_file(part))
-        for log in sorted(work.glob("*/*/log-neuron-cc.txt")):  # the last attempt's is copied last
-            (stage.folder / "logs").mkdir(exist_ok=True)
-            shutil.copyfile(log, stage.folder / "logs" / f"{log.parents[1].name}.txt")
+    (stage.folder / "logs").mkdir()
+    for part in parts:
+        part.save(stage.folder / neuron_graphs_file(part.graphs[0].part))
+        for outcome in part.outcomes.values():
+            if outcome.log:
+                shutil.copyfile(outcome.log, stage.folder / "logs" / f"{outcome.name}.txt")
+            if outcome.failure:
+                warnings.warn(f"{outcome.failure}\n{WITHOUT_COPY}", LaNeuronWarning, stacklevel=4)
+                build = build.model_copy(update={"slot_copy": False})
+    return build
 
 
-def _compile_part(part: Part, build: Build, work: Path, options: CompilerOptions) -> Any:
-    graphs = [graph for graph in GraphPlan(build.buckets).graphs() if graph.part == part]
-    workers = options.workers or worker_count()
-    attempts = _attempts(graphs, options)
-    work.mkdir(parents=True, exist_ok=True)
-    while True:
-        attempt = attempts.pop(0)
-        with parallel_state(build):
-            builder = _traced(graphs, build, options)  # anew each time, as compiling rewrites the traces
-            _say(options, f"Compiling {len(graphs)} {part} graphs, {workers} at a time. Logs: {work}")
+def graphs_by_part(build: Build) -> list[list[Graph]]:
+    return [[graph for graph in build.plan.graphs() if graph.part == part] for part in PARTS]
+
+
+class CompiledPart:
+    """Compiles graphs that share weights and state. What an earlier run finished in `work` is reused."""
+
+    def __init__(self, graphs: list[Graph], build: Build, work: Path, options: CompilerOptions) -> None:
+        self.graphs = graphs
+        self.outcomes: dict[str, Outcome] = {}  # each graph's last, by name
+        self._build, self._work, self._options = build, work, options
+        self._traces: dict[Graph, Any] = {}
+        self._hlo_digests: dict[Graph, str] = {}
+        self._tried: dict[Path, Outcome] = {}
+        self._nxd = import_nxd("trace.functions")
+        work.mkdir(parents=True, exist_ok=True)
+        with parallel_state(build), _working_in(work):  # SDK 2.31 writes into the current folder
+            self._trace()
+            self._compile()
+
+    def failures(self, graphs: list[Graph]) -> list[str]:
+        """Of those that the engine cannot do without."""
+        return [failure for graph in graphs if is_required(graph) and (failure := self.outcomes[graph.name].failure)]
+
+    def save(self, path: Path) -> None:
+        transformer = self.outcomes[LAYOUT_GRAPH].files if LAYOUT_GRAPH in self.outcomes else None
+        model = import_nxd().NxDModel(world_size=self._build.tensor_parallel, layout_transformer=transformer)
+        for graph, trace in self._traces.items():
+            if not self.outcomes[graph.name].failure:
+                model.add(graph.name, trace, self.outcomes[graph.name].files)
+        model.save(str(path))
+
+    def _trace(self) -> None:
+        from la_neuron.backends.xla.calls import hlo_text  # after the SDK, which sets torch-xla up its own way
+
+        build, part = self._build, self.graphs[0].part
+        module = parallel_part(part, build)
+        for graph in progress_bar(self.graphs, f"Tracing the {part} graphs", self._options.progress):
+            example = as_tensors(graph, example_inputs(graph, build.model, build.plan.cache), build.model, build.dtype)
             try:
-                return builder.compile(
-                    # Weight layouts are chosen for the one-token graph, which reads every weight.
-                    priority_model_key=_first(graphs, "token") if attempt.optimizes_layouts else None,
-                    compiler_workdir=str(work),
-                    compiler_args={graph.name: flags for graph, flags in zip(graphs, attempt.flags, strict=True)},
-                    max_workers=workers,
-                )
+                trace = self._nxd.trace(module, kwargs=example)
+                text = hlo_text(trace.hlo.SerializeToString())
+                if self._options.check:
+                    check_graph(graph.name, text)
+            except (RuntimeError, CompileError) as cause:
+                failure = f"The graph {graph.name} did not reach the compiler: {cause}"
+                self.outcomes[graph.name] = Outcome(graph.name, "tracing", failure=failure)
+                self._say(failure)
+            else:
+                self._traces[graph], self._hlo_digests[graph] = trace, _digest(text)
+
+    def _compile(self) -> None:
+        """The compiler can choose the weights' layouts for one graph. The others are then rewritten to take them."""
+        graphs = list(self._traces)
+        self._say(f"Compiling {len(graphs)} {self.graphs[0].part} graphs. The logs are in {self._work}")
+        # The one-token graph is bound by reading weights, and reads them all.
+        priority = next((graph for graph in graphs if graph.family == "token"), None)
+        if priority and self._options.optimize_layouts and self._choose_layouts(priority):
+            others = [graph for graph in graphs if graph != priority]
+            self._at_each_level(others, partial(self._with_layouts, priority))
+            failed = [graph for graph in others if self.failures([graph])]
+            # Graphs share the weights, so all or none have the layouts. They go only if that mends every failure.
+            self._at_each_level(failed, self._plain)
+            if not failed or self.failures(failed):
+                return
+        self.outcomes.pop(LAYOUT_GRAPH, None)
+        self._at_each_level(graphs, self._plain)
+
+    def _choose_layouts(self, priority: Graph) -> bool:
+        self._at_each_level([priority], self._choosing_layouts)
+        chosen = self.outcomes[priority.name]
+        if chosen.failure:
+            return False
+
+        def run(folder: Path) -> Any:  # ModelBuilder always passes 1 here, which is wrong for a trn2
+            weights, lnc = (
+                self._traces[priority].weight_name_to_idx,
+                CHIPS[self._build.target].physical_per_logical_core,
+            )
+            return self._nxd.compile_layout_transformer(chosen.files, weights, str(folder), logical_nc_config=lnc)
+
+        attempt = Attempt(LAYOUT_GRAPH, "run at loading", self._folder(LAYOUT_GRAPH, chosen.files.neff_filepath), run)
+        self.outcomes[LAYOUT_GRAPH] = self._outcome(attempt)
+        return not self.outcomes[LAYOUT_GRAPH].failure
+
+    def _at_each_level(self, graphs: list[Graph], attempt_at: Callable[[Graph, str], Attempt]) -> None:
+        """AWS's ports differ on the optimisation level, so a graph that fails at one is tried at the other."""
+        asked = _LEVEL.findall(self._options.compiler_args)[-1:]
+        ladders = []
+        for graph in graphs:
+            levels = dict.fromkeys([*asked, *("21" if _is_step(graph) else "12")])
+            attempts = [attempt_at(graph, level) for level in levels]
+            # One that an earlier run finished comes first, unless the user has named a level.
+            ladders.append(attempts if asked else sorted(attempts, key=lambda each: not each.record.exists()))
+        with ThreadPoolExecutor(self._options.workers or worker_count()) as pool:
+            while ladders:
+                outcomes = list(pool.map(self._outcome, [ladder.pop(0) for ladder in ladders]))
+                self.outcomes |= {outcome.name: outcome for outcome in outcomes}
+                ladders = [ladder for ladder, each in zip(ladders, outcomes, strict=True) if ladder and each.failure]
+
+    def _plain(self, graph: Graph, level: str) -> Attempt:
+        return self._attempt(graph, level, "plain layout", self._nxd.compile)
+
+    def _choosing_layouts(self, graph: Graph, level: str) -> Attempt:
+        def mark(trace: Any) -> None:
+            import_nxd("trace.hlo_utils").mark_weights_for_wlo(trace, trace.weight_names_to_skip)
+
+        return self._attempt(graph, level, "choosing layouts", self._nxd.compile_wlo, mark)
+
+    def _with_layouts(self, priority: Graph, graph: Graph, level: str) -> Attempt:
+        if not self._traces[graph].weight_name_to_idx:  # the SDK refuses to rewrite a graph that reads no weight
+            return self._plain(graph, level)
+        chosen = self.outcomes[priority.name].files
+
+        def rewrite(trace: Any) -> None:
+            import_nxd("trace.hlo_utils").apply_layout_transformation(trace, self._traces[priority], chosen, graph.name)
+
+        return self._attempt(graph, level, "chosen layouts", self._nxd.compile, rewrite, chosen.neff_filepath)
+
+    def _attempt(
+        self,
+        graph: Graph,
+        level: str,
+        layout: str,
+        compile_hlo: Callable[..., Any],
+        edit: Callable[[Any], None] | None = None,
+        layouts_from: str = "",
+    ) -> Attempt:
+        lnc = CHIPS[self._build.target].physical_per_logical_core
+        ours = FLAGS.format(tiling=1 if _is_step(graph) else 2, lnc=lnc)
+        theirs = _LEVEL.sub("", self._options.compiler_args)
+        flags = " ".join([ours, *[VISION_FLAGS] * (graph.part == "vision"), f"-O{level}", theirs]).strip()
+
+        def run(folder: Path) -> Any:
+            trace = copy.copy(self._traces[graph])
+            trace.hlo = copy.deepcopy(trace.hlo)  # the SDK edits it in place, and the next attempt needs it as it was
+            if edit:
+                edit(trace)
+            return compile_hlo(trace.hlo, trace.metaneff, str(folder), flags, graph.name)
+
+        folder = self._folder(graph.name, self._hlo_digests[graph], flags, layout, layouts_from)
+        return Attempt(graph.name, f"-O{level}, {layout}", folder, run)
+
+    def _folder(self, name: str, *identity: str) -> Path:
+        return self._work / f"{name}-{_digest(*identity, installed_versions(), self._build.chip, self._work)}"
+
+    def _outcome(self, attempt: Attempt) -> Outcome:
+        if attempt.folder not in self._tried:
+            started, is_kept = time.monotonic(), attempt.record.exists()
+            files, error = None, None
+            try:
+                files = pickle.loads(attempt.record.read_bytes()) if is_kept else _run(attempt)
             except RuntimeError as cause:
-                failure = explain_compile_failure(cause, graphs, work)
-        if not attempts:
-            raise CompileError(failure)
-        layouts = " without layout optimisation" if attempt.optimizes_layouts > attempts[0].optimizes_layouts else ""
-        _say(options, f"{failure.partition(chr(10))[0]} Trying again at -O1{layouts}.")
+                error = cause
+            log = max(attempt.folder.glob("*/*/log-neuron-cc.txt"), default=None)
+            failure = explain_compile_failure(error, attempt.name, log) if error else None
+            outcome = Outcome(attempt.name, attempt.how, time.monotonic() - started, files, log, failure)
+            verdict = "kept from an earlier run" if is_kept else "FAILED" if error else "compiled"
+            self._say(f"{attempt.name} ({attempt.how}): {verdict}, {outcome.seconds:.0f} s")
+            self._tried[attempt.folder] = outcome
+        return self._tried[attempt.folder]
+
+    def _say(self, message: str) -> None:
+        if self._options.progress:
+            print(message, file=sys.stderr)
 
 
-def _first(graphs: list[Graph], family: str) -> str:
-    return next(graph.name for graph in graphs if graph.family == family)
+def _run(attempt: Attempt) -> Any:
+    shutil.rmtree(attempt.folder, ignore_errors=True)
+    attempt.folder.mkdir()
+    files = attempt.run(attempt.folder)
+    (attempt.folder / "record").write_bytes(pickle.dumps(files))
+    (attempt.folder / "record").rename(attempt.record)
+    return files
 
 
-def _traced(graphs: list[Graph], build: Build, options: CompilerOptions) -> Any:
-    builder = import_nxd().ModelBuilder(parallel_part(graphs[0].part, build))
-    from la_neuron.backends.xla.calls import hlo_text  # after the SDK, which sets torch-xla up its own way
-
-    cache = GraphPlan(build.buckets).cache
-    for graph in progress_bar(graphs, f"Tracing the {graphs[0].part} graphs", options.progress):
-        example = {name: torch.from_numpy(array) for name, array in example_inputs(graph, build.model, cache).items()}
-        try:
-            builder.trace(kwargs=example, tag=graph.name)
-        except RuntimeError as cause:
-            raise CompileError(f"the graph {graph.name} could not be traced: {cause}") from cause
-        if options.check:
-            hlo = builder.trace_artifacts_collection[graph.name].hlo.SerializeToString()
-            check_graph(graph.name, parse_hlo(hlo_text(hlo)))
-    return builder
+def _is_step(graph: Graph) -> bool:
+    return graph.family in ("window", "token")
 
 
-def _attempts(graphs: list[Graph], options: CompilerOptions) -> list[Attempt]:
-    """As asked; then at -O1; then also without layout optimisation, as AWS's own example compiles."""
-    asked = _LEVEL.search(options.compiler_args)
-    extra = _LEVEL.sub("", options.compiler_args).strip()
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
-    def flags(graph: Graph, level: str | None) -> str:
-        level = level or ("2" if graph.family in ("window", "token") else "1")
-        large = graph.part == "vision" and graph.rows > LARGE_VISION_PATCHES
-        return " ".join([FLAGS, *[VISION_FLAGS] * large, f"-O{level}", extra]).strip()
 
-    layouts = options.optimize_layouts and graphs[0].part == "text"
-    ladder = [(asked[1] if asked else None, layouts), ("1", layouts), ("1", False)]
-    return list(dict.fromkeys(Attempt(tuple(flags(graph, level) for graph in graphs), each) for level, each in ladder))
+@contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    before = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
 
 
 def worker_count() -> int:
     return max(1, min(os.cpu_count() or 1, psutil.virtual_memory().available // BYTES_PER_WORKER))
-
-
-def _say(options: CompilerOptions, message: str) -> None:
-    if options.progress:
-        print(message, file=sys.stderr)

@@ -1,23 +1,29 @@
 """Turns the SDK's terse errors into a cause and a cure."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from la_neuron.errors import DeviceError, NumericalError, PassError
-from la_neuron.shapes import Graph
 
 LOG_LINES_SHOWN = 5
 _COMPILE_CURES = {
     r"F137|forcibly killed|failed with -9": "The host ran out of memory: use --workers 1, or a larger host",
     r"EOOM00[12]|EVRF009|EXSP001": "The graph does not fit a core: use a smaller bucket or a higher --tp",
-    r"EBVF030|EVRF007|EXTP004": (
-        "The graph has too many instructions: use a smaller bucket, a higher --tp, "
-        "or --compiler-args=--internal-max-instruction-limit=15000000"
-    ),
+    r"EBVF030|EVRF007|EXTP004": "The graph has too many instructions: use a smaller bucket or a higher --tp",
+    r"libarchive": "The compiler needs a system library: sudo apt-get install libarchive13",
 }
-_OTHER_COMPILE_CURE = "Such failures depend on shapes: change that bucket's size or --tp, or try --compiler-args=-O2"
+_OTHER_COMPILE_CURE = "Such failures depend on shapes: change that bucket's size or --tp, or try --no-logit-summary"
+_IMPORT_CURES = {
+    r"transformers\.utils\.fx": "It needs transformers 4, as version 5 removed that module: {install}",
+    r"libpython": "torch-xla needs Python's shared library: sudo apt-get install libpython{python}",
+    r"libnrt": "It needs the Neuron runtime, even on a host that only compiles: run scripts/install_neuron.sh",
+    r"GLIBC_": "This system's glibc is too old: use Ubuntu 24.04",
+    r"undefined symbol": "torch, torch-xla and torch-neuronx are not of one release. In a new environment: {install}",
+}
+_OTHER_IMPORT_CURE = "A package is missing, or of a version that the SDK does not take: {install}"
 _DEVICE_CURES = {
     r"not available|could not be initialized|status=(9|1005)\b": (
         "Another process holds the cores: stop it, or choose others"  # often a notebook
@@ -36,24 +42,23 @@ def _cure(text: str, cures: dict[str, str], otherwise: str) -> str:
     return next((cure for sign, cure in cures.items() if re.search(sign, text)), otherwise)
 
 
-def explain_compile_failure(error: BaseException, graphs: list[Graph], work: Path) -> str:
-    """The SDK says only "Compilation process failed". The graph is named further down its chain of causes."""
-    causes = []
-    cause: BaseException | None = error
-    while cause is not None:
-        causes.append(str(cause))
-        cause = cause.__cause__
-    words = set(re.findall(r"\w+", " ".join(causes)))
-    name = next((graph.name for graph in graphs if graph.name in words), None)
-    logs = sorted(work.glob(f"{name or 'layout_opt'}/*/log-neuron-cc.txt"))
-    tail = logs[-1].read_text(errors="replace").strip().splitlines()[-LOG_LINES_SHOWN:] if logs else []
-    details = [causes[-1][:500], *(line[:300] for line in tail)]
+def explain_import_failure(text: str, install_command: str) -> str:
+    cure = _cure(text, _IMPORT_CURES, _OTHER_IMPORT_CURE)
+    cure = cure.format(install=install_command, python="{}.{}".format(*sys.version_info))
+    return f"the Neuron SDK is installed but does not import ({text[:300]}). {cure}"
+
+
+def explain_compile_failure(error: BaseException, name: str, log: Path | None) -> str:
+    """The SDK says only that compiling failed. The reason is at the end of its chain of causes, or in the log."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    tail = log.read_text(errors="replace").strip().splitlines()[-LOG_LINES_SHOWN:] if log else []
     return "\n".join(
         [
-            f"neuronx-cc failed on {f'the graph {name}' if name else f'the {graphs[0].part} graphs'}.",
-            *(f"  {line}" for line in details),
-            f"{_cure(' '.join(causes + tail), _COMPILE_CURES, _OTHER_COMPILE_CURE)}.",
-            f"The compiler's log: {logs[-1] if logs else work}. Parts that are finished will be reused.",
+            f"neuronx-cc failed on the graph {name}.",
+            *(f"  {line[:500]}" for line in (str(error), *tail)),
+            f"{_cure(' '.join([str(error), *tail]), _COMPILE_CURES, _OTHER_COMPILE_CURE)}.",
+            *([f"The compiler's log: {log}"] if log else []),
         ]
     )
 

@@ -8,7 +8,6 @@ from torch import nn
 
 from la_neuron.backends.neuron.sdk import import_nxd
 from la_neuron.compiler.manifest import Build
-from la_neuron.compiler.plan import GraphPlan
 from la_neuron.model.layers import Layers
 from la_neuron.model.parts import build_part
 from la_neuron.shapes import Part
@@ -28,12 +27,12 @@ class ParallelLayers(Layers):
         )
 
     def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
-        return self._nxd.RowParallelLinear(inputs, outputs, bias=bias, input_is_parallel=True, dtype=self.dtype)
+        return self._nxd.RowParallelLinear(  # by default it would sum across ranks in float32, sending twice as much
+            inputs, outputs, bias=bias, input_is_parallel=True, dtype=self.dtype, reduce_dtype=self.dtype
+        )
 
     def whole(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
-        return self._nxd.ColumnParallelLinear(
-            inputs, outputs, bias=bias, gather_output=True, dtype=self.dtype, pad=outputs % self.degree != 0
-        )
+        return self._nxd.ColumnParallelLinear(inputs, outputs, bias=bias, gather_output=True, dtype=self.dtype)
 
     def embedding(self, tokens: int, width: int) -> nn.Module:
         return self._nxd.ParallelEmbedding(tokens, width, dtype=self.dtype, shard_across_embedding=True)
@@ -49,7 +48,7 @@ def parallel_state(build: Build) -> Iterator[None]:
 
 def parallel_part(part: Part, build: Build) -> nn.Module:
     layers = ParallelLayers(getattr(torch, build.dtype), build.tensor_parallel)
-    module = build_part(part, build.model, GraphPlan(build.buckets).cache, layers)
+    module = build_part(part, build.model, build.plan.cache, layers, build.logit_summary)
     if build.quantize and part == "text":
         config = import_nxd("quantization.quantization_config").get_default_per_channel_custom_qconfig_dict()
         module = import_nxd("quantization.quantize").convert(module, q_config=config, inplace=True).eval()
@@ -58,3 +57,10 @@ def parallel_part(part: Part, build: Build) -> nn.Module:
                 layer.register_forward_pre_hook(lambda _, inputs: inputs[0][None])
                 layer.register_forward_hook(lambda _, inputs, output: output[0])
     return module
+
+
+def empty_parallel_part(part: Part, build: Build) -> nn.Module:
+    """Its parameters have one rank's shapes, and take no memory."""
+    # The SDK's own variant, as accelerate's turns gradients on, which int8 parameters cannot have.
+    with import_nxd("utils.model_utils").init_on_device(torch.device("meta"), force_custom_init_on_device=True):
+        return parallel_part(part, build)

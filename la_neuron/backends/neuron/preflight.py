@@ -1,13 +1,29 @@
 """What is checked before any weight is read: the SDK, the chip and the cores. `doctor` shows the same checks."""
 
 import os
+import shlex
 
 from la_neuron.backends.neuron import machine, sdk
-from la_neuron.compiler.manifest import Manifest
+from la_neuron.compiler.artifact import Artifact
+from la_neuron.compiler.manifest import Build, Manifest
 from la_neuron.errors import DeviceError
-from la_neuron.hardware import CORES_PER_CHIP
+from la_neuron.hardware import CHIPS, Chip
+
+IN_FLIGHT = "NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS"
+ASYNC_SETTINGS = {IN_FLIGHT: "2", "NEURON_RT_IO_RING_CACHE_SIZE": "2"}  # as AWS's own ports set them
+ASYNC_REMOVED_IN = (2, 34)  # of the runtime
 
 _claimed: list[list[int] | int] = []  # the runtime takes its cores once, and holds them until the process ends
+
+
+def format_fault(artifact: Artifact) -> str | None:
+    if artifact.manifest.has_current_graphs:
+        return None
+    return (
+        f"{artifact.folder} has graphs of format {artifact.manifest.format_version}, which this release no longer "
+        f"runs on Neuron. Migrate it, which needs no checkpoint: "
+        f"`la-neuron compile {shlex.quote(str(artifact.folder))} --out NEW`"
+    )
 
 
 def version_fault(manifest: Manifest) -> str | None:
@@ -24,43 +40,43 @@ def version_fault(manifest: Manifest) -> str | None:
 
 
 def device_fault() -> str | None:
-    if machine.core_count():
+    if machine.device_count():
         return None
     if machine.driver_is_loaded():
         return "the Neuron driver is loaded, but there is no /dev/neuron0. In a container, pass --device=/dev/neuron0"
-    if machine.chip():
+    if machine.family():
         return (
             f"this {machine.instance_type()} has no Neuron driver loaded. "
             "Install the kernel's headers and aws-neuronx-dkms (docs/neuron.md)"
         )
     return (
-        "this machine has no Neuron device. Use an inf2 or trn1 instance (docs/neuron.md). "
+        "this machine has no Neuron device. Use an inf2, trn1 or trn2 instance (docs/neuron.md). "
         "To run here instead, compile with --target cpu or use NeuronDetector.from_checkpoint"
     )
 
 
-def chip_fault(manifest: Manifest) -> str | None:
-    if machine.chip() in (None, manifest.target):
+def chip_fault(target: str) -> str | None:
+    if machine.family() in (None, target):
         return None
     return (
-        f"the artifact was compiled for {manifest.target}, and this machine is a {machine.instance_type()}. "
-        f"Use a {manifest.target} instance, or compile for this one if it is an inf2 or a trn1"
+        f"the artifact was compiled for {target}, and this machine is a {machine.instance_type()}. "
+        f"Use a {target} instance, or compile for this one. The targets are {', '.join(CHIPS)}"
     )
 
 
-def cores_fault(needed: int, chosen: list[int] | None) -> str | None:
-    present = machine.core_count()
+def cores_fault(chip: Chip, needed: int, chosen: list[int] | None) -> str | None:
+    present = chip.cores * machine.device_count()
     if chosen is not None:
         if chosen[-1] >= present:
             return f"core {chosen[-1]} was asked for, and this machine has cores 0-{present - 1}"
-        in_line = chosen == list(range(chosen[0], chosen[-1] + 1)) and chosen[0] % min(needed, CORES_PER_CHIP) == 0
+        in_line = chosen == list(range(chosen[0], chosen[-1] + 1)) and chosen[0] % min(needed, chip.cores) == 0
         if len(chosen) < needed or not in_line:
             return (
                 f"the artifact needs {needed} neighbouring NeuronCores, starting at a chip's first, "
                 f"and cores {chosen} were chosen"
             )
     # neuron-ls may only say which chips are in use, and one-core artifacts can share a chip.
-    busy = {} if _claimed else machine.busy_cores(whole_chips=needed >= CORES_PER_CHIP)
+    busy = {} if _claimed else machine.busy_cores(chip, whole_chips=needed >= chip.cores)
     candidates = range(present) if chosen is None else chosen
     free = [core for core in candidates if core not in busy]
     if len(free) >= needed:
@@ -75,14 +91,27 @@ def chosen_cores(cores: object) -> list[int] | None:
     return None if named is None else machine.parse_cores(named)
 
 
-def claim_device(manifest: Manifest, cores: object) -> None:
-    """Checks everything, and then tells the runtime, which has not started yet, which cores to take."""
+def check_device(manifest: Manifest) -> None:
     if fault := device_fault():
         missing = sdk.installation_fault()
         raise DeviceError(f"{fault}. Also, {missing}: {sdk.install_command(manifest.versions)}" if missing else fault)
     sdk.require_sdk()
-    needed, chosen = manifest.tensor_parallel, chosen_cores(cores)
-    if fault := version_fault(manifest) or chip_fault(manifest) or cores_fault(needed, chosen):
+    if fault := version_fault(manifest) or chip_fault(manifest.target):
+        raise DeviceError(fault)
+
+
+def runtime_has_async_mode() -> bool:
+    return (machine.runtime_version() or ()) < ASYNC_REMOVED_IN
+
+
+def runs_asynchronously() -> bool:
+    return os.environ.get(IN_FLIGHT, "0") != "0" and runtime_has_async_mode()
+
+
+def claim_cores(build: Build, cores: object) -> None:
+    """Tells the runtime, which has not started yet, which cores to take and how to run them."""
+    needed, chosen = build.tensor_parallel, chosen_cores(cores)
+    if fault := cores_fault(CHIPS[build.target], needed, chosen):
         raise DeviceError(fault)
     claim = needed if chosen is None else chosen
     if _claimed and _claimed[0] != claim:
@@ -95,3 +124,7 @@ def claim_device(manifest: Manifest, cores: object) -> None:
         os.environ["NEURON_RT_NUM_CORES"] = str(needed)  # by default a process takes every core
     else:
         os.environ[machine.VISIBLE_CORES] = f"{chosen[0]}-{chosen[-1]}" if len(chosen) > 1 else str(chosen[0])
+    sdk.aim_at(build.target)
+    if runtime_has_async_mode():  # it is off by default, and a pass would then block the host
+        for name, value in ASYNC_SETTINGS.items():
+            os.environ.setdefault(name, value)

@@ -1,32 +1,30 @@
 """Writes each rank's share of the weights, so that loading only has to read them."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from la_neuron.backends.neuron.layers import parallel_part, parallel_state
+from la_neuron.backends.neuron.layers import empty_parallel_part, parallel_state
 from la_neuron.backends.neuron.sdk import import_nxd
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.checkpoint.tensors import tensor_shapes
 from la_neuron.compiler.artifact import write_weights
 from la_neuron.compiler.manifest import Build
-from la_neuron.compiler.weights import is_key_or_value, rank_name, stored_form, with_repeated_heads
+from la_neuron.compiler.weights import graph_name, graph_tensor, rank_name, stored_form
 from la_neuron.errors import CompileError
 from la_neuron.progress import progress_bar
 from la_neuron.shapes import PARTS, Part
 
 
-def export_weights(source: ModelSource, build: Build, folder: Path, progress: bool) -> None:
-    init_on_device = import_nxd("utils.model_utils").init_on_device
+def write_shards(source: ModelSource, build: Build, folder: Path, progress: bool) -> None:
     for part in PARTS:
         whole = _whole_weights(source, build, part, progress)
         with parallel_state(build), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Removing redundant keys")  # said even when there are none
-            # The SDK's own variant, as accelerate's turns gradients on, which int8 parameters cannot have.
-            with init_on_device(torch.device("meta"), force_custom_init_on_device=True):
-                module = parallel_part(part, build)
+            module = empty_parallel_part(part, build)
             for rank in range(build.tensor_parallel):  # one at a time, to spare the host's memory
                 [shard] = import_nxd().shard_checkpoint(dict(whole), module, start_rank=rank, end_rank=rank)
                 _check(shard, module)
@@ -35,11 +33,10 @@ def export_weights(source: ModelSource, build: Build, folder: Path, progress: bo
 
 
 def _whole_weights(source: ModelSource, build: Build, part: Part, progress: bool) -> dict[str, Tensor]:
-    names = [name for name in tensor_shapes(build.model) if name.startswith(f"{part}.")]
+    names = dict.fromkeys(graph_name(name) for name in tensor_shapes(build.model) if name.startswith(f"{part}."))
+    read = partial(graph_tensor, read=source.read, config=build.model, ranks=build.tensor_parallel)
     weights = {}
-    for name, tensor in stored_form(source, progress_bar(names, f"Sharding the {part} weights", progress), build):
-        if is_key_or_value(name):
-            tensor = with_repeated_heads(tensor, build.model.text_config.num_key_value_heads, build.tensor_parallel)
+    for name, tensor in stored_form(read, progress_bar(names, f"Sharding the {part} weights", progress), build):
         keeps_type = tensor.dtype == torch.int8 or name.endswith(".scale")
         dtype = tensor.dtype if keeps_type else getattr(torch, build.dtype)
         weights[name.removeprefix(f"{part}.")] = tensor.to(dtype, copy=True)  # a tied head must not share storage

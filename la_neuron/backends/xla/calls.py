@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -24,7 +25,6 @@ torch_xla = require("torch_xla", "xla", "Compiling, and running a compiled artif
 builder = require("torch_xla.core.xla_builder", "xla", "Compiling")
 metrics = require("torch_xla.debug.metrics", "xla", "Compiling")
 native = torch_xla._XLAC
-native._set_xla_all_numbers_special_scalars(True)  # otherwise each Python number becomes one more parameter
 
 _lock = threading.RLock()  # torch-xla's record of lazy operations is shared by the whole process
 
@@ -37,9 +37,20 @@ class Traced:
     parameters: list[str]  # in the order that the graph takes them
 
 
+@contextmanager
+def _numbers_as_constants() -> Iterator[None]:
+    """Otherwise each Python number is one more parameter. The setting is process-wide, and AWS's tracer shares it."""
+    before = native._get_xla_all_numbers_special_scalars()
+    native._set_xla_all_numbers_special_scalars(True)
+    try:
+        yield
+    finally:
+        native._set_xla_all_numbers_special_scalars(before)
+
+
 def trace(function: Callable[[dict[str, Tensor]], Sequence[Tensor]], specs: Mapping[str, TensorSpec]) -> Traced:
     """Traces on placeholders, so no weight is needed."""
-    with _lock, torch.no_grad():
+    with _lock, torch.no_grad(), _numbers_as_constants():
         tensors = {
             name: builder.create_placeholder_tensor(tuple(shape), dtype) for name, (shape, dtype) in specs.items()
         }

@@ -1,18 +1,16 @@
-"""Runs a `cpu` artifact's stored graphs. The model's Python modules are never imported."""
+"""Runs a `cpu` artifact's graphs. The model's Python modules are imported only to trace an old artifact again."""
 
 import math
 
-import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
-from la_neuron.backends.examples import example_inputs
-from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
+from la_neuron.backends.tensors import Fetch, TensorBackend, as_tensors, example_inputs
 from la_neuron.backends.xla import calls
 from la_neuron.backends.xla.stored import Held, Signature, hlo_file, signature_file
 from la_neuron.compiler.artifact import Artifact
-from la_neuron.compiler.plan import GraphPlan
+from la_neuron.compiler.weights import graph_tensor
 from la_neuron.errors import ArtifactError, DeviceError
 from la_neuron.progress import progress_bar
 from la_neuron.shapes import PARTS, Graph, Part
@@ -20,26 +18,25 @@ from la_neuron.shapes import PARTS, Graph, Part
 TRANSPOSED_BLOCK = 256  # rows at a time, which stay in the processor's cache
 
 
-class XlaBackend(Backend):
+class XlaBackend(TensorBackend):
     def __init__(self, artifact: Artifact, progress: bool) -> None:
         manifest = artifact.manifest
-        super().__init__(f"xla (cpu, {manifest.dtype})", artifact, GraphPlan(manifest.buckets))
+        super().__init__(f"xla (cpu, {manifest.dtype})", artifact, manifest.plan, manifest.dtype)
+        self.logit_summary = manifest.logit_summary
         artifact.files()
-        graphs = self.plan.graphs()
-        signatures = {
-            graph: Signature.model_validate_json(artifact.file(signature_file(graph)).read_bytes()) for graph in graphs
-        }
-        self._parts = {graph.part: signature for graph, signature in signatures.items()}
+        traces = _traces(artifact, progress)
+        self._parts = {graph.part: signature for graph, (_, signature) in traces.items()}
         self._refuse_if_too_large()
         self.held: dict[Part, dict[str, Tensor]] = {part: {} for part in PARTS}
         weights = [(part, name, held) for part in PARTS for name, held in self._parts[part].weights.items()]
         weights.sort(key=lambda weight: -_bytes(weight[2]))  # each is held twice for a moment, so large ones first
         for part, name, held in progress_bar(weights, "Loading weights", progress):
-            self.held[part][name] = calls.to_device(_arranged(artifact.stored(f"{part}.{name}"), held))
+            stored = graph_tensor(f"{part}.{name}", artifact.stored, artifact.config)
+            self.held[part][name] = calls.to_device(_arranged(stored, held))
         self.clear_cache()
         self._executables = {
-            graph: self._compile(artifact, graph, signatures[graph])
-            for graph in progress_bar(graphs, "Preparing graphs for this CPU", progress)
+            graph: self._compile(artifact, graph, *traces[graph])
+            for graph in progress_bar(traces, "Preparing graphs for this CPU", progress)
         }
 
     def _refuse_if_too_large(self) -> None:
@@ -50,9 +47,10 @@ class XlaBackend(Backend):
                 f"{psutil.virtual_memory().total / 2**30:.1f} GiB. Uncompiled, the model needs about half"
             )
 
-    def _compile(self, artifact: Artifact, graph: Graph, signature: Signature) -> calls.Executable:
-        examples = _on_device(example_inputs(graph, artifact.config, self.plan.cache))
-        traced = calls.Traced(artifact.file(hlo_file(graph)).read_bytes(), signature.parameters)
+    def _compile(self, artifact: Artifact, graph: Graph, hlo: bytes, signature: Signature) -> calls.Executable:
+        inputs = example_inputs(graph, artifact.config, self.plan.cache)
+        examples = _on_device(as_tensors(graph, inputs, artifact.config, self.dtype))
+        traced = calls.Traced(hlo, signature.parameters)
         try:
             return calls.Executable(graph.name, traced, self.held[graph.part] | examples, list(signature.state))
         except RuntimeError as cause:
@@ -66,19 +64,27 @@ class XlaBackend(Backend):
         for name, held in self._parts["text"].state.items():
             self.held["text"][name] = calls.to_device(torch.zeros(held.shape, dtype=getattr(torch, held.dtype)))
 
-    def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:
-        return self._run(graph, inputs)[0].cpu().numpy()
-
-    def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
-        summary, *logits = self._run(graph, inputs)
-        return DecoderOutput(lambda: summary.cpu().numpy(), lambda row: logits[row].cpu().numpy())
-
-    def _run(self, graph: Graph, inputs: Inputs) -> list[Tensor]:
-        return self._executables[graph].run(self.held[graph.part], _on_device(inputs))
+    def _start(self, graph: Graph, tensors: dict[str, Tensor]) -> Fetch:
+        outputs = self._executables[graph].run(self.held[graph.part], _on_device(tensors))
+        return lambda output: outputs[output].cpu()
 
 
-def _on_device(inputs: Inputs) -> dict[str, Tensor]:
-    return {name: calls.to_device(torch.from_numpy(array)) for name, array in inputs.items()}
+def _traces(artifact: Artifact, progress: bool) -> dict[Graph, tuple[bytes, Signature]]:
+    if not artifact.manifest.has_current_graphs:
+        from la_neuron.backends.xla.export import trace_graphs
+
+        return trace_graphs(artifact.manifest, progress)
+    return {
+        graph: (
+            artifact.file(hlo_file(graph)).read_bytes(),
+            Signature.model_validate_json(artifact.file(signature_file(graph)).read_bytes()),
+        )
+        for graph in artifact.manifest.plan.graphs()
+    }
+
+
+def _on_device(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: calls.to_device(tensor) for name, tensor in tensors.items()}
 
 
 def _bytes(held: Held) -> int:

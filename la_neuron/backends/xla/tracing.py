@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from la_neuron.backends.xla import calls
-from la_neuron.checkpoint.config import ModelConfig
+from la_neuron.compiler.manifest import Build
 from la_neuron.shapes import Graph
 
 
-def input_specs(graph: Graph, config: ModelConfig) -> dict[str, calls.TensorSpec]:
-    return {name: (shape, getattr(torch, dtype)) for name, (shape, dtype) in graph.inputs(config).items()}
+def input_specs(graph: Graph, build: Build) -> dict[str, calls.TensorSpec]:
+    specs = graph.inputs(build.model, build.dtype)
+    return {name: (shape, getattr(torch, dtype)) for name, (shape, dtype) in specs.items()}
 
 
 def trace_module(module: nn.Module, inputs: dict[str, calls.TensorSpec]) -> calls.Traced:

@@ -3,27 +3,39 @@ from pathlib import Path
 
 import torch
 
+from neuronx_distributed.trace.functions import layout_of
+
 MAGIC = b"stand-in NxDModel\n"
 
 
 class NxDModel:
-    def __init__(self, world_size, tapes, parameters, hlos):
-        self.world_size, self._tapes, self._parameters, self._hlos = world_size, tapes, parameters, hlos
+    def __init__(self, world_size, layout_transformer=None):
+        self.world_size, self._layout = world_size, layout_transformer and layout_of(layout_transformer)
+        self._tapes, self._hlos, self._layouts, self._parameters = {}, {}, {}, None
         self.weights = self.states = [{}] * world_size
         self.loaded_on_neuron = False
 
+    def add(self, key, trace_artifacts, compilation_artifacts):
+        if "." in key or hasattr(torch.nn.ModuleDict(), key) or key == "layout_transformer":
+            raise KeyError(f"a graph cannot be named {key}")
+        tape = self._tapes[key] = trace_artifacts.metaneff
+        self._parameters = self._parameters or trace_artifacts.model_params
+        assert self._parameters == trace_artifacts.model_params, "a different signature"
+        first = next(iter(self._tapes.values()))
+        assert {n: s[1:] for n, s in first.state.items()} == {n: s[1:] for n, s in tape.state.items()}, "other state"
+        self._hlos[key], self._layouts[key] = trace_artifacts.hlo.data, layout_of(compilation_artifacts)
+        return self
+
     def save(self, path_to_save, save_weights=False):
         assert isinstance(path_to_save, str)
-        Path(path_to_save).write_bytes(
-            MAGIC + pickle.dumps((self.world_size, self._tapes, self._parameters, self._hlos))
-        )
+        Path(path_to_save).write_bytes(MAGIC + pickle.dumps(self))
 
     @classmethod
     def load(cls, path_to_model, start_rank=None, local_ranks_size=None):
         data = Path(path_to_model).read_bytes()
         if not data.startswith(MAGIC):
             raise ValueError("The Torchscript Model Supplied was not produced with the NxDModel.save method.")
-        return cls(*pickle.loads(data.removeprefix(MAGIC)))
+        return pickle.loads(data.removeprefix(MAGIC))
 
     def get_available_keys(self):
         return set(self._tapes)
@@ -43,7 +55,9 @@ class NxDModel:
     def to_neuron(self):
         if self.loaded_on_neuron:
             return
-        for tape in self._tapes.values():
+        for key, tape in self._tapes.items():
+            if tape.weights and self._layouts[key] != self._layout:
+                raise RuntimeError(f"{key} takes its weights in another layout than they were loaded in")
             for shard in self.weights:
                 _check_tensors(tape.weights, shard, "weight")
         state = next(iter(self._tapes.values())).state  # zeros, whatever the buffers held

@@ -48,16 +48,26 @@ class ColumnParallelLinear(ParallelLayer):
 
 
 class RowParallelLinear(ParallelLayer):
-    def __init__(self, input_size, output_size, bias=True, input_is_parallel=False, dtype=torch.float32, *, pad=False):
+    def __init__(
+        self,
+        input_size,
+        output_size,
+        bias=True,
+        input_is_parallel=False,
+        dtype=torch.float32,
+        *,
+        pad=False,
+        reduce_dtype=torch.float32,
+    ):
         super().__init__(input_size, pad)
-        self.input_is_parallel = input_is_parallel
+        self.input_is_parallel, self.reduce_dtype = input_is_parallel, reduce_dtype
         self.weight = _unset(output_size, self.share, dtype=dtype)
         self.bias = _unset(output_size, dtype=dtype) if bias else None
         self.split = {"weight": 1}
 
     def forward(self, x):
         y = self.multiply(x if self.input_is_parallel else x[..., : self.share])  # rank 0's slice, baked in
-        y = all_reduce(y.float(), self.ranks).to(y.dtype)
+        y = all_reduce(y.to(self.reduce_dtype), self.ranks).to(y.dtype)
         return y if self.bias is None else y + self.bias
 
 

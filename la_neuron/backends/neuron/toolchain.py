@@ -1,0 +1,42 @@
+"""The `registry.Toolchain` of the Neuron targets, on neuronx-distributed."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from la_neuron.backends.neuron import preflight, sdk
+from la_neuron.backends.protocol import Backend
+from la_neuron.checkpoint.source import ModelSource
+from la_neuron.compiler.artifact import Artifact
+from la_neuron.compiler.manifest import Build
+from la_neuron.compiler.options import CompilerOptions
+from la_neuron.compiler.staging import Stage
+from la_neuron.errors import ArtifactError
+
+
+def require_tools(build: Build) -> dict[str, str]:
+    versions = sdk.require_sdk()
+    sdk.aim_at(build.target)
+    sdk.import_nxd()  # a broken install should not come to light after the weights' download
+    return versions | {name: version(name) for name in ("torch", "torch-xla")}
+
+
+def export_weights(source: ModelSource, build: Build, folder: Path, progress: bool) -> None:
+    from la_neuron.backends.neuron.sharding import write_shards
+
+    write_shards(source, build, folder, progress)
+
+
+def export_graphs(build: Build, stage: Stage, options: CompilerOptions) -> Build:
+    from la_neuron.backends.neuron.export import write_graphs
+
+    return write_graphs(build, stage, options)
+
+
+def load(artifact: Artifact, cores: object, progress: bool) -> Backend:
+    if fault := preflight.format_fault(artifact):
+        raise ArtifactError(fault)
+    preflight.check_device(artifact.manifest)
+    preflight.claim_cores(artifact.manifest, cores)
+    from la_neuron.backends.neuron.runtime import NeuronBackend
+
+    return NeuronBackend(artifact, progress)

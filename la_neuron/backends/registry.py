@@ -1,0 +1,30 @@
+"""The back ends that compile. A manifest names one, and `hardware.TARGETS` says which serves each target."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Protocol, cast
+
+from la_neuron.backends.protocol import Backend
+from la_neuron.checkpoint.source import ModelSource
+from la_neuron.compiler.artifact import Artifact
+from la_neuron.compiler.manifest import Build
+from la_neuron.compiler.options import CompilerOptions
+from la_neuron.compiler.staging import Stage
+
+
+class Toolchain(Protocol):
+    """What the `toolchain` module of a back end's folder has. Importing that module brings no torch."""
+
+    def require_tools(self, build: Build) -> dict[str, str]:
+        """The versions of the packages that compile, or an error that says how to get them."""
+
+    def export_weights(self, source: ModelSource, build: Build, folder: Path, progress: bool) -> None: ...
+
+    def export_graphs(self, build: Build, stage: Stage, options: CompilerOptions) -> Build:
+        """Returns the build as it came out: a graph that the engine can do without may be left out."""
+
+    def load(self, artifact: Artifact, cores: object, progress: bool) -> Backend: ...
+
+
+def toolchain(build: Build) -> Toolchain:
+    return cast(Toolchain, import_module(f"la_neuron.backends.{build.backend}.toolchain"))

@@ -1,0 +1,55 @@
+"""From the engine's arrays to a graph's tensors and back, for the back ends that run the model through torch."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
+from la_neuron.checkpoint.config import ModelConfig
+from la_neuron.shapes import CacheShape, Graph, in_token_order
+
+Fetch = Callable[[int], Tensor]  # waits for a pass, and brings its output of that number to the host
+
+
+def example_inputs(graph: Graph, config: ModelConfig, cache: CacheShape) -> Inputs:
+    """Valid inputs that mean nothing, for tracing and warming graphs. They change no slot."""
+    inputs = {name: np.zeros(shape, dtype) for name, (shape, dtype) in graph.inputs(config).items()}
+    if graph.family == "vision":
+        inputs["is_patch"] += 1
+    elif graph.family != "copy":
+        inputs["write_slot"].flat[:], inputs["write_position"].flat[:] = cache.spare_places(graph.batch * graph.rows)
+        inputs["temperature"] += 1
+    return inputs
+
+
+def as_tensors(graph: Graph, inputs: Inputs, config: ModelConfig, dtype: str) -> dict[str, Tensor]:
+    """Activations are narrowed here and not in the graph, which halves what is sent. numpy has no bfloat16."""
+    specs = graph.inputs(config, dtype)
+    return {name: torch.from_numpy(array).to(getattr(torch, specs[name][1])) for name, array in inputs.items()}
+
+
+class TensorBackend(Backend):
+    logit_summary = True
+
+    @abstractmethod
+    def _start(self, graph: Graph, tensors: dict[str, Tensor]) -> Fetch: ...
+
+    def _run(self, graph: Graph, inputs: Inputs) -> Callable[[int], np.ndarray]:
+        fetch = self._start(graph, as_tensors(graph, inputs, self.source.config, self.dtype))
+        return lambda output: fetch(output).float().numpy()
+
+    def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:
+        return self._run(graph, inputs)(0)
+
+    def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
+        fetch, vocabulary = self._run(graph, inputs), self.source.config.text_config.vocab_size
+        return DecoderOutput(
+            lambda: fetch(graph.batch) if self.logit_summary else None,
+            lambda row: in_token_order(fetch(row), vocabulary),
+        )
+
+    def _copy(self, graph: Graph, inputs: Inputs) -> None:
+        self._run(graph, inputs)(0)
