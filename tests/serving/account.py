@@ -37,7 +37,7 @@ IAM_NAMES = {
 }
 
 
-def neuron_artifact(folder, weights="one", target="inf2", sdk="2.28.0", tensor_parallel=2):
+def neuron_artifact(folder, weights="one", target="inf2", sdk="2.28.0", tensor_parallel=2, format_version=2):
     """A true manifest over stand-in files: deploying reads no graph."""
     files = {"weights/rank0.safetensors": weights, "graphs/model.pt": "graphs"}
     for name, text in files.items():
@@ -46,6 +46,7 @@ def neuron_artifact(folder, weights="one", target="inf2", sdk="2.28.0", tensor_p
     config = read_config(TINY)
     config = config.model_copy(update={"text_config": config.text_config.model_copy(update={"rms_norm_eps": 0.5})})
     build = {"target": target, "dtype": "bfloat16", "tensor_parallel": tensor_parallel, "buckets": load_profile("demo")}
+    build["format_version"] = format_version
     records = {name: FileRecord.of(folder / name) for name in files}
     source = {"name": "not-the-demo", "fingerprint": weights}
     write_manifest(folder, Manifest(**build, model=config, versions=SDKS.get(sdk, {}), source=source, files=records))

@@ -64,6 +64,17 @@ def test_the_longest_name_on_trainium(sagemaker, account):
     assert sagemaker("delete", name=name)[0] == 0 and account.inventory() == {}
 
 
+def test_trainium2_has_a_default_instance_and_no_price(sagemaker):
+    status, said = sagemaker("deploy", "--dry-run", target="trn2", tensor_parallel=4)
+    assert status == 0 and "1 × ml.trn2.48xlarge: see SageMaker's price list" in said
+
+
+def test_an_artifact_of_format_1_still_deploys_with_its_own_image(sagemaker):
+    assert (
+        sagemaker("deploy", "--dry-run", "--image", f"{REPOSITORY}:la-neuron-0.1.0-sdk2.28.0", format_version=1)[0] == 0
+    )
+
+
 def test_a_dry_run_prints_the_calls_and_changes_nothing(sagemaker, account):
     status, said = sagemaker("deploy", "--dry-run", "--instance", "inf2.24xlarge", *TO_ZERO)
     assert (status, account.calls) == (0, []) and "up to 3 × ml.inf2.24xlarge: an estimated $19.47 an hour" in said
@@ -91,6 +102,9 @@ def test_a_dry_run_prints_the_calls_and_changes_nothing(sagemaker, account):
         (["--image", NEWER_IMAGE], {}, "holds Neuron SDK 2.31.1, and the artifact was compiled with SDK 2.28.0"),
         (["--image", f"{REPOSITORY}:2.9.0-neuronx-py312-sdk2.28.0-ubuntu24.04"], {}, "has no tag like"),
         (["--image", f"{REPOSITORY}:la-neuron-9-sdk2.28.0"], {}, "there is no image"),
+        (["--image", f"{REPOSITORY}:la-neuron-0.1.0-sdk2.28.0"], {}, "cannot read this artifact's format"),
+        ([], {"format_version": 1}, "Migrate it"),
+        (["--instance", "ml.trn2.3xlarge"], {"target": "trn2"}, "no Neuron instance"),
         (["--image", "la-neuron:latest"], {}, "should be in your ECR"),
         (["--region", "eu-west-1"], {}, "Push the image to eu-west-1"),
         (["--region", "eu-west-1", "--image", IMAGE.replace("us-east-1", "eu-west-1")], {}, "bucket is in us-east-1"),

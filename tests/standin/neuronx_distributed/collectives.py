@@ -11,6 +11,13 @@ _library.impl("all_gather", lambda x, ranks: torch.cat([x] * ranks, -1), "Compos
 ACROSS_RANKS = {"standin.all_reduce.default": sum, "standin.all_gather.default": lambda parts: torch.cat(parts, -1)}
 
 
+def start_graph():
+    """XLA chains collectives through one token, which would drag every earlier graph into the next."""
+    import torch_xla
+
+    torch_xla._XLAC._set_all_reduce_token(str(torch_xla.device()), None)
+
+
 def all_reduce(x, ranks):
     if ranks == 1:
         return x
@@ -18,7 +25,8 @@ def all_reduce(x, ranks):
         return torch.ops.standin.all_reduce(x)
     import torch_xla.core.xla_model as xm
 
-    return xm.all_reduce("sum", x, groups=[list(range(ranks))], pin_layout=False)
+    # As a list, since a lone tensor is returned as it is where there is only one process.
+    return xm.all_reduce("sum", [x.clone()], groups=[list(range(ranks))], pin_layout=False)[0]
 
 
 def all_gather(x, ranks):

@@ -15,6 +15,7 @@ from la_neuron.backends.xla.calls import hlo_text
 from la_neuron.backends.xla.tracing import trace_module
 from la_neuron.compiler.hlo import parse_hlo
 from la_neuron.compiler.lint import faults
+from neuronx_distributed.collectives import start_graph
 from neuronx_distributed.tape import record
 
 _runs = itertools.count()
@@ -39,6 +40,7 @@ def trace(model, args=None, kwargs=None, spmd=True, weights_to_skip_layout_optim
         if len({id(tensor) for tensor in inputs.values()}) < len(inputs):
             raise RuntimeError("one tensor was passed twice")
         tape = record(model, inputs)
+        start_graph()
         hlo = trace_module(model, {name: (each.shape, each.dtype) for name, each in inputs.items()}).hlo
     except Exception as cause:
         raise RuntimeError(f"HLO generation failed: {cause}") from cause
