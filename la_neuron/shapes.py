@@ -89,7 +89,7 @@ class Graph:
         size = f"r{self.rows}" if self.family == "context" else f"b{self.batch}"
         return f"{self.family}_{size}_l{self.length}"
 
-    def inputs(self, config: ModelConfig, dtype: str = "float32") -> InputSpecs:
+    def inputs(self, config: ModelConfig, dtype: str = "float32", logit_summary: bool = True) -> InputSpecs:
         """The shape and dtype of each argument of `forward`, in a model of that dtype. Neuron has no 64-bit numbers."""
         vision, text = config.vision_config, config.text_config
         if self.family == "vision":
@@ -107,8 +107,9 @@ class Graph:
             **dict.fromkeys(("cos", "sin"), ((*rows, text.head_size // 2), "float32")),
             "cache_mask": ((self.batch, self.length), "int32"),
             "row_mask": ((*rows, self.rows), "int32"),
-            "temperature": (logit_rows, "float32"),
         }
+        if logit_summary:
+            inputs["temperature"] = (logit_rows, "float32")
         if self.takes_slots:
             inputs["slot"] = ((self.batch,), "int32")
         if self.logit_rows < self.rows:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
 from la_neuron.checkpoint.config import ModelConfig
-from la_neuron.shapes import CacheShape, Graph, in_token_order
+from la_neuron.compiler.manifest import Build
+from la_neuron.shapes import CacheShape, Graph, InputSpecs, in_token_order
 
 Fetch = Callable[[int], Tensor]  # waits for a pass, and brings its output of that number to the host
 
@@ -25,10 +26,14 @@ def example_inputs(graph: Graph, config: ModelConfig, cache: CacheShape) -> Inpu
     return inputs
 
 
-def as_tensors(graph: Graph, inputs: Inputs, config: ModelConfig, dtype: str) -> dict[str, Tensor]:
+def example_tensors(graph: Graph, build: Build) -> dict[str, Tensor]:
+    inputs = example_inputs(graph, build.model, build.plan.cache)
+    return _as_tensors(inputs, graph.inputs(build.model, build.dtype, build.logit_summary))
+
+
+def _as_tensors(inputs: Inputs, specs: InputSpecs) -> dict[str, Tensor]:
     """Activations are narrowed here and not in the graph, which halves what is sent. numpy has no bfloat16."""
-    specs = graph.inputs(config, dtype)
-    return {name: torch.from_numpy(array).to(getattr(torch, specs[name][1])) for name, array in inputs.items()}
+    return {name: torch.from_numpy(inputs[name]).to(getattr(torch, dtype)) for name, (_, dtype) in specs.items()}
 
 
 class TensorBackend(Backend):
@@ -38,7 +43,9 @@ class TensorBackend(Backend):
     def _start(self, graph: Graph, tensors: dict[str, Tensor]) -> Fetch: ...
 
     def _run(self, graph: Graph, inputs: Inputs) -> Callable[[int], np.ndarray]:
-        fetch = self._start(graph, as_tensors(graph, inputs, self.source.config, self.dtype))
+        fetch = self._start(
+            graph, _as_tensors(inputs, graph.inputs(self.source.config, self.dtype, self.logit_summary))
+        )
         return lambda output: fetch(output).float().numpy()
 
     def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:

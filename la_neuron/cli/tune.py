@@ -7,8 +7,10 @@ from la_neuron.compiler.options import choose_build
 from la_neuron.compiler.plan import GraphPlan
 from la_neuron.compiler.profile import Profile, load_profile, profile_text
 from la_neuron.errors import InputError, SettingsError
+from la_neuron.hardware import CHIPS
 from la_neuron.performance.sampling import sample_sizes, sampled_requests
 from la_neuron.performance.tuning import Tuner
+from la_neuron.shapes import TILE
 from la_neuron.tasks.question import read_question
 from la_neuron.validation import validated
 
@@ -34,8 +36,9 @@ def run(arguments: argparse.Namespace) -> None:
     questions += [read_question("predict", prompt) for prompt in arguments.prompt]
     if not questions:
         raise InputError("give the --labels or the --prompt that these images will be asked")
+    multiple = TILE if arguments.target in CHIPS and arguments.max_patches >= TILE else PATCHES_PER_TOKEN
     limits = {
-        "patches": arguments.max_patches - arguments.max_patches % PATCHES_PER_TOKEN,
+        "patches": arguments.max_patches - arguments.max_patches % multiple,
         "context_rows": 128,
         "cache_length": MAX_SEQUENCE,
         "slots": arguments.slots,

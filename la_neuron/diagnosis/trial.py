@@ -15,7 +15,7 @@ from la_neuron.backends.neuron.export import WITHOUT_COPY, CompiledPart, graphs_
 from la_neuron.backends.neuron.layers import empty_parallel_part, parallel_state
 from la_neuron.backends.neuron.runtime import LoadedPart
 from la_neuron.backends.registry import toolchain
-from la_neuron.backends.tensors import as_tensors, example_inputs
+from la_neuron.backends.tensors import example_tensors
 from la_neuron.compiler.manifest import Build
 from la_neuron.compiler.memory import memory_per_core
 from la_neuron.compiler.options import CompilerOptions
@@ -89,7 +89,7 @@ class Trial:
         for graph in part.graphs:
             if part.outcomes[graph.name].failure:
                 continue
-            tensors = as_tensors(graph, example_inputs(graph, build.model, build.plan.cache), build.model, build.dtype)
+            tensors = example_tensors(graph, build)
             passes = []
             for _ in range(1 + TIMED_PASSES):
                 started = time.perf_counter()

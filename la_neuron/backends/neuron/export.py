@@ -26,7 +26,7 @@ import psutil
 from la_neuron.backends.neuron.failures import explain_compile_failure
 from la_neuron.backends.neuron.layers import parallel_part, parallel_state
 from la_neuron.backends.neuron.sdk import import_nxd, installed_versions
-from la_neuron.backends.tensors import as_tensors, example_inputs
+from la_neuron.backends.tensors import example_tensors
 from la_neuron.compiler.artifact import GRAPHS, neuron_graphs_file
 from la_neuron.compiler.lint import check_graph
 from la_neuron.compiler.manifest import Build
@@ -134,7 +134,7 @@ class CompiledPart:
         build, part = self._build, self.graphs[0].part
         module = parallel_part(part, build)
         for graph in progress_bar(self.graphs, f"Tracing the {part} graphs", self._options.progress):
-            example = as_tensors(graph, example_inputs(graph, build.model, build.plan.cache), build.model, build.dtype)
+            example = example_tensors(graph, build)
             try:
                 trace = self._nxd.trace(module, kwargs=example)
                 text = hlo_text(trace.hlo.SerializeToString())

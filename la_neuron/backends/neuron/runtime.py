@@ -8,7 +8,7 @@ from torch import Tensor
 from la_neuron.backends.neuron.failures import on_device
 from la_neuron.backends.neuron.preflight import runs_asynchronously
 from la_neuron.backends.neuron.sdk import import_nxd
-from la_neuron.backends.tensors import Fetch, TensorBackend, example_inputs
+from la_neuron.backends.tensors import Fetch, TensorBackend, example_tensors
 from la_neuron.compiler.artifact import Artifact, neuron_graphs_file
 from la_neuron.errors import ArtifactError
 from la_neuron.progress import progress_bar
@@ -64,7 +64,7 @@ class NeuronBackend(TensorBackend):
             for part in progress_bar(PARTS, "Loading weights", progress)
         }
         for graph in progress_bar(self.plan.graphs(), "Warming graphs", progress):
-            self._run(graph, example_inputs(graph, artifact.config, self.plan.cache))(0)
+            self._start(graph, example_tensors(graph, manifest))(-1)
 
     def _start(self, graph: Graph, tensors: dict[str, Tensor]) -> Fetch:
         return self.parts[graph.part].start(graph, tensors)

@@ -6,7 +6,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from la_neuron.backends.tensors import Fetch, TensorBackend, as_tensors, example_inputs
+from la_neuron.backends.tensors import Fetch, TensorBackend, example_tensors
 from la_neuron.backends.xla import calls
 from la_neuron.backends.xla.stored import Held, Signature, hlo_file, signature_file
 from la_neuron.compiler.artifact import Artifact
@@ -48,8 +48,7 @@ class XlaBackend(TensorBackend):
             )
 
     def _compile(self, artifact: Artifact, graph: Graph, hlo: bytes, signature: Signature) -> calls.Executable:
-        inputs = example_inputs(graph, artifact.config, self.plan.cache)
-        examples = _on_device(as_tensors(graph, inputs, artifact.config, self.dtype))
+        examples = _on_device(example_tensors(graph, artifact.manifest))
         traced = calls.Traced(hlo, signature.parameters)
         try:
             return calls.Executable(graph.name, traced, self.held[graph.part] | examples, list(signature.state))

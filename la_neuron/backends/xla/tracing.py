@@ -9,7 +9,7 @@ from la_neuron.shapes import Graph
 
 
 def input_specs(graph: Graph, build: Build) -> dict[str, calls.TensorSpec]:
-    specs = graph.inputs(build.model, build.dtype)
+    specs = graph.inputs(build.model, build.dtype, build.logit_summary)
     return {name: (shape, getattr(torch, dtype)) for name, (shape, dtype) in specs.items()}
 
 
