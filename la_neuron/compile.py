@@ -50,7 +50,7 @@ def compile_model(
     build = resolve_build(checkpoint, target, donor, **asked, logit_summary=logit_summary, slot_copy=slot_copy)
     check_fits(build)
     tools = toolchain(build)
-    versions = {"la-neuron": __version__, **tools.require_tools(build)}
+    versions = {"la-neuron": __version__, **tools.require_tools(build, Path(out))}
     if donor:
         _check_reusable(donor, build)
     if donor and not donor.manifest.has_current_graphs:

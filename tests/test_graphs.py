@@ -75,6 +75,7 @@ ENTRY %main (x: f32[4], at: s32[]) -> f32[4] {{
     "line",
     [
         "%u = f32[4]{0} dynamic-update-slice(f32[4]{0} %x, f32[4]{0} %x, s32[] %at)",
+        "%number = s64[] parameter(2)",
         '%u = f32[4]{0} custom-call(f32[4]{0} %x), custom_call_target="AwsNeuronCustomNativeKernel"',
     ],
 )

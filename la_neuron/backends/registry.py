@@ -15,8 +15,8 @@ from la_neuron.compiler.staging import Stage
 class Toolchain(Protocol):
     """What the `toolchain` module of a back end's folder has. Importing that module brings no torch."""
 
-    def require_tools(self, build: Build) -> dict[str, str]:
-        """The versions of the packages that compile, or an error that says how to get them."""
+    def require_tools(self, build: Build, out: Path) -> dict[str, str]:
+        """The versions of the packages that compile. Refuses if they are missing, or cannot work beside `out`."""
 
     def export_weights(self, source: ModelSource, build: Build, folder: Path, progress: bool) -> None: ...
 

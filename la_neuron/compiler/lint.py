@@ -51,7 +51,8 @@ def check_graph(name: str, hlo_text: str) -> None:
 
 def faults(module: Module) -> Iterator[Fault]:
     edges = [each for each in module.entry.instructions.values() if each.opcode == "parameter"] + [module.entry.root]
-    if any(array.dtype in ("s64", "u64") for each in edges for array in each.results):
+    # A scalar is a Python number that the tracer has not inlined.
+    if any(array.dtype in ("s64", "u64") and array.shape for each in edges for array in each.results):
         yield Fault("a 64-bit integer input or output", is_refused=False)  # it is cut to 32 bits
     for computation in module.computations.values():
         for instruction in computation.instructions.values():

@@ -35,7 +35,7 @@ class Trial:
         self._build, self._options = build, options
         self._work = Path(tempfile.mkdtemp(prefix="la-neuron-trial-")).resolve()
         self.why_not_timed = _claim_cores(build, cores)
-        toolchain(build).require_tools(build)
+        toolchain(build).require_tools(build, self._work)
         self._parts = [CompiledPart(graphs, build, self._work, options) for graphs in graphs_by_part(build)]
         self.outcomes = {name: outcome for part in self._parts for name, outcome in part.outcomes.items()}
 

@@ -186,6 +186,12 @@ def test_an_artifact_of_format_1_says_how_to_migrate_and_does(host, cli, tmp_pat
     assert not report.differing_weights and max(report.errors.values()) < 0.1
 
 
+def test_a_path_that_the_sdk_would_split_is_refused_at_once(host, tmp_path):
+    with pytest.raises(SettingsError, match="a space or a quote"):
+        build(tmp_path / "my models" / "model")
+    assert not any(tmp_path.iterdir())
+
+
 def test_workers_follow_the_hosts_memory(monkeypatch):
     monkeypatch.setattr(export.os, "cpu_count", lambda: 32)
     for gib, workers in ((12, 1), (60, 2), (120, 5)):

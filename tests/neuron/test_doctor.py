@@ -49,6 +49,7 @@ def break_sdk(host, code):
         ("raise ModuleNotFoundError(\"No module named 'transformers.utils.fx'\")", "needs transformers 4.*<5'"),
         ("raise ImportError('libpython3.12.so.1.0: cannot open shared object file')", "apt-get install libpython3"),
         ("raise OSError('libnrt.so.1: cannot open shared object file')", "install_neuron.sh"),
+        ("import nki", "kernel library.* nki"),
         ("raise AttributeError('module numpy has no attribute float_')", "float_.*'numpy<2.4'"),
         ("import os; os.kill(os.getpid(), 9)", "ended with status -9"),
     ],

@@ -36,6 +36,7 @@ from la_neuron.errors import CompileError, LaNeuronWarning
 from la_neuron.hardware import CHIPS
 from la_neuron.progress import progress_bar
 from la_neuron.shapes import PARTS, Graph
+from la_neuron.version import __version__
 
 # These replace the SDK's defaults, and are those of AWS's own Qwen ports.
 FLAGS = (
@@ -112,7 +113,7 @@ class CompiledPart:
         self._tried: dict[Path, Outcome] = {}
         self._nxd = import_nxd("trace.functions")
         work.mkdir(parents=True, exist_ok=True)
-        with parallel_state(build), _working_in(work):  # SDK 2.31 writes into the current folder
+        with parallel_state(build), _working_in(work), _quietly():  # SDK 2.31 writes into the current folder
             self._trace()
             self._compile()
 
@@ -126,7 +127,8 @@ class CompiledPart:
         for graph, trace in self._traces.items():
             if not self.outcomes[graph.name].failure:
                 model.add(graph.name, trace, self.outcomes[graph.name].files)
-        model.save(str(path))
+        with _quietly():
+            model.save(str(path))
 
     def _trace(self) -> None:
         from la_neuron.backends.xla.calls import hlo_text  # after the SDK, which sets torch-xla up its own way
@@ -145,7 +147,10 @@ class CompiledPart:
                 self.outcomes[graph.name] = Outcome(graph.name, "tracing", failure=failure)
                 self._say(failure)
             else:
-                self._traces[graph], self._hlo_digests[graph] = trace, _digest(text)
+                self._traces[graph], self._hlo_digests[graph] = (
+                    trace,
+                    _digest(text, __version__),
+                )  # the text hides constants
 
     def _compile(self) -> None:
         """The compiler can choose the weights' layouts for one graph. The others are then rewritten to take them."""
@@ -288,6 +293,14 @@ def _working_in(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.chdir(before)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """torch warns of two things in the SDK's own code, which a user can do nothing about."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(torch.cuda.amp|instance-level annotations)")
+        yield
 
 
 def worker_count() -> int:

@@ -18,6 +18,7 @@ _COMPILE_CURES = {
 _OTHER_COMPILE_CURE = "Such failures depend on shapes: change that bucket's size or --tp, or try --no-logit-summary"
 _IMPORT_CURES = {
     r"transformers\.utils\.fx": "It needs transformers 4, as version 5 removed that module: {install}",
+    r"No module named '(nki|nkilib)\b": "SDKs after 2.28 need AWS's kernel library too: {install} nki",
     r"libpython": "torch-xla needs Python's shared library: sudo apt-get install libpython{python}",
     r"libnrt": "It needs the Neuron runtime, even on a host that only compiles: run scripts/install_neuron.sh",
     r"GLIBC_": "This system's glibc is too old: use Ubuntu 24.04",

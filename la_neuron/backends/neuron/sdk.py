@@ -83,6 +83,7 @@ def aim_at(target: str) -> None:
 
 def import_nxd(submodule: str = "") -> ModuleType:
     os.environ.setdefault("NEURON_PLATFORM_TARGET_OVERRIDE", CHIPS[DEFAULT_NEURON_TARGET].platform)
+    os.environ.setdefault("NXD_LOG_LEVEL", "warning")  # it logs its every step to standard output
     os.environ["XLA_DISABLE_FUNCTIONALIZATION"] = "1"
     scripts = str(Path(sys.executable).parent)  # the SDK starts its programs by name, even from an inactive venv
     if scripts not in os.environ.get("PATH", "").split(os.pathsep):

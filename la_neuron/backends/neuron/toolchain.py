@@ -1,5 +1,6 @@
 """The `registry.Toolchain` of the Neuron targets, on neuronx-distributed."""
 
+import re
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,10 +11,12 @@ from la_neuron.compiler.artifact import Artifact
 from la_neuron.compiler.manifest import Build
 from la_neuron.compiler.options import CompilerOptions
 from la_neuron.compiler.staging import Stage
-from la_neuron.errors import ArtifactError
+from la_neuron.errors import ArtifactError, SettingsError
 
 
-def require_tools(build: Build) -> dict[str, str]:
+def require_tools(build: Build, out: Path) -> dict[str, str]:
+    if re.search(r"""[\s'"\\]""", path := str(out.expanduser().resolve())):  # the SDK puts it among the flags, unquoted
+        raise SettingsError(f"the Neuron SDK cannot compile in a path with a space or a quote: {path}. Choose another")
     versions = sdk.require_sdk()
     sdk.aim_at(build.target)
     sdk.import_nxd()  # a broken install should not come to light after the weights' download

@@ -17,7 +17,7 @@ from la_neuron.extras import require
 from la_neuron.progress import progress_bar
 
 
-def require_tools(build: Build) -> dict[str, str]:
+def require_tools(build: Build, out: Path) -> dict[str, str]:
     if find_spec("torch_xla") is None:
         require("torch_xla", "xla", "Compiling")
     return {name: version(name) for name in ("torch", "torch-xla")}
