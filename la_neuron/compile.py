@@ -51,12 +51,12 @@ def compile_model(
     check_fits(build)
     tools = toolchain(build)
     versions = {"la-neuron": __version__, **tools.require_tools(build, Path(out))}
-    if donor:
-        _check_reusable(donor, build)
     if donor and not donor.manifest.has_current_graphs:
         message = f"the graphs of {donor.folder} are of an earlier format, so new ones are compiled with its options"
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
         donor = None
+    if donor:
+        _check_reusable(donor, build)
     if compiler.progress and not is_demo_model(build.model):
         print(LICENCE_NOTICE, file=sys.stderr)
     with staged(Path(out)) as stage:
@@ -80,11 +80,9 @@ def resolve_build(model: PathLike, target: str | None = None, donor: Artifact | 
     if earlier := donor or (Artifact(model) if holds_artifact(model) else None):
         manifest = earlier.manifest
         target = target or manifest.target
-        choices = {"buckets": manifest.buckets, "quantize": manifest.quantize, "logit_summary": manifest.logit_summary}
+        choices = {name: getattr(manifest, name) for name in ("buckets", "quantize", "logit_summary", "slot_copy")}
         if target in TARGETS and TARGETS[target].chip == manifest.chip:
             choices |= {"dtype": manifest.dtype, "tp": manifest.tensor_parallel}
-        if donor:  # otherwise the graph that one compiler failed on is tried again
-            choices["slot_copy"] = manifest.slot_copy
     choices |= {name: value for name, value in asked.items() if value is not None}
     return choose_build(read_model_config(model), target, **choices)
 

@@ -17,7 +17,7 @@ class Chip:
 
 @dataclass(frozen=True)
 class Target:
-    backend: str  # its folder in `backends`
+    backend: str  # the one that new builds get
     chip: Chip | None  # None: the host's own processor
     dtype: str  # the default
     degrees: tuple[int, ...]  # of tensor parallelism, that the runtime allows and that divide the model's 16 heads

@@ -25,8 +25,10 @@ if [[ $instance =~ ^(inf|trn)[0-9] ]]; then
   # The newest driver: it serves older runtimes, and an older one may not build for this kernel.
   [[ -e /dev/neuron0 ]] || packages+=("linux-headers-$(uname -r)" aws-neuronx-dkms)
 fi
-sudo apt-get update
-sudo apt-get install --yes --allow-downgrades "${packages[@]}"
+# Goes on if this fails, as when the driver does not build: doctor can then say what is missing.
+status=0
+{ sudo apt-get update && sudo apt-get install --yes --allow-downgrades "${packages[@]}"; } || status=$?
 
 python3 -m venv "$venv"
 "$venv/bin/pip" install --no-cache-dir --requirement "$root/compile/requirements-neuron.txt" "$root"
+exit $status

@@ -82,7 +82,7 @@ def flip_last_byte(path):
         (lambda at: (at / "tokenizer.json").write_text("{}"), "tokenizer.json has 2 bytes"),
         (lambda at: flip_last_byte(at / "weights/model-000.safetensors"), "has changed since it was compiled"),
         (lambda at: (at / "manifest.json").write_text('{"format": "la-neuron-art'), "not valid JSON"),
-        (lambda at: edit_json(at / "manifest.json", lambda m: m.update(format_version=2)), "newer la-neuron"),
+        (lambda at: edit_json(at / "manifest.json", lambda m: m.update(format_version=3)), "newer la-neuron"),
     ],
 )
 def test_a_damaged_or_newer_artifact(refusal, artifact, tmp_path, damage, cause):

@@ -1,6 +1,7 @@
 """The promises to users: programs keep working, and what was stored keeps opening."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from la_neuron import (
+    ArtifactError,
     LaNeuronWarning,
     MissingPackageError,
     NeuronDetector,
@@ -18,6 +20,7 @@ from la_neuron import (
 )
 from la_neuron.compiler.artifact import Artifact
 from la_neuron.compiler.profile import load_profile
+from tests.support.checkpoints import edit_json
 from tests.support.interface import interface, pinned
 from tests.support.recorded import FIXTURES, SAMPLE, TINY
 
@@ -61,10 +64,27 @@ def test_a_stored_neuron_artifact_compiles_again(needs_xla, tmp_path, version):
 
 
 def test_reusing_graphs_of_format_1_makes_new_ones(needs_xla, tmp_path):
+    """Even with a profile that is not quite theirs, as a shipped one may have changed since."""
     stored = STORED / "artifact-1-cpu"
+    profile = Artifact(stored).manifest.buckets.model_copy(update={"context_rows": (128,)})
     with pytest.warns(LaNeuronWarning, match="earlier format"):
-        out = compile_model(stored, tmp_path / "model", reuse_graphs=stored, progress=False)
-    assert probabilities(NeuronDetector(out)) == pytest.approx(probabilities(NeuronDetector(stored)))
+        out = compile_model(stored, tmp_path / "model", reuse_graphs=stored, buckets=profile, progress=False)
+    assert probabilities(NeuronDetector(out)) == pytest.approx(probabilities(NeuronDetector(stored)), rel=1e-3)
+
+
+def test_format_1_repeated_each_key_head_for_more_ranks_than_heads(monkeypatch):
+    artifact, name = Artifact(STORED / "artifact-1-inf2"), "text.layers.0.self_attn.k_proj.weight"
+    expected, (first, second) = artifact.read(name), artifact._shards(name)
+    monkeypatch.setattr(artifact, "_shards", lambda _: [first, first, second, second])
+    assert artifact.read(name).equal(expected)
+
+
+def test_an_artifact_of_an_unknown_back_end_is_refused_and_can_be_rebuilt(needs_xla, tmp_path):
+    later = shutil.copytree(STORED / "artifact-2-cpu", tmp_path / "later")
+    edit_json(later / "manifest.json", lambda manifest: manifest.update(backend="native"))
+    with pytest.raises(ArtifactError, match=r"no back end 'native'.*Upgrade"):
+        NeuronDetector(later)
+    assert Artifact(compile_model(later, tmp_path / "model", progress=False)).manifest.backend == "xla"
 
 
 def test_a_stored_profile_compiles(needs_xla, tmp_path):

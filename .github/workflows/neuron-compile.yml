@@ -62,8 +62,9 @@ jobs:
         if: ${{ !cancelled() && hashFiles('report.txt') != '' }}
         run: sed 's/^/    /' report.txt >>"$GITHUB_STEP_SUMMARY"
       - name: Keep the compiler's logs
-        if: failure()
+        if: always()  # a graph that the engine can do without fails no step
         uses: actions/upload-artifact@v4
         with:
+          if-no-files-found: ignore
           name: logs-${{ matrix.target }}
           path: ${{ runner.temp }}/la-neuron-trial-*/**/log-neuron-cc.txt

@@ -1,4 +1,4 @@
-"""The back ends that compile. A manifest names one, and `hardware.TARGETS` says which serves each target."""
+"""The back ends that compile. Each is a folder here, and a manifest names the one that made it."""
 
 from importlib import import_module
 from pathlib import Path
@@ -10,6 +10,9 @@ from la_neuron.compiler.artifact import Artifact
 from la_neuron.compiler.manifest import Build
 from la_neuron.compiler.options import CompilerOptions
 from la_neuron.compiler.staging import Stage
+from la_neuron.errors import ArtifactError
+
+BACKENDS = {"xla": ("cpu",), "neuron": ("inf2", "trn1", "trn2")}  # with the targets that each serves
 
 
 class Toolchain(Protocol):
@@ -27,4 +30,9 @@ class Toolchain(Protocol):
 
 
 def toolchain(build: Build) -> Toolchain:
+    if build.target not in BACKENDS.get(build.backend, ()):
+        raise ArtifactError(
+            f"this release has no back end {build.backend!r:.40} for {build.target}. "
+            "Upgrade la-neuron, or rebuild the artifact with `la-neuron compile ARTIFACT --out NEW`"
+        )
     return cast(Toolchain, import_module(f"la_neuron.backends.{build.backend}.toolchain"))

@@ -76,7 +76,7 @@ def _compile_findings(arguments: argparse.Namespace) -> Iterator[Finding]:
         times = [[name, f"{1000 * seconds:.2f}"] for name, seconds in trial.time_graphs().items()]
         print(table(["graph", "ms a pass"], times), end="\n\n", flush=True)
         yield trial.examine_cache()
-    trial.remove_files_unless_failed()
+    yield from trial.finish()
 
 
 def _trial_build(arguments: argparse.Namespace) -> Build:

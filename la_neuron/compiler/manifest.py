@@ -76,10 +76,7 @@ class Build(Schema):
         target = data.get("target")
         if not isinstance(target, str) or target not in TARGETS:
             raise ValueError(f"the target {target!r:.40} is unknown. If a newer la-neuron wrote it, upgrade")
-        backend = data.get("backend", TARGETS[target].backend)  # format 1 names none
-        if backend != TARGETS[target].backend:
-            raise ValueError(f"{target} has no back end {backend!r:.40}. If a newer la-neuron wrote it, upgrade")
-        return data | {"backend": backend}
+        return {"backend": TARGETS[target].backend} | data
 
     @property
     def chip(self) -> Chip | None:
@@ -135,6 +132,8 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} was written by a newer la-neuron: its format version is {version}, and this release reads up "
             f"to {FORMAT_VERSION}. Upgrade la-neuron, or compile the checkpoint again"
         )
+    if version == 1:  # it names no back end
+        data["backend"] = "xla" if data.get("target") == "cpu" else "neuron"
     return validated(Manifest, data, ArtifactError, f"{path} is damaged")
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from la_neuron.backends.neuron import machine, preflight
-from la_neuron.backends.neuron.export import WITHOUT_COPY, CompiledPart, graphs_by_part, is_required
+from la_neuron.backends.neuron.export import CompiledPart, graphs_by_part
 from la_neuron.backends.neuron.layers import empty_parallel_part, parallel_state
 from la_neuron.backends.neuron.runtime import LoadedPart
 from la_neuron.backends.registry import toolchain
@@ -23,9 +23,10 @@ from la_neuron.compiler.profile import Profile
 from la_neuron.diagnosis.doctor import Finding
 from la_neuron.errors import DeviceError
 from la_neuron.hardware import CHIPS
-from la_neuron.shapes import TILE
+from la_neuron.shapes import TILE, Graph
 
 TIMED_PASSES = 9
+PROBE_LAYERS = 2
 PROBE_SLOTS = (2, 128)  # far apart, so that with two layers a copy of the cache still outweighs the weights
 PROBE_LENGTH = 4096
 
@@ -34,22 +35,28 @@ class Trial:
     def __init__(self, build: Build, options: CompilerOptions, cores: object) -> None:
         self._build, self._options = build, options
         self._work = Path(tempfile.mkdtemp(prefix="la-neuron-trial-")).resolve()
+        self._failed_attempts = 0
         self.why_not_timed = _claim_cores(build, cores)
         toolchain(build).require_tools(build, self._work)
-        self._parts = [CompiledPart(graphs, build, self._work, options) for graphs in graphs_by_part(build)]
+        self._parts = [self._compiled(graphs, build) for graphs in graphs_by_part(build)]
         self.outcomes = {name: outcome for part in self._parts for name, outcome in part.outcomes.items()}
 
     def examine_graphs(self) -> Iterator[Finding]:
-        for graph in self._build.plan.graphs():
-            failure = self.outcomes[graph.name].failure
-            if failure and is_required(graph):
-                yield Finding("FAIL", graph.name, failure)
-            elif failure:
-                yield Finding("note", graph.name, f"{failure}\n{WITHOUT_COPY}")
+        for part in self._parts:
+            for graph in part.graphs:
+                yield from (Finding("FAIL", graph.name, failure) for failure in part.failures([graph]))
+            yield from (Finding("note", "compiler", loss) for loss in part.losses())
 
-    def remove_files_unless_failed(self) -> None:
-        if not any(outcome.failure for outcome in self.outcomes.values()):
+    def finish(self) -> Iterator[Finding]:
+        if self._failed_attempts:
+            yield Finding("note", "logs", f"{self._failed_attempts} of the compiler's runs failed. See {self._work}")
+        else:
             shutil.rmtree(self._work)
+
+    def _compiled(self, graphs: list[Graph], build: Build) -> CompiledPart:
+        part = CompiledPart(graphs, build, self._work, self._options)
+        self._failed_attempts += len(part.failed_attempts)
+        return part
 
     def time_graphs(self) -> dict[str, float]:
         """The seconds of a pass, transfers included. A part that lacks a graph which it needs is not loaded."""
@@ -61,11 +68,12 @@ class Trial:
         seconds, sizes = [], []
         for slots in PROBE_SLOTS:
             profile = Profile(patches=(TILE,), context_rows=(TILE,), cache_length=(PROBE_LENGTH,), slots=slots)
-            build = self._build.model_copy(update={"buckets": profile})
+            build = self._build.model_copy(
+                update={"buckets": profile, "model": self._build.model.with_layers(PROBE_LAYERS)}
+            )
             graph = build.plan.step([0], 1, PROBE_LENGTH)
-            part = CompiledPart([graph], build, self._work, self._options)
+            part = self._compiled([graph], build)
             if failures := part.failures([graph]):
-                self.outcomes |= part.outcomes
                 return Finding("note", "KV cache", f"the graph that tests it failed at {slots} slots. {failures[0]}")
             seconds.append(self._timed(part, build)[graph.name])
             sizes.append(memory_per_core(build).cache)

@@ -1,4 +1,4 @@
-"""The Qwen2 decoder. One `forward` serves every text graph; the host makes the masks and the indices."""
+"""The Qwen2 decoder. One `forward` serves every text graph; the host sends the masks and the positions."""
 
 from dataclasses import dataclass
 

@@ -30,7 +30,7 @@ def artifact_sdk(artifact: Artifact) -> str:
 
 
 def check_locally(recipe: Recipe, artifact: Artifact, region: str) -> None:
-    artifact_sdk(artifact)
+    artifact_sdk(artifact)  # raises if it is not for a known Neuron SDK
     image = EcrImage.parse(recipe.image)
     _check_instance(recipe, artifact.manifest)
     if image.region != region:

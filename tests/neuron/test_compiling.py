@@ -120,7 +120,10 @@ def test_a_graph_is_retried_alone_at_the_other_level(compiler, tmp_path):
 @pytest.mark.parametrize("graph", ["token_b1_l512", "window_b2_l512", "layout_opt"])
 def test_if_only_the_plain_layout_compiles_every_graph_takes_it(compiler, tmp_path, graph):
     compiler.complaint = lambda tag, flags, layouts: tag == graph and layouts and "NCC_IXCG856"
-    NeuronDetector(build(tmp_path / "model", compiler_args="--optlevel=3")).close()  # loading refuses mixed layouts
+    with pytest.warns(LaNeuronWarning, match=r"(?s)NCC_IXCG856.*plain layout"):
+        out = build(tmp_path / "model", compiler_args="--optlevel=3")
+    NeuronDetector(out).close()  # loading refuses mixed layouts
+    assert "NCC_IXCG856" in next((out / "logs").glob("*-failed-1.txt")).read_text()
     if graph != "layout_opt":
         assert tries(compiler, graph) == [("-O3", True), ("-O2", True), ("-O1", True), ("-O3", False)]
     assert tries(compiler, "window_b1_l512")[-1] == ("-O3", False)
@@ -162,7 +165,7 @@ def test_a_build_whose_copy_graph_fails_works_without_it(compiler, eager, tmp_pa
     assert detector.stats.prefix_tokens_saved > 256  # a finished request's slot still serves the next
     assert not Artifact(compile_model(TINY, tmp_path / "same", reuse_graphs=out, progress=False)).manifest.slot_copy
     compiler.complaint = lambda *_: None
-    assert Artifact(compile_model(out, tmp_path / "again", layers=1, progress=False)).manifest.slot_copy
+    assert Artifact(compile_model(out, tmp_path / "again", layers=1, slot_copy=True, progress=False)).manifest.slot_copy
 
 
 def test_trn2(compiler, host, tmp_path):
@@ -184,6 +187,13 @@ def test_an_artifact_of_format_1_says_how_to_migrate_and_does(host, cli, tmp_pat
     assert Artifact(tmp_path / "new").manifest.build == Artifact(stored).manifest.build
     report = verify(tmp_path / "new", FIXTURES / "stored" / "artifact-1-cpu", sample_requests()[:1])
     assert not report.differing_weights and max(report.errors.values()) < 0.1
+
+
+def test_no_check_reads_no_hlo(host, monkeypatch, tmp_path):
+    monkeypatch.setattr(export, "check_graph", lambda *_: pytest.fail("it was checked"))
+    sdk.import_nxd()  # the stand-in keeps the real function
+    monkeypatch.setattr("la_neuron.backends.xla.calls.hlo_text", lambda _: pytest.fail("it was read"))
+    assert (build(tmp_path / "model", check=False) / "graphs" / "text.pt").exists()
 
 
 def test_a_path_that_the_sdk_would_split_is_refused_at_once(host, tmp_path):

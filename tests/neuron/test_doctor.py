@@ -114,7 +114,7 @@ def test_the_trial_reports_each_failure_and_times_the_rest(compiler, quick, inf2
     monkeypatch.setattr(trial, "PROBE_SLOTS", (2, 4))
     compiler.complaint = lambda tag, *_: tag.startswith(("vision", "copy")) and "NCC_EBVF030"
     status, out, _ = cli("doctor", "--compile", inf2_artifact)
-    assert status == 1 and "FAIL  vision_p1024" in out and "note  copy_l512" in out and "\n1 to fix" in out
+    assert status == 1 and "FAIL  vision_p1024" in out and "on the graph copy_l512" in out and "\n1 to fix" in out
     assert re.search(r"^window_b2_l512 +\d+\.\d\d$", out, re.MULTILINE) and "KV cache" in out
     assert "NCC_EBVF030" in Path(re.search(r"log: (.*)", out)[1]).read_text()
     assert os.environ["NEURON_RT_NUM_CORES"] == "2"
@@ -127,7 +127,6 @@ def test_the_trial_tells_a_copied_cache_by_its_time(host, quick, inf2_artifact, 
         return {graph.name: 0.001 + copies * copying for graph in part.graphs}
 
     monkeypatch.setattr(trial.Trial, "_timed", timed)
-    monkeypatch.setattr(trial, "PROBE_SLOTS", (2, 4))
     assert re.search(verdict, cli("doctor", "--compile", inf2_artifact, "--layers", "1")[1])
 
 

@@ -36,7 +36,6 @@ from la_neuron.errors import CompileError, LaNeuronWarning
 from la_neuron.hardware import CHIPS
 from la_neuron.progress import progress_bar
 from la_neuron.shapes import PARTS, Graph
-from la_neuron.version import __version__
 
 # These replace the SDK's defaults, and are those of AWS's own Qwen ports.
 FLAGS = (
@@ -48,6 +47,7 @@ VISION_FLAGS = "--internal-max-instruction-limit=15000000"
 BYTES_PER_WORKER = 24 * 2**30  # an estimate: AWS gives no figure for one compiler process
 LAYOUT_GRAPH = "weight_layouts"
 WITHOUT_COPY = "The engine works without that graph: prompts that run at once each prefill their image again."
+WITHOUT_LAYOUTS = "The text graphs compiled with the weights' plain layout instead, which may decode more slowly."
 _LEVEL = re.compile(r"(?<!\S)(?:-O ?|--optlevel[= ])(\d)")
 
 
@@ -75,10 +75,6 @@ class Outcome:
     failure: str | None = None
 
 
-def is_required(graph: Graph) -> bool:
-    return graph.family != "copy"
-
-
 def write_graphs(build: Build, stage: Stage, options: CompilerOptions) -> Build:
     parts = [CompiledPart(graphs, build, stage.work, options) for graphs in graphs_by_part(build)]
     if failures := [failure for part in parts for failure in part.failures(part.graphs)]:
@@ -88,12 +84,15 @@ def write_graphs(build: Build, stage: Stage, options: CompilerOptions) -> Build:
     (stage.folder / "logs").mkdir()
     for part in parts:
         part.save(stage.folder / neuron_graphs_file(part.graphs[0].part))
-        for outcome in part.outcomes.values():
-            if outcome.log:
-                shutil.copyfile(outcome.log, stage.folder / "logs" / f"{outcome.name}.txt")
-            if outcome.failure:
-                warnings.warn(f"{outcome.failure}\n{WITHOUT_COPY}", LaNeuronWarning, stacklevel=4)
-                build = build.model_copy(update={"slot_copy": False})
+        logs = {outcome.name: outcome.log for outcome in part.outcomes.values() if not outcome.failure}
+        logs |= {f"{outcome.name}-failed-{n}": outcome.log for n, outcome in enumerate(part.failed_attempts, 1)}
+        for name, log in logs.items():
+            if log:
+                shutil.copyfile(log, stage.folder / "logs" / f"{name}.txt")
+        for loss in part.losses():
+            warnings.warn(f"{loss} The artifact's logs/ has the compiler's log.", LaNeuronWarning, stacklevel=4)
+        if any(outcome.failure for outcome in part.outcomes.values()):  # only the copy graph can have, by now
+            build = build.model_copy(update={"slot_copy": False})
     return build
 
 
@@ -107,6 +106,7 @@ class CompiledPart:
     def __init__(self, graphs: list[Graph], build: Build, work: Path, options: CompilerOptions) -> None:
         self.graphs = graphs
         self.outcomes: dict[str, Outcome] = {}  # each graph's last, by name
+        self._why_plain: str | None = None  # the failure that made it give up the weights' layouts
         self._build, self._work, self._options = build, work, options
         self._traces: dict[Graph, Any] = {}
         self._hlo_digests: dict[Graph, str] = {}
@@ -117,9 +117,27 @@ class CompiledPart:
             self._trace()
             self._compile()
 
+    @property
+    def failed_attempts(self) -> list[Outcome]:
+        """Those that a later attempt mended too."""
+        return [outcome for outcome in self._tried.values() if outcome.failure]
+
     def failures(self, graphs: list[Graph]) -> list[str]:
         """Of those that the engine cannot do without."""
-        return [failure for graph in graphs if is_required(graph) and (failure := self.outcomes[graph.name].failure)]
+        outcomes = [self.outcomes[graph.name] for graph in graphs if graph.family != "copy"]
+        return [
+            f"{each.failure}\nThe compiler's log: {each.log}" if each.log else each.failure
+            for each in outcomes
+            if each.failure
+        ]
+
+    def losses(self) -> Iterator[str]:
+        """The failures that the engine works in spite of, and what each costs."""
+        for graph in self.graphs:
+            if graph.family == "copy" and (failure := self.outcomes[graph.name].failure):
+                yield f"{failure}\n{WITHOUT_COPY}"
+        if self._why_plain and not self.failures(self.graphs):
+            yield f"{self._why_plain}\n{WITHOUT_LAYOUTS}"
 
     def save(self, path: Path) -> None:
         transformer = self.outcomes[LAYOUT_GRAPH].files if LAYOUT_GRAPH in self.outcomes else None
@@ -139,18 +157,15 @@ class CompiledPart:
             example = example_tensors(graph, build)
             try:
                 trace = self._nxd.trace(module, kwargs=example)
-                text = hlo_text(trace.hlo.SerializeToString())
+                hlo = trace.hlo.SerializeToString(deterministic=True)
                 if self._options.check:
-                    check_graph(graph.name, text)
+                    check_graph(graph.name, hlo_text(hlo))
             except (RuntimeError, CompileError) as cause:
                 failure = f"The graph {graph.name} did not reach the compiler: {cause}"
                 self.outcomes[graph.name] = Outcome(graph.name, "tracing", failure=failure)
                 self._say(failure)
             else:
-                self._traces[graph], self._hlo_digests[graph] = (
-                    trace,
-                    _digest(text, __version__),
-                )  # the text hides constants
+                self._traces[graph], self._hlo_digests[graph] = trace, _digest(hlo)
 
     def _compile(self) -> None:
         """The compiler can choose the weights' layouts for one graph. The others are then rewritten to take them."""
@@ -158,22 +173,28 @@ class CompiledPart:
         self._say(f"Compiling {len(graphs)} {self.graphs[0].part} graphs. The logs are in {self._work}")
         # The one-token graph is bound by reading weights, and reads them all.
         priority = next((graph for graph in graphs if graph.family == "token"), None)
-        if priority and self._options.optimize_layouts and self._choose_layouts(priority):
-            others = [graph for graph in graphs if graph != priority]
-            self._at_each_level(others, partial(self._with_layouts, priority))
-            failed = [graph for graph in others if self.failures([graph])]
-            # Graphs share the weights, so all or none have the layouts. They go only if that mends every failure.
-            self._at_each_level(failed, self._plain)
-            if not failed or self.failures(failed):
-                return
-        self.outcomes.pop(LAYOUT_GRAPH, None)
+        if priority and self._options.optimize_layouts:
+            failure = self._choose_layouts(priority)
+            if failure is None:
+                others = [graph for graph in graphs if graph != priority]
+                self._at_each_level(others, partial(self._with_layouts, priority))
+                if not (failed := [graph for graph in others if self.failures([graph])]):
+                    return
+                # Graphs share the weights, so all or none have the layouts. They go only if that mends every failure.
+                failure = self.outcomes[failed[0].name].failure
+                self._at_each_level(failed, self._plain)
+                if self.failures(failed):
+                    return
+            self._why_plain = failure
+            self.outcomes.pop(LAYOUT_GRAPH, None)
         self._at_each_level(graphs, self._plain)
 
-    def _choose_layouts(self, priority: Graph) -> bool:
+    def _choose_layouts(self, priority: Graph) -> str | None:
+        """Returns the failure, if there is one."""
         self._at_each_level([priority], self._choosing_layouts)
         chosen = self.outcomes[priority.name]
         if chosen.failure:
-            return False
+            return chosen.failure
 
         def run(folder: Path) -> Any:  # ModelBuilder always passes 1 here, which is wrong for a trn2
             weights, lnc = (
@@ -184,7 +205,7 @@ class CompiledPart:
 
         attempt = Attempt(LAYOUT_GRAPH, "run at loading", self._folder(LAYOUT_GRAPH, chosen.files.neff_filepath), run)
         self.outcomes[LAYOUT_GRAPH] = self._outcome(attempt)
-        return not self.outcomes[LAYOUT_GRAPH].failure
+        return self.outcomes[LAYOUT_GRAPH].failure
 
     def _at_each_level(self, graphs: list[Graph], attempt_at: Callable[[Graph, str], Attempt]) -> None:
         """AWS's ports differ on the optimisation level, so a graph that fails at one is tried at the other."""

@@ -59,7 +59,6 @@ def explain_compile_failure(error: BaseException, name: str, log: Path | None) -
             f"neuronx-cc failed on the graph {name}.",
             *(f"  {line[:500]}" for line in (str(error), *tail)),
             f"{_cure(' '.join([str(error), *tail]), _COMPILE_CURES, _OTHER_COMPILE_CURE)}.",
-            *([f"The compiler's log: {log}"] if log else []),
         ]
     )
 

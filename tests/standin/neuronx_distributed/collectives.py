@@ -23,10 +23,9 @@ def all_reduce(x, ranks):
         return x
     if x.device.type != "xla":
         return torch.ops.standin.all_reduce(x)
-    import torch_xla.core.xla_model as xm
+    import torch_xla
 
-    # As a list, since a lone tensor is returned as it is where there is only one process.
-    return xm.all_reduce("sum", [x.clone()], groups=[list(range(ranks))], pin_layout=False)[0]
+    return torch_xla._XLAC._xla_all_reduce("sum", x, 1.0, [list(range(ranks))], False)  # xm's skips a lone process
 
 
 def all_gather(x, ranks):

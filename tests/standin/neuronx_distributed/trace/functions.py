@@ -27,7 +27,7 @@ class Hlo:
     is_marked: bool = False  # the compiler may choose its weights' layouts
     layout: str | None = None
 
-    def SerializeToString(self):
+    def SerializeToString(self, deterministic=False):
         return self.data
 
 
