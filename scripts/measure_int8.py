@@ -64,7 +64,9 @@ def main() -> None:
     tokens = AutoTokenizer.from_pretrained(MODEL).encode(TEXT)[:TOKENS]
     tokens = tokens[: len(tokens) - len(tokens) % STEP_ROWS]
     config = base.model_copy(
-        update={"text_config": TextConfig(**base.text_config.model_dump() | model.config.to_dict())}
+        update={
+            "text_config": TextConfig(**base.text_config.model_dump(exclude={"rope_theta"}) | model.config.to_dict())
+        }
     )
     weights = {name.removeprefix("model."): tensor for name, tensor in model.state_dict().items()}
     reference = model(torch.tensor([tokens])).logits[0]

@@ -1,7 +1,10 @@
 """`plan`, `tune` and `bench`. No test here asserts a time."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -37,6 +40,13 @@ def test_plan_traces_a_profile_and_marks_its_estimate(needs_xla, cli):
     status, out, _ = cli("plan", TINY, "--buckets", "small", "--target", "inf2")
     assert status == 0 and "5 graphs" in out and "GFLOP/least" in out and "memory on each core" in out
     assert "Estimate, not measured on a device" in out and re.search(r"inf2\.48xlarge +12 ", out)
+
+
+def test_plan_prints_in_an_ascii_locale():
+    environment = os.environ | {"PYTHONIOENCODING": "ascii:surrogateescape"}  # what the C locale gives
+    assert b"900\\xd7900" in subprocess.check_output(
+        [sys.executable, "-m", "la_neuron", "plan", "--quick"], env=environment
+    )
 
 
 def test_the_cost_model_agrees_with_the_chips_published_floor():
