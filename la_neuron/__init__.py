@@ -1,10 +1,9 @@
 """NVIDIA's LocateAnything-3B on AWS Inferentia2 and Trainium: name things in words, get their boxes."""
 
 from la_neuron.compile import compile_model
-from la_neuron.datasets.lines import read_results
 from la_neuron.datasets.ray_pool import RayPool
+from la_neuron.datasets.result_file import read_results
 from la_neuron.datasets.run import detect_dataset
-from la_neuron.datasets.storage import StorageError
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import (
     ArtifactError,
@@ -21,9 +20,10 @@ from la_neuron.errors import (
     PromptError,
     RequestCancelledError,
     SettingsError,
+    StorageError,
 )
+from la_neuron.evaluation.metrics import score_predictions
 from la_neuron.evaluation.run import Evaluation
-from la_neuron.evaluation.scores import score_predictions
 from la_neuron.export.run import export_results
 from la_neuron.inputs.pages import pages
 from la_neuron.results.parsing import parse_answer

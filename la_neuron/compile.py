@@ -6,18 +6,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from la_neuron.backends.loading import holds_artifact, open_source, read_model_config
-from la_neuron.backends.registry import toolchain
+from la_neuron.artifact.manifest import Build
+from la_neuron.artifact.options import CompilerOptions, check_fits, choose_build
+from la_neuron.artifact.store import GRAPHS, Artifact, finish_artifact, staged
+from la_neuron.backends.registry import holds_artifact, open_source, read_model_config, toolchain
 from la_neuron.checkpoint.source import LICENCE_NOTICE, PathLike
-from la_neuron.compiler.artifact import GRAPHS, Artifact, finish_artifact
-from la_neuron.compiler.manifest import Build
-from la_neuron.compiler.memory import check_fits
-from la_neuron.compiler.options import CompilerOptions, choose_build
-from la_neuron.compiler.profile import Profile
-from la_neuron.compiler.staging import staged
 from la_neuron.demo import is_demo_model
 from la_neuron.errors import CompileError, LaNeuronWarning, SettingsError
 from la_neuron.hardware import TARGETS
+from la_neuron.profiles import Profile
 from la_neuron.validation import validated
 from la_neuron.version import __version__
 

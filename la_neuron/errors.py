@@ -1,4 +1,7 @@
-"""Every refusal and warning of the package. A message names the cause and the way out."""
+"""Every error and warning of the package. A message names the cause and the way out."""
+
+import importlib
+from types import ModuleType
 
 
 class LaNeuronError(Exception):
@@ -35,6 +38,10 @@ class ArtifactError(LaNeuronError):
     """The compiled artifact is damaged or too new, or cannot be written."""
 
 
+class StorageError(LaNeuronError):
+    """The disk, the network or the credentials failed. What was written before still counts."""
+
+
 class CompileError(LaNeuronError):
     """A graph could not be traced or compiled."""
 
@@ -61,3 +68,18 @@ class RequestCancelledError(LaNeuronError):
 
 class LaNeuronWarning(UserWarning):
     """The call succeeded, with something that the caller should know."""
+
+
+class NoticeWarning(LaNeuronWarning):
+    """One of a result's `notices`."""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional package, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as cause:
+        raise MissingPackageError(
+            f"{purpose} needs the package {module.split('.')[0]} ({cause}). "
+            f"Install the extra '{extra}', la-neuron[{extra}]: in a clone, pip install '.[{extra}]'"
+        ) from None

@@ -1,6 +1,5 @@
 """Checks data from outside against a schema, and words the faults for people."""
 
-import codecs
 import difflib
 import json
 import reprlib
@@ -63,17 +62,3 @@ def read_json_object(path: Path, error: type[LaNeuronError]) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise error(f"{path} is damaged: it should hold a JSON object")
     return data
-
-
-def text_encoding(start: bytes) -> str:
-    """UTF-8, or the UTF-16 that Windows' tools write; either way without its byte order mark."""
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-
-
-def decode_text(data: bytes) -> str:
-    """A typed file's text, with plain newlines. Raises ValueError rather than guess at a legacy encoding."""
-    try:
-        return data.decode(text_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as cause:
-        line = data.count(b"\n", 0, cause.start) + 1
-        raise ValueError(f"line {line} is not UTF-8 text. Save the file as UTF-8") from None

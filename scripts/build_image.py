@@ -8,12 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from la_neuron.artifact.store import Artifact
 from la_neuron.backends.neuron.sdk import PINNED, SDKS
-from la_neuron.compiler.artifact import Artifact
 from la_neuron.errors import LaNeuronError
-from la_neuron.sagemaker.aws import Aws
-from la_neuron.sagemaker.checks import artifact_sdk
-from la_neuron.sagemaker.names import image_tag
+from la_neuron.sagemaker.aws import Aws, image_tag
+from la_neuron.sagemaker.recipe import artifact_sdk
 
 ROOT = Path(__file__).resolve().parents[1]
 

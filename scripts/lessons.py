@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from la_neuron.checkpoint.config import MAX_COORDINATE, MERGE, WINDOW, Markup
+from la_neuron.checkpoint.config import MAX_COORDINATE, MERGE, WINDOW, SpecialTokens
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.inputs.picture import ModelImage, Picture
 from la_neuron.inputs.prompts import PromptBuilder
-from la_neuron.tasks.question import read_question
+from la_neuron.tasks.spec import parse_query
 from scripts.scenes import KINDS, make_scene
 
 STEP = 20  # thousandths: coarse coordinates are what lets so small a model learn in minutes
@@ -57,7 +57,7 @@ class Lesson:
 class LessonMaker:
     def __init__(self, source: ModelSource, rng: random.Random) -> None:
         self._source, self._rng = source, rng
-        self._markup = Markup(source.config)
+        self._markup = SpecialTokens(source.config)
         self._prompts = PromptBuilder(source.config, source.tokenizer, max_patches=1024, max_tokens=1024)
 
     def lesson(self, size: tuple[int, int]) -> Lesson:
@@ -65,7 +65,7 @@ class LessonMaker:
         kinds = [KINDS.index(shape.kind) for shape in scene.shapes]
         boxes = np.array([shape.box for shape in scene.shapes]).reshape(-1, 4) / (size * 2)
         task, query, units = self._exercise(kinds, boxes)
-        question = read_question(task, query)
+        question = parse_query(task, query)
         prompt = self._prompts.build(Picture(scene.image), question.wording(list(range(len(question.labels)))))
         [(start, image)] = prompt.images
         rows = self._rows(prompt.token_ids, [*units, Unit([self._markup.end])])

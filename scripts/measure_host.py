@@ -24,14 +24,14 @@ import torch
 from PIL import Image, ImageFilter
 
 from la_neuron import LaNeuronWarning, NeuronDetector, compile_model, demo, detect_dataset
-from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
+from la_neuron.backends.base import Backend, DecoderOutput, Inputs
 from la_neuron.backends.tensors import example_inputs
-from la_neuron.checkpoint.release import RELEASE
-from la_neuron.compiler.profile import Profile
+from la_neuron.checkpoint.config import RELEASE, STEP_ROWS
+from la_neuron.graphs import Graph
 from la_neuron.inputs.patches import PatchMaker
 from la_neuron.inputs.picture import Picture
-from la_neuron.performance.timing import peak_bytes
-from la_neuron.shapes import STEP_ROWS, Graph
+from la_neuron.profiles import Profile
+from la_neuron.tools.bench import peak_bytes
 from scripts.scenes import KINDS, make_scene
 
 SMALL = Profile(patches=(128,), context_rows=(96,), cache_length=(192,), slots=8, answer_tokens=64)
@@ -131,7 +131,7 @@ def jpeg(_: str) -> None:
 def slots(_: str) -> None:
     def step(detector: NeuronDetector) -> Callable[[], object]:
         backend = detector.engine.backend
-        graph = backend.plan.step([0], STEP_ROWS, 1)
+        graph = backend.plan.decode([0], STEP_ROWS, 1)
         inputs = example_inputs(graph, backend.source.config, backend.plan.cache)
         return lambda: backend.decode(graph, inputs).wait()
 

@@ -8,14 +8,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from la_neuron import demo
-from la_neuron.checkpoint.config import ModelConfig, TextConfig, read_config
+from la_neuron.artifact.weights import graph_tensor, quantized, scale_name
+from la_neuron.checkpoint.config import STEP_ROWS, ModelConfig, TextConfig, read_config
 from la_neuron.checkpoint.tensors import is_quantized
-from la_neuron.compiler.weights import graph_tensor, quantized, scale_name
 from la_neuron.decoding.sequence import Step
-from la_neuron.engine.feeds import FeedMaker, Lane
+from la_neuron.engine.model_runner import BatchEntry, InputBuilder
+from la_neuron.graphs import CacheShape, Graph, in_token_order
 from la_neuron.model.decoder import Decoder
 from la_neuron.model.layers import Int8Linear, Layers, Linear
-from la_neuron.shapes import STEP_ROWS, CacheShape, Graph, in_token_order
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Llama's decoder, which is Qwen2's without biases
 TOKENS = 384
@@ -51,9 +51,9 @@ def our_logits(config: ModelConfig, theirs: dict[str, torch.Tensor], tokens: lis
                 matrix, weights[scale_name(name)] = quantized(weights[name])
                 weights[name] = matrix.T
     decoder.load_state_dict(weights)
-    feeds, graph, rows = FeedMaker(config.text_config, cache), Graph("window", STEP_ROWS, len(tokens)), []
+    feeds, graph, rows = InputBuilder(config.text_config, cache), Graph("window", STEP_ROWS, len(tokens)), []
     for start in range(0, len(tokens), STEP_ROWS):
-        inputs = feeds.inputs(graph, [Lane(0, Step(start, tokens[start : start + STEP_ROWS], window=False), 1.0)])
+        inputs = feeds.inputs(graph, [BatchEntry(0, Step(start, tokens[start : start + STEP_ROWS], window=False), 1.0)])
         rows.append(decoder(**{name: torch.from_numpy(array) for name, array in inputs.items()})[0])
     return torch.from_numpy(in_token_order(torch.cat(rows).float().numpy(), config.text_config.vocab_size))
 

@@ -9,9 +9,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from la_neuron import ArtifactError, LaNeuronWarning, NeuronDetector, compile_model
+from la_neuron.artifact.store import Artifact
 from la_neuron.checkpoint.source import Checkpoint
-from la_neuron.compiler.artifact import Artifact
-from la_neuron.compiler.profile import Profile, profile_text
+from la_neuron.profiles import Profile, profile_text
 from tests.support.checkpoints import altered_checkpoint
 from tests.support.recorded import ROOT, SAMPLE, SHAPES, TINY
 
@@ -19,7 +19,7 @@ FOUR_GRAPHS = Profile(patches=(1024,), context_rows=(320,), cache_length=(512,),
 # Runs `la-neuron` with one function replaced, once everything heavy has been imported.
 SABOTAGE = """
 import errno, os, sys
-import la_neuron.backends.xla.export, la_neuron.backends.xla.toolchain, transformers.models.qwen2
+import la_neuron.backends.xla.export, transformers.models.qwen2
 from la_neuron.cli.main import main
 
 def kill(*_, **__):
@@ -36,11 +36,11 @@ for line in sys.stdin:
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 STAGES = [
-    "backends.xla.toolchain write_weights",
+    "backends.xla write_weights",
     "backends.xla.export _signature",
-    "compiler.artifact write_manifest",
-    "compiler.staging _flush",
-    "compiler.staging _swap",
+    "artifact.store write_manifest",
+    "artifact.store flush_folder",
+    "artifact.store swap_folder",
 ]
 
 
@@ -140,6 +140,6 @@ def test_the_demo_and_compile_py(needs_xla, cli, tmp_path):
 
 
 def test_without_torch_xla_the_demo_says_so_and_runs_eagerly(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("la_neuron.cli.demo.find_spec", lambda name: None)
+    monkeypatch.setattr("la_neuron.cli.building.find_spec", lambda name: None)
     status, out, _ = cli("demo", "--out", tmp_path / "demo.png")
     assert status == 0 and "runs eagerly" in out and "diamond" in out

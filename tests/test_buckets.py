@@ -8,9 +8,8 @@ import pytest
 from PIL import Image
 
 from la_neuron import LaNeuronWarning, NeuronDetector
-from la_neuron.checkpoint.config import WINDOW
+from la_neuron.checkpoint.config import STEP_ROWS, WINDOW
 from la_neuron.inputs.picture import Picture
-from la_neuron.shapes import STEP_ROWS
 from tests.support.recorded import SAMPLE, SHAPES, TINY
 from tests.support.scripted import box, scripted
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from la_neuron import LaNeuronError
-from la_neuron.compat.request_file import Row, read_rows
+from la_neuron.compat.requests import Row, read_rows
 from tests.support.recorded import SAMPLE, TINY, read_lines
 
 DETECT = "Locate all the instances that matches the following description: {}."
@@ -73,7 +73,7 @@ def test_mistakes_are_refused_before_anything_is_written(batch, tmp_path):
     for arguments, message in [
         ([], "no requests"),
         (["--image", SAMPLE], "each --image needs its --query"),
-        (["--requests", tmp_path / "bad.jsonl"], "line 3 has no text under 'query'"),
+        (["--requests", tmp_path / "bad.jsonl"], "bad.jsonl has no text under 'query'"),
         (["--requests", tmp_path / "absent"], "No such file"),
         (["--requests", requests, "--batch-size", 0], "at least 1"),
         (["--requests", requests], "would overwrite the input"),

@@ -9,7 +9,7 @@ from PIL import Image
 
 from la_neuron import LaNeuronWarning, compile_model
 from la_neuron.compat import LocateAnythingWorker
-from la_neuron.compiler.profile import Profile
+from la_neuron.profiles import Profile
 from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE, TINY
 from tests.support.scripted import box, scripted, tiny
 

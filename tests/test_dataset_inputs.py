@@ -3,7 +3,7 @@ import os
 import pytest
 
 from la_neuron import InputError, LaNeuronError, detect_dataset, read_results
-from la_neuron.datasets.listing import list_files
+from la_neuron.datasets.sources import list_files
 from tests.support.folders import (
     MIXED_LINES,
     read_records,

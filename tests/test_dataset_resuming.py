@@ -72,7 +72,7 @@ def test_it_resumes_at_another_path_with_new_dates(reader, data, out, tmp_path, 
 def test_a_finished_run_loads_no_model_and_writes_nothing(reader, data, out):
     detect_dataset(reader, data, "cat", out=out)
     before = out.stat()
-    runner = LocalRunner(lambda: reader.engine.backend.source.fingerprint, lambda: pytest.fail("it was loaded"))
+    runner = LocalRunner(lambda: reader.engine.source.fingerprint, lambda: pytest.fail("it was loaded"))
     assert detect_dataset(runner, data, "cat", out=out, speculate=False, temperature=0.7).already_done == 5
     assert (out.stat().st_ino, out.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 

@@ -7,7 +7,7 @@ from moto import settings as moto_settings
 from moto.server import ThreadedMotoServer
 
 from la_neuron import InputError, StorageError, detect_dataset, export_results
-from la_neuron.datasets.listing import list_files
+from la_neuron.datasets.sources import list_files
 from tests.support.folders import MIXED_LINES, summarised, write_mixed_folder
 
 DATA = "s3://photos/set"

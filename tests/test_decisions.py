@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from la_neuron.checkpoint.config import WINDOW, read_config
-from la_neuron.checkpoint.release import RELEASE
-from la_neuron.decoding.distribution import Distribution, SeenTokens
-from la_neuron.decoding.logits import Vocabulary
+from la_neuron.checkpoint.config import RELEASE, WINDOW, read_config
+from la_neuron.decoding.sampling import Distribution, SeenTokens, Vocabulary
 from la_neuron.decoding.sequence import CAUSAL, Sequence
-from la_neuron.decoding.settings import DecodeSettings
 from la_neuron.decoding.window import decide
-from la_neuron.shapes import CANDIDATE_GROUPS
+from la_neuron.graphs import CANDIDATE_GROUPS
+from la_neuron.settings import DecodeSettings
 from tests.support.logits import official_probabilities, summarised_rows
 from tests.support.recorded import FIXTURES, TINY, read_lines
 

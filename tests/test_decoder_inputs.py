@@ -5,27 +5,27 @@ import pytest
 
 from la_neuron import NeuronDetector, compile_model
 from la_neuron.checkpoint.config import WINDOW
-from la_neuron.compiler.plan import GraphPlan
-from la_neuron.compiler.profile import Profile, load_profile, shipped_profiles
 from la_neuron.decoding.sequence import Step
-from la_neuron.engine.feeds import FeedMaker, Lane
+from la_neuron.engine.model_runner import BatchEntry, InputBuilder
+from la_neuron.graphs import GraphPlan
+from la_neuron.profiles import Profile, load_profile, shipped_profiles
 from tests.support.recorded import GENERATIONS, SAMPLE, SHAPES, TINY, request
 
 PREFIX = list(range(40, 60))
 
 
 def prefill(backend, slot, step):
-    graph = backend.plan.context(step.rows, step.start)
-    feeds = FeedMaker(backend.source.config.text_config, backend.plan.cache)
-    inputs = feeds.inputs(graph, [Lane(slot, step, 1.0)]) | feeds.image_inputs(graph, step, [])
+    graph = backend.plan.prefill(step.rows, step.start)
+    feeds = InputBuilder(backend.source.config.text_config, backend.plan.cache)
+    inputs = feeds.inputs(graph, [BatchEntry(slot, step, 1.0)]) | feeds.image_inputs(graph, step, [])
     return backend.decode(graph, inputs).fetch_logits(0)
 
 
 def packed_pass(backend, segments):
     """Each segment is (slot, start, tokens, the earlier rows that it sees, whether it is a window). Reads slot 0."""
-    graph, cache = backend.plan.context(32, len(PREFIX)), backend.plan.cache
-    feeds, idle = FeedMaker(backend.source.config.text_config, cache), Step(len(PREFIX), [], window=False)
-    inputs = feeds.inputs(graph, [Lane(0, idle, 1.0)]) | feeds.image_inputs(graph, idle, [])
+    graph, cache = backend.plan.prefill(32, len(PREFIX)), backend.plan.cache
+    feeds, idle = InputBuilder(backend.source.config.text_config, cache), Step(len(PREFIX), [], window=False)
+    inputs = feeds.inputs(graph, [BatchEntry(0, idle, 1.0)]) | feeds.image_inputs(graph, idle, [])
     first, window_rows = 0, []
     for slot, start, tokens, sees, is_window in segments:
         rows, positions = slice(first, first + len(tokens)), np.arange(start, start + len(tokens))

@@ -7,9 +7,8 @@ import sys
 
 import pytest
 
-from la_neuron.compiler.profile import load_profile
-from la_neuron.serving.options import ServerOptions
-from la_neuron.tasks.settings import Settings
+from la_neuron.profiles import load_profile
+from la_neuron.settings import ServerOptions, Settings
 from tests.support.recorded import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

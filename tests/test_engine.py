@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -104,25 +105,13 @@ def test_the_feature_cache_is_bounded_and_encoded_images_outlive_it():
     assert (result.stats.passes_of("vision"), len(result)) == (0, 4)
 
 
-def test_a_request_joins_while_another_runs_and_the_prompt_budget_keeps_that_one_moving():
-    order, started, joined = [], threading.Event(), threading.Event()
-
-    def before_pass(graph, inputs):
-        order.append(graph.family)
-        if graph.family == "window" and not started.is_set():
-            started.set()
-            assert joined.wait(30)
-
-    detector = scripted(LONG_ANSWER, before_pass, {"prompt_budget": 64}, context_rows=[64])
-    first = detector.submit(SAMPLE, ["circle"])
-    assert started.wait(30)
-    del order[:]
-    submit = detector.engine.submit
-    detector.engine.submit = lambda jobs: (submit(jobs), joined.set())
+def test_a_request_joins_while_another_runs():
+    detector, has_begun = scripted(LONG_ANSWER, lambda *_: time.sleep(0.01)), threading.Event()
+    first = detector.submit(SAMPLE, ["circle"], on_detection=lambda _: has_begun.set())
+    assert has_begun.wait(30)
     second = detector.submit(Picture(SAMPLE).upright.rotate(90), ["circle"])
     assert len(first.result()) == len(second.result()) == 40
-    assert order[:8] == ["vision", "context", "window", "context", "window", "context", "window", "context"]
-    assert order.count("window") < 50
+    assert any(name.startswith("window_b2") for name in detector.stats.passes)
 
 
 def test_the_token_graph_serves_a_step_that_needs_no_more(compiled):

@@ -8,9 +8,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from la_neuron import Evaluation, InputError, LaNeuronError, LaNeuronWarning, demo, score_predictions
-from la_neuron.evaluation.cases import Case
-from la_neuron.evaluation.masks import Mask
-from la_neuron.evaluation.scores import score
+from la_neuron.evaluation.cases import Case, Mask
+from la_neuron.evaluation.metrics import score
 from scripts.labelled_scenes import write_labelled_scenes
 from tests.support.folders import read_records, write_grey
 from tests.support.mutations import mutations

@@ -26,9 +26,9 @@ from la_neuron import (
     pages,
     read_results,
 )
-from la_neuron.datasets.lines import Line, Origin
+from la_neuron.datasets.result_file import Line, Origin
 from la_neuron.datasets.storage import sha256_of
-from la_neuron.datasets.text_files import json_line
+from la_neuron.text_files import json_line
 from tests.support.folders import grey_reader, no_file_past, write_grey, write_mixed_folder
 from tests.support.media import grey_index, greys, write_pages, write_video
 from tests.support.mutations import mutations

@@ -15,16 +15,15 @@ import psutil
 import pytest
 
 from la_neuron import LaNeuronError, Result, export_results, parse_answer, read_results, score_predictions
+from la_neuron.artifact.options import memory_per_core
+from la_neuron.artifact.store import Artifact
 from la_neuron.checkpoint.source import Checkpoint
-from la_neuron.compiler.artifact import Artifact
-from la_neuron.compiler.memory import memory_per_core
-from la_neuron.compiler.plan import GraphPlan
-from la_neuron.compiler.profile import load_profile
-from la_neuron.datasets.catalogue import open_catalogue
-from la_neuron.datasets.listing import list_files
 from la_neuron.datasets.result_file import open_output
-from la_neuron.datasets.resuming import resume
-from la_neuron.serving.bodies import read_lines, read_order
+from la_neuron.datasets.resume import open_index, resume
+from la_neuron.datasets.sources import list_files
+from la_neuron.graphs import GraphPlan
+from la_neuron.profiles import load_profile
+from la_neuron.serving.requests import parse_lines, parse_request
 from tests.support.mutations import mutations
 from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE, TINY
 
@@ -44,9 +43,9 @@ def use_results(path):
 
 def resume_from(path):
     identity = next(read_results(STORED / "results-1.jsonl")).origin.run
-    with open_catalogue() as catalogue, open_output(str(path)) as output:
-        catalogue.add_input(list_files(str(SAMPLE)), keep_order=False)
-        resume(output, catalogue, identity, progress=False)
+    with open_index() as index, open_output(str(path)) as output:
+        index.add_input(list_files(str(SAMPLE)), keep_order=False)
+        resume(output, index, identity, progress=False)
 
 
 IMAGE = base64.b64encode(b"not read here").decode()
@@ -65,13 +64,13 @@ TARGETS = {
     "artifact manifest": ("manifest.json", STORED / "artifact-1-cpu", use_artifact),
     "checkpoint config": ("config.json", TINY, lambda at: Checkpoint(at.parent)),
     "preprocessor config": ("preprocessor_config.json", TINY, lambda at: Checkpoint(at.parent)),
-    "request": ("a", json.dumps(BODY).encode(), lambda at: read_order(at.read_bytes(), "application/json")),
+    "request": ("a", json.dumps(BODY).encode(), lambda at: parse_request(at.read_bytes(), "application/json")),
     "request lines": (
         "a",
         json.dumps(HUGGING_FACE).encode(),
-        lambda at: read_order(at.read_bytes(), "") and read_lines(at.read_bytes()),
+        lambda at: parse_request(at.read_bytes(), "") and parse_lines(at.read_bytes()),
     ),
-    "query string": ("a", b"labels=a,b&top_k=3", lambda at: read_order(b"x", "", at.read_bytes())),
+    "query string": ("a", b"labels=a,b&top_k=3", lambda at: parse_request(b"x", "", at.read_bytes())),
     "text manifest": ("a.txt", b"a.png\n# b\nc/d.jpg\n", lambda at: list(list_files(str(at)))),
     "table manifest": ("a.csv", b'id,image\n1,a.png\n2,"b, c.png"\n', lambda at: list(list_files(str(at)))),
     "JSON manifest": ("a.jsonl", b'{"image": "a.png"}\n{"path": "b.png"}\n', lambda at: list(list_files(str(at)))),

@@ -8,14 +8,13 @@ import pytest
 import torch
 
 from la_neuron import CompileError, LaNeuronWarning, compile_model
-from la_neuron.checkpoint.release import RELEASE
-from la_neuron.compiler.lint import check_graph, faults
-from la_neuron.compiler.options import choose_build
-from la_neuron.compiler.plan import GraphPlan
-from la_neuron.compiler.profile import shipped_profiles
-from la_neuron.performance.cost import LeastCost, hlo_cost, traced_modules
-from la_neuron.performance.tuning import AXES
-from la_neuron.shapes import Graph
+from la_neuron.artifact.hlo import check_graph, faults
+from la_neuron.artifact.options import choose_build
+from la_neuron.checkpoint.config import RELEASE
+from la_neuron.graphs import Graph, GraphPlan
+from la_neuron.profiles import shipped_profiles
+from la_neuron.tools.cost import LeastCost, hlo_cost, traced_modules
+from la_neuron.tools.tune import AXES
 from tests.support.recorded import ROOT, TINY
 
 pytestmark = pytest.mark.usefixtures("needs_xla")
@@ -206,7 +205,7 @@ def full_size(graph, quantize=None):
 
 
 DEFAULT = GraphPlan(choose_build(RELEASE, "inf2").buckets)
-STEPS = [DEFAULT.step([0], 12, 1024), DEFAULT.step(range(8), 12, 2048)]
+STEPS = [DEFAULT.decode([0], 12, 1024), DEFAULT.decode(range(8), 12, 2048)]
 
 
 @pytest.mark.parametrize(("graph", "quantize"), [(STEPS[0], None), (STEPS[1], None), (STEPS[0], "int8")])
@@ -217,13 +216,13 @@ def test_a_window_reads_the_weights_and_its_cache_bucket_once(graph, quantize):
     assert not list(faults(module))
 
 
-@pytest.mark.parametrize("graph", [Graph("vision", 1024), DEFAULT.context(512, 1024)])
+@pytest.mark.parametrize("graph", [Graph("vision", 1024), DEFAULT.prefill(512, 1024)])
 def test_vision_and_context_do_no_needless_arithmetic(graph):
     _, cost, least = full_size(graph)
     assert 0.99 * least.operations <= cost.operations <= 1.05 * least.operations
 
 
-@pytest.mark.parametrize("graph", [*STEPS, Graph("vision", 1024), DEFAULT.context(512, 1024)])
+@pytest.mark.parametrize("graph", [*STEPS, Graph("vision", 1024), DEFAULT.prefill(512, 1024)])
 def test_no_graph_copies_or_transposes_a_weight_or_the_cache(graph):
     instructions = full_size(graph)[0].entry.instructions.values()
     inputs = {shape for shape, _ in graph.inputs(RELEASE).values()}

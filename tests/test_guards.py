@@ -3,7 +3,7 @@
 import pytest
 
 from la_neuron import LaNeuronWarning, parse_answer
-from la_neuron.checkpoint.config import Markup
+from la_neuron.checkpoint.config import SpecialTokens
 from la_neuron.decoding.guards import LoopGuard
 from tests.support.recorded import GENERATIONS, SAMPLE, SHARED, answer, read_lines
 from tests.support.scripted import box, scripted, tiny, token_ids
@@ -59,7 +59,7 @@ def test_real_repetition_is_kept(name):
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the real model's published answers")
 def test_the_real_models_answers():
     for row in read_lines(PUBLISHED):
-        guard, tokens = LoopGuard(Markup(tiny()[0].config)), token_ids(row["answer"])
+        guard, tokens = LoopGuard(SpecialTokens(tiny()[0].config)), token_ids(row["answer"])
         start = next((start for start in map(guard.loop_start, tokens) if start is not None), None)
         assert (start is not None) == ("loop" in row["note"] or "forced to run" in row["note"]), row
         kept, whole = (
@@ -70,7 +70,7 @@ def test_the_real_models_answers():
 
 def test_an_end_in_row_0_stops_the_boxes_that_the_official_rule_invents():
     detector = scripted(OWL + A + B)
-    backend, markup = detector.engine.backend, Markup(tiny()[0].config)
+    backend, markup = detector.engine.backend, SpecialTokens(tiny()[0].config)
     unit = backend._unit
     backend._unit = lambda tokens: [markup.end, *tokens[1:]] if tokens == token_ids(B) else unit(tokens)
     guarded = detector.predict(SAMPLE, "Look.")

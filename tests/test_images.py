@@ -14,7 +14,7 @@ from la_neuron import ImageError, LaNeuronError, NeuronDetector
 from la_neuron.checkpoint.config import read_config
 from la_neuron.inputs.images import MAX_PIXELS
 from la_neuron.inputs.picture import Picture
-from la_neuron.results.merging import iou
+from la_neuron.results.boxes import iou
 from scripts.scenes import Shape, draw_scene
 from tests.support.recorded import SHAPES, TINY
 from tests.support.scripted import scripted

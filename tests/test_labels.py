@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from la_neuron import LaNeuronError, PromptError
-from la_neuron.inputs.label_files import SUFFIXES
-from la_neuron.inputs.labels import MAX_LABELS, read_labels
-from la_neuron.results.matching import match_label
+from la_neuron.inputs.labels import MAX_LABELS, SUFFIXES, read_labels
+from la_neuron.results.parsing import match_label
 
 WANTED = ["cat", "man, standing", ("tv_monitor", "a television"), "垃圾桶"]
 

@@ -9,17 +9,14 @@ import sys
 import pytest
 
 from la_neuron import NeuronDetector
-from la_neuron.checkpoint.release import RELEASE
-from la_neuron.compiler.options import choose_build
-from la_neuron.compiler.plan import GraphPlan
-from la_neuron.compiler.profile import load_profile
-from la_neuron.performance.cost import LeastCost
-from la_neuron.performance.estimate import pass_seconds, prompt_graphs, seconds_at_limit
-from la_neuron.performance.sampling import sampled_requests
-from la_neuron.performance.tuning import AXES, Tuner
-from la_neuron.performance.workloads import WORKLOADS
-from la_neuron.shapes import Graph
-from la_neuron.tasks.question import read_question
+from la_neuron.artifact.options import choose_build
+from la_neuron.checkpoint.config import RELEASE
+from la_neuron.graphs import Graph, GraphPlan
+from la_neuron.profiles import load_profile
+from la_neuron.tasks.spec import parse_query
+from la_neuron.tools.bench import WORKLOADS
+from la_neuron.tools.cost import LeastCost, pass_seconds, prompt_graphs, seconds_at_limit
+from la_neuron.tools.tune import AXES, Tuner, sampled_requests
 from tests.support.recorded import SAMPLE, SHAPES, TINY
 from tests.support.scripted import tiny
 
@@ -82,7 +79,7 @@ def test_the_cost_model_predicts_the_engines_passes(compiled):
 
 def test_a_tuned_profile_pads_ordinary_photos_little():
     build = choose_build(RELEASE, "inf2")
-    tuner = Tuner(build, sampled_requests(build, tiny()[0].tokenizer, PHOTOS, [read_question("detect", SHAPES)]))
+    tuner = Tuner(build, sampled_requests(build, tiny()[0].tokenizer, PHOTOS, [parse_query("detect", SHAPES)]))
     profile = tuner.best_profile(budget=20, slots=8, answer_tokens=2048)
     assert len(GraphPlan(profile).graphs()) <= 20 and tuner.fits(profile)
     assert not any(size % 128 for axis in AXES for size in getattr(profile, axis))
@@ -121,7 +118,7 @@ def test_bench_checks_that_the_baseline_gives_the_same_answers(cli, monkeypatch,
         def answer(self, request, settings):
             return self.detector.detect(*request, **settings).answer + suffix
 
-    monkeypatch.setattr("la_neuron.performance.baseline.OwnCode", OwnCode)
-    monkeypatch.setattr("la_neuron.cli.bench._in_own_process", lambda measure, *arguments: measure(*arguments))
+    monkeypatch.setattr("la_neuron.tools.bench.OwnCode", OwnCode)
+    monkeypatch.setattr("la_neuron.cli.checking._in_own_process", lambda measure, *arguments: measure(*arguments))
     found, out, _ = cli("bench", TINY, "--baseline", TINY, "--repeats", "1", "--workloads", "picture:slow")
     assert found == status and ("The answers differ" in out) == bool(status)

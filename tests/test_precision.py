@@ -7,13 +7,12 @@ import torch
 from la_neuron import NeuronDetector, compile_model
 from la_neuron.backends.eager import EagerBackend
 from la_neuron.checkpoint.source import Checkpoint
-from la_neuron.compiler.plan import GraphPlan
-from la_neuron.compiler.profile import Profile
 from la_neuron.decoding.sequence import Step
 from la_neuron.demo import sample_requests
-from la_neuron.diagnosis.verify import mean_box_iou, verify
-from la_neuron.engine.feeds import FeedMaker, Lane
-from la_neuron.shapes import Graph
+from la_neuron.engine.model_runner import BatchEntry, InputBuilder
+from la_neuron.graphs import Graph, GraphPlan
+from la_neuron.profiles import Profile
+from la_neuron.tools.verify import mean_box_iou, verify
 from tests.support.recorded import FIXTURES, GENERATIONS, SHAPES, TINY
 
 LONG = Profile(patches=(4,), context_rows=(512,), cache_length=(8192,))
@@ -29,8 +28,8 @@ def test_bfloat16_keeps_the_boxes(eager):
 
 def logits(dtype, graph, steps):
     backend = EagerBackend(Checkpoint(TINY), "cpu", dtype, LONG)
-    feeds = FeedMaker(backend.source.config.text_config, GraphPlan(LONG).cache)
-    outputs = [backend.decode(graph, feeds.inputs(graph, [Lane(0, step, 1.0)])) for step in steps]
+    feeds = InputBuilder(backend.source.config.text_config, GraphPlan(LONG).cache)
+    outputs = [backend.decode(graph, feeds.inputs(graph, [BatchEntry(0, step, 1.0)])) for step in steps]
     assert np.isfinite(outputs[-1].wait()).all()
     return outputs[-1].fetch_logits(0)
 
@@ -48,8 +47,8 @@ def test_the_shortest_prompt_in_the_largest_bucket_is_finite():
 
 
 def test_sums_and_softmax_are_float32_in_a_bfloat16_graph(needs_xla):
-    from la_neuron.compiler.options import choose_build
-    from la_neuron.performance.cost import traced_modules
+    from la_neuron.artifact.options import choose_build
+    from la_neuron.tools.cost import traced_modules
 
     build = choose_build(Checkpoint(TINY).config, "cpu", dtype="bfloat16")
     for module in traced_modules(build, [Graph("vision", 256), Graph("context", 32, 128)]).values():

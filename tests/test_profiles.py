@@ -1,8 +1,8 @@
 import pytest
 
 from la_neuron import ProfileError
-from la_neuron.compiler.plan import GraphPlan
-from la_neuron.compiler.profile import load_profile, log2_buckets, profile_text, shipped_profiles
+from la_neuron.graphs import GraphPlan
+from la_neuron.profiles import load_profile, log2_buckets, profile_text, shipped_profiles
 
 GOOD = "patches = [256]\ncontext_rows = [32]\ncache_length = [512]\n"
 

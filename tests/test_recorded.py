@@ -6,10 +6,9 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from la_neuron.checkpoint.config import read_config
-from la_neuron.checkpoint.tokenizer import read_tokenizer
-from la_neuron.inputs.picture import Picture
+from la_neuron.checkpoint.source import read_tokenizer
+from la_neuron.inputs.picture import Picture, official_sizes
 from la_neuron.inputs.prompts import PromptBuilder, raw_wording
-from la_neuron.inputs.resizing import official_sizes
 from tests.support.recorded import FIXTURES, GENERATIONS, SHARED, answer, read_lines, request
 
 

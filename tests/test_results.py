@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from la_neuron import Detection, LaNeuronWarning, Result
-from la_neuron.results import fonts
+from la_neuron.results import drawing
 from tests.support.recorded import SAMPLE, SHAPES
 
 RESULT = Result(
@@ -68,10 +68,10 @@ def test_a_drawing_is_as_legible_at_any_size():
 
 
 def test_cjk_is_drawn_if_a_font_has_it_and_otherwise_warns(monkeypatch):
-    if fonts._font_name("垃圾")[1]:
+    if drawing._font_name("垃圾")[1]:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             assert ink("垃圾", 600) != ink("桶猫", 600)
-    monkeypatch.setattr(fonts, "_candidates", lambda letters: [None])
+    monkeypatch.setattr(drawing, "_candidates", lambda letters: [None])
     with pytest.warns(LaNeuronWarning, match="fonts-noto-cjk"):
         assert ink("犬", 600) > 0

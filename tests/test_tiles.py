@@ -5,10 +5,8 @@ import pytest
 from PIL import Image
 
 from la_neuron import Detection, NeuronDetector, SettingsError
-from la_neuron.inputs.tiles import Tiling
-from la_neuron.results.merging import iou
-from la_neuron.results.seams import merge_tiles
-from la_neuron.results.sightings import Sighting
+from la_neuron.results.boxes import iou
+from la_neuron.tasks.tiling import TileDetection, Tiling, merge_tiles
 from scripts.measure_detection import TILE, confidences, ranking, score_large_scene, score_small_pictures
 from tests.support.recorded import TINY
 from tests.support.scripted import box, scripted
@@ -54,7 +52,7 @@ LEFT, RIGHT = 0, 1  # tiles that share the columns from 168 to 224
     ids=["whole and piece", "a piece that runs on", "two pieces", "neighbours", "a crowd from afar", "only from afar"],
 )
 def test_seams(seen, overview, merged):
-    sightings = [Sighting(Detection("owl", place), tile) for tile, place in seen]
+    sightings = [TileDetection(Detection("owl", place), tile) for tile, place in seen]
     found = merge_tiles(sightings, [Detection("owl", place) for place in overview], Tiling((392, 224), 224, 0.25), True)
     assert sorted(each.coordinates for each in found) == merged
 

@@ -1,11 +1,10 @@
 """The release's widths, vocabulary and tokenizer, with few layers."""
 
 from la_neuron import NeuronDetector
-from la_neuron.checkpoint.config import read_config
-from la_neuron.checkpoint.release import RELEASE
-from la_neuron.compiler.profile import Profile, profile_text
-from la_neuron.diagnosis.verify import mean_box_iou
+from la_neuron.checkpoint.config import RELEASE, read_config
 from la_neuron.inputs.picture import Picture
+from la_neuron.profiles import Profile, profile_text
+from la_neuron.tools.verify import mean_box_iou
 from tests.support.recorded import SAMPLE, SHAPES
 
 

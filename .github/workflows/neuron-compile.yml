@@ -14,9 +14,9 @@ on:
       - buckets/**
       - compile/requirements-neuron.txt
       - la_neuron/backends/**
-      - la_neuron/compiler/**
+      - la_neuron/artifact/**
       - la_neuron/model/**
-      - la_neuron/shapes.py
+      - la_neuron/graphs.py
       - pyproject.toml
       - scripts/install_neuron.sh
 

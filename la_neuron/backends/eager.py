@@ -7,23 +7,22 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from la_neuron.backends.protocol import Inputs
+from la_neuron.artifact.weights import graph_tensor
+from la_neuron.backends.base import Inputs
 from la_neuron.backends.tensors import Fetch, TensorBackend
 from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.checkpoint.tensors import parameter_count
-from la_neuron.compiler.plan import UnpaddedPlan
-from la_neuron.compiler.profile import MAX_PATCHES, Profile
-from la_neuron.compiler.weights import graph_tensor
 from la_neuron.errors import DeviceError, PassError, SettingsError
-from la_neuron.model.cache import LayerCache
+from la_neuron.graphs import PARTS, Graph, Part, UnpaddedPlan
+from la_neuron.model import build_empty_part
+from la_neuron.model.attention import LayerCache
 from la_neuron.model.layers import Layers
-from la_neuron.model.parts import build_empty_part
-from la_neuron.shapes import PARTS, Graph, Part
+from la_neuron.profiles import MAX_PATCHES, Profile
 from la_neuron.validation import validated
 
 CPU_PATCHES = 4096  # the checkpoint's own limit would keep a laptop busy for many minutes a photo
-PIECE_ROWS = 512
+CHUNK_ROWS = 512
 WIDENED_SHARE_OF_MEMORY = 0.4
 
 
@@ -37,7 +36,7 @@ def eager_profile(device: str, max_patches: int | None, slots: int | None) -> Pr
         max_patches = CPU_PATCHES if on_cpu else MAX_PATCHES
     limits = {
         "patches": [max_patches - max_patches % PATCHES_PER_TOKEN if isinstance(max_patches, int) else max_patches],
-        "context_rows": [PIECE_ROWS],
+        "context_rows": [CHUNK_ROWS],
         "cache_length": [MAX_SEQUENCE],
         "slots": slots or (8 if on_cpu else 4),  # only the CPU leaves unused slots unpaid for
         "answer_tokens": 2048,
@@ -48,6 +47,7 @@ def eager_profile(device: str, max_patches: int | None, slots: int | None) -> Pr
 class EagerBackend(TensorBackend):
     def __init__(self, source: ModelSource, device: str, dtype: str | None, limits: Profile) -> None:
         self.device = _usable_device(device)
+        self.survives_fork = self.device.type == "cpu"
         dtype = dtype or ("float32" if self.device.type == "cpu" else "bfloat16")
         self._dtype = getattr(torch, dtype)
         super().__init__(f"eager ({self.device}, {dtype})", source, UnpaddedPlan(limits), dtype)

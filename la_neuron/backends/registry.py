@@ -1,22 +1,30 @@
-"""The back ends that compile. Each is a folder here, and a manifest names the one that made it."""
+"""Finds and opens a model's back end. Each is imported late, as all of them bring torch."""
 
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol, cast
 
-from la_neuron.backends.protocol import Backend
-from la_neuron.checkpoint.source import ModelSource
-from la_neuron.compiler.artifact import Artifact
-from la_neuron.compiler.manifest import Build
-from la_neuron.compiler.options import CompilerOptions
-from la_neuron.compiler.staging import Stage
-from la_neuron.errors import ArtifactError
+from la_neuron.artifact.manifest import MANIFEST, Build, checked_dtype
+from la_neuron.artifact.options import CompilerOptions
+from la_neuron.artifact.store import Artifact, Stage
+from la_neuron.backends.base import Backend
+from la_neuron.checkpoint.config import ModelConfig, read_config
+from la_neuron.checkpoint.source import (
+    CONFIG_FILES,
+    Checkpoint,
+    ModelSource,
+    PathLike,
+    Tokenizer,
+    locate,
+    read_tokenizer,
+)
+from la_neuron.errors import ArtifactError, SettingsError
 
 BACKENDS = {"xla": ("cpu",), "neuron": ("inf2", "trn1", "trn2")}  # with the targets that each serves
 
 
 class Toolchain(Protocol):
-    """What the `toolchain` module of a back end's folder has. Importing that module brings no torch."""
+    """What the package of a back end that compiles has, in its `__init__.py`. Importing it brings no torch."""
 
     def require_tools(self, build: Build, out: Path) -> dict[str, str]:
         """The versions of the packages that compile. Refuses if they are missing, or cannot work beside `out`."""
@@ -35,4 +43,42 @@ def toolchain(build: Build) -> Toolchain:
             f"this release has no back end {build.backend!r:.40} for {build.target}. "
             "Upgrade la-neuron, or rebuild the artifact with `la-neuron compile ARTIFACT --out NEW`"
         )
-    return cast(Toolchain, import_module(f"la_neuron.backends.{build.backend}.toolchain"))
+    return cast(Toolchain, import_module(f"la_neuron.backends.{build.backend}"))
+
+
+def holds_artifact(location: PathLike) -> bool:
+    folder = Path(location).expanduser()
+    return (folder / MANIFEST).is_file() and not (folder / "config.json").exists()
+
+
+def read_model_config(location: PathLike) -> ModelConfig:
+    """Reads, and downloads, no weights."""
+    return Artifact(location).config if holds_artifact(location) else read_config(locate(location, CONFIG_FILES))
+
+
+def read_model_tokenizer(location: PathLike) -> Tokenizer:
+    if holds_artifact(location):
+        return Artifact(location).tokenizer
+    return read_tokenizer(locate(location, ["*.json", "merges.txt"]))
+
+
+def open_source(location: PathLike, lora: PathLike | None = None) -> ModelSource:
+    if not holds_artifact(location):
+        return Checkpoint(location, lora)
+    if lora is not None:
+        raise SettingsError(f"an adapter is merged into a checkpoint, and {location} is an artifact")
+    return Artifact(location)
+
+
+def load_compiled(location: PathLike, cores: object, progress: bool) -> Backend:
+    artifact = Artifact(location)
+    return toolchain(artifact.manifest).load(artifact, cores, progress)
+
+
+def load_eager(location: PathLike, device: str, dtype: object, max_patches: int | None, slots: int | None) -> Backend:
+    dtype = None if dtype is None else checked_dtype(dtype)
+    source = open_source(location)
+
+    from la_neuron.backends.eager import EagerBackend, eager_profile
+
+    return EagerBackend(source, device, dtype, eager_profile(device, max_patches, slots))

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from la_neuron.backends.protocol import Backend, DecoderOutput, Inputs
+from la_neuron.artifact.manifest import Build
+from la_neuron.backends.base import Backend, DecoderOutput, Inputs
 from la_neuron.checkpoint.config import ModelConfig
-from la_neuron.compiler.manifest import Build
-from la_neuron.shapes import CacheShape, Graph, InputSpecs, in_token_order
+from la_neuron.graphs import CacheShape, Graph, InputSpecs, in_token_order
 
 Fetch = Callable[[int], Tensor]  # waits for a pass, and brings its output of that number to the host
 

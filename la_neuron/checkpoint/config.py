@@ -1,4 +1,4 @@
-"""The sizes and token ids of a model, read from its checkpoint."""
+"""The sizes and token ids of a model: as read from a checkpoint, and those of nvidia/LocateAnything-3B."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,6 +9,7 @@ from la_neuron.errors import CheckpointError
 from la_neuron.validation import read_json_object, validated
 
 WINDOW = 6  # tokens that one window predicts; the decision rules are written for this number
+STEP_ROWS = 2 * WINDOW  # a window pass carries six causal rows and six window rows; the head reads no more
 MAX_COORDINATE = 1000
 MAX_SEQUENCE = 16_384  # prompt plus answer, as the model was trained
 MERGE = 2  # an image token stands for MERGE × MERGE patches
@@ -18,6 +19,8 @@ Size = Annotated[int, Field(gt=0, le=2**20)]
 Depth = Annotated[int, Field(gt=0, le=512)]
 TokenId = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
+
+RELEASE_NAME = "nvidia/LocateAnything-3B"
 
 
 class _Section(BaseModel):
@@ -112,7 +115,7 @@ class ModelConfig(_Section):
     def _ids_are_usable(self) -> "ModelConfig":
         if self.coord_end_token_id - self.coord_start_token_id != MAX_COORDINATE:
             raise ValueError(f"coord_start_token_id to coord_end_token_id should span {MAX_COORDINATE + 1} tokens")
-        ids = [*Markup(self).ids, self.image_token_index, self.text_config.text_mask_token_id]
+        ids = [*SpecialTokens(self).ids, self.image_token_index, self.text_config.text_mask_token_id]
         if max(ids) >= self.text_config.vocab_size or len(set(ids)) < len(ids):
             raise ValueError("the token ids should be distinct and below text_config.vocab_size")
         return self
@@ -128,7 +131,7 @@ class ModelConfig(_Section):
         )
 
 
-class Markup:
+class SpecialTokens:
     """The ids of the tokens that give an answer its structure."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -158,3 +161,41 @@ def read_config(folder: Path) -> ModelConfig:
     preprocessor = folder / "preprocessor_config.json"
     data["preprocessor"] = read_json_object(preprocessor, CheckpointError) if preprocessor.exists() else {}
     return validated(ModelConfig, data, CheckpointError, str(path))
+
+
+RELEASE = ModelConfig(
+    vision_config=VisionConfig(
+        hidden_size=1152,
+        intermediate_size=4304,
+        num_hidden_layers=27,
+        num_attention_heads=16,
+        patch_size=14,
+        init_pos_emb_height=64,
+        init_pos_emb_width=64,
+        merge_kernel_size=(2, 2),
+    ),
+    text_config=TextConfig(
+        hidden_size=2048,
+        intermediate_size=11008,
+        num_hidden_layers=36,
+        num_attention_heads=16,
+        num_key_value_heads=2,
+        vocab_size=152_681,
+        rms_norm_eps=1e-6,
+        rope_theta=1e6,
+        block_size=6,
+        eos_token_id=151_645,
+        null_token_id=152_678,
+        text_mask_token_id=151_676,
+        tie_word_embeddings=True,
+    ),
+    preprocessor=ImageConfig(),
+    image_token_index=151_665,
+    box_start_token_id=151_668,
+    box_end_token_id=151_669,
+    ref_start_token_id=151_672,
+    ref_end_token_id=151_673,
+    coord_start_token_id=151_677,
+    coord_end_token_id=152_677,
+    none_token_id=4064,
+)

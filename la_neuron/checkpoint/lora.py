@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from la_neuron.checkpoint.files import StoredTensor, list_tensors
+from la_neuron.checkpoint.tensors import StoredTensor, list_tensors
 from la_neuron.errors import CheckpointError
 from la_neuron.validation import read_json_object, validated
 

@@ -1,8 +1,20 @@
-"""The tensors that a model needs: our names for them, their shapes, and the release's names."""
+"""A model's tensors: their names and shapes, and the safetensors files that they are read from one at a time."""
+
+from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
 
 from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig
+from la_neuron.errors import CheckpointError
+
+if TYPE_CHECKING:
+    import torch
 
 Shape = tuple[int, ...]
 
@@ -19,6 +31,8 @@ _RELEASE_PREFIXES = {  # the first match counts
     "text.lm_head.": "language_model.lm_head.",
     "text.": "language_model.model.",
 }
+
+LFS_POINTER_START = b"version https://git-lfs"
 
 
 def release_name(name: str) -> str:
@@ -81,3 +95,42 @@ def _text_shapes(config: ModelConfig) -> dict[str, Shape]:
         }
         shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes | {"norm.weight": (width,), "lm_head.weight": (text.vocab_size, width)}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> torch.Tensor:
+        # Opened for each tensor, so that its mapped pages leave this process's memory along with it.
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(self.key)
+
+
+def list_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """Reads only the files' headers."""
+    tensors = {}
+    for path in paths:
+        refuse_lfs_pointer(path)
+        try:
+            with safe_open(path, "np") as file:
+                for key in file.offset_keys():
+                    header = file.get_slice(key)
+                    tensors[key] = StoredTensor(path, key, tuple(header.get_shape()), header.get_dtype())
+        except (SafetensorError, OSError) as cause:
+            raise CheckpointError(f"{path} is damaged or cut short ({cause}). Download or copy it again") from None
+    return tensors
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(LFS_POINTER_START))
+    except (OSError, ValueError) as cause:
+        reason = "is missing" if isinstance(cause, FileNotFoundError) else f"cannot be read ({cause})"
+        raise CheckpointError(f"{path} {reason}. Download or copy it again") from None
+    if start == LFS_POINTER_START:
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}")

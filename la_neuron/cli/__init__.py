@@ -1,1 +1,1 @@
-"""The `la-neuron` command. Each command is a module with `add_arguments(parser)` and `run(arguments)`."""
+"""The `la-neuron` command. `main.COMMANDS` says which module holds each subcommand."""

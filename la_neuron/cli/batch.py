@@ -1,5 +1,6 @@
+"""The `batch` command."""
+
 import argparse
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -8,18 +9,21 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from la_neuron.cli.options import add_flags, given
 from la_neuron.cli.tables import printable
 from la_neuron.compat.generation import (
     Generation,
-    OfficialGenerator,
     counters,
+    generate,
     notice_unused,
     official_settings,
     open_model,
 )
-from la_neuron.compat.request_file import Row, read_rows
+from la_neuron.compat.requests import Row, read_rows
 from la_neuron.errors import InputError, LaNeuronError
 from la_neuron.progress import is_interactive, progress_bar
+from la_neuron.settings import DecodeSettings
+from la_neuron.text_files import json_line
 
 UNUSED_FLAGS = {  # each with the variable that the official script takes its default from
     "attn": "LA_FLASH_ATTN",
@@ -29,7 +33,7 @@ UNUSED_FLAGS = {  # each with the variable that the official script takes its de
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--requests", type=Path, metavar="FILE", help='JSON Lines with "image" and "query"')
     parser.add_argument("--image", action="append", default=[], help="one more image; may be repeated")
     parser.add_argument("--query", action="append", default=[], help="that image's categories, as person</c>car")
@@ -40,25 +44,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="overwritten (default: standard output)")
     parser.add_argument("--batch-size", type=int, default=1, help="lines that share one stats (default 1)")
-    parser.add_argument("--max-new-tokens", type=int, default=2048, help="default 2048")
-    parser.add_argument("--temperature", type=float, default=0.7, help="0 takes the best token (default 0.7)")
-    parser.add_argument("--top-p", type=float, default=0.9, help="negative is off (default 0.9)")
-    parser.add_argument("--top-k", type=int, default=0, help="0 is off (the default)")
-    parser.add_argument("--repetition-penalty", type=float, default=1.1, help="default 1.1")
-    parser.add_argument("--seed", type=int, default=0, help="default 0")
+    add_flags(parser, DecodeSettings, "max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
     unused = parser.add_argument_group("accepted and ignored")
     for name, variable in UNUSED_FLAGS.items():
         unused.add_argument(f"--{name.replace('_', '-')}", default=os.environ.get(variable))
     unused.add_argument("--strict-attn", action="store_true")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run_batch(arguments: argparse.Namespace) -> int:
     rows = _rows(arguments)
     if arguments.batch_size < 1:
         raise InputError(f"--batch-size should be at least 1, not {arguments.batch_size}")
-    given = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "repetition_penalty", "seed")}
-    cuts = {"top_p": None if arguments.top_p < 0 else arguments.top_p, "top_k": max(0, arguments.top_k)}
-    settings = official_settings(given | cuts)
+    chosen = given(arguments, *DecodeSettings.model_fields)
+    turned_off = {name: None for name in ("top_p", "top_k") if chosen.get(name, 0) < 0}  # as the official script has it
+    settings = official_settings(chosen | turned_off)
     notice_unused(**{name: getattr(arguments, name) for name in (*UNUSED_FLAGS, "strict_attn")})
     if arguments.out:
         _refuse_overwriting(arguments.out, [arguments.requests, *(row.image for row in rows)])
@@ -66,13 +65,10 @@ def run(arguments: argparse.Namespace) -> int:
     with ExitStack() as stack:
         detector = stack.enter_context(open_model(arguments.model, "cuda", "bfloat16"))
         out = stack.enter_context(_opened(arguments.out)) if arguments.out else sys.stdout.buffer
-        outcomes = stack.enter_context(
-            closing(OfficialGenerator(detector.engine).generate(map(Row.request, rows), settings))
-        )
+        outcomes = stack.enter_context(closing(generate(detector, map(Row.request, rows), settings)))
         records = _records(zip(rows, outcomes, strict=True), arguments.batch_size)
         for record in progress_bar(records, "Detecting", bool(arguments.out) and is_interactive(), len(rows)):
-            # UTF-8 whatever the locale. A file name need not be text; its stray bytes become JSON escapes.
-            out.write(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            out.write(json_line(record))
             out.flush()
             if "error" in record:
                 failed += 1

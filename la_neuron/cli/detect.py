@@ -1,58 +1,49 @@
+"""The `detect` command."""
+
 import argparse
 import sys
 import warnings
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from tqdm.auto import tqdm
 
-from la_neuron.backends.loading import open_source
-from la_neuron.cli.options import add_model_flags, add_settings_flags, given_settings, model_options, open_detector
+from la_neuron.backends.registry import open_source
+from la_neuron.cli.options import (
+    add_flags,
+    add_model_flags,
+    add_query_flags,
+    add_settings_flags,
+    given,
+    given_query,
+    given_settings,
+    model_options,
+    open_detector,
+)
 from la_neuron.cli.tables import counted, printable, result_table
-from la_neuron.datasets.lines import Line
 from la_neuron.datasets.ray_pool import RayPool
-from la_neuron.datasets.result_file import STANDARD_OUTPUT
+from la_neuron.datasets.result_file import STANDARD_OUTPUT, Line
 from la_neuron.datasets.run import LocalRunner, Runner, Summary, detect_dataset
-from la_neuron.datasets.storage import is_file
-from la_neuron.errors import LaNeuronWarning, PromptError
-from la_neuron.inputs.pages import DEFAULT_DPI
+from la_neuron.errors import NoticeWarning
 from la_neuron.progress import is_interactive
-from la_neuron.tasks.question import TASKS
+from la_neuron.settings import Paging
 
 SOME_FILES_FAILED = 3
 TABLES_BESIDE_A_FILE = 20
 NOTICES_OF_A_KIND = 3
-LABEL_FILE_SUFFIXES = (".txt", ".json", ".csv", ".names")
-# Each flag that gives the question, and the tasks that take it. The first is the one that the flag alone implies.
-TASKS_BY_FLAG = {
-    "labels": ["detect"],
-    "labels_file": ["detect"],
-    "phrase": ["ground_multi", "ground_single", "ground_text", "ground_gui", "point"],
-    "prompt": ["predict"],
-    "example": ["visual_prompt"],
-}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_detect_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument(
         "images", metavar="IMAGE", nargs="+", help="an image, PDF, video, folder, glob or manifest, local or s3://"
     )
-    group = parser.add_argument_group("what to find")
-    group.add_argument("--task", choices=TASKS, metavar="TASK", help=f"{', '.join(TASKS)} (default: follows the rest)")
-    query = group.add_mutually_exclusive_group()
-    query.add_argument("--labels", help="classes, separated by commas")
-    query.add_argument("--labels-file", type=Path, metavar="FILE", help="classes, one a line, or as JSON")
-    query.add_argument("--phrase", help="for the ground_ tasks and point (default task: ground_multi)")
-    query.add_argument("--prompt", help="a whole prompt that you word yourself")
-    query.add_argument("--example", action="append", metavar="IMAGE", help="find things like this; may be repeated")
+    add_query_flags(parser)
     group = parser.add_argument_group("input and output")
     group.add_argument("--out", metavar="FILE", help="JSON Lines, local or s3://, resumed if it exists; - prints them")
     group.add_argument("--draw", metavar="DIR", help="save a drawing of each result here")
-    group.add_argument("--dpi", type=float, help=f"of a PDF's pages (default {DEFAULT_DPI})")
-    group.add_argument("--stride", type=int, metavar="N", help="take every Nth frame of a video (default 1)")
+    add_flags(group, Paging)
     group = parser.add_argument_group("several detectors, on Ray")
     group.add_argument(
         "--ray", nargs="?", const="", metavar="ADDRESS", help="use Ray: on this machine, or a cluster's (such as auto)"
@@ -61,12 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    task, query = _question(arguments)
-    paging = {name: value for name in ("dpi", "stride") if (value := getattr(arguments, name)) is not None}
+def run_detect(arguments: argparse.Namespace) -> int:
+    task, query = given_query(arguments)
     report = _Report(arguments.out)
     # The report gives each result's notices with its file's name.
-    warnings.filterwarnings("ignore", category=LaNeuronWarning, module=r"la_neuron\.tasks\.")
+    warnings.filterwarnings("ignore", category=NoticeWarning)
     with ExitStack() as stack:
         summary = detect_dataset(
             _runner(arguments, stack),
@@ -77,26 +67,10 @@ def run(arguments: argparse.Namespace) -> int:
             draw=arguments.draw,
             progress=is_interactive() or arguments.out is not None,
             on_line=report.show,
-            **given_settings(arguments) | paging,
+            **given_settings(arguments) | given(arguments, *Paging.model_fields),
         )
     report.finish(summary, arguments.draw)
     return SOME_FILES_FAILED if summary.errors else 0
-
-
-def _question(arguments: argparse.Namespace) -> tuple[str, Any]:
-    flag = next((flag for flag in TASKS_BY_FLAG if getattr(arguments, flag) is not None), None)
-    if flag is None and arguments.task is None:
-        raise PromptError("no labels were given. Say what to find, with --labels cat,dog or --phrase 'the red car'")
-    task = arguments.task or TASKS_BY_FLAG[flag or ""][0]
-    fitting = [each for each, tasks in TASKS_BY_FLAG.items() if task in tasks]
-    if flag not in fitting and (flag or fitting):
-        needed = " or ".join(f"--{each.replace('_', '-')}" for each in fitting) or "no labels, phrase or prompt"
-        raise PromptError(f"the task {task} takes {needed}")
-    if flag == "labels" and arguments.labels.lower().endswith(LABEL_FILE_SUFFIXES):
-        if not is_file(arguments.labels):
-            raise PromptError(f"--labels {arguments.labels} looks like a file, but there is none of that name")
-        return task, Path(arguments.labels)
-    return task, flag and getattr(arguments, flag)
 
 
 def _runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:

@@ -12,20 +12,21 @@ from typing import Any
 from la_neuron.errors import LaNeuronError, LaNeuronWarning
 from la_neuron.version import __version__
 
+# Each command's module, which has `add_NAME_arguments` and `run_NAME`, and its summary.
 COMMANDS = {
-    "demo": "compile the demo model, find shapes in a sample picture and draw them",
-    "compile": "compile a checkpoint into an artifact",
-    "plan": "show a profile's graphs, memory and estimated cost, without compiling",
-    "tune": "write the bucket profile that suits a sample of your images",
-    "detect": "find things in images, folders, PDFs and videos",
-    "batch": "run requests with the flags and JSON Lines of the official batch_infer.py",
-    "export": "turn saved results into COCO, YOLO, CSV, images or video",
-    "eval": "measure accuracy and speed on labelled images",
-    "serve": "answer HTTP requests, as a SageMaker container does",
-    "sagemaker": "deploy and manage a SageMaker endpoint",
-    "doctor": "check this machine's Neuron device and SDK, or try the compiler on every graph",
-    "verify": "compare an artifact's numbers with its checkpoint's",
-    "bench": "measure latency and throughput",
+    "demo": ("building", "compile the demo model, find shapes in a sample picture and draw them"),
+    "compile": ("building", "compile a checkpoint into an artifact"),
+    "plan": ("building", "show a profile's graphs, memory and estimated cost, without compiling"),
+    "tune": ("building", "write the bucket profile that suits a sample of your images"),
+    "detect": ("detect", "find things in images, folders, PDFs and videos"),
+    "batch": ("batch", "run requests with the flags and JSON Lines of the official batch_infer.py"),
+    "export": ("results", "turn saved results into COCO, YOLO, CSV, images or video"),
+    "eval": ("results", "measure accuracy and speed on labelled images"),
+    "serve": ("serve", "answer HTTP requests, as a SageMaker container does"),
+    "sagemaker": ("sagemaker", "deploy and manage a SageMaker endpoint"),
+    "doctor": ("checking", "check this machine's Neuron device and SDK, or try the compiler on every graph"),
+    "verify": ("checking", "compare an artifact's numbers with its checkpoint's"),
+    "bench": ("checking", "measure latency and throughput"),
 }
 INTERRUPTED = 130
 
@@ -35,13 +36,13 @@ def build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="la-neuron", description="LocateAnything-3B on AWS Inferentia2 and Trainium")
     parser.add_argument("--version", action="version", version=f"la-neuron {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    for name, (module_name, summary) in COMMANDS.items():
         # No abbreviations: a flag added later must not change what a script means.
         subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in commands:
-            module = importlib.import_module(f"la_neuron.cli.{name}")
-            module.add_arguments(subparser)
-            subparser.set_defaults(run=module.run)
+            module = importlib.import_module(f"la_neuron.cli.{module_name}")
+            getattr(module, f"add_{name}_arguments")(subparser)
+            subparser.set_defaults(run=getattr(module, f"run_{name}"))
     return parser
 
 

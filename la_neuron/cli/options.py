@@ -2,54 +2,92 @@
 
 import argparse
 import logging
+from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
+from la_neuron.datasets.storage import is_file
 from la_neuron.detector import NeuronDetector
-from la_neuron.engine.trace import TRACE
+from la_neuron.engine.engine import TRACE
+from la_neuron.errors import PromptError
 from la_neuron.hardware import DEFAULT_TARGET, TARGETS
-from la_neuron.inputs.resizing import written_size
-from la_neuron.tasks.settings import Settings
+from la_neuron.inputs.labels import SUFFIXES
+from la_neuron.inputs.picture import written_size
+from la_neuron.settings import EngineOptions, Settings
+from la_neuron.tasks.spec import TASKS, implied_task
 
 SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-SETTING_FLAGS: dict[str, dict[str, Any]] = {
-    "generation_mode": {"metavar": "MODE", "help": "hybrid (the default), fast, or slow (the default for text)"},
-    "temperature": {"type": float, "help": "0 takes the best token (default 0.7)"},
-    "top_p": {"type": float, "help": "1 is off (default 0.9)"},
-    "top_k": {"type": int, "help": "0 is off (the default)"},
-    "repetition_penalty": {"type": float, "help": "1 is off (default 1.1)"},
-    "max_new_tokens": {"type": int, "help": "default 2048"},
-    "seed": {"type": int, "help": "default 0"},
-    "guards": {**SWITCH, "help": "stop loops; --no-guards gives the official token stream"},
-    "speculate": {**SWITCH, "help": "the same tokens in fewer passes (on by default)"},
-    "accept_above": {"type": float, "help": "keep a guess unchecked from this probability up"},
-    "alternatives": {"type": int, "help": "record each token's probability and this many rivals"},
-    "deadline": {"type": float, "help": "seconds, after which the boxes so far are returned"},
-    "labels_per_prompt": {"type": int, "help": "default 10"},
-    "ask_again": {**SWITCH, "help": "ask again for labels that an answer never reached (on by default)"},
-    "tile": {"type": int, "help": "also look at overlapping tiles of this many pixels a side"},
-    "tile_overlap": {"type": float, "help": "share of a tile (default 0.25)"},
-    "refine": {**SWITCH, "help": "for ground_gui and point: look again at full resolution"},
-    "min_confidence": {"type": float, "help": "drop what scores less"},
-    "dedupe_iou": {"type": float, "help": "drop a box that overlaps a better one of its label this much"},
-    "drop_whole_image": {**SWITCH, "help": "drop boxes that cover the whole image"},
+# Each flag that gives a query, and the kind of query that it gives.
+QUERY_FLAGS = {
+    "labels": "labels",
+    "labels_file": "labels",
+    "phrase": "phrase",
+    "prompt": "prompt",
+    "example": "examples",
 }
+ALIASES = {"generation_mode": ["--mode"]}
+TYPES = {"integer": int, "number": float}
+
+
+def add_flags(parser: argparse._ActionsContainer, schema: type[BaseModel], *names: str) -> None:
+    """A flag for each of the schema's fields, or for the named ones, with the field's type, description and default."""
+    fields = schema.model_json_schema()["properties"]
+    for name in names or fields:
+        field = fields[name]
+        kind, default = field.get("anyOf", [field])[0]["type"], field["default"]
+        shown = "" if default in (None, "") else f" (default {default})"
+        if kind == "boolean":
+            shown = " (on by default)" if default else ""
+        details = SWITCH if kind == "boolean" else {"type": TYPES.get(kind), "metavar": "N" if kind in TYPES else None}
+        flags = [f"--{name.replace('_', '-')}", *ALIASES.get(name, [])]
+        parser.add_argument(*flags, help=field["description"] + shown, **details)
+
+
+def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
 def add_settings_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("settings")
-    for name, details in SETTING_FLAGS.items():
-        aliases = ["--mode"] if name == "generation_mode" else []
-        group.add_argument(f"--{name.replace('_', '-')}", *aliases, **details)
+    add_flags(parser.add_argument_group("settings"), Settings)
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    return _given(arguments, *Settings.model_fields)
+    return given(arguments, *Settings.model_fields)
+
+
+def add_query_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("what to find")
+    group.add_argument("--task", choices=TASKS, metavar="TASK", help=f"{', '.join(TASKS)} (default: follows the rest)")
+    query = group.add_mutually_exclusive_group()
+    query.add_argument("--labels", help="classes, separated by commas")
+    query.add_argument("--labels-file", type=Path, metavar="FILE", help="classes: one a line, or CSV, JSON or YAML")
+    query.add_argument("--phrase", help="for the ground_ tasks and point (default task: ground_multi)")
+    query.add_argument("--prompt", help="a whole prompt that you word yourself")
+    query.add_argument("--example", action="append", metavar="IMAGE", help="find things like this; may be repeated")
+
+
+def given_query(arguments: argparse.Namespace) -> tuple[str, Any]:
+    """The task and its query."""
+    flag, query = next(iter(given(arguments, *QUERY_FLAGS).items()), ("", None))
+    if not flag and arguments.task is None:
+        raise PromptError("no labels were given. Say what to find, with --labels cat,dog or --phrase 'the red car'")
+    task = arguments.task or implied_task(QUERY_FLAGS[flag])
+    if QUERY_FLAGS.get(flag) != TASKS[task].query:
+        fitting = [f"--{each.replace('_', '-')}" for each, key in QUERY_FLAGS.items() if key == TASKS[task].query]
+        raise PromptError(f"the task {task} takes {' or '.join(fitting) or 'no labels, phrase or prompt'}")
+    if flag == "labels" and arguments.labels.lower().endswith(SUFFIXES):
+        if is_file(arguments.labels):
+            return task, Path(arguments.labels)
+        if "," not in arguments.labels:
+            raise PromptError(f"--labels {arguments.labels} looks like a file, but there is none of that name")
+    return task, query
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an artifact, a checkpoint's folder or a hub id")
     group = parser.add_argument_group("running the model")
-    group.add_argument("--slots", type=int, help="requests at once, at most the profile's")
+    add_flags(group, EngineOptions, "slots")
     group.add_argument("--cores", help="for a Neuron artifact: the NeuronCores to use, such as 2-3")
     group.add_argument("--device", help="for a checkpoint: a torch device (default cpu)")
     group.add_argument("--dtype", help="for a checkpoint: float32 or bfloat16")
@@ -59,7 +97,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `NeuronDetector.open`."""
-    return _given(arguments, "slots", "cores", "device", "dtype", "max_patches")
+    return given(arguments, "slots", "cores", "device", "dtype", "max_patches")
 
 
 def start_trace(arguments: argparse.Namespace) -> None:
@@ -85,7 +123,7 @@ def add_build_flags(parser: argparse.ArgumentParser, default_target: str = DEFAU
 
 
 def given_build(arguments: argparse.Namespace) -> dict[str, Any]:
-    return _given(arguments, "target", "buckets", "dtype", "tp", "quantize", "layers", "logit_summary", "slot_copy")
+    return given(arguments, "target", "buckets", "dtype", "tp", "quantize", "layers", "logit_summary", "slot_copy")
 
 
 def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
@@ -98,11 +136,7 @@ def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def given_compiler_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return _given(arguments, "compiler_args", "workers", "optimize_layouts", "check")
-
-
-def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+    return given(arguments, "compiler_args", "workers", "optimize_layouts", "check")
 
 
 def image_size(text: str) -> tuple[int, int]:

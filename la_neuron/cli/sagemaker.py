@@ -1,19 +1,17 @@
-import argparse
-from pathlib import Path
+"""The `sagemaker` command."""
 
-from la_neuron.cli.options import add_settings_flags, given_settings
+import argparse
+
+from la_neuron.artifact.store import Artifact
+from la_neuron.cli.options import add_query_flags, add_settings_flags, given_query, given_settings
 from la_neuron.cli.tables import printable, result_table
 from la_neuron.client import Client
-from la_neuron.compiler.artifact import Artifact
 from la_neuron.errors import SettingsError
 from la_neuron.results.result import Result
-from la_neuron.sagemaker import endpoint, scaling, storage
-from la_neuron.sagemaker.aws import Aws
-from la_neuron.sagemaker.checks import artifact_sdk
-from la_neuron.sagemaker.names import S3Place, checked_name
-from la_neuron.sagemaker.recipe import DEFAULT_INSTANCES, Recipe
-from la_neuron.sagemaker.watching import log_tail
-from la_neuron.tasks.question import TASKS
+from la_neuron.sagemaker import endpoint, revisions, scaling
+from la_neuron.sagemaker.aws import Aws, S3Place, checked_name
+from la_neuron.sagemaker.endpoint import log_tail
+from la_neuron.sagemaker.recipe import DEFAULT_INSTANCES, Recipe, artifact_sdk
 
 ACTIONS = {
     "deploy": "upload an artifact and make an endpoint of it",
@@ -25,7 +23,7 @@ ACTIONS = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_sagemaker_arguments(parser: argparse.ArgumentParser) -> None:
     subparsers = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     actions = {}
     for name, summary in ACTIONS.items():
@@ -52,19 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     deploy.add_argument("--max-instances", type=int, help="above the minimum, it turns autoscaling on")
     actions["status"].add_argument("--logs", action="store_true", help="also the end of the container's log")
     invoke.add_argument("image", metavar="IMAGE")
-    invoke.add_argument("--labels", help="what to find, separated by commas")
-    invoke.add_argument("--phrase", help="for point and the ground tasks")
-    invoke.add_argument("--prompt", help="for predict")
-    invoke.add_argument("--example", action="append", type=Path, help="for visual_prompt: an image")
-    invoke.add_argument(
-        "--task", choices=TASKS, metavar="TASK", help=f"{', '.join(TASKS)} (default: follows the query)"
-    )
+    add_query_flags(invoke)
     invoke.add_argument("--stream", action="store_true", help="print each box as it is decoded")
     invoke.add_argument("--json", action="store_true", help="print the whole result, as JSON")
     add_settings_flags(invoke)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_sagemaker(arguments: argparse.Namespace) -> None:
     name, dry_run = checked_name(arguments.name), getattr(arguments, "dry_run", False)
     aws = Aws(arguments.region, arguments.profile, dry_run)
     if arguments.action == "deploy":
@@ -129,7 +121,7 @@ def _status(aws: Aws, name: str, with_logs: bool) -> None:
         "autoscaling": f"{scaled.least} to {scaled.most} instances" if scaled else "off",
         "revision": revision.name,
         "rolls back to": revision.previous,
-        "artifact": f"{storage.place_in(revision.model)}/",
+        "artifact": f"{revisions.place_in(revision.model)}/",
         "image": recipe.image,
         "environment": " ".join(f"{key}={value}" for key, value in recipe.environment.items()),
     }
@@ -139,15 +131,11 @@ def _status(aws: Aws, name: str, with_logs: bool) -> None:
 
 
 def _invoke(aws: Aws, arguments: argparse.Namespace) -> None:
-    flags = {"detect": "labels", "ground_multi": "phrase", "predict": "prompt", "visual_prompt": "example"}
-    given = [(task, query) for task, flag in flags.items() if (query := getattr(arguments, flag)) is not None]
-    if len(given) != (arguments.task != "detect_text"):
-        raise SettingsError("give one of --labels, --phrase, --prompt and --example, or else --task detect_text alone")
-    task, query = given[0] if given else ("detect_text", None)
+    task, query = given_query(arguments)
     recipe = endpoint.current_revision(aws, arguments.name).recipe
     requests = str(recipe.home / "requests") if recipe.asynchronous else None
     client = Client(arguments.name, region=aws.region, profile=arguments.profile, s3=requests)
-    call = (arguments.image, query, arguments.task or task)
+    call = (arguments.image, query, task)
     settings = given_settings(arguments)
     for event in client.stream(*call, **settings) if arguments.stream else [client.run(*call, **settings)]:
         if isinstance(event, Result):

@@ -1,34 +1,36 @@
+"""The `serve` command."""
+
 import argparse
 import os
 from pathlib import Path
 
-from la_neuron.cli.options import add_model_flags, model_options
-from la_neuron.errors import InputError
-from la_neuron.extras import require
-from la_neuron.serving.options import SAGEMAKER_MODEL, VARIABLE_PREFIX, ServerOptions, read_options
+from la_neuron.cli.options import add_flags, add_model_flags, model_options
+from la_neuron.errors import InputError, require
+from la_neuron.settings import SAGEMAKER_MODEL, VARIABLE_PREFIX, ServerOptions, read_options
 
 MODEL_VARIABLE = f"{VARIABLE_PREFIX}MODEL"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     model = next(action for action in parser._actions if action.dest == "model")
     model.nargs, model.required = "?", False  # SageMaker passes the one argument `serve`
     model.help = f"{model.help} (default: ${MODEL_VARIABLE}, or {SAGEMAKER_MODEL})"
     group = parser.add_argument_group("the server", f"Each is also a variable, such as {VARIABLE_PREFIX}API_KEY.")
-    for name, field in ServerOptions.model_fields.items():
-        group.add_argument(f"--{name.replace('_', '-')}", help=field.description)
+    add_flags(group, ServerOptions)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_serve(arguments: argparse.Namespace) -> None:
     for package in ("fastapi", "uvicorn", "prometheus_client"):
         require(package, "serve", "Serving")
 
-    from la_neuron.serving.layout import plan_layout
-    from la_neuron.serving.server import serve
+    from la_neuron.serving.app import serve
+    from la_neuron.serving.replicas import place_replicas
 
     named = arguments.model or os.environ.get(MODEL_VARIABLE)
     if not named and not Path(SAGEMAKER_MODEL).is_dir():
         raise InputError(f"no model was named, and there is no {SAGEMAKER_MODEL}. Run la-neuron serve MODEL")
     options = read_options(vars(arguments), os.environ, in_container=not named)
-    serve(plan_layout(named or SAGEMAKER_MODEL, options.replicas, model_options(arguments), arguments.trace), options)
+    serve(
+        place_replicas(named or SAGEMAKER_MODEL, options.replicas, model_options(arguments), arguments.trace), options
+    )

@@ -1,25 +1,65 @@
-"""`Client`: the task methods of `NeuronDetector`, answered by a server."""
+"""`Client`: the task methods of `NeuronDetector`, answered by a server. A photo is shrunk if it would not fit."""
 
+import base64
+import io
 import json
+import math
 import os
-import random
-import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
-from la_neuron.client.payload import Payload, build_payload
-from la_neuron.client.transport import Transport, UrlTransport
-from la_neuron.errors import LaNeuronError, SettingsError
-from la_neuron.inputs.picture import ImageLike
-from la_neuron.results.detection import Detection
+from PIL import Image
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
+
+from la_neuron.client.transports import Transport, UrlTransport, endpoint_transport
+from la_neuron.errors import InputError, LaNeuronError, SettingsError
+from la_neuron.inputs.images import opened
+from la_neuron.inputs.picture import ImageLike, Picture, Size, as_picture
+from la_neuron.protocol import BusyError, Record, ServerError, TooLargeError, UnavailableError, error_from
+from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
-from la_neuron.serving.refusals import BusyError, Record, ServerError, UnavailableError, error_from
-from la_neuron.tasks.batches import collect
+from la_neuron.settings import SMALLEST_TILE
 from la_neuron.tasks.call import announced
-from la_neuron.tasks.methods import TaskMethods
+from la_neuron.tasks.methods import TaskMethods, collect
+from la_neuron.tasks.spec import TASKS, parse_query, parse_settings
+from la_neuron.text_files import json_object
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds
+
+JPEG_QUALITY = 92
+JPEG_SIDE = 65_500  # the longest that the format holds
+EXAMPLES_SHARE = 0.25  # of the payload
+
+
+@dataclass(frozen=True)
+class Payload:
+    body: bytes
+    picture: Picture
+    shrunk_to: Size | None
+
+    def detection(self, record: Record) -> Detection:
+        return self._restored(replace(Detection(**record), coordinates=tuple(record["coordinates"])))
+
+    def result(self, record: Record) -> Result:
+        result = replace(Result.from_dict(record), preview=self.picture.preview())
+        if self.shrunk_to is None:
+            return result
+        notice = "the image was sent as {}×{} to fit the payload limit. Boxes are still in its own {}×{} pixels"
+        return replace(
+            result,
+            detections=tuple(map(self._restored, result)),
+            image_size=self.picture.size,
+            notices=[notice.format(*self.shrunk_to, *self.picture.size), *result.notices],
+        )
+
+    def _restored(self, found: Detection) -> Detection:
+        if self.shrunk_to is None:
+            return found
+        sent, own = self.shrunk_to, self.picture.size
+        places = (at / sent[index % 2] * own[index % 2] for index, at in enumerate(found.coordinates))
+        return replace(found, coordinates=tuple(places))
 
 
 class Client(TaskMethods):
@@ -47,8 +87,6 @@ class Client(TaskMethods):
         elif api_key:
             raise SettingsError("api_key is for a URL. An endpoint takes your AWS credentials")
         else:
-            from la_neuron.client.endpoint import endpoint_transport
-
             self._transport = endpoint_transport(target, region, profile, s3)
         self._payload_limit = payload_limit or self._transport.payload_limit
 
@@ -76,7 +114,7 @@ class Client(TaskMethods):
     ) -> Generator[Detection | Result, None, None]:
         """Each detection as it is decoded, then the `Result`, which is the authority: it may drop or merge some."""
         payload = build_payload(image, [(task, query, settings)], self._payload_limit, stream=True)
-        result = None
+        result, done = None, False
         with closing(self._records(payload.body, stream=True)) as records:
             for record in records:
                 if "error" in record:
@@ -85,11 +123,11 @@ class Client(TaskMethods):
                     yield payload.detection(record["detection"])
                 elif "result" in record:
                     result = payload.result(record["result"])
-                elif record.get("done") and result is not None:
-                    self.model = record["model"]
-                    yield announced(result)
-                    return
-        raise ServerError(f"the stream from {self.target} broke off before its end")
+                elif record.get("done"):
+                    self.model, done = record["model"], True
+        if result is None or not done:
+            raise ServerError(f"the stream from {self.target} broke off before its end")
+        yield announced(result)
 
     def _outcomes(self, payload: Payload) -> list[Result | LaNeuronError]:
         records = list(self._records(payload.body, stream=False))
@@ -99,39 +137,81 @@ class Client(TaskMethods):
         return [error_from(each) if "error" in each else payload.result(each) for each in records[0]["results"]]
 
     def _records(self, body: bytes, stream: bool) -> Generator[Record, None, None]:
-        """A part of a stream may end anywhere, so bytes are held until their line is whole."""
-        rest = b""
-        with closing(self._parts(body, stream)) as parts:
-            for part in parts:
-                *lines, rest = (rest + part).split(b"\n")
-                yield from self._parsed(lines)
-        if rest and not stream:
-            yield from self._parsed([rest])
+        # Only a 429 or a 503 is sent again: both come before anything has run.
+        retrying = Retrying(
+            retry=retry_if_exception_type((BusyError, UnavailableError)),
+            wait=self._pause,
+            stop=stop_after_delay(self._retry_seconds),
+            reraise=True,
+        )
+        with closing(retrying(self._transport.send, body, stream)) as lines:
+            for number, line in enumerate(lines):
+                try:
+                    yield json_object(line, "the reply")
+                except InputError:
+                    if number:  # a stream that ends in mid-line, which its reader reports
+                        return
+                    raise self._strange_reply() from None
 
-    def _parsed(self, lines: list[bytes]) -> Iterator[Record]:
-        for line in lines:
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise self._strange_reply()
-            yield record
-
-    def _parts(self, body: bytes, stream: bool) -> Generator[bytes, None, None]:
-        """Only a 429 or a 503 is sent again: both come before anything has run."""
-        give_up, pause = time.monotonic() + self._retry_seconds, FIRST_PAUSE
-        while True:
-            try:
-                return self._transport.send(body, stream)
-            except (BusyError, UnavailableError):
-                if time.monotonic() >= give_up:
-                    raise
-            time.sleep(max(0, min(random.uniform(pause / 2, pause), give_up - time.monotonic())))
-            pause = min(2 * pause, LONGEST_PAUSE)
+    def _pause(self, attempt: RetryCallState) -> float:
+        """At least as long as the server's `Retry-After` asks, and never past `retry_seconds`."""
+        asked = getattr(attempt.outcome and attempt.outcome.exception(), "retry_after", 0)
+        backoff = wait_random_exponential(FIRST_PAUSE, LONGEST_PAUSE)(attempt)
+        return max(0, min(asked + backoff, self._retry_seconds - (attempt.seconds_since_start or 0)))
 
     def _strange_reply(self) -> ServerError:
         return ServerError(f"the reply from {self.target} is not la-neuron's. Check the address or the endpoint's name")
 
     def __repr__(self) -> str:
         return f"Client({self.target!r})"
+
+
+def build_payload(
+    image: ImageLike, asked: Sequence[tuple[str, Any, Mapping[str, Any]]], limit: int, stream: bool = False
+) -> Payload:
+    """`asked` is (task, query, settings). Whatever a detector would refuse is refused here, before anything is sent."""
+    queries = [_fields(*each, room=int(limit * EXAMPLES_SHARE / len(asked))) for each in asked]
+    request = {"queries": queries, "stream": stream, "image": ""}
+    picture = as_picture(image)
+    request["image"], shrunk_to = _fitted(picture, limit - len(json.dumps(request)))
+    for query in queries:
+        if shrunk_to and query.get("tile"):  # so that a tile still covers the same part of the scene
+            query["tile"] = max(SMALLEST_TILE, round(query["tile"] * max(shrunk_to) / max(picture.size)))
+    return Payload(json.dumps(request).encode(), picture, shrunk_to)
+
+
+def _fields(task: str, query: Any, settings: Mapping[str, Any], room: int) -> Record:
+    spec, checked, key = parse_query(task, query), parse_settings(task, settings), TASKS[task].query
+    if key == "labels":
+        query = spec.phrases
+    elif key == "examples":
+        query = [_fitted(example, room // len(spec.examples))[0] for example in spec.examples]
+    return {"task": task, **({key: query} if key else {}), **{name: getattr(checked, name) for name in settings}}
+
+
+def _fitted(picture: Picture, characters: int) -> tuple[str, Size | None]:
+    """In base64. Untouched if that fits, else as a JPEG, and only then with fewer pixels."""
+    room = characters // 4 * 3
+    data, size = _lossless(picture), None
+    scale = min(1.0, JPEG_SIDE / max(picture.size)) if len(data) > room else 1.0
+    while len(data) > room:
+        if room <= 0 or size == (1, 1):
+            raise TooLargeError("the queries leave no room for the image in the payload. Ask for fewer at a time")
+        size = (max(1, round(picture.size[0] * scale)), max(1, round(picture.size[1] * scale)))
+        data = _saved(picture.upright.resize(size, Image.Resampling.LANCZOS), "JPEG", quality=JPEG_QUALITY)
+        scale *= 0.95 * math.sqrt(room / len(data))
+    return base64.b64encode(data).decode(), size if size and size != picture.size else None
+
+
+def _lossless(picture: Picture) -> bytes:
+    """The file itself, if there is one. Not a TIFF: the server would read all its pages, and a detector reads one."""
+    if (data := picture.file_bytes()) is not None:
+        with opened(data, picture.name) as header:
+            if header.format != "TIFF":
+                return data
+    return _saved(picture.upright, "PNG", compress_level=1)
+
+
+def _saved(image: Image.Image, kind: str, **options: int) -> bytes:
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()

@@ -1,25 +1,24 @@
 """Answers as the official code gives them: one prompt each, no guards, the official image size, and every step."""
 
-import time
 import warnings
-from collections import deque
 from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
-from la_neuron.backends.loading import holds_artifact
-from la_neuron.checkpoint.config import Markup
-from la_neuron.checkpoint.source import PathLike
+from la_neuron.backends.registry import holds_artifact
+from la_neuron.checkpoint.source import ModelSource, PathLike
 from la_neuron.compat.requests import OfficialRequest
-from la_neuron.compiler.profile import MAX_PATCHES
-from la_neuron.decoding.sequence import Sequence
-from la_neuron.decoding.settings import DecodeSettings
 from la_neuron.detector import NeuronDetector
-from la_neuron.engine.engine import Engine
-from la_neuron.engine.job import Job
-from la_neuron.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError
-from la_neuron.inputs.prompts import PromptBuilder
-from la_neuron.inputs.resizing import official_sizes
+from la_neuron.errors import LaNeuronError, LaNeuronWarning, SettingsError
+from la_neuron.inputs.picture import official_sizes
+from la_neuron.profiles import MAX_PATCHES
+from la_neuron.settings import DecodeSettings
+from la_neuron.stats import Stats
+from la_neuron.tasks.call import Call, in_order
+from la_neuron.tasks.pipeline import Completion
+from la_neuron.tasks.spec import TaskSpec
 from la_neuron.validation import validated
 
 AHEAD_PER_SLOT = 2
@@ -83,99 +82,46 @@ def official_settings(given: Mapping[str, Any]) -> DecodeSettings:
     return validated(DecodeSettings, {**given, "guards": False}, SettingsError, "settings")
 
 
-class _Steps:
-    """Sorts an answer's tokens into the official loop's steps, of which a pass that speculates takes several."""
+def generate(
+    detector: NeuronDetector, requests: Iterable[OfficialRequest | LaNeuronError], settings: DecodeSettings
+) -> Generator[Generation | LaNeuronError, None, None]:
+    """In order, each request's answer or its own error. Only a dead device raises."""
 
-    def __init__(self, markup: Markup, slow: bool) -> None:
-        self.taken: list[tuple[str, list[int]]] = []
-        self.started = self.ended = time.perf_counter()
-        self._box_end = markup.box_end
-        self._slow = self._causal = slow
-        self._tokens = self._fallbacks = 0
+    def submit(request: OfficialRequest | LaNeuronError) -> Call | LaNeuronError:
+        if isinstance(request, LaNeuronError):
+            return request
+        return detector.submit(request.picture, TaskSpec("predict", (), request.wording), **dict(settings))
 
-    def after_pass(self, sequence: Sequence) -> None:
-        new = deque(each.token for each in sequence.answer[self._tokens :])
-        while new and self._causal:
-            self._causal = self._slow or new[0] != self._box_end
-            self.taken.append(("ar", [new.popleft()]))
-        if new:
-            self.taken.append(("mtp", list(new)))
-            self._causal = sequence.stats.fallbacks > self._fallbacks
-        self._tokens, self._fallbacks = len(sequence.answer), sequence.stats.fallbacks
-        self.ended = time.perf_counter()
+    calls = ((call, call) for call in map(submit, requests))
+    with closing(in_order(calls, AHEAD_PER_SLOT * detector.engine.slots)) as outcomes:
+        for call, outcome in outcomes:
+            if isinstance(outcome, LaNeuronError):
+                yield outcome
+            elif isinstance(call, Call):
+                yield _generation(call.completions[0], outcome.stats, detector.engine.source)
 
 
-class OfficialGenerator:
-    def __init__(self, engine: Engine) -> None:
-        source, profile = engine.backend.source, engine.backend.plan.profile
-        self._engine = engine
-        self._source = source
-        self._markup = Markup(source.config)
-        self._prompts = PromptBuilder(source.config, source.tokenizer, profile.patches[-1], profile.prompt_room)
-
-    def generate(
-        self, requests: Iterable[OfficialRequest | LaNeuronError], settings: DecodeSettings
-    ) -> Generator[Generation | LaNeuronError, None, None]:
-        """In order, each request's answer or its own error. Only a dead device raises."""
-        line: deque[tuple[Job, _Steps] | LaNeuronError] = deque()
-        try:
-            for request in requests:
-                line.append(request if isinstance(request, LaNeuronError) else self._start(request, settings))
-                if len(line) >= AHEAD_PER_SLOT * self._engine.slots:
-                    yield self._outcome(line[0])
-                    line.popleft()
-            while line:
-                yield self._outcome(line[0])
-                line.popleft()
-        finally:
-            if unfinished := [each[0] for each in line if isinstance(each, tuple)]:
-                self._engine.cancel(unfinished)
-
-    def _start(self, request: OfficialRequest, settings: DecodeSettings) -> tuple[Job, _Steps] | LaNeuronError:
-        steps = _Steps(self._markup, settings.generation_mode == "slow")
-        try:
-            prompt = self._prompts.build(request.picture, request.wording)
-        except LaNeuronError as error:
-            return error
-        config, seen = self._source.config, prompt.images[0][1].pixels.shape[1::-1]
-        official = official_sizes(
-            request.picture.size, config.preprocessor.in_token_limit, config.vision_config.patch_size
-        )
-        if official and official[1] != seen:
-            warnings.warn(
-                "an image was scaled below its official size to fit the buckets. Compile with larger ones to avoid it",
-                LaNeuronWarning,
-                stacklevel=2,
-            )
-        job = Job(prompt, self._engine.new_sequence(prompt, settings), id(self), on_progress=steps.after_pass)
-        self._engine.submit([job])
-        return job, steps
-
-    def _outcome(self, started: tuple[Job, _Steps] | LaNeuronError) -> Generation | LaNeuronError:
-        if isinstance(started, LaNeuronError):
-            return started
-        job, steps = started
-        try:
-            sequence = job.done.result()
-        except DeviceError:
-            raise
-        except LaNeuronError as error:
-            return error
-        if sequence.stop_reason == "cache_full":
-            warnings.warn(
-                "an answer was cut off by a full cache. Compile with a longer cache_length",
-                LaNeuronWarning,
-                stacklevel=2,
-            )
-        tokens, seconds = [each.token for each in sequence.answer], sequence.stats.seconds
-        decode = self._source.tokenizer.decode
-        return Generation(
-            decode(tokens),
-            [(kind, decode(step)) for kind, step in steps.taken],
-            tokens=len(tokens),
-            boxes=tokens.count(self._markup.box),
-            fallbacks=sequence.stats.fallbacks,
-            prefill_seconds=seconds.get("vision", 0.0) + seconds.get("context", 0.0),
-            started=steps.started + seconds.get("queue", 0.0),
-            ended=steps.ended,
-        )
+def _generation(completion: Completion, stats: Stats, source: ModelSource) -> Generation:
+    config, tokens = source.config, iter(completion.token_ids)
+    official = official_sizes(
+        completion.prompt.size, config.preprocessor.in_token_limit, config.vision_config.patch_size
+    )
+    if official and completion.shrunk_to not in (None, official[1]):
+        message = "an image was scaled below its official size to fit the buckets. Compile with larger ones to avoid it"
+        warnings.warn(message, LaNeuronWarning, stacklevel=2)
+    if completion.stop_reason == "cache_full":
+        message = "an answer was cut off by a full cache. Compile with a longer cache_length"
+        warnings.warn(message, LaNeuronWarning, stacklevel=2)
+    return Generation(
+        completion.answer,
+        [
+            ("mtp" if is_window else "ar", source.tokenizer.decode(list(islice(tokens, count))))
+            for is_window, count in completion.steps
+        ],
+        tokens=len(completion.token_ids),
+        boxes=completion.token_ids.count(config.box_start_token_id),
+        fallbacks=stats.fallbacks,
+        prefill_seconds=stats.seconds.get("vision", 0.0) + stats.seconds.get("context", 0.0),
+        started=completion.span[0],
+        ended=completion.span[1],
+    )

@@ -1,23 +1,27 @@
-"""Reads the official worker's requests."""
+"""Parses the requests of the official worker, and the JSON Lines of the official batch_infer.py."""
 
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from la_neuron.errors import InputError, LaNeuronWarning, PromptError
+from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning, PromptError
 from la_neuron.inputs.images import decoding, opened, orientation, refuse_oversized
 from la_neuron.inputs.picture import Picture
 from la_neuron.inputs.prompts import Wording, raw_wording
-from la_neuron.tasks.question import OPENINGS, example_from_box
+from la_neuron.tasks.spec import TASKS, example_from_box
+from la_neuron.text_files import json_lines, text_lines
 from la_neuron.validation import suggestion
 
 PLACEHOLDER = "<visual_prompt>"
 BOX_FORMATS = {"normalized_1000": 1000, "normalized": 1, "pixel": None}  # the number that stands for a whole side
 _OPTIONAL_KEYS = ("visual_prompt", "visual_prompt_box", "visual_prompt_box_format", "replace_text")
+
+LONGEST_SIDE = 1024  # that script shrinks images to this, which the worker does not
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ def task_prompt(task: str, text: object = "") -> str:
     parts: list[Any] = list(text) if isinstance(text, Iterable) and not isinstance(text, str) else [text]
     if not all(isinstance(part, str) for part in parts):
         raise PromptError(f"{task} needs text or a list of texts, not {text!r:.60}")
-    return f"{OPENINGS[task]}{'</c>'.join(parts)}."
+    return f"{TASKS[task].opening}{'</c>'.join(parts)}."
 
 
 def read_batch_entry(entry: object) -> OfficialRequest:
@@ -102,3 +106,37 @@ def _official_pixels(image: Image.Image) -> Image.Image:
             stacklevel=2,
         )
     return Image.frombytes(pixels.mode, pixels.size, pixels.tobytes())  # without its metadata
+
+
+@dataclass(frozen=True)
+class Row:
+    image: str
+    query: str | list[str]  # categories: joined by </c>, or a list
+
+    def request(self) -> OfficialRequest | LaNeuronError:
+        try:
+            return OfficialRequest(_shrunk(as_stored(self.image)), raw_wording(task_prompt("detect", self.query)))
+        except LaNeuronError as error:
+            return error
+
+
+def _shrunk(picture: Picture) -> Picture:
+    scale = LONGEST_SIDE / max(picture.size)
+    if scale >= 1:
+        return picture
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    return Picture(picture.upright.resize((width, height), Image.Resampling.LANCZOS), picture.name)
+
+
+def read_rows(path: Path) -> list[Row]:
+    """All of them, so that a fault on the last line shows before the model is loaded."""
+    return [_row(record, where) for where, record in json_lines(text_lines(path, str(path)), str(path))]
+
+
+def _row(record: dict[str, Any], where: str) -> Row:
+    image, query = record.get("image"), record.get("query")
+    for key, texts in (("image", [image]), ("query", query if isinstance(query, list) and query else [query])):
+        if not all(isinstance(text, str) and text.strip() for text in texts):
+            example = '{"image": "a.jpg", "query": "person</c>car"}'
+            raise InputError(f"{where} has no text under {key!r}. Each line should read like {example}")
+    return Row(record["image"], record["query"])

@@ -9,8 +9,8 @@ from la_neuron.checkpoint.config import MAX_COORDINATE
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.compat.generation import (
     Generation,
-    OfficialGenerator,
     counters,
+    generate,
     notice_unused,
     official_settings,
     open_model,
@@ -50,7 +50,6 @@ class LocateAnythingWorker:
         self.detector = model_path if isinstance(model_path, NeuronDetector) else open_model(model_path, device, dtype)
         self.use_batch_runtime = use_batch_runtime
         self.seed = 0
-        self._generator = OfficialGenerator(self.detector.engine)
 
     def predict(
         self,
@@ -99,7 +98,7 @@ class LocateAnythingWorker:
         if self.use_batch_runtime and settings.generation_mode != "hybrid":
             raise SettingsError("use_batch_runtime is for hybrid mode only. Leave it off: batches are as fast without")
         generations = []
-        with closing(self._generator.generate(requests, settings)) as outcomes:
+        with closing(generate(self.detector, requests, settings)) as outcomes:
             for outcome in outcomes:
                 if isinstance(outcome, LaNeuronError):
                     raise outcome

@@ -8,21 +8,19 @@ import os
 import pickle
 import warnings
 from collections.abc import Generator, Iterable
+from importlib import import_module
 from itertools import islice
 from typing import Any
 
-from la_neuron.backends.loading import holds_artifact, open_source
+from la_neuron.artifact.store import Artifact
+from la_neuron.backends.registry import holds_artifact, open_source
 from la_neuron.checkpoint.source import PathLike
-from la_neuron.compiler.artifact import Artifact
-from la_neuron.datasets.catalogue import Pending
-from la_neuron.datasets.job import Job
-from la_neuron.datasets.lines import Line
-from la_neuron.datasets.run import Runner
+from la_neuron.datasets.result_file import Line
+from la_neuron.datasets.resume import PendingFile
+from la_neuron.datasets.run import Runner, RunSpec, detect_files
 from la_neuron.datasets.storage import absolute
-from la_neuron.datasets.working import detect_files
 from la_neuron.detector import NeuronDetector
-from la_neuron.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError
-from la_neuron.extras import require
+from la_neuron.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError, require
 
 NEURON_CORES = "neuron_cores"  # Ray counts them, and gives each worker its own in NEURON_RT_VISIBLE_CORES
 LOCAL = "local"
@@ -64,12 +62,12 @@ class RayPool(Runner):
         self._ray = require("ray", "ray", "Running on Ray")
         require("ray.data", "ray", "Running on Ray")
 
-    def lines(self, job: Job, files: Iterable[Pending], count: int) -> Generator[Line, None, None]:
+    def lines(self, spec: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
         ray, is_ours = self._ray, not self._ray.is_initialized()
         try:
             if is_ours:
                 self._connect()
-            for row in self._dataset(job, files, count).iter_rows():
+            for row in self._dataset(spec, files, count).iter_rows():
                 for outcome in pickle.loads(row["outcomes"]):
                     if isinstance(outcome, LaNeuronError):
                         raise outcome
@@ -91,13 +89,13 @@ class RayPool(Runner):
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
-    def _dataset(self, job: Job, files: Iterable[Pending], count: int) -> Any:
+    def _dataset(self, spec: RunSpec, files: Iterable[PendingFile], count: int) -> Any:
         workers = min(self._worker_count(), count)
         size, files = max(1, min(LARGEST_CHUNK, count // (workers * CHUNKS_PER_WORKER))), iter(files)
         chunks = [{"files": pickle.dumps(chunk)} for chunk in iter(lambda: list(islice(files, size)), [])]
         return self._ray.data.from_items(chunks, override_num_blocks=len(chunks)).map(
             _Worker,
-            fn_constructor_args=(self._model, self._options, job),
+            fn_constructor_args=(self._model, self._options, spec),
             compute=self._ray.data.ActorPoolStrategy(size=workers),
             num_cpus=0 if self._cores_each else 1,
             resources={NEURON_CORES: self._cores_each} if self._cores_each else {},
@@ -119,21 +117,24 @@ class RayPool(Runner):
 
 def start_private_ray(ray: Any, **options: Any) -> None:
     """A Ray on this machine's loopback that speaks to no other host."""
-    from unittest.mock import patch
-
+    constants, node = ray._private.ray_constants, import_module("ray._private.node").Node
+    environment, before = os.environ.copy(), (constants.ENABLE_RAY_CLUSTER, node.start_api_server)
     # Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services where it
-    # is. No setting stops that, and nothing here needs the server.
-    with (
-        patch.dict(os.environ, PRIVATE_RAY),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.node.Node.start_api_server"),
-    ):
+    # is. No setting stops that, and nothing here needs the server. These names are private, so Ray's version is capped.
+    constants.ENABLE_RAY_CLUSTER, node.start_api_server = False, lambda *_, **__: None
+    os.environ.update(PRIVATE_RAY)
+    try:
         ray.init(LOCAL, include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **options)
+    finally:
+        constants.ENABLE_RAY_CLUSTER, node.start_api_server = before
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
 
 
 class _Worker:
-    def __init__(self, model: str, options: dict[str, Any], job: Job) -> None:
-        self._model, self._options, self._job = model, options, job
+    def __init__(self, model: str, options: dict[str, Any], spec: RunSpec) -> None:
+        self._model, self._options, self._spec = model, options, spec
         self._detector: NeuronDetector | None = None
         warnings.simplefilter("ignore", LaNeuronWarning)  # they travel in the lines
 
@@ -142,7 +143,7 @@ class _Worker:
         outcomes: list[Any] = []
         try:
             self._detector = self._detector or NeuronDetector.open(self._model, **self._options)
-            for line in detect_files(self._detector, self._job, pickle.loads(row["files"])):
+            for line in detect_files(self._detector, self._spec, pickle.loads(row["files"])):
                 outcomes.append(line.to_dict())
         except LaNeuronError as error:
             outcomes.append(error)

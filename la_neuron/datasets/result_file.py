@@ -1,24 +1,143 @@
-"""The file that a run appends its lines to, on this machine or in S3."""
+"""A run's result file, on this machine or in S3: its lines, and reading and appending them."""
 
 import os
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Annotated, Any
 
 from filelock import FileLock, Timeout
+from pydantic import ConfigDict, Field, PlainValidator
 
-from la_neuron.datasets.lines import Line, is_torn
-from la_neuron.datasets.storage import StorageError, absolute, failing_as, is_file, is_remote, replacing, s3
-from la_neuron.datasets.text_files import MAX_LINE_BYTES, json_line, json_object
-from la_neuron.errors import InputError
+from la_neuron.datasets.storage import Location, absolute, is_file, is_remote, local_copy, s3
+from la_neuron.errors import InputError, LaNeuronWarning, StorageError
+from la_neuron.files import failing_as, replacing
+from la_neuron.results.result import FORMAT_VERSION, Result
+from la_neuron.settings import Paging
+from la_neuron.text_files import json_line, json_lines, json_object, text_lines
+from la_neuron.validation import Schema, validated
+
+LINE_START = '{"format_version": '
+
+_Count = Annotated[int, Field(ge=0, lt=2**53)]
 
 STANDARD_OUTPUT = "-"
 SAVE_SECONDS = 2.0
 SAVE_SHARE = 0.05  # of the run's time at most. S3 cannot append, so each save there sends the whole file
+
+
+def _any_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("should be text")
+    return value
+
+
+_Text = Annotated[str, PlainValidator(_any_text)]  # pydantic's own refuses a file name that is not UTF-8
+
+
+class RunIdentity(Schema):
+    """All that must be the same for two lines to belong in one file."""
+
+    task: str
+    query: str  # a hash of the labels, the phrase or the example images
+    weights: str
+    settings: dict[str, Any]  # those that differ from their defaults
+    paging: Paging
+
+
+class Origin(Schema):
+    """What a line holds besides its result."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    image: _Text
+    path: _Text
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    etag: str | None = None
+    page: _Count | None = None
+    frame: _Count | None = None
+    seconds: Annotated[float, Field(gt=-1e9, lt=1e9)] | None = None
+    parts: _Count | None = None  # on a file's last page or frame: how many lines the file has
+    error: _Text | None = None
+    run: RunIdentity | None = None
+
+    @property
+    def place(self) -> dict[str, Any]:
+        return self.model_dump(include={"page", "frame", "seconds"}, exclude_none=True)
+
+    @property
+    def title(self) -> str:
+        part = f", page {self.page}" if self.page else "" if self.frame is None else f", frame {self.frame}"
+        return self.image + part
+
+    @property
+    def ends_file(self) -> bool:
+        return self.parts is not None or not self.place
+
+
+def part_number(place: dict[str, Any]) -> int:
+    return place.get("page", place.get("frame", 0))
+
+
+@dataclass(frozen=True)
+class Line:
+    """One image, page or frame. `result` is None where `origin.error` says what went wrong."""
+
+    origin: Origin
+    result: Result | None
+
+    def to_dict(self) -> dict[str, Any]:
+        origin = {key: value for key, value in self.origin if value is not None}
+        run = {"run": origin.pop("run").model_dump()} if "run" in origin else {}
+        return {
+            "format_version": FORMAT_VERSION,
+            **origin,
+            **({} if self.result is None else self.result.to_dict()),
+            **run,
+        }
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any], where: str) -> "Line":
+        try:
+            failed = "format_version" in record and record.get("error") is not None
+            result = None if failed else Result.from_dict(record)
+        except InputError as cause:
+            raise InputError(f"{where}: {cause}") from None
+        return cls(validated(Origin, {"path": record.get("image")} | record, InputError, where), result)
+
+
+def _is_torn(text: str) -> bool:
+    """True of the last line of a run that was killed in mid-write. A power cut may leave zeros in its place."""
+    start = text.rstrip("\0")[: len(LINE_START)]
+    if text.endswith("\n") or not LINE_START.startswith(start):
+        return False
+    try:
+        json_object(text, "")
+    except InputError:
+        return True
+    return False
+
+
+def read_results(location: Location) -> Iterator[Line]:
+    """Lazily, the lines that `la-neuron detect --out` or `detect_dataset` wrote. It needs no model."""
+    with local_copy(absolute(location), InputError) as copy:
+        yield from read_lines(copy, str(location))
+
+
+def read_lines(path: Path, name: str, warn: bool = True) -> Iterator[Line]:
+    def is_whole(text: str) -> bool:
+        if (torn := _is_torn(text)) and warn:
+            message = f"the last line of {name} is cut short, and is left out. Resume the run to finish it"
+            warnings.warn(message, LaNeuronWarning, stacklevel=2)
+        return not torn
+
+    for where, record in json_lines(filter(is_whole, text_lines(path, name, errors="surrogateescape")), name):
+        yield Line.from_dict(record, where)
 
 
 class LineStream:
@@ -41,25 +160,24 @@ class ResultFile(LineStream):
 
     def __init__(self, path: Path, name: str, remote: str | None) -> None:
         super().__init__(path.open("ab", buffering=0), name)
-        self.needs_mending = False
         self._path, self._remote = path, remote
         self._unsaved, self._next_save = False, 0.0
 
     def saved_lines(self) -> Iterator[Line]:
-        with failing_as(f"read {self.name}"), self._path.open("rb") as file:
-            for number, data in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
-                self.needs_mending = not data.endswith(b"\n")
-                if data.strip() and not is_torn(data.decode(errors="replace")):
-                    yield self._read(data, number)
-
-    def _read(self, data: bytes, number: int) -> Line:
-        where = f"line {number} of {self.name}"
         try:
-            return Line.from_dict(json_object(data, where), where)
+            yield from read_lines(self._path, self.name, warn=False)
         except InputError as cause:
-            if number == 1 and b'"format_version"' not in data:
+            if '"format_version"' not in next(text_lines(self._path, self.name, errors="replace")):
                 raise InputError(f"{self.name} exists and is not a result file. Choose another output file") from None
             raise InputError(f"{cause}. To resume, delete that line: its image is then done again") from None
+
+    @property
+    def can_append(self) -> bool:
+        """Not after a torn line, nor to a file that was saved again as UTF-16, whose newlines hold a zero."""
+        with failing_as(f"read {self.name}"), self._path.open("rb") as file:
+            file.seek(max(0, self._path.stat().st_size - 2))
+            end = file.read()
+        return not end or (end.endswith(b"\n") and b"\0" not in end)
 
     def rewrite(self, lines: Iterable[Line]) -> None:
         with replacing(self._path) as draft, draft.open("wb") as file:

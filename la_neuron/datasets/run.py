@@ -1,25 +1,93 @@
-"""A whole run: list the files, resume, detect, and write."""
+"""A whole run over a data set: list the files, resume, detect, and write a line for each image, page or frame."""
 
+import hashlib
+import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from la_neuron.datasets.catalogue import Catalogue, Pending, open_catalogue
-from la_neuron.datasets.job import Job, read_job
-from la_neuron.datasets.lines import Line
-from la_neuron.datasets.listing import is_manifest, list_files
-from la_neuron.datasets.naming import refuse_drawing_over
-from la_neuron.datasets.result_file import ResultFile, open_output
-from la_neuron.datasets.resuming import resume
-from la_neuron.datasets.storage import Location, absolute, failing_as, same_file
-from la_neuron.datasets.working import detect_files
+from la_neuron.datasets.result_file import Line, Origin, ResultFile, RunIdentity, open_output, part_number
+from la_neuron.datasets.resume import PendingFile, ResumeIndex, open_index, resume
+from la_neuron.datasets.sources import is_manifest, list_files
+from la_neuron.datasets.storage import (
+    Location,
+    absolute,
+    content_hash,
+    is_remote,
+    local_copy,
+    refuse_drawing_over,
+    save_drawing,
+)
 from la_neuron.detector import NeuronDetector
-from la_neuron.errors import InputError
+from la_neuron.errors import (
+    ImageError,
+    InputError,
+    LaNeuronError,
+    MissingPackageError,
+    PromptError,
+    RequestCancelledError,
+    SettingsError,
+)
+from la_neuron.files import failing_as, same_file
+from la_neuron.inputs.pages import Page, open_pages
+from la_neuron.inputs.picture import Picture
 from la_neuron.progress import is_interactive, progress_bar
+from la_neuron.settings import Paging
+from la_neuron.tasks.call import Call, announced, in_order
+from la_neuron.tasks.spec import TASKS, parse_query, parse_settings
+from la_neuron.validation import validated
+
+HASH_LETTERS = 16
+SAME_TOKENS_EITHER_WAY = {"speculate"}
+
+PICTURES_PER_SLOT = 2  # each may be held decoded, and a phone photo takes 190 MB
+FAULTS_OF_THE_RUN = (PromptError, RequestCancelledError)  # every other file would meet them too
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """It names no file that holds a part of the query, so it can be sent to another machine."""
+
+    task: str
+    query: Any  # {class: phrase}, text, example images, or None
+    settings: dict[str, Any]
+    paging: Paging
+    draw: Path | None
+
+    def identity(self, weights: str) -> RunIdentity:
+        if isinstance(self.query, list):
+            query: Any = [(image.size, hashlib.sha256(image.tobytes()).hexdigest()) for image in self.query]
+        else:
+            query = self.query
+        return RunIdentity(
+            task=self.task,
+            query=hashlib.sha256(json.dumps(query).encode()).hexdigest()[:HASH_LETTERS],
+            weights=weights[:HASH_LETTERS],
+            settings=parse_settings(self.task, self.settings).model_dump(
+                exclude_defaults=True, exclude=SAME_TOKENS_EITHER_WAY
+            ),
+            paging=self.paging,
+        )
+
+
+def parse_run(task: str, query: Any, settings: Mapping[str, Any], draw: Location | None = None) -> RunSpec:
+    """Refuses everything that can be refused without a model. `settings` may hold `dpi` and `stride`."""
+    parsed = parse_query(task, query)
+    paging = {name: value for name, value in settings.items() if name in Paging.model_fields}
+    decoding = {name: value for name, value in settings.items() if name not in paging}
+    parse_settings(task, decoding)
+    if TASKS[task].query == "labels":
+        query = parsed.phrases
+    elif TASKS[task].query == "examples":
+        query = [example.upright for example in parsed.examples]
+    if draw is not None and is_remote(str(draw)):
+        raise InputError(f"drawings are written to a local folder, not to {draw}")
+    folder = None if draw is None else Path(absolute(draw))
+    return RunSpec(task, query, decoding, validated(Paging, paging, SettingsError, "settings"), folder)
 
 
 @dataclass
@@ -42,7 +110,7 @@ class Runner(ABC):
     def start(self) -> None: ...
 
     @abstractmethod
-    def lines(self, job: Job, files: Iterable[Pending], count: int) -> Generator[Line, None, None]: ...
+    def lines(self, spec: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]: ...
 
 
 class LocalRunner(Runner):
@@ -55,8 +123,8 @@ class LocalRunner(Runner):
     def start(self) -> None:
         self._detector = self._load()
 
-    def lines(self, job: Job, files: Iterable[Pending], count: int) -> Generator[Line, None, None]:
-        return detect_files(self._detector, job, files)
+    def lines(self, spec: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
+        return detect_files(self._detector, spec, files)
 
 
 def detect_dataset(
@@ -76,24 +144,24 @@ def detect_dataset(
     `inputs` are files, folders, globs and manifests, local or s3://. What `out` already has is not done again. A bad
     file gets an error line. `settings` are those of any call, with `dpi` for PDFs and `stride` for videos.
     """
-    job = read_job(task, query, settings, draw)
+    spec = parse_run(task, query, settings, draw)
     runner = _as_runner(detector)
     locations = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     shown = is_interactive() if progress is None else progress
-    with open_catalogue() as catalogue:
-        _list_inputs(catalogue, locations)
-        _refuse_overwriting(catalogue, locations, out, job.draw)
+    with open_index() as index:
+        _list_inputs(index, locations)
+        _refuse_overwriting(index, locations, out, spec.draw)
         with nullcontext() if out is None else open_output(os.fspath(out)) as output:
-            identity = job.identity(runner.weights()) if output else None
+            identity = spec.identity(runner.weights()) if output else None
             if identity and isinstance(output, ResultFile):
-                resume(output, catalogue, identity, shown)
-            files, left = catalogue.counts()
+                resume(output, index, identity, shown)
+            files, left = index.counts()
             summary = Summary(files, already_done=files - left)
             if not left:
                 return summary
-            _prepare_folder(job.draw)
+            _prepare_folder(spec.draw)
             runner.start()
-            lines = runner.lines(job, catalogue.pending(), left)
+            lines = runner.lines(spec, index.pending(), left)
             with closing(lines), _file_bar(shown, left) as bar:
                 for line in lines:
                     if output:
@@ -111,20 +179,20 @@ def _as_runner(detector: NeuronDetector | Runner) -> Runner:
         return detector
     if not isinstance(detector, NeuronDetector):
         raise InputError(f"the first argument should be a NeuronDetector or a RayPool, not {type(detector).__name__}")
-    return LocalRunner(lambda: detector.engine.backend.source.fingerprint, lambda: detector)
+    return LocalRunner(lambda: detector.engine.source.fingerprint, lambda: detector)
 
 
-def _list_inputs(catalogue: Catalogue, locations: list[str]) -> None:
+def _list_inputs(index: ResumeIndex, locations: list[str]) -> None:
     if not locations:
         raise InputError("no input was given. Name a file, a folder, a glob or a manifest")
     for location in locations:
-        if not catalogue.add_input(list_files(location), keep_order=is_manifest(location)):
+        if not index.add_input(list_files(location), keep_order=is_manifest(location)):
             raise InputError(f"found no image, PDF or video in {location}")
 
 
-def _refuse_overwriting(catalogue: Catalogue, locations: list[str], out: Location | None, draw: Path | None) -> None:
+def _refuse_overwriting(index: ResumeIndex, locations: list[str], out: Location | None, draw: Path | None) -> None:
     target = None if out is None else absolute(out)
-    for paths in (map(absolute, locations), catalogue.paths()):
+    for paths in (map(absolute, locations), index.paths()):
         for path in paths:
             if target and same_file(target, path):
                 raise InputError(f"{out} is one of the inputs. Choose another output file")
@@ -150,3 +218,62 @@ def _count(line: Line, summary: Summary) -> None:
     else:
         summary.results += 1
         summary.detections += len(line.result)
+
+
+@dataclass(frozen=True)
+class _Work:
+    name: str
+    origin: dict[str, Any]
+    picture: Picture | LaNeuronError
+
+
+def detect_files(detector: NeuronDetector, spec: RunSpec, files: Iterable[PendingFile]) -> Generator[Line, None, None]:
+    query = parse_query(spec.task, spec.query)
+
+    def submit(picture: Picture | LaNeuronError) -> Call | LaNeuronError:
+        return detector.submit(picture, query, **spec.settings) if isinstance(picture, Picture) else picture
+
+    calls = ((work, submit(work.picture)) for file in files for work in _work_in(file, spec.paging))
+    with closing(in_order(calls, PICTURES_PER_SLOT * detector.engine.slots)) as outcomes:
+        for work, outcome in outcomes:
+            if isinstance(outcome, FAULTS_OF_THE_RUN):
+                raise outcome
+            if isinstance(outcome, LaNeuronError):
+                yield Line(Origin(**work.origin, error=str(outcome)), None)
+                continue
+            if spec.draw and isinstance(work.picture, Picture):  # first, so that whatever has a line has its drawing
+                save_drawing(outcome.draw(work.picture), spec.draw, work.name, work.origin)
+            yield Line(Origin(**work.origin), announced(outcome))
+
+
+def _work_in(pending: PendingFile, paging: Paging) -> Iterator[_Work]:
+    origin = pending.file._asdict()
+    try:
+        with local_copy(pending.file.path) as copy:
+            origin["sha256"] = content_hash(copy)
+            with open_pages(copy, paging, pending.file.image) as parts:
+                for count, (part, is_last) in enumerate(_marking_last(parts), 1):
+                    if part_number(part.place) not in pending.done:
+                        total = {"parts": count} if is_last and part.place else {}
+                        yield _Work(pending.name, origin | part.place | total, _picture(part, pending.file.image))
+    except (ImageError, MissingPackageError) as error:
+        yield _Work(pending.name, origin, error)
+
+
+def _marking_last(parts: Iterator[Page]) -> Iterator[tuple[Page, bool]]:
+    part = next(parts, None)
+    while part:
+        try:
+            following = next(parts, None)
+        except ImageError:  # a video that breaks off keeps the frames before the break
+            yield part, False
+            raise
+        yield part, following is None
+        part = following
+
+
+def _picture(part: Page, name: str) -> Picture | LaNeuronError:
+    try:
+        return part.picture(name)
+    except ImageError as error:
+        return error

@@ -1,26 +1,33 @@
-"""Files on this machine or in S3. A fault of one file is an `ImageError`; a fault of the storage stops the run."""
+"""Reads files on this machine or in S3, and names what is written for them.
+
+A fault of one file is an `ImageError`; a fault of the storage stops the run.
+"""
 
 import errno
 import hashlib
+import io
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from la_neuron.errors import ImageError, InputError, LaNeuronError
-from la_neuron.extras import require
+from PIL import Image
+
+from la_neuron.errors import ImageError, InputError, require
+from la_neuron.files import failing_as, replacing, sha256_of
 
 S3 = "s3://"
 FAULTS_OF_ONE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 Location = str | os.PathLike[str]
 
-
-class StorageError(LaNeuronError):
-    """The disk, the network or the credentials failed. What was written before still counts."""
+DRAWING_SUFFIXES = (".boxes.jpg", ".boxes.png")  # listings pass over these, so a drawing is never taken for an input
+LONGEST_JPEG_SIDE = 65_500
+LONGEST_NAME_BYTES = 200  # leaves room for a frame's number and a suffix
 
 
 def is_remote(location: str) -> bool:
@@ -42,21 +49,6 @@ def absolute(location: Location) -> str:
 
 def s3() -> Any:
     return require("s3fs", "s3", "An s3:// address").S3FileSystem(use_listings_cache=False)
-
-
-@contextmanager
-def failing_as(action: str) -> Iterator[None]:
-    try:
-        yield
-    except (LaNeuronError, BrokenPipeError):
-        raise
-    except Exception as cause:
-        from_aws = any(type(each).__module__.startswith(("botocore", "aio")) for each in (cause, cause.__cause__))
-        if not from_aws and not isinstance(cause, OSError):
-            raise
-        advice = "Check the address and the AWS credentials" if from_aws else "Put that right"
-        reason = str(getattr(cause, "strerror", None) or cause).rstrip(".")
-        raise StorageError(f"cannot {action}: {reason}. {advice}, then run the same command again") from None
 
 
 def s3_objects(prefix: str) -> Iterator[tuple[str, str]]:
@@ -103,6 +95,11 @@ def local_copy(path: str, error: type[InputError] = ImageError) -> Iterator[Path
         yield Path(copy.name)
 
 
+def content_hash(copy: Path) -> str:
+    with failing_as(f"read {copy}"):
+        return sha256_of(copy)
+
+
 def _refuse_unreadable(path: Path, error: type[InputError]) -> None:
     try:
         if path.exists() and not path.is_file():
@@ -116,32 +113,46 @@ def _refuse_unreadable(path: Path, error: type[InputError]) -> None:
         raise
 
 
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with failing_as(f"read {path}"), path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+def common_folder(first: str, last: str) -> str:
+    """With its last slash. Of sorted paths, the first and the last decide it."""
+    pairs = zip(first.split("/")[:-1], last.split("/")[:-1], strict=False)
+    return "".join(f"{name}/" for name, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def same_file(first: str, second: str) -> bool:
-    try:
-        return first == second or Path(first).samefile(second)
-    except (OSError, ValueError):
-        return False
+def part_suffix(place: Mapping[str, Any]) -> str:
+    if place.get("page") is not None:
+        return f".page{place['page']:04}"
+    return "" if place.get("frame") is None else f".frame{place['frame']:06}"
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`. A kill or a full disk leaves the old one whole."""
-    # One name for each destination, so that what a kill leaves behind is reused by the next run.
-    draft = path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}.writing")
-    with failing_as(f"write {path}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield draft
-            with draft.open("r+b") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+def safe_path(name: str) -> Path:
+    """Stays inside the folder that it is joined to, whatever an S3 key or a saved line holds. Names stay distinct."""
+    return Path(*map(_safe_name, name.replace("s3://", "s3/", 1).lstrip("/").split("/")))
+
+
+def _safe_name(name: str) -> str:
+    data = name.encode(errors="backslashreplace")
+    if name.isprintable() and name not in ("", ".", "..") and len(data) <= LONGEST_NAME_BYTES:
+        return name
+    kept = "".join(letter for letter in name if letter.isalnum())[:40]
+    return f"{kept}-{hashlib.sha256(data).hexdigest()[:12]}"
+
+
+def refuse_drawing_over(path: str, folder: Path) -> None:
+    if path.endswith(DRAWING_SUFFIXES) and Path(path).resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"a drawing could replace the input {path}. Draw into another folder")
+
+
+def save_drawing(drawing: Image.Image, folder: Path, name: str, place: Mapping[str, Any]) -> Path:
+    """`name` keeps its own suffix, so that 1.jpg and 1.png get a drawing each."""
+    fits = max(drawing.size) <= LONGEST_JPEG_SIDE
+    path = folder / f"{safe_path(name)}{part_suffix(place)}{DRAWING_SUFFIXES[0 if fits else 1]}"
+    with replacing(path) as draft:
+        draft.write_bytes(encoded(drawing, "JPEG" if fits else "PNG"))
+    return path
+
+
+def encoded(image: Image.Image, kind: str) -> bytes:
+    """Saving straight to a file, Pillow does not notice a JPEG that a full disk cuts short."""
+    image.save(buffer := io.BytesIO(), kind, quality=95, subsampling=0)
+    return buffer.getvalue()

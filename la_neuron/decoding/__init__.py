@@ -1,1 +1,1 @@
-"""From logits to tokens, on the host: sampling, the window rules, speculation and guards. No torch."""
+"""From logits to tokens, on the host: sampling, the window rules, speculative decoding and guards. No torch."""

@@ -1,6 +1,6 @@
 """Notices when an answer has begun to loop. docs/decoding.md says what counts as a loop, and what does not."""
 
-from la_neuron.checkpoint.config import Markup
+from la_neuron.checkpoint.config import SpecialTokens
 
 REPEATS_IN_A_ROW = 2  # one repeat can be a stutter that real boxes follow
 SLIVERS_IN_A_ROW = 4
@@ -15,7 +15,7 @@ LONGEST_TEXT_PERIOD = 64
 class LoopGuard:
     """Reads an answer token by token, so that its verdict does not depend on how the tokens were grouped in passes."""
 
-    def __init__(self, markup: Markup) -> None:
+    def __init__(self, markup: SpecialTokens) -> None:
         self._markup = markup
         self._count = 0
         self._stretch: list[int] = []  # the tokens since the last box closed

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from la_neuron.checkpoint.config import WINDOW, Markup
-from la_neuron.decoding.distribution import Distribution
+from la_neuron.checkpoint.config import WINDOW, SpecialTokens
+from la_neuron.decoding.sampling import Distribution
 
 DOUBTFUL = -1  # stands for a coordinate that hybrid mode does not trust
 TRUSTED_PROBABILITY = 0.9
 TRUSTED_SPAN = 60
 
-Rows = Callable[[int], Distribution]  # rows are weighed only when a rule reads them
+Rows = Callable[[int], Distribution]  # a row's distribution is made only when a rule reads it
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Decision:
     tokens: list[int]
 
 
-def decide(row: Rows, chance: Callable[[int], float], markup: Markup, hybrid: bool) -> Decision:
-    six = _empty_box(row, markup) or _box(row, markup, hybrid) or _label(row, markup) or _picks(row, chance, markup)
+def decide(row: Rows, uniform: Callable[[int], float], markup: SpecialTokens, hybrid: bool) -> Decision:
+    six = _empty_box(row, markup) or _box(row, markup, hybrid) or _label(row, markup) or _picks(row, uniform, markup)
     return _commit(six, markup, hybrid)
 
 
@@ -29,7 +29,7 @@ def _at_least(row: Distribution, threshold: float, *tokens: int) -> bool:
     return row.probability(tokens, threshold) >= threshold
 
 
-def _empty_box(row: Rows, markup: Markup) -> list[int] | None:
+def _empty_box(row: Rows, markup: SpecialTokens) -> list[int] | None:
     rest = [(markup.none, 0.2), (markup.box_end, 0.2), (markup.null, 0.1), (markup.null, 0.1)]
     if _at_least(row(0), 0.7, markup.box) and all(
         row(index).probability((token,), threshold) > threshold for index, (token, threshold) in enumerate(rest, 1)
@@ -38,7 +38,7 @@ def _empty_box(row: Rows, markup: Markup) -> list[int] | None:
     return None
 
 
-def _box(row: Rows, markup: Markup, hybrid: bool) -> list[int] | None:
+def _box(row: Rows, markup: SpecialTokens, hybrid: bool) -> list[int] | None:
     """Row 0 is not consulted, which is how greedy decoding comes to invent boxes."""
     if not _at_least(row(5), 0.2, markup.box_end, markup.null, markup.end):
         return None
@@ -53,7 +53,7 @@ def _box(row: Rows, markup: Markup, hybrid: bool) -> list[int] | None:
     return [markup.box, *coordinates, markup.box_end]
 
 
-def _label(row: Rows, markup: Markup) -> list[int] | None:
+def _label(row: Rows, markup: SpecialTokens) -> list[int] | None:
     if not _at_least(row(0), 0.6, markup.ref):
         return None
     tokens = [markup.ref]
@@ -65,14 +65,14 @@ def _label(row: Rows, markup: Markup) -> list[int] | None:
     return tokens
 
 
-def _picks(row: Rows, chance: Callable[[int], float], markup: Markup) -> list[int]:
-    first = row(0).pick(chance(0))
+def _picks(row: Rows, uniform: Callable[[int], float], markup: SpecialTokens) -> list[int]:
+    first = row(0).pick(uniform(0))
     if first in (markup.null, markup.end):  # the other rows cannot matter, and may be too flat for the summary
         return [first]
-    return [first, *(row(index).pick(chance(index)) for index in range(1, WINDOW))]
+    return [first, *(row(index).pick(uniform(index)) for index in range(1, WINDOW))]
 
 
-def _commit(six: list[int], markup: Markup, hybrid: bool) -> Decision:
+def _commit(six: list[int], markup: SpecialTokens, hybrid: bool) -> Decision:
     if six[0] in (markup.null, markup.end):
         return Decision("im_end", [markup.end])
     if six[0] != markup.box:

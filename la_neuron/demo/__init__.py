@@ -30,11 +30,11 @@ def is_demo_model(config: ModelConfig) -> bool:
     return config.with_layers(1) == _demo_config().with_layers(1)
 
 
-def unknown_label_notice(labels: list[str]) -> str | None:
+def notices(config: ModelConfig, labels: list[str]) -> list[str]:
     unknown = [label for label in labels if not any(known in label for known in LABELS)]
-    if not unknown:
-        return None
-    return (
+    if not unknown or not is_demo_model(config):
+        return []
+    return [
         f"the demo model knows only {', '.join(LABELS)}, so its answer for {', '.join(map(repr, unknown[:5]))} means "
         "nothing. For other things, use nvidia/LocateAnything-3B"
-    )
+    ]

@@ -1,1 +1,1 @@
-"""Runs many requests on one back end: slots, shared prefixes and continuous batching."""
+"""Runs many requests on one back end, by continuous batching. Each step is: schedule, run, record."""

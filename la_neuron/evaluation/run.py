@@ -1,33 +1,131 @@
-"""Runs a model over labelled images in each mode, and gives its speed beside its accuracy."""
+"""Asks a model about labelled images as the official evaluation does, and gives its speed beside its accuracy."""
 
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import IO, Annotated, Any
 
 from PIL import Image
 from pydantic import Field
 
-from la_neuron.datasets.manifests import resolved
-from la_neuron.datasets.storage import Location, absolute, is_file, is_remote, same_file
-from la_neuron.datasets.text_files import json_line
+from la_neuron.datasets.run import FAULTS_OF_THE_RUN, PICTURES_PER_SLOT
+from la_neuron.datasets.sources import resolved
+from la_neuron.datasets.storage import Location, absolute, is_file, is_remote, local_copy
 from la_neuron.detector import NeuronDetector
-from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning, SettingsError
+from la_neuron.errors import ImageError, InputError, LaNeuronError, LaNeuronWarning, PromptError, SettingsError
 from la_neuron.evaluation.cases import Case, read_cases
-from la_neuron.evaluation.coco_metrics import require_pycocotools
-from la_neuron.evaluation.predicting import EVALUATED_TASKS, Trial, plan_trial, predict
-from la_neuron.evaluation.scores import Scores, by_set, score
-from la_neuron.export.destinations import export_file
+from la_neuron.evaluation.metrics import Scores, by_set, require_pycocotools, score
+from la_neuron.files import export_file, same_file
+from la_neuron.inputs.images import open_file, refuse_oversized
+from la_neuron.inputs.picture import Picture
+from la_neuron.inputs.prompts import Special
 from la_neuron.progress import is_interactive, progress_bar
-from la_neuron.tasks.settings import read_settings
+from la_neuron.results.result import Result
+from la_neuron.tasks.call import Call, announced, in_order
+from la_neuron.tasks.spec import TASKS, TaskSpec, parse_query, parse_settings
+from la_neuron.text_files import json_line
 from la_neuron.validation import Schema, suggestion, validated
+
+EVALUATED_TASKS = [name for name, task in TASKS.items() if task.query in ("labels", "phrase", None)]
+TEXT_SETS = ("TotalText", "SROIE", "IC15", "HierText")
+SINGLE_ANSWER_SETS = ("RefCOCOg_test", "RefCOCOg_val")
 
 MODES = ("fast", "hybrid", "slow")
 OFFICIAL_TOKEN_CAP = 4096
 OUR_OUTPUT_MARK = b'"confidence": {'
+
+
+@dataclass(frozen=True)
+class Trial:
+    case: Case
+    path: str
+    task: str
+    specs: list[TaskSpec]
+
+
+def plan_trial(case: Case, path: str, task: str | None) -> Trial:
+    task = task or _official_task(case)
+    categories = list(dict.fromkeys(filter(None, case.categories or [])))
+    if task != "detect_text" and not categories:
+        raise PromptError(f"the line for {case.image_path} has no categories. Name what to find")
+    queries: list[Any] = [None] if task == "detect_text" else [categories] if task == "detect" else categories
+    return Trial(case, path, task, [parse_query(task, query) for query in queries])
+
+
+def _official_task(case: Case) -> str:
+    if case.is_pointing:
+        return "point"
+    if case.dataset_name in TEXT_SETS:
+        return "detect_text"
+    return "ground_single" if case.dataset_name in SINGLE_ANSWER_SETS else "detect"
+
+
+def predict(
+    detector: NeuronDetector, trials: Sequence[Trial], short_side: int | None, settings: Mapping[str, Any]
+) -> Iterator[dict[str, Any] | LaNeuronError]:
+    """In order, each trial's output line, or why it has none."""
+
+    def calls() -> Iterator[tuple[tuple[int, int] | None, Call | LaNeuronError]]:
+        for trial in trials:
+            try:
+                picture, size = _picture(trial.path, short_side)
+            except ImageError as error:
+                yield from [(None, error)] * len(trial.specs)
+            else:
+                yield from ((size, detector.submit(picture, spec, **settings)) for spec in trial.specs)
+
+    with closing(in_order(calls(), PICTURES_PER_SLOT * detector.engine.slots)) as outcomes:
+        for trial in trials:
+            sizes, results = zip(*islice(outcomes, len(trial.specs)), strict=True)
+            error = next((each for each in results if isinstance(each, LaNeuronError)), None)
+            if isinstance(error, FAULTS_OF_THE_RUN):
+                raise error
+            yield error or _output_line(trial, [announced(each) for each in results], sizes[0])
+
+
+def _picture(path: str, short_side: int | None) -> tuple[Picture, tuple[int, int]]:
+    """And its size before any resizing."""
+    with local_copy(path) as copy, open_file(copy, path) as file:
+        picture = Picture(file, path)
+    width, height = picture.size
+    if short_side:
+        scale = short_side / min(width, height)
+        size = (max(short_side, int(width * scale)), max(short_side, int(height * scale)))
+        refuse_oversized(size, f"{path}, at that short side,")
+        picture = Picture(picture.upright.resize(size, Image.Resampling.BILINEAR), path)
+    return picture, (width, height)
+
+
+def _output_line(trial: Trial, results: list[Result], size: Any) -> dict[str, Any]:
+    places: dict[str, list[list[float]]] = {}
+    confidence: dict[str, list[float | None]] = {}
+    for result in results:
+        for each in result:
+            # A phrase's answer is that phrase's, however the model spells it.
+            label = result.classes[0] if trial.task not in ("detect", "detect_text") else each.label
+            if label and each.is_point == (trial.task == "point"):
+                axes = zip(each.coordinates, size * 2, result.image_size * 2, strict=False)
+                places.setdefault(label, []).append([min(at * side / seen, side - 1) for at, side, seen in axes])
+                confidence.setdefault(label, []).append(each.confidence)
+    return {
+        "image_path": trial.case.image_path,
+        "extracted_predictions": places,
+        "gt": trial.case.truth_as_json(),
+        "question": " | ".join(map(_prompt, trial.specs)),
+        "dataset_name": trial.case.dataset_name,
+        "raw_response": "\n".join(result.answer for result in results),
+        "task_name": trial.case.task_name,
+        "confidence": confidence,
+    }
+
+
+def _prompt(spec: TaskSpec) -> str:
+    wording = spec.wording(list(range(len(spec.labels))))
+    return "".join(part.spelling if isinstance(part, Special) else str(part) for part in wording)
 
 
 class _Sizes(Schema):
@@ -54,7 +152,7 @@ class Evaluation:
         require_pycocotools()
         self._sizes = validated(_Sizes, {"short_side": short_side, "limit": limit}, SettingsError, "evaluation")
         if task not in (None, *EVALUATED_TASKS):
-            raise SettingsError(f"unknown task {task!r:.40}: {suggestion(str(task), list(EVALUATED_TASKS))}")
+            raise SettingsError(f"unknown task {task!r:.40}: {suggestion(str(task), EVALUATED_TASKS)}")
         modes = [settings["generation_mode"]] if "generation_mode" in settings else modes
         self._settings = {
             mode: {"max_new_tokens": OFFICIAL_TOKEN_CAP, **settings, "generation_mode": mode}
@@ -75,7 +173,7 @@ class Evaluation:
         task = task or ("point" if any(case.is_pointing for case in cases) else None)
         trials = [plan_trial(case, resolved(case.image_path, root), task) for case in cases]
         for settings in self._settings.values():
-            read_settings(trials[0].task, settings)
+            parse_settings(trials[0].task, settings)
         if not any(is_file(trial.path) for trial in trials):
             raise InputError(f"none of the images is there, such as {trials[0].path}. Give their folder with --images")
         return trials

@@ -9,13 +9,10 @@ from typing import Any
 
 from PIL import Image
 
-from la_neuron.datasets.naming import refuse_drawing_over, save_drawing
-from la_neuron.datasets.storage import failing_as
-from la_neuron.errors import InputError
-from la_neuron.export.destinations import export_file
-from la_neuron.export.selection import Found, Selection
-from la_neuron.export.sources import with_sources
-from la_neuron.extras import require
+from la_neuron.datasets.storage import refuse_drawing_over, save_drawing
+from la_neuron.errors import InputError, require
+from la_neuron.export.selection import Found, Selection, with_sources
+from la_neuron.files import export_file, failing_as
 from la_neuron.results.result import Result
 
 VIDEO_CONTAINERS = {".mp4": "mp4", ".mov": "mov", ".mkv": "matroska"}

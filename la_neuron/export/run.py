@@ -4,13 +4,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from la_neuron.datasets.storage import Location, absolute, is_remote, local_copy, same_file
+from la_neuron.datasets.storage import Location, absolute, is_remote, local_copy
 from la_neuron.errors import InputError, LaNeuronWarning, SettingsError
-from la_neuron.export.coco import write_coco
+from la_neuron.export.annotations import write_coco, write_csv, write_yolo
 from la_neuron.export.drawings import VIDEO_CONTAINERS, write_images, write_video
 from la_neuron.export.selection import ExportOptions, Selection
-from la_neuron.export.table import write_csv
-from la_neuron.export.yolo import write_yolo
+from la_neuron.files import same_file
 from la_neuron.validation import suggestion, validated
 
 WRITERS = {"coco": write_coco, "yolo": write_yolo, "csv": write_csv, "images": write_images, "video": write_video}

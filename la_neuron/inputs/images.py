@@ -10,8 +10,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image
 
-from la_neuron.errors import ImageError, LaNeuronError
-from la_neuron.extras import require
+from la_neuron.errors import ImageError, LaNeuronError, require
 
 MAX_PIXELS = 210_000_000  # above the largest phone cameras' 200 megapixels
 # Pillow knows more, but some of those start other programs.

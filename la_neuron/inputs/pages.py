@@ -10,13 +10,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Any
 
 from PIL import Image
-from pydantic import Field
 
-from la_neuron.errors import ImageError, LaNeuronError, SettingsError
-from la_neuron.extras import require
+from la_neuron.errors import ImageError, LaNeuronError, SettingsError, require
 from la_neuron.inputs.images import (
     HEIF_BRANDS,
     MAX_PIXELS,
@@ -27,9 +25,9 @@ from la_neuron.inputs.images import (
     upright_rgb,
 )
 from la_neuron.inputs.picture import Picture
-from la_neuron.validation import Schema, validated
+from la_neuron.settings import DEFAULT_DPI, Paging
+from la_neuron.validation import validated
 
-DEFAULT_DPI = 150
 POINTS_PER_INCH = 72
 SNIFFED_BYTES = 1024  # a PDF's header may stand anywhere in these
 TIFF_SUBFILE_TYPE, TIFF_THUMBNAIL_OR_MASK = 254, 0b101
@@ -55,13 +53,8 @@ VIDEO_TURNS = {
 _pdfium = threading.RLock()  # it allows one call at a time, even on different documents
 
 
-class Paging(Schema):
-    dpi: Annotated[float, Field(ge=1, le=2400)] = DEFAULT_DPI  # of a PDF's pages
-    stride: Annotated[int, Field(ge=1)] = 1  # of a video's frames
-
-
 @dataclass(frozen=True)
-class Part:
+class Page:
     """A page or a frame that has not been rendered yet."""
 
     place: dict[str, Any]  # `page` (from 1), or `frame` (from 0) and `seconds`; empty for a plain image
@@ -93,7 +86,7 @@ def pages(
 
 
 def _rendered(source: Path | bytes, paging: Paging, name: str) -> Generator[Image.Image, None, None]:
-    with open_parts(source, paging, name) as parts:
+    with open_pages(source, paging, name) as parts:
         for part in parts:
             image = part.render()
             image.info.update(part.place.items())
@@ -101,8 +94,8 @@ def _rendered(source: Path | bytes, paging: Paging, name: str) -> Generator[Imag
 
 
 @contextmanager
-def open_parts(source: Path | bytes, paging: Paging, name: str) -> Iterator[Iterator[Part]]:
-    """A part can be rendered until the context ends, and one that fails does not spoil the others."""
+def open_pages(source: Path | bytes, paging: Paging, name: str) -> Iterator[Iterator[Page]]:
+    """A page can be rendered until the context ends, and one that fails does not spoil the others."""
     with _worded(name):
         file = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
     with file:
@@ -164,11 +157,11 @@ def _open_pdf(file: IO[bytes], name: str) -> Iterator[Any]:
             document.close()
 
 
-def _pdf_pages(document: Any, dpi: float, name: str) -> Iterator[Part]:
+def _pdf_pages(document: Any, dpi: float, name: str) -> Iterator[Page]:
     with _pdfium:
         count = len(document)
     for index in range(count):
-        yield Part({"page": index + 1}, partial(_render_pdf_page, document, index, dpi, f"page {index + 1} of {name}"))
+        yield Page({"page": index + 1}, partial(_render_pdf_page, document, index, dpi, f"page {index + 1} of {name}"))
 
 
 def _render_pdf_page(document: Any, index: int, dpi: float, name: str) -> Image.Image:
@@ -184,16 +177,16 @@ def _render_pdf_page(document: Any, index: int, dpi: float, name: str) -> Image.
             return bitmap.to_pil().convert("RGB")
 
 
-def _image_pages(source: Path | bytes, kind: str, name: str) -> Iterator[Part]:
+def _image_pages(source: Path | bytes, kind: str, name: str) -> Iterator[Page]:
     indices = [0]
     if kind == "tiff":
         with opened(source, name) as image:
             indices = [index for index in range(getattr(image, "n_frames", 1)) if _is_page(image, index)] or [0]
     if len(indices) == 1:
-        yield Part({}, partial(_render_image, source, indices[0], name), source if kind == "image" else None)
+        yield Page({}, partial(_render_image, source, indices[0], name), source if kind == "image" else None)
         return
     for number, index in enumerate(indices, 1):
-        yield Part({"page": number}, partial(_render_image, source, index, f"page {number} of {name}"))
+        yield Page({"page": number}, partial(_render_image, source, index, f"page {number} of {name}"))
 
 
 def _is_page(tiff: Any, index: int) -> bool:
@@ -211,7 +204,7 @@ def _render_image(source: Path | bytes, index: int, name: str) -> Image.Image:
     return upright
 
 
-def _frames(file: IO[bytes], container: str, stride: int, name: str) -> Generator[Part, None, None]:
+def _frames(file: IO[bytes], container: str, stride: int, name: str) -> Generator[Page, None, None]:
     av = require("av", "media", "Reading a video")
     limit = {"max_pixels": str(MAX_PIXELS)}  # also for the frames that FFmpeg decodes to learn about the stream
     # Before version 19, PyAV refuses a video whose tags are not UTF-8, unless it is told not to.
@@ -229,7 +222,7 @@ def _frames(file: IO[bytes], container: str, stride: int, name: str) -> Generato
             start = time if start is None else start
             if index % stride == 0:
                 place = {"frame": index, "seconds": round(time - start, 6)}
-                yield Part(place, partial(_render_frame, frame, f"frame {index} of {name}"))
+                yield Page(place, partial(_render_frame, frame, f"frame {index} of {name}"))
         if index < 0:
             raise ImageError(f"{name} is damaged: none of its frames can be decoded")
 

@@ -1,12 +1,14 @@
-"""An input image, decoded and resized once however many prompts ask about it."""
+"""An input image, and its resizing for the model, which is done once however many prompts ask about it."""
 
 from __future__ import annotations
 
 import hashlib
+import math
 import os
+import re
 import threading
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import IO
 from weakref import WeakKeyDictionary
@@ -14,15 +16,55 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from PIL import Image
 
-from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig
+from la_neuron.checkpoint.config import MERGE, PATCHES_PER_TOKEN, ModelConfig
 from la_neuron.errors import ImageError
 from la_neuron.inputs.images import decoding, from_array, open_file, opened, refuse_oversized, upright_rgb, upright_size
-from la_neuron.inputs.resizing import Size, fitted_sizes
+
+MAX_SIDE_PATCHES = 510  # the official code refuses 512 or more, and sides are even
+
+Size = tuple[int, int]  # width, height
 
 PREVIEW_SIDE = 512
 JPEG_FORMATS = ("JPEG", "MPO")
 
 _loading = threading.Lock()  # a caller's PIL image loads lazily, which is not safe from two threads
+
+
+def written_size(text: str) -> Size | None:
+    """From a spelling such as 640x480. None if it is not one."""
+    sides = re.fullmatch(r"([1-9]\d{0,4})[x×]([1-9]\d{0,4})", text)
+    return (int(sides[1]), int(sides[2])) if sides else None
+
+
+def official_sizes(size: Size, patch_limit: int, patch: int) -> tuple[Size, Size] | None:
+    """The official two steps: down to about the limit, then up to whole blocks. None where that code refuses."""
+    width, height = size
+    patches = (width // patch) * (height // patch)
+    if patches > patch_limit:
+        scale = math.sqrt(patch_limit / patches)
+        width, height = int(width * scale), int(height * scale)
+    block = MERGE * patch
+    rounded = (-(-width // block) * block, -(-height // block) * block)
+    if min(rounded) == 0 or max(rounded) // patch > MAX_SIDE_PATCHES:
+        return None
+    return (width, height), rounded
+
+
+@lru_cache(maxsize=1024)
+def fitted_sizes(size: Size, patch_limit: int, max_patches: int, patch: int) -> tuple[Size, Size]:
+    """The official sizes if they give at most `max_patches`. Otherwise the limit is lowered until they do."""
+    for limit in (patch_limit, *range(min(patch_limit, max_patches), 0, -1)):
+        sizes = official_sizes(size, limit, patch)
+        if sizes and patch_count(sizes[1], patch) <= max_patches:
+            return sizes
+    # A strip too thin for that rule to shrink: it becomes one block thick.
+    length = min(MAX_SIDE_PATCHES, max_patches // (MERGE * MERGE) * MERGE) * patch
+    strip = (length, MERGE * patch) if size[0] > size[1] else (MERGE * patch, length)
+    return strip, strip
+
+
+def patch_count(size: Size, patch: int) -> int:
+    return (size[0] // patch) * (size[1] // patch)
 
 
 @dataclass(eq=False)
@@ -106,6 +148,12 @@ class Picture:
             return None
         with open_file(self._source, self.name) as file:
             return file.read()
+
+    def tokens(self, config: ModelConfig, max_patches: int) -> int:
+        """How many `for_model` would give."""
+        patch = config.vision_config.patch_size
+        _, size = fitted_sizes(self.size, config.preprocessor.in_token_limit, max_patches, patch)
+        return patch_count(size, patch) // PATCHES_PER_TOKEN
 
     def for_model(self, config: ModelConfig, max_patches: int, exact: bool = True) -> ModelImage:
         """Unless `exact`, a large JPEG is shrunk as it is decoded, which changes its pixels slightly."""

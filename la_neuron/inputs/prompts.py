@@ -8,11 +8,12 @@ from itertools import groupby
 import numpy as np
 
 from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig
-from la_neuron.checkpoint.tokenizer import Tokenizer
+from la_neuron.checkpoint.source import Tokenizer
 from la_neuron.errors import PromptError
 from la_neuron.inputs.picture import ModelImage, Picture
 
 MAX_PROMPT_CHARACTERS = 200_000  # far more than any cache holds; longer text is refused unread
+TEXT_ALLOWANCE = 128  # tokens kept for text where the KV cache is what limits the image: the template and ten labels
 MARKUP_SPELLING = re.compile(r"(</c>|</?box>|</?ref>|<(?:0|[1-9][0-9]{0,2}|1000)>)")
 
 
@@ -65,16 +66,23 @@ class PromptBuilder:
         self._max_patches = max_patches
         self._max_tokens = max_tokens
 
-    def build(self, picture: Picture, wording: Wording, exact: bool = True) -> Prompt:
+    def text_tokens(self, picture: Picture, wording: Wording) -> int:
+        return sum(isinstance(piece, int) for piece in self._tokenized([*_OPENING, picture, *wording, *_CLOSING]))
+
+    def build(self, picture: Picture, wording: Wording, exact: bool = True, reserved: int = 0) -> Prompt:
+        """Room is kept for at least `reserved` tokens of text, so that prompts of unequal length get one image."""
         pieces = self._tokenized([*_OPENING, picture, *wording, *_CLOSING])
         pictures = [piece for piece in pieces if isinstance(piece, Picture)]
-        text_tokens = len(pieces) - len(pictures)
+        text_tokens = max(len(pieces) - len(pictures), reserved)
         room = self._max_tokens - text_tokens
         if room < len(pictures):
             raise PromptError(
                 f"the prompt is too long: its text takes {text_tokens} tokens, and the cache leaves {self._max_tokens} "
                 "for text and image together. Shorten it, or compile with a longer cache_length"
             )
+        if sum(each.tokens(self._config, self._max_patches) for each in pictures) > room:
+            # A size that followed the text's length would make each prompt on this image miss both caches.
+            room = min(room, max(self._max_tokens - TEXT_ALLOWANCE, self._max_tokens // 2, len(pictures)))
         fitted = {}
         for index, each in reversed(list(enumerate(pictures))):  # examples take a share at most; the image, the rest
             limit = min(self._max_patches, PATCHES_PER_TOKEN * (room // (index + 1)))

@@ -1,4 +1,4 @@
-"""The Qwen2 decoder. One `forward` serves every text graph; the host sends the masks and the positions."""
+"""The Qwen2 decoder and its logit summary. One `forward` serves every text graph, with masks from the host."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from la_neuron.checkpoint.config import Markup, ModelConfig, TextConfig
-from la_neuron.model.attention import Segment, attend, rotate
-from la_neuron.model.cache import LayerCache
+from la_neuron.checkpoint.config import ModelConfig, SpecialTokens, TextConfig
+from la_neuron.graphs import ABSENT_LOGIT, BEST_PER_GROUP, CANDIDATE_GROUPS, CacheShape, head_token_ids
+from la_neuron.model.attention import LayerCache, Segment, attend, rotate
 from la_neuron.model.layers import Layers, parameter
-from la_neuron.model.summary import summarise
-from la_neuron.shapes import CacheShape, head_token_ids
 
 KeysAndValues = tuple[Tensor, Tensor]
 
@@ -95,7 +93,7 @@ class Decoder(nn.Module):
     def __init__(self, config: ModelConfig, cache: CacheShape, layers: Layers, logit_summary: bool = True) -> None:
         super().__init__()
         text = config.text_config
-        self.markup = Markup(config)
+        self.markup = SpecialTokens(config)
         self.vocabulary = text.vocab_size
         self.dtype = layers.dtype
         self.logit_summary = logit_summary
@@ -161,3 +159,47 @@ class Decoder(nn.Module):
         by_key_head = cache_mask[:, None, None].expand(-1, self.key_heads, -1, -1).flatten(0, 1)
         by_query_head = row_mask[:, None].expand(-1, self.query_heads, -1, -1).reshape(batch * self.key_heads, -1, rows)
         return AttentionInputs(cos[:, None], sin[:, None], by_key_head > 0, by_query_head > 0, slot)
+
+
+def summarise(logits: Tensor, temperature: Tensor, markup: SpecialTokens, vocabulary: int) -> Tensor:
+    """The head's outputs [batch, rows, padded vocabulary] and temperatures [batch, rows] to [batch, rows, summary].
+
+    Neuron refuses `sort` and has an open fault in top-k, so candidates are found with max and select alone. Every
+    reduction is along the last axis.
+    """
+    grouped = logits.float().unflatten(-1, (CANDIDATE_GROUPS, -1))
+    ids = torch.arange(logits.shape[-1], dtype=torch.int32, device=logits.device).reshape(-1, CANDIDATE_GROUPS).T
+    is_token = ids < vocabulary
+    is_text = is_token & ((ids < markup.coordinates.start) | (ids >= markup.coordinates.stop))
+    for token in markup.structural:
+        is_text = is_text & (ids != token)
+    absent, no_id = grouped.new_full((), ABSENT_LOGIT), grouped.new_full((), vocabulary)
+
+    rest, candidates, candidate_ids = torch.where(is_text, grouped, absent), [], []
+    for _ in range(BEST_PER_GROUP):
+        best = rest.amax(dim=-1)
+        best_id = torch.where(rest == best[..., None], ids.float(), no_id).amin(dim=-1)
+        rest = torch.where(ids.float() == best_id[..., None], absent, rest)
+        candidates.append(best)
+        candidate_ids.append(best_id)
+
+    best_omitted, omitted_weight = _peak_and_weight(rest, temperature[..., None, None])
+    peak, weight = _peak_and_weight(torch.where(is_token, grouped, absent))
+    ranges = [markup.coordinates, *(range(token, token + 1) for token in markup.structural)]
+    totals = [best_omitted, omitted_weight, peak + torch.log(weight)]
+    return torch.cat([*(_logits_of(each, grouped) for each in ranges), *candidates, *candidate_ids, *totals], dim=-1)
+
+
+def _peak_and_weight(grouped: Tensor, temperature: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The best logit m of all the groups, and the sum of exp((logit - m) / temperature)."""
+    peak = grouped.amax(dim=-1).amax(dim=-1, keepdim=True)
+    below = grouped - peak[..., None]
+    weights = torch.exp(below if temperature is None else below / temperature)
+    return peak, weights.sum(dim=-1).sum(dim=-1, keepdim=True)
+
+
+def _logits_of(tokens: range, grouped: Tensor) -> Tensor:
+    """Static slices. Consecutive tokens lie in consecutive groups, so only a few columns need turning."""
+    first_column, offset = divmod(tokens.start, CANDIDATE_GROUPS)
+    columns = grouped[..., first_column : tokens[-1] // CANDIDATE_GROUPS + 1]
+    return columns.transpose(-1, -2).flatten(-2)[..., offset : offset + len(tokens)]

@@ -1,20 +1,41 @@
-"""Draws boxes and points, in strokes and letters that scale with the image."""
+"""Draws boxes and points, in strokes that scale with the image and a font that can write their labels."""
 
+import os
+import shutil
+import subprocess
+import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
+from la_neuron.errors import LaNeuronWarning
 from la_neuron.inputs.picture import as_picture
-from la_neuron.results.detection import Detection
-from la_neuron.results.fonts import font_for
+from la_neuron.results.boxes import Detection
 
 # Dark enough for white letters.
 COLOURS = ("#c2185b", "#1565c0", "#2e7d32", "#bf5f00", "#6a1b9a", "#00838f", "#c62828", "#4e342e", "#37474f", "#827717")
 SMALLEST_SIDE = 320  # a smaller image is enlarged, or its captions would hide it
 LONGEST_CAPTION = 40
 ROOMY_LETTERS = 250  # in all captions: past this they shrink, or they would hide the image and each other
+
+FONT_VARIABLE = "LA_NEURON_FONT"
+WIDE_FONTS = (  # Pillow looks for these in the system's font folders
+    "DejaVuSans.ttf",
+    "NotoSansCJK-Regular.ttc",
+    "wqy-microhei.ttc",
+    "wqy-zenhei.ttc",
+    "Arial Unicode.ttf",
+    "Hiragino Sans GB.ttc",
+    "msyh.ttc",
+    "malgun.ttf",
+)
+NOT_A_CHARACTER = "\uffff"  # every font draws its "missing" glyph for it
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 def draw(detections: Sequence[Detection], image_size: tuple[int, int], image: Any) -> Image.Image:
@@ -62,3 +83,42 @@ def _caption(pen: ImageDraw.ImageDraw, each: Detection, corner: tuple[float, flo
     x, y = max(0, min(corner[0], width - box_width)), max(0, corner[1] - box_height)
     pen.rectangle([x, y, x + box_width, y + box_height], fill=_colour(each))
     pen.text((x + margin - left, y + margin - top), text, fill="white", font=font)
+
+
+def font_for(text: str, size: int) -> Font:
+    name, complete = _font_name("".join(sorted({letter for letter in text if not letter.isascii()})))
+    if not complete:
+        warnings.warn(
+            "no installed font has every character of a label, so some are drawn as boxes. "
+            f"Install one (fonts-noto-cjk on Debian and Ubuntu), or set {FONT_VARIABLE} to a font file",
+            LaNeuronWarning,
+            stacklevel=4,
+        )
+    return _load(name, size)
+
+
+@lru_cache(maxsize=64)
+def _load(name: str | None, size: int) -> Font:
+    return ImageFont.load_default(size) if name is None else ImageFont.truetype(name, size)
+
+
+@lru_cache(maxsize=1024)
+def _font_name(letters: str) -> tuple[str | None, bool]:
+    for name in _candidates(letters):
+        with suppress(OSError):
+            font = _load(name, 16)
+            missing = bytes(font.getmask(NOT_A_CHARACTER))
+            if all(bytes(font.getmask(letter)) != missing for letter in letters):
+                return name, True
+    return None, False
+
+
+def _candidates(letters: str) -> Iterator[str | None]:
+    if FONT_VARIABLE in os.environ:
+        yield os.environ[FONT_VARIABLE]
+    yield None  # Pillow's own, which has little beyond ASCII
+    yield from WIDE_FONTS
+    if shutil.which("fc-list"):
+        charset = " ".join(f"{ord(letter):x}" for letter in letters)
+        listed = subprocess.run(["fc-list", "-f", "%{file}\n", f":charset={charset}"], capture_output=True, text=True)
+        yield from sorted(listed.stdout.splitlines())

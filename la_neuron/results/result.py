@@ -1,4 +1,4 @@
-"""The result of a call."""
+"""The result of a call, and the JSON object that it is saved as. docs/formats.md describes that object."""
 
 from __future__ import annotations
 
@@ -7,20 +7,19 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Annotated, Any, Literal, overload
 
 import numpy as np
+from pydantic import ConfigDict, Field, model_validator
 
-from la_neuron.errors import InputError, LaNeuronError
-from la_neuron.extras import require
-from la_neuron.records import Stats, StopReason
-from la_neuron.results.detection import Detection, TokenDetail
+from la_neuron.errors import InputError, LaNeuronError, require
+from la_neuron.results.boxes import Detection, TokenDetail, nms
 from la_neuron.results.drawing import draw
-from la_neuron.results.merging import without_duplicates
-from la_neuron.results.serial import from_record, to_record
+from la_neuron.stats import Stats, StopReason
+from la_neuron.validation import Schema, validated
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -29,6 +28,29 @@ if TYPE_CHECKING:
 
 NO_CLASS = -1
 NOTEBOOK_SIDE = 800
+
+FORMAT_VERSION = 1
+
+# Each field of `Detection`, and the parallel list that holds it for boxes and for points.
+_BOX_LISTS = {
+    "coordinates": "xyxy",
+    "label": "labels",
+    "confidence": "confidence",
+    "class_id": "class_id",
+    "spelling": "spellings",
+    "whole_image": "whole_image",
+}
+_POINT_LISTS = {
+    "coordinates": "points",
+    "label": "point_labels",
+    "confidence": "point_confidence",
+    "class_id": "point_class_id",
+    "spelling": "point_spellings",
+}
+_AS_THEY_ARE = ("answer", "token_ids", "stop_reason", "classes", "unanswered", "notices")
+
+_Side = Annotated[int, Field(gt=0, lt=2**31)]
+_Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -134,7 +156,7 @@ class Result:
             and (wanted is None or each.label in wanted)
             and not (drop_whole_image and each.whole_image)
         ]
-        return replace(self, detections=tuple(kept if dedupe_iou is None else without_duplicates(kept, dedupe_iou)))
+        return replace(self, detections=tuple(kept if dedupe_iou is None else nms(kept, dedupe_iou)))
 
     def draw(self, image: ImageLike | None = None) -> Image.Image:
         """The detections on a copy of the image. Left out, that is the file that was read, or a small preview."""
@@ -195,3 +217,62 @@ class Result:
 
 def _confidences(detections: list[Detection]) -> np.ndarray:
     return np.array([math.nan if each.confidence is None else each.confidence for each in detections], float)
+
+
+class ResultRecord(Schema):
+    model_config = ConfigDict(extra="ignore")  # files and servers add keys of their own
+
+    format_version: Literal[1]
+    image_size: tuple[_Side, _Side]
+    xyxy: list[tuple[_Pixel, _Pixel, _Pixel, _Pixel]]
+    labels: list[str]
+    confidence: list[float | None]
+    class_id: list[int | None]
+    spellings: list[str]
+    whole_image: list[bool]
+    points: list[tuple[_Pixel, _Pixel]]
+    point_labels: list[str]
+    point_confidence: list[float | None]
+    point_class_id: list[int | None]
+    point_spellings: list[str]
+    answer: str
+    token_ids: list[int]
+    stop_reason: StopReason
+    classes: list[str]
+    unanswered: list[str]
+    notices: list[str]
+    tokens: list[TokenDetail]
+    stats: Stats
+
+    @model_validator(mode="after")
+    def _lists_agree(self) -> ResultRecord:
+        for lists in (_BOX_LISTS, _POINT_LISTS):
+            if len({len(getattr(self, key)) for key in lists.values()}) > 1:
+                raise ValueError(f"{', '.join(lists.values())} should be equally long")
+        if any(id_ is not None and not 0 <= id_ < len(self.classes) for id_ in self.class_id + self.point_class_id):
+            raise ValueError("a class id is outside classes")
+        return self
+
+
+def to_record(fields: dict[str, Any]) -> dict[str, Any]:
+    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "image_size": list(fields["image_size"])}
+    for lists, points in ((_BOX_LISTS, False), (_POINT_LISTS, True)):
+        found = [each for each in fields["detections"] if each.is_point == points]
+        record |= {key: [getattr(each, name) for each in found] for name, key in lists.items()}
+        record[lists["coordinates"]] = [list(each.coordinates) for each in found]
+    record |= {name: fields[name] for name in _AS_THEY_ARE}
+    return record | {"tokens": [asdict(token) for token in fields["tokens"]], "stats": fields["stats"].to_dict()}
+
+
+def from_record(data: object) -> dict[str, Any]:
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"this result has format version {version}, from a newer la-neuron. Upgrade to read it")
+    record = validated(ResultRecord, data, InputError, "this is not a saved result")
+    detections = [
+        Detection(**dict(zip(lists, values, strict=True)))
+        for lists in (_BOX_LISTS, _POINT_LISTS)
+        for values in zip(*(getattr(record, key) for key in lists.values()), strict=True)
+    ]
+    same = (*_AS_THEY_ARE, "image_size", "tokens", "stats")
+    return {"detections": tuple(detections), **{name: getattr(record, name) for name in same}}

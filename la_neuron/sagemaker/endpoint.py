@@ -5,19 +5,21 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
+from la_neuron.artifact.store import Artifact
 from la_neuron.checkpoint.source import LICENCE_NOTICE
-from la_neuron.compiler.artifact import Artifact
 from la_neuron.demo import is_demo_model
 from la_neuron.errors import SettingsError
-from la_neuron.sagemaker import revisions, scaling, storage
-from la_neuron.sagemaker.aws import Aws, AwsError, Reply
-from la_neuron.sagemaker.checks import check_in_aws, check_locally
-from la_neuron.sagemaker.names import OWNER_TAG, checked_name, owner_tags
-from la_neuron.sagemaker.recipe import Recipe
+from la_neuron.sagemaker import revisions, scaling
+from la_neuron.sagemaker.aws import OWNER_TAG, Aws, AwsError, Reply, checked_name, owner_tags
+from la_neuron.sagemaker.recipe import Recipe, check_in_aws, check_locally
 from la_neuron.sagemaker.revisions import NewRevision, Revision, tags_of
-from la_neuron.sagemaker.watching import describe, failure_report, settled
 
 HOURS_PER_MONTH = 730
+
+POLL_SECONDS = 15.0
+PATIENCE_SECONDS = 3 * 3600  # beyond SageMaker's own limits on a start and its rollback
+SETTLED = ("InService", "Failed", "OutOfService", "UpdateRollbackFailed")
+LOG_LINES = 40
 
 
 def deploy(aws: Aws, artifact: Artifact, recipe: Recipe, least: int, most: int) -> None:
@@ -30,7 +32,7 @@ def deploy(aws: Aws, artifact: Artifact, recipe: Recipe, least: int, most: int) 
             raise SettingsError(f"the endpoint {name} already exists. Use update, or choose another name")
         recipe = check_in_aws(aws, recipe, artifact)
     _show_terms(artifact, recipe, most)
-    is_uploaded = not aws.dry_run and storage.is_uploaded(aws, storage.place_of(artifact, recipe.home))
+    is_uploaded = not aws.dry_run and revisions.is_uploaded(aws, revisions.place_of(artifact, recipe.home))
     revision = NewRevision(aws, recipe, artifact, is_uploaded)
 
     def undo() -> str:
@@ -71,7 +73,7 @@ def update(
     check_locally(recipe, artifact, aws.region)
     recipe = check_in_aws(aws, recipe, artifact)
     _show_terms(artifact, recipe, recipe.instances)
-    revision = NewRevision(aws, recipe, artifact, storage.is_uploaded(aws, storage.place_of(artifact, recipe.home)))
+    revision = NewRevision(aws, recipe, artifact, revisions.is_uploaded(aws, revisions.place_of(artifact, recipe.home)))
 
     def undo() -> str:
         endpoint = settled(aws, name)
@@ -209,3 +211,41 @@ def _or_else(undo: Callable[[], str], advice: str) -> Iterator[None]:
             raise AwsError(f"{failure}\n{outcome}") from None
         print(outcome)
         raise
+
+
+def describe(aws: Aws, name: str) -> Reply | None:
+    return aws.find("sagemaker", "describe_endpoint", EndpointName=name)
+
+
+def settled(aws: Aws, name: str) -> Reply | None:
+    """The endpoint once nothing is happening to it, or None if it is gone."""
+    give_up, said = time.monotonic() + PATIENCE_SECONDS, None
+    while (endpoint := describe(aws, name)) and endpoint["EndpointStatus"] not in SETTLED and not aws.dry_run:
+        if time.monotonic() > give_up:
+            raise AwsError(f"{name} is still {said} after {PATIENCE_SECONDS // 3600} hours")
+        if said != endpoint["EndpointStatus"]:
+            said = endpoint["EndpointStatus"]
+            aws.say(f"{name} is {said}. Waiting; this can take many minutes")
+        time.sleep(POLL_SECONDS)
+    return endpoint
+
+
+def log_tail(aws: Aws, name: str, since: float = 0) -> str:
+    """Of the newest instance, which in a failed update is the one that failed."""
+    group = f"/aws/sagemaker/Endpoints/{name}"
+    try:
+        found = aws.find("logs", "describe_log_streams", logGroupName=group, orderBy="LastEventTime", descending=True)
+        streams = [each for each in (found or {}).get("logStreams", []) if each["creationTime"] >= int(since) * 1000]
+        if not streams:
+            return f"The container wrote nothing to {group}: it never started, or its role may not write logs."
+        stream = max(streams, key=lambda each: each["creationTime"])["logStreamName"]
+        events = aws.call("logs", "get_log_events", logGroupName=group, logStreamName=stream, limit=LOG_LINES)["events"]
+    except AwsError as error:
+        return f"The container's log could not be read: {error}"
+    lines = ["".join(filter(str.isprintable, line)) for event in events for line in event["message"].splitlines()]
+    return "\n  ".join([f"The end of the container's log, {group}:", *lines])
+
+
+def failure_report(aws: Aws, name: str, endpoint: Reply | None, since: float) -> str:
+    reason = endpoint.get("FailureReason", "none was given") if endpoint else "someone deleted it"
+    return f"AWS's reason: {reason}\n{log_tail(aws, name, since)}"

@@ -1,16 +1,59 @@
-"""A revision is a model and an endpoint config of the same name, and the artifact that they point to."""
+"""A revision is a model and an endpoint config of the same name, and the artifact in S3 that they point to.
 
+An artifact's prefix is named by its content, so what an endpoint scales out from never changes.
+"""
+
+import hashlib
+import json
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from la_neuron.compiler.artifact import Artifact
-from la_neuron.sagemaker import storage
-from la_neuron.sagemaker.aws import Aws, Reply
-from la_neuron.sagemaker.names import OWNER_TAG, PREVIOUS_TAG, owner_tags
+from la_neuron.artifact.manifest import MANIFEST
+from la_neuron.artifact.store import Artifact
+from la_neuron.progress import progress_bar
+from la_neuron.sagemaker.aws import OWNER_TAG, PREVIOUS_TAG, Aws, Reply, S3Place, owner_tags
 from la_neuron.sagemaker.recipe import Recipe
 
+ARTIFACTS = "artifacts"
+
 STEM_LENGTH = 42  # what a name's 63 characters leave beside the time and four random digits
+
+
+def place_of(artifact: Artifact, home: S3Place) -> S3Place:
+    """The manifest holds every other file's hash."""
+    return home / ARTIFACTS / hashlib.sha256((artifact.folder / MANIFEST).read_bytes()).hexdigest()[:24]
+
+
+def place_in(model: Reply) -> S3Place:
+    return S3Place.parse(model["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]["S3Uri"])
+
+
+def home_of(place: S3Place) -> S3Place:
+    return S3Place(place.bucket, place.key.rpartition(f"/{ARTIFACTS}/")[0])
+
+
+def is_uploaded(aws: Aws, place: S3Place) -> bool:
+    return aws.find("s3", "head_object", **(place / MANIFEST).keywords) is not None
+
+
+def upload(aws: Aws, artifact: Artifact, place: S3Place) -> None:
+    """The manifest goes last, so a prefix that has one is whole."""
+    aws.say(f"Uploading to {place}/")
+    for name in progress_bar([*artifact.manifest.files, MANIFEST], "Files", not aws.dry_run):
+        aws.change("s3", "upload_file", Filename=str(artifact.folder / name), **(place / name).keywords)
+
+
+def remove_files(aws: Aws, place: S3Place, names: Iterable[str]) -> None:
+    for name in [*names, MANIFEST]:
+        aws.remove("s3", "delete_object", **(place / name).keywords)
+
+
+def remove_upload(aws: Aws, place: S3Place) -> None:
+    """Only what its manifest lists: anything else under the prefix is someone else's."""
+    if manifest := aws.read_object(place / MANIFEST):
+        remove_files(aws, place, json.loads(manifest)["files"])
 
 
 def _stem(endpoint: str) -> str:
@@ -29,13 +72,13 @@ class NewRevision:
         self._aws = aws
         self._recipe = recipe
         self._artifact = artifact
-        self._place = storage.place_of(artifact, recipe.home)
+        self._place = place_of(artifact, recipe.home)
         self._was_uploaded = is_uploaded  # then an earlier revision needs it
 
     def create(self, previous: str | None) -> None:
         aws, tags = self._aws, owner_tags(self._recipe.name)
         if not self._was_uploaded:
-            storage.upload(aws, self._artifact, self._place)
+            upload(aws, self._artifact, self._place)
         aws.change("sagemaker", "create_model", **self._recipe.model_request(self.name, self._place), Tags=tags)
         tags = [*tags, {"Key": PREVIOUS_TAG, "Value": previous}] if previous else tags
         config = self._recipe.config_request(self.name, self._artifact.manifest)
@@ -44,7 +87,7 @@ class NewRevision:
     def discard(self, keep_files: bool = False) -> None:
         self._aws.remove("sagemaker", "delete_endpoint_config", EndpointConfigName=self.name)
         if not (self._was_uploaded or keep_files):
-            storage.remove_files(self._aws, self._place, self._artifact.manifest.files)
+            remove_files(self._aws, self._place, self._artifact.manifest.files)
         self._aws.remove("sagemaker", "delete_model", ModelName=self.name)
 
 
@@ -76,7 +119,7 @@ class Revision:
             self.model["ExecutionRoleArn"],
             container["Image"],
             variant["InstanceType"],
-            storage.home_of(storage.place_in(self.model)),
+            home_of(place_in(self.model)),
             variant["InitialInstanceCount"],
             asynchronous=bool(self.config.get("AsyncInferenceConfig")),
             environment=container.get("Environment", {}),
@@ -90,7 +133,7 @@ def remove_all(aws: Aws, endpoint: str) -> int:
         aws.remove("sagemaker", "delete_endpoint_config", EndpointConfigName=name)
     models = _owned(aws, endpoint, "list_models", "Model")
     for name in models:
-        storage.remove_upload(aws, storage.place_in(aws.call("sagemaker", "describe_model", ModelName=name)))
+        remove_upload(aws, place_in(aws.call("sagemaker", "describe_model", ModelName=name)))
         aws.remove("sagemaker", "delete_model", ModelName=name)
     return len(configs) + len(models)
 

@@ -1,36 +1,111 @@
-"""What the requests of one server share: the options, the replicas, and the room that is left."""
+"""What the requests of one server share: admission control, the way to a replica, and the shape of a reply."""
 
 import asyncio
 import hashlib
+import json
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
+from urllib.parse import urlencode
 
 from la_neuron.errors import InputError, LaNeuronError
-from la_neuron.serving.admission import PROMPTS_PER_SLOT, Admission, Ticket
-from la_neuron.serving.channel import Survey, Work
-from la_neuron.serving.layout import Layout
-from la_neuron.serving.metrics import Metrics
-from la_neuron.serving.options import MIB, ServerOptions
-from la_neuron.serving.orders import Cost, Order, calls_at_once, cost_of, image_size
-from la_neuron.serving.pool import Pool
-from la_neuron.serving.refusals import DeadlineError, Record, error_from, error_record
-from la_neuron.serving.replies import whole_reply
+from la_neuron.protocol import (
+    BusyError,
+    DeadlineError,
+    HuggingFaceParameters,
+    Record,
+    TooLargeError,
+    error_from,
+    error_record,
+)
+from la_neuron.serving.replicas import ReplicaPlacement, ReplicaPool
+from la_neuron.serving.requests import Cost, InferenceRequest, calls_at_once, cost_of, image_size
+from la_neuron.serving.telemetry import Metrics
+from la_neuron.serving.worker import EstimateCost, RunRequest
+from la_neuron.settings import MIB, ServerOptions
+from la_neuron.tasks.call import PROMPTS_AHEAD_PER_SLOT
+from la_neuron.tasks.pipeline import MAX_PROMPTS
+
+PROMPTS_PER_SLOT = 16
+
+STREAM_TYPE = "application/x-ndjson"
+CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"  # the one header that SageMaker carries, both ways
+
+
+@dataclass
+class Ticket:
+    """One request's share."""
+
+    prompts: int = 0
+    bytes: int = 0
+    large_prompts: int = 0  # those of `prompts` that belong to large requests
+
+
+class Admission:
+    """Used from the event loop only."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.held = Ticket()
+        self._max_bytes = max_bytes
+
+    def take_bytes(self, ticket: Ticket, count: int) -> None:
+        self.refuse_if_too_large(0, ticket.bytes + count)
+        if self.held.bytes + count > self._max_bytes:
+            raise BusyError(f"the server is busy: it holds {self.held.bytes // MIB:,} MiB of images. Try again shortly")
+        ticket.bytes += count
+        self.held.bytes += count
+
+    def take_prompts(self, ticket: Ticket, count: int, limit: int, window: int) -> None:
+        """A large request counts as the `window` of prompts that it holds. Together they get half the limit at most."""
+        self.refuse_if_too_large(count, 0)
+        half = max(1, limit // 2)
+        charge = min(count, window, half)
+        large = charge if charge < count else 0
+        if large and self.held.large_prompts + large > half:
+            raise BusyError("the server is busy with other requests of many tiles, pages or queries. Try again shortly")
+        self.refuse_if_full(limit, charge)
+        for each in (ticket, self.held):
+            each.prompts += charge
+            each.large_prompts += large
+
+    def refuse_if_too_large(self, prompts: int, decoded_bytes: int) -> None:
+        if prompts > MAX_PROMPTS:
+            raise TooLargeError(
+                f"this request would take {prompts:,} prompts, over the limit of {MAX_PROMPTS:,}. "
+                "Use larger tiles, or fewer labels, queries or pages"
+            )
+        if decoded_bytes > self._max_bytes:
+            raise TooLargeError(
+                f"this request would take {decoded_bytes // MIB:,} MiB once decoded, over the limit of "
+                f"{self._max_bytes // MIB:,}. Send a smaller image or fewer tiles, or raise --max-decoded-mib"
+            )
+
+    def refuse_if_full(self, limit: int, charge: int = 1) -> None:
+        if self.held.prompts + charge > limit:
+            raise BusyError(f"the server is busy: it holds {self.held.prompts} of {limit} prompts. Try again shortly")
+
+    def release(self, ticket: Ticket) -> None:
+        self.held.prompts -= ticket.prompts
+        self.held.large_prompts -= ticket.large_prompts
+        self.held.bytes -= ticket.bytes
 
 
 @dataclass(frozen=True)
-class Priced:
-    order: Order
+class CostedRequest:
+    request: InferenceRequest
     cost: Cost
     image_key: bytes
 
 
 class Service:
-    def __init__(self, layout: Layout, options: ServerOptions) -> None:
+    def __init__(self, placement: ReplicaPlacement, options: ServerOptions) -> None:
         self.options = options
-        self.pool = Pool(layout.loaders, options.stall_seconds or layout.stall_seconds, layout.loads_at_once)
-        self.admission = Admission(options.max_decoded_mib * MIB * len(layout.loaders))
+        self.is_stopping: Callable[[], bool] = lambda: False
+        self.pool = ReplicaPool(
+            placement.loaders, options.stall_seconds or placement.stall_seconds, placement.loads_at_once
+        )
+        self.admission = Admission(options.max_decoded_mib * MIB * len(placement.loaders))
         self.metrics = Metrics(self.pool, self.admission)
 
     @property
@@ -46,38 +121,44 @@ class Service:
     def deadline(self, arrived: float, stream: bool) -> float:
         return arrived + max(self.options.deadline, self.options.stream_deadline if stream else 0)
 
-    async def price(self, order: Order) -> Priced:
-        key = await asyncio.to_thread(lambda: hashlib.sha256(order.image).digest())
-        if not order.is_document:
-            return Priced(order, await asyncio.to_thread(lambda: cost_of(order, image_size(order.image))), key)
-        [record] = [event async for event in self.pool.events(Survey(order), key, 1)]
+    async def with_cost(self, request: InferenceRequest) -> CostedRequest:
+        key = await asyncio.to_thread(lambda: hashlib.sha256(request.image).digest())
+        if not request.is_document:
+            size = await asyncio.to_thread(image_size, request.image)
+            return CostedRequest(
+                request, await asyncio.to_thread(cost_of, request, size, self.pool.serving().slots), key
+            )
+        [record] = [event async for event in self.pool.events(EstimateCost(request), key, 1)]
         if "error" in record:
             raise error_from(record)
-        return Priced(order, Cost(**record), key)
+        return CostedRequest(request, Cost(**record), key)
 
     def admit(self, ticket: Ticket, costs: list[Cost], at_once: int = 1) -> None:
-        self.admission.take_prompts(ticket, sum(cost.prompts for cost in costs), self.prompt_limit)
+        window = PROMPTS_AHEAD_PER_SLOT * self.pool.serving().slots
+        self.admission.take_prompts(ticket, sum(cost.prompts for cost in costs), self.prompt_limit, window)
         self.admission.take_bytes(ticket, sum(sorted(cost.decoded_bytes for cost in costs)[-at_once:]))
 
-    async def events(self, priced: Priced, arrived: float, calls: int) -> AsyncGenerator[Record, None]:
-        work = Work(priced.order, arrived, self.deadline(arrived, priced.order.stream), calls)
-        async with aclosing(self.pool.events(work, priced.image_key, priced.cost.prompts)) as events:
+    async def events(self, costed: CostedRequest, arrived: float, calls: int) -> AsyncGenerator[Record, None]:
+        work = RunRequest(costed.request, arrived, self.deadline(arrived, costed.request.stream), calls)
+        async with aclosing(self.pool.events(work, costed.image_key, costed.cost.prompts)) as events:
             async for event in events:
                 if "result" in event:
                     self.metrics.results.labels(event["result"]["stop_reason"]).inc()
                 yield event
 
-    async def reply(self, priced: Priced, arrived: float, calls: int) -> Record | list[Record]:
+    async def reply(self, costed: CostedRequest, arrived: float, calls: int) -> Record | list[Record]:
         model = self.pool.serving().model
-        return whole_reply(priced.order, [event async for event in self.events(priced, arrived, calls)], model)
+        return whole_reply(costed.request, [event async for event in self.events(costed, arrived, calls)], model)
 
-    async def reply_to_lines(self, ticket: Ticket, orders: list[Order | LaNeuronError], arrived: float) -> list[object]:
+    async def reply_to_lines(
+        self, ticket: Ticket, requests: list[InferenceRequest | LaNeuronError], arrived: float
+    ) -> list[object]:
         """One reply for each line, in order. They are admitted together, and run a few at a time."""
-        lines = [await self._priced_line(order) for order in orders]
+        lines = [await self._costed_line(request) for request in requests]
         lanes = self.calls_at_once * len(self.pool.ready)
-        self.admit(ticket, [line.cost for line in lines if isinstance(line, Priced)], lanes)
+        self.admit(ticket, [line.cost for line in lines if isinstance(line, CostedRequest)], lanes)
         replies: list[object] = list(lines)
-        turns = ((index, line) for index, line in enumerate(lines) if isinstance(line, Priced))
+        turns = ((index, line) for index, line in enumerate(lines) if isinstance(line, CostedRequest))
 
         async def take_turns() -> None:
             for index, line in turns:
@@ -86,21 +167,72 @@ class Service:
                         raise DeadlineError("the deadline passed before this line was begun. Send it again")
                     replies[index] = await self.reply(line, arrived, calls=1)
                 except LaNeuronError as error:
-                    replies[index] = _failed_line(error, line.order)
+                    replies[index] = _failed_line(error, line.request)
 
         await asyncio.gather(*(take_turns() for _ in range(lanes)))
         return replies
 
-    async def _priced_line(self, order: Order | LaNeuronError) -> Priced | Record:
-        if isinstance(order, LaNeuronError):
-            return error_record(order)
+    async def _costed_line(self, request: InferenceRequest | LaNeuronError) -> CostedRequest | Record:
+        if isinstance(request, LaNeuronError):
+            return error_record(request)
         try:
-            priced = await self.price(order)
-            self.admission.refuse_if_too_large(priced.cost.prompts, priced.cost.decoded_bytes)
-            return priced
+            costed = await self.with_cost(request)
+            self.admission.refuse_if_too_large(costed.cost.prompts, costed.cost.decoded_bytes)
+            return costed
         except InputError as error:
-            return _failed_line(error, order)
+            return _failed_line(error, request)
 
 
-def _failed_line(error: LaNeuronError, order: Order) -> Record:
-    return error_record(error) | ({} if order.id is None else {"id": order.id})
+def _failed_line(error: LaNeuronError, request: InferenceRequest) -> Record:
+    return error_record(error) | ({} if request.id is None else {"id": request.id})
+
+
+def json_line(record: object) -> bytes:
+    """ASCII, so that no label can break a line or an encoding."""
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+
+def model_attributes(model: Record) -> str:
+    return urlencode({"model": model["name"][:60], "fingerprint": model["fingerprint"]})
+
+
+def error_headers(status: int) -> dict[str, str]:
+    return {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}.get(status, {})
+
+
+def envelope(request: InferenceRequest, model: Record) -> Record:
+    return {"model": model} | ({} if request.id is None else {"id": request.id})
+
+
+def whole_reply(request: InferenceRequest, events: list[Record], model: Record) -> Record | list[Record]:
+    """An error's record if the request failed as a whole. Among many results, an error takes only its own place."""
+    outcomes = [{key: event[key] for key in event if key != "result"} | event.get("result", {}) for event in events]
+    if failure := next((each for each in outcomes if "query" not in each), None):
+        return failure | envelope(request, model)
+    if request.listed or "page" in outcomes[0]:
+        return {"results": sorted(outcomes, key=lambda each: (each.get("page"), each["query"]))} | envelope(
+            request, model
+        )
+    [outcome] = outcomes
+    del outcome["query"]
+    if request.hugging_face and "error" not in outcome:
+        return _hugging_face(outcome, request.hugging_face)
+    return outcome | envelope(request, model)
+
+
+def _hugging_face(result: Record, wanted: HuggingFaceParameters) -> Record | list[Record]:
+    if result["stop_reason"] == "deadline":
+        late = (
+            "the deadline passed, and the Hugging Face reply cannot mark boxes as cut off. "
+            'Ask for fewer labels, or send {"image": ..., "labels": ...} to get the boxes so far'
+        )
+        return error_record(DeadlineError(late))
+    found = [
+        {
+            "label": label,
+            "score": score,
+            "box": dict(zip(("xmin", "ymin", "xmax", "ymax"), map(round, box), strict=True)),
+        }
+        for label, score, box in zip(result["labels"], result["confidence"], result["xyxy"], strict=True)
+    ]
+    return sorted(found, key=lambda each: -each["score"])[: wanted.top_k]

@@ -1,33 +1,123 @@
-"""A replica's process: one detector, which runs the orders that the front sends."""
+"""A replica's process: its messages to and from the front, and the one detector that runs its requests."""
 
 import asyncio
+import math
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import asdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import islice
+from typing import Any
+
+from PIL import ImageSequence
 
 from la_neuron.detector import NeuronDetector
-from la_neuron.errors import LaNeuronError
-from la_neuron.inputs.picture import Picture
-from la_neuron.results.detection import Detection
+from la_neuron.errors import ImageError, LaNeuronError, require
+from la_neuron.inputs.images import decoding, opened
+from la_neuron.inputs.pages import POINTS_PER_INCH, SNIFFED_BYTES, Page, kind_of, open_pages
+from la_neuron.inputs.picture import Picture, Size
+from la_neuron.protocol import DeadlineError, Record, TooLargeError, error_record
+from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
-from la_neuron.serving.channel import Channel, Event, Failed, Loaded, Pulse, Survey, Work
-from la_neuron.serving.documents import Sheet, sheets, survey
-from la_neuron.serving.logs import LOG, log_as_json
-from la_neuron.serving.orders import Query
-from la_neuron.serving.refusals import DeadlineError, Record, error_record
-from la_neuron.tasks.call import Request
-from la_neuron.tasks.question import Question, example_from_box, read_question
+from la_neuron.serving.requests import Cost, InferenceRequest, Query, cost_of
+from la_neuron.serving.telemetry import LOG, log_as_json
+from la_neuron.settings import Paging
+from la_neuron.stats import Stats
+from la_neuron.tasks.spec import TaskSpec, example_from_box, parse_query
 
-PULSE_SECONDS = 0.25
+LENGTH_BYTES = 8
+
+HEARTBEAT_SECONDS = 0.25
+SHORTEST_DEADLINE = 1e-6  # seconds, for a request whose time is already up
 
 Loader = Callable[[], NeuronDetector]  # it is pickled, to run in the replica
 Emit = Callable[[Record | None], None]
+
+MAX_PAGES = 5000
+NAME = "the document"
+
+LazyPage = tuple[Record, Callable[[], Awaitable[Picture]]]  # its place in the document, and how to get it
+
+_reader = ThreadPoolExecutor(1, "la-neuron-documents")  # PDFium allows one call at a time
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    request: InferenceRequest
+    arrived: float  # this and the next are on the clock of time.monotonic, which processes share
+    deadline: float
+    calls_at_once: int
+
+
+@dataclass(frozen=True)
+class EstimateCost:
+    """Asks what a document's pages will cost. The front opens none, as a bad one can crash its reader."""
+
+    request: InferenceRequest
+
+
+@dataclass(frozen=True)
+class Assignment:
+    number: int
+    task: RunRequest | EstimateCost | None  # None cancels
+
+
+@dataclass(frozen=True)
+class Event:
+    number: int
+    record: Record | None  # None is the end
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Record  # its name and fingerprint
+    slots: int
+
+
+@dataclass(frozen=True)
+class Failed:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    seconds_in_pass: float
+    free_slots: int
+    stats: Stats
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def over(cls, end: socket.socket) -> "Channel":
+        return cls(*await asyncio.open_connection(sock=end, limit=2**20))
+
+    def send(self, message: object) -> None:
+        """Never waits: admission bounds what can pile up."""
+        if not self._writer.is_closing():
+            data = pickle.dumps(message)
+            self._writer.write(len(data).to_bytes(LENGTH_BYTES, "big") + data)
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        """Ends when the other side has gone."""
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                length = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES), "big")
+                yield pickle.loads(await self._reader.readexactly(length))
+
+    def close(self) -> None:
+        self._writer.transport.abort()
 
 
 def run_worker(end: socket.socket, loader: Loader) -> None:
@@ -51,39 +141,39 @@ async def _serve(end: socket.socket, loader: Loader) -> None:
     channel = await Channel.over(end)
     try:
         detector = loader()
-        source = detector.engine.backend.source
+        source = detector.engine.source
         channel.send(Loaded({"name": source.name, "fingerprint": source.fingerprint}, detector.engine.slots))
     except (LaNeuronError, OSError) as error:
         channel.send(Failed(str(error)))
         return
-    pulse = asyncio.create_task(_pulse(detector, channel))
+    heartbeat = asyncio.create_task(_send_heartbeats(detector, channel))
     running: dict[int, asyncio.Task[None]] = {}
     async for assignment in channel:
         if assignment.task:
             running[assignment.number] = asyncio.create_task(_do(detector, channel, assignment.number, assignment.task))
         else:
             running.pop(assignment.number).cancel()
-    pulse.cancel()
+    heartbeat.cancel()
 
 
-async def _pulse(detector: NeuronDetector, channel: Channel) -> None:
+async def _send_heartbeats(detector: NeuronDetector, channel: Channel) -> None:
     engine = detector.engine
     while not engine.failure:
-        channel.send(Pulse(engine.seconds_in_pass, engine.free_slots, engine.stats))
-        await asyncio.sleep(PULSE_SECONDS)
+        channel.send(Heartbeat(engine.seconds_in_pass, engine.free_slots, engine.stats))
+        await asyncio.sleep(HEARTBEAT_SECONDS)
     channel.send(Failed(str(engine.failure)))
     channel.close()
 
 
-async def _do(detector: NeuronDetector, channel: Channel, number: int, task: Work | Survey) -> None:
+async def _do(detector: NeuronDetector, channel: Channel, number: int, task: RunRequest | EstimateCost) -> None:
     def emit(record: Record | None) -> None:
         channel.send(Event(number, record))
 
     try:
-        if isinstance(task, Survey):
-            emit(asdict(await survey(task.order)))
+        if isinstance(task, EstimateCost):
+            emit(asdict(await estimate_cost(task.request, detector.engine.slots)))
         else:
-            async with sheets(task.order) as found:
+            async with lazy_pages(task.request) as found:
                 turns = _turns(found, task)
                 await asyncio.gather(*(_take_turns(detector, task, turns, emit) for _ in range(task.calls_at_once)))
     except Exception as error:
@@ -91,29 +181,29 @@ async def _do(detector: NeuronDetector, channel: Channel, number: int, task: Wor
     emit(None)
 
 
-def _turns(found: list[Sheet], work: Work) -> Iterator[tuple[Record, Awaitable[Picture] | None]]:
+def _turns(found: list[LazyPage], work: RunRequest) -> Iterator[tuple[Record, Awaitable[Picture] | None]]:
     """Each query of each page, which is rendered when its first turn comes. After the deadline, no picture."""
     for number, (place, render) in enumerate(found):
         picture = None
-        for index in range(len(work.order.queries)):
+        for index in range(len(work.request.queries)):
             in_time = (number, index) == (0, 0) or time.monotonic() < work.deadline
             picture = (picture or asyncio.ensure_future(render())) if in_time else None
             yield {"query": index, **place}, picture
 
 
 async def _take_turns(
-    detector: NeuronDetector, work: Work, turns: Iterator[tuple[Record, Awaitable[Picture] | None]], emit: Emit
+    detector: NeuronDetector, work: RunRequest, turns: Iterator[tuple[Record, Awaitable[Picture] | None]], emit: Emit
 ) -> None:
     loop = asyncio.get_running_loop()
 
-    def report(place: Record, detection: Detection) -> None:  # on the engine's thread
+    def report(place: Record, detection: Detection) -> None:  # on one of the detector's host threads
         loop.call_soon_threadsafe(emit, {"detection": asdict(detection)} | place)
 
     for place, picture in turns:
         try:
             if picture is None:
                 raise DeadlineError("the deadline passed before this was begun. Send it in a request of its own")
-            query = work.order.queries[place["query"]]
+            query = work.request.queries[place["query"]]
             result = await _answer(detector, work, query, await picture, partial(report, place))
             emit({"result": result.to_dict() | {"cut_off": result.cut_off}} | place)
         except Exception as error:
@@ -121,27 +211,76 @@ async def _take_turns(
 
 
 async def _answer(
-    detector: NeuronDetector, work: Work, query: Query, picture: Picture, report: Callable[[Detection], None]
+    detector: NeuronDetector, work: RunRequest, query: Query, picture: Picture, report: Callable[[Detection], None]
 ) -> Result:
-    question = (
-        await asyncio.to_thread(_visual_prompt, query, picture) if query.examples or query.box else query.question
-    )
-    deadline = min(work.deadline, work.arrived + (query.settings.deadline or float("inf")))
-    settings = query.settings.model_copy(update={"deadline": deadline - time.monotonic()})
-    # `detector.stream` blocks a thread, and cannot be cancelled while it waits for a box.
-    call = detector._dispatcher.submit(Request(picture, question, settings), report if work.order.stream else None)
+    spec = await asyncio.to_thread(_visual_prompt, query, picture) if query.examples or query.box else query.spec
+    deadline = min(work.deadline, work.arrived + (query.settings.deadline or math.inf))
+    settings = dict(query.settings, deadline=max(deadline - time.monotonic(), SHORTEST_DEADLINE))
+    call = detector.submit(picture, spec, spec.task, on_detection=report if work.request.stream else None, **settings)
     try:
         return await asyncio.wrap_future(call.future)
     finally:
         call.cancel()
 
 
-def _visual_prompt(query: Query, picture: Picture) -> Question:
+def _visual_prompt(query: Query, picture: Picture) -> TaskSpec:
     examples = [Picture(example, "an example") for example in query.examples]
-    return read_question("visual_prompt", examples + ([example_from_box(picture, query.box)] if query.box else []))
+    return parse_query("visual_prompt", examples + ([example_from_box(picture, query.box)] if query.box else []))
 
 
 def _reported(error: Exception) -> Record:
     if not isinstance(error, LaNeuronError):
         LOG.error("request failed", exc_info=error)
     return error_record(error)
+
+
+async def estimate_cost(request: InferenceRequest, slots: int) -> Cost:
+    return await asyncio.wrap_future(_reader.submit(_cost, request, slots))
+
+
+@asynccontextmanager
+async def lazy_pages(request: InferenceRequest) -> AsyncIterator[list[LazyPage]]:
+    if not request.is_document:
+        picture = Picture(request.image)
+        await asyncio.to_thread(lambda: picture.size)  # a damaged image fails the request once, not each query
+
+        async def decoded() -> Picture:
+            return picture
+
+        yield [({}, decoded)]
+        return
+    stack = ExitStack()
+    try:
+        parts = await asyncio.wrap_future(_reader.submit(_parts, request, stack))
+        yield [(part.place, partial(_render, part)) for part in parts]
+    finally:
+        _reader.submit(stack.close)
+
+
+async def _render(part: Page) -> Picture:
+    return await asyncio.wrap_future(_reader.submit(part.picture))
+
+
+def _parts(request: InferenceRequest, stack: ExitStack) -> list[Page]:
+    parts = list(islice(stack.enter_context(open_pages(request.image, Paging(dpi=request.dpi), NAME)), MAX_PAGES + 1))
+    if len(parts) > MAX_PAGES:
+        raise TooLargeError(f"{NAME} has over {MAX_PAGES:,} pages. Split it")
+    if not parts:
+        raise ImageError(f"{NAME} has no pages")
+    return parts
+
+
+def _cost(request: InferenceRequest, slots: int) -> Cost:
+    with ExitStack() as stack:
+        pages = len(_parts(request, stack))
+    return cost_of(request, max(_page_sizes(request), key=math.prod), slots, pages)
+
+
+def _page_sizes(request: InferenceRequest) -> list[Size]:
+    if kind_of(request.image[:SNIFFED_BYTES]) == "tiff":
+        with opened(request.image, NAME) as tiff:
+            return [page.size for page in ImageSequence.Iterator(tiff)]
+    pdfium, scale = require("pypdfium2", "media", "Reading a PDF"), request.dpi / POINTS_PER_INCH
+    with decoding(NAME), closing(pdfium.PdfDocument(request.image)) as document:
+        points = [document.get_page_size(index) for index in range(len(document))]
+        return [(math.ceil(width * scale), math.ceil(height * scale)) for width, height in points]

@@ -1,1 +1,1 @@
-"""From one call to the prompts that answer it, and from their answers to one result."""
+"""From a caller's query to prompts for the engine, and from their answers to one result."""

@@ -1,70 +1,71 @@
-"""One call in flight. It carries its inquiry's rounds to the engine and back without ever blocking a thread."""
+"""A call in flight: it feeds its pipeline's prompts to the engine a few at a time, and parses their answers."""
 
 import asyncio
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import lru_cache
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
-from la_neuron.checkpoint.config import Markup
-from la_neuron.decoding.sequence import Sequence
-from la_neuron.demo import is_demo_model, unknown_label_notice
+from la_neuron import demo
+from la_neuron.decoding.sequence import Committed
 from la_neuron.engine.engine import Engine
-from la_neuron.engine.job import Job
-from la_neuron.errors import LaNeuronWarning, RequestCancelledError
+from la_neuron.engine.scheduler import EngineRequest
+from la_neuron.errors import DeviceError, LaNeuronError, NoticeWarning, RequestCancelledError
 from la_neuron.inputs.picture import Picture
 from la_neuron.inputs.prompts import PromptBuilder
-from la_neuron.results.detection import Detection
+from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
-from la_neuron.tasks.asking import AnswerReader, Ask, Reply
-from la_neuron.tasks.inquiry import inquire
-from la_neuron.tasks.question import Question
-from la_neuron.tasks.settings import Settings
+from la_neuron.settings import Settings
+from la_neuron.tasks.pipeline import AnswerReader, Completion, SubPrompt, label_groups, run_task
+from la_neuron.tasks.spec import TaskSpec
+
+PROMPTS_AHEAD_PER_SLOT = 2  # prepared at once by one call: enough that no slot waits for the host
+
+Tag = TypeVar("Tag")
+Outcome = Result | LaNeuronError
 
 
-@dataclass(frozen=True)
-class Services:
-    """What the calls of one detector share."""
-
-    engine: Engine
-    prompts: PromptBuilder
-    pool: Executor  # decodes images and reads answers, off the engine's thread
-
-
-@dataclass(frozen=True)
-class Request:
-    picture: Picture
-    question: Question
-    settings: Settings
-
-
-def announced(result: Result) -> Result:
-    """Raises a result's notices as warnings. Call it on the caller's own thread."""
-    for notice in result.notices:
-        warnings.warn(notice, LaNeuronWarning, stacklevel=4)
-    return result
+class _Update(NamedTuple):
+    request: EngineRequest
+    new_tokens: list[Committed]
+    ended: bool
 
 
 class Call:
-    """What `NeuronDetector.submit` returns. Wait for its `result()`, `await` it, or `cancel()` it."""
+    """What `NeuronDetector.submit` returns. Wait for its `result()`, `await` it, or `cancel()` it.
+
+    It holds no thread. Each update from the engine gives it one short turn on the detector's pool, in which it parses
+    what has come, and prepares as many prompts as have ended. So a call of any size sees its deadline at once.
+    """
 
     def __init__(
-        self, services: Services, request: Request, on_detection: Callable[[Detection], None] | None = None
+        self,
+        engine: Engine,
+        prompt_builder: PromptBuilder,
+        pool: Executor,
+        picture: Picture,
+        spec: TaskSpec,
+        settings: Settings,
+        on_detection: Callable[[Detection], object] | None = None,
     ) -> None:
         self.future: Future[Result] = Future()
         self.future.set_running_or_notify_cancel()  # only `cancel` below frees the slots, so the future's own is off
-        self._services = services
-        self._settings = request.settings
-        self._labels = [label.phrase for label in request.question.labels]
-        self._on_detection = on_detection
-        self._deadline = None if request.settings.deadline is None else time.monotonic() + request.settings.deadline
-        self._inquiry = inquire(request.picture, request.question, request.settings)
+        self.completions: list[Completion] = []  # one for each prompt, once the call is done
+        self._engine, self._prompt_builder, self._pool = engine, prompt_builder, pool
+        self._spec, self._settings, self._on_detection = spec, settings, on_detection
+        self._deadline = None if settings.deadline is None else time.monotonic() + settings.deadline
+        self._turns = self._run(picture)
+        self._updates: deque[_Update] = deque()
+        self._tokens_sent: dict[int, int] = {}  # by request; only the engine's thread touches it
         self._lock = threading.Lock()
-        self._round: list[tuple[Ask, Job]] = []
-        self._unfinished = 0
+        self._has_turn = False
         self._preparing_seconds = 0.0
 
     def result(self, timeout: float | None = None) -> Result:
@@ -74,7 +75,7 @@ class Call:
             self.cancel()
             raise
 
-    def __await__(self):  # type: ignore[no-untyped-def]
+    def __await__(self) -> Generator[Any, None, Result]:
         try:
             return announced((yield from asyncio.wrap_future(self.future).__await__()))
         finally:
@@ -87,80 +88,61 @@ class Call:
         """Frees its slots. False if it had already ended."""
         return self._fail(RequestCancelledError("the request was cancelled"))
 
-    def start(self) -> None:
+    def start(self) -> "Call":
+        self._wake()
+        return self
+
+    @staticmethod
+    def start_together(calls: list["Call"], engine: Engine, pool: Executor) -> None:
+        """None starts before each has prepared its first prompts, so they share their passes from the first."""
+        if engine.failure:
+            raise engine.failure
+        engine.add([request for requests in pool.map(Call._advance, calls) for request in requests])
+
+    def _on_update(self, request: EngineRequest) -> None:
+        """On the engine's thread, which only hands over the new tokens."""
+        answer, ended = request.sequence.answer, request.ended_at is not None
+        sent = self._tokens_sent.pop(request.number, 0)
+        if not ended:
+            self._tokens_sent[request.number] = len(answer)
+        self._updates.append(_Update(request, answer[sent:], ended))
+        self._wake()
+
+    def _wake(self) -> None:
+        with self._lock:
+            if self._has_turn:
+                return
+            self._has_turn = True
         try:
-            self._services.pool.submit(lambda: self._services.engine.submit(self.next_round()))
+            self._pool.submit(self._take_turn)
         except RuntimeError:  # the pool has shut down
             self._fail(RequestCancelledError("the detector has been closed"))
 
-    def next_round(self) -> list[Job]:
-        """Reads the last round's answers, and returns the next one's jobs for the engine. None are left at the end."""
-        started = time.perf_counter()
+    def _take_turn(self) -> None:
+        requests = self._advance()
+        with self._lock:  # so that a cancellation reaches the engine after these, never before
+            if requests and not self.done():
+                self._engine.add(requests)
+            self._has_turn = False
+        if self._updates:
+            self._wake()
+
+    def _advance(self) -> list[EngineRequest]:
+        started, requests = time.perf_counter(), []
         try:
-            if self.done():
-                return []
-            asks = (
-                self._inquiry.send([self._reply(*each) for each in self._round]) if self._round else next(self._inquiry)
-            )
-            jobs = [self._job(ask) for ask in asks]
+            if not self.done():
+                requests = next(self._turns)
         except StopIteration as end:
-            self._finish(end.value)
-            return []
-        except Exception as error:
+            end.value.stats.add_time("prepare", self._preparing_seconds + time.perf_counter() - started)
+            with suppress(InvalidStateError):
+                self.future.set_result(end.value)
+        except BaseException as error:  # a callback may raise anything, and its caller must not be left waiting
             self._fail(error)
-            return []
         self._preparing_seconds += time.perf_counter() - started
-        with self._lock:
-            if self.done():
-                return []
-            self._round, self._unfinished = list(zip(asks, jobs, strict=True)), len(jobs)
-        for job in jobs:
-            job.done.add_done_callback(self._job_done)
-        return jobs
-
-    def _job(self, ask: Ask) -> Job:
-        official = not self._settings.guards  # the official tokens need the official pixels
-        prompt = self._services.prompts.build(ask.view.picture, ask.question.wording(ask.classes), exact=official)
-        job = Job(prompt, self._services.engine.new_sequence(prompt, self._settings), id(self), self._deadline)
-        if report := self._on_detection:
-            reader = self._reader(ask)
-
-            def on_progress(sequence: Sequence) -> None:
-                for detection in reader.read_on(sequence.answer):
-                    report(detection)
-
-            job.on_progress = on_progress
-        return job
-
-    def _reader(self, ask: Ask) -> AnswerReader:
-        source = self._services.engine.backend.source
-        return AnswerReader(ask, source.tokenizer, Markup(source.config))
-
-    def _reply(self, ask: Ask, job: Job) -> Reply:
-        sequence, image = job.sequence, job.prompt.images[0][1]
-        assert sequence.stop_reason
-        shrunk_to = (image.pixels.shape[1], image.pixels.shape[0]) if image.shrunk else None
-        return self._reader(ask).reply(sequence.answer, sequence.stop_reason, shrunk_to, sequence.stats)
-
-    def _job_done(self, done: Future[Sequence]) -> None:
-        if error := done.exception():
-            self._fail(error)
-            return
-        with self._lock:
-            self._unfinished -= 1
-            last = self._unfinished == 0
-        if last:
-            self.start()
-
-    def _finish(self, result: Result) -> None:
-        result.stats.add_time("prepare", self._preparing_seconds)
-        notice = unknown_label_notice(self._labels)
-        if notice and is_demo_model(self._services.engine.backend.source.config):
-            result = replace(result, notices=[notice, *result.notices])
-        with self._lock:
-            self._round = []
-        with suppress(InvalidStateError):
-            self.future.set_result(result)
+        if self.done():  # a call that its caller keeps should not keep the image
+            self._turns.close()
+            self._updates.clear()
+        return requests
 
     def _fail(self, error: BaseException) -> bool:
         try:
@@ -168,7 +150,95 @@ class Call:
         except InvalidStateError:
             return False
         with self._lock:
-            jobs = [job for _, job in self._round]
-        if jobs:
-            self._services.engine.cancel(jobs)
+            self._engine.abort(self)
         return True
+
+    def _run(self, picture: Picture) -> Generator[list[EngineRequest], None, Result]:
+        """The whole call. Each `yield` ends a turn, and gives the engine the requests that it prepared."""
+        spec, pipeline = self._spec, run_task(picture, self._spec, self._settings)
+        prompts = next(pipeline)
+        groups = label_groups(len(spec.labels), self._settings.labels_per_prompt)
+        longest = max(self._prompt_builder.text_tokens(picture, spec.wording(classes)) for classes in groups)
+        while True:
+            completions = yield from self._complete(picture, prompts, longest)
+            self.completions += completions
+            try:
+                prompts = pipeline.send(completions)
+            except StopIteration as end:
+                notices = demo.notices(self._engine.source.config, [label.phrase for label in spec.labels])
+                return replace(end.value, notices=notices + end.value.notices)
+
+    def _complete(
+        self, picture: Picture, prompts: list[SubPrompt], text_tokens: int
+    ) -> Generator[list[EngineRequest], None, list[Completion]]:
+        """In order, a completion for each prompt. Those that the deadline leaves no time for are never prepared."""
+        upcoming, completed = deque(enumerate(prompts)), {}
+        in_flight: dict[EngineRequest, tuple[int, AnswerReader]] = {}
+        crop = lru_cache(1)(picture.crop)  # a tile's label groups come one after another
+        while True:
+            for _ in range(len(self._updates)):
+                request, new_tokens, ended = self._updates.popleft()
+                if request.error:
+                    raise request.error
+                index, reader = in_flight[request]
+                if self._on_detection is not None:
+                    for detection in reader.read(new_tokens):
+                        self._on_detection(detection)
+                if ended:
+                    completed[index] = self._reader(prompts[index]).completion(request)
+                    del in_flight[request]
+            prepared = []
+            while upcoming and len(in_flight) < PROMPTS_AHEAD_PER_SLOT * self._engine.slots and self._has_time():
+                index, prompt = upcoming.popleft()
+                view = crop(prompt.region) if prompt.is_part else picture
+                prepared.append(self._request(view, prompt, text_tokens))
+                in_flight[prepared[-1]] = index, self._reader(prompt)
+            if not in_flight:
+                return [completed.get(index) or Completion.not_run(each) for index, each in enumerate(prompts)]
+            yield prepared
+
+    def _has_time(self) -> bool:
+        return not self.done() and (self._deadline is None or time.monotonic() < self._deadline)
+
+    def _request(self, view: Picture, sub_prompt: SubPrompt, text_tokens: int) -> EngineRequest:
+        exact = not self._settings.guards  # the official tokens need the official pixels, so no reduced JPEG decoding
+        prompt = self._prompt_builder.build(view, self._spec.wording(sub_prompt.classes), exact, text_tokens)
+        sequence = self._engine.new_sequence(prompt, self._settings)
+        return EngineRequest(prompt, sequence, self, self._on_update, self._on_detection is not None, self._deadline)
+
+    def _reader(self, prompt: SubPrompt) -> AnswerReader:
+        return AnswerReader(prompt, self._spec, self._engine.source)
+
+
+def announced(result: Result) -> Result:
+    """Raises a result's notices as warnings. Call it on the caller's own thread."""
+    for notice in result.notices:
+        warnings.warn(notice, NoticeWarning, stacklevel=4)
+    return result
+
+
+def in_order(
+    calls: Iterable[tuple[Tag, Call | LaNeuronError]], ahead: int
+) -> Generator[tuple[Tag, Outcome], None, None]:
+    """Each call's result or its own error, beside its tag. It keeps `ahead` calls going; only a dead device raises."""
+    calls = iter(calls)
+    line: deque[tuple[Tag, Call | LaNeuronError]] = deque()
+    try:
+        line.extend(islice(calls, ahead))
+        while line:
+            outcome = _outcome(line[0][1])
+            yield line.popleft()[0], outcome
+            line.extend(islice(calls, 1))
+    finally:
+        for _, call in line:
+            if isinstance(call, Call):
+                call.cancel()
+
+
+def _outcome(call: Call | LaNeuronError) -> Outcome:
+    try:
+        return call.future.result() if isinstance(call, Call) else call
+    except DeviceError:
+        raise
+    except LaNeuronError as error:
+        return error

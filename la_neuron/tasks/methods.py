@@ -1,14 +1,16 @@
-"""The task methods that a local detector and a client of an endpoint both have."""
+"""The task methods that a local detector and a client of an endpoint both have, and the gathering of a batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence, Sized
+from contextlib import closing
 from typing import Any
 
-from la_neuron.errors import SettingsError
+from la_neuron.errors import LaNeuronError, SettingsError
 from la_neuron.inputs.labels import LabelsLike
 from la_neuron.inputs.picture import ImageLike, as_picture
+from la_neuron.progress import is_interactive, progress_bar
 from la_neuron.results.result import Result
-from la_neuron.tasks.question import example_from_box
+from la_neuron.tasks.spec import example_from_box
 
 
 class TaskMethods(ABC):
@@ -65,3 +67,18 @@ class TaskMethods(ABC):
         examples: list[Any] = list(example) if isinstance(example, list) else [] if example is None else [example]
         examples += [] if box is None else [example_from_box(picture, box)]
         return self.run(picture, examples, "visual_prompt", **settings)
+
+
+def collect(
+    outcomes: Generator[Result | LaNeuronError, None, None], entries: object, progress: bool | None, return_errors: bool
+) -> list[Any]:
+    """Left out, `progress` shows a bar where a person can see it."""
+    total = len(entries) if isinstance(entries, Sized) else None
+    with closing(outcomes):
+        gathered = list(progress_bar(outcomes, "Detecting", is_interactive() if progress is None else progress, total))
+    for index, outcome in enumerate(gathered):
+        if isinstance(outcome, LaNeuronError) and not return_errors:
+            error = LaNeuronError.__new__(type(outcome), f"request {index}: {outcome}")
+            error.results = gathered
+            raise error from None
+    return gathered

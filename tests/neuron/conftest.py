@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from la_neuron import compile_model
-from la_neuron.backends.neuron import machine, preflight, sdk
-from la_neuron.compiler.profile import Profile
+from la_neuron.backends.neuron import device, sdk
+from la_neuron.profiles import Profile
 from tests.support.recorded import ROOT, TINY
 
 FEW_GRAPHS = Profile(patches=(1024,), context_rows=(128,), cache_length=(512,), slots=2, answer_tokens=128)
@@ -19,7 +19,7 @@ SET_BY_US = (
     "NEURON_PLATFORM_TARGET_OVERRIDE",
     "NXD_LOG_LEVEL",
     "NEURON_LOGICAL_NC_CONFIG",
-    *preflight.ASYNC_SETTINGS,
+    *device.ASYNC_SETTINGS,
 )
 
 
@@ -41,8 +41,8 @@ class Host:
         (self.root / name).chmod(0o755)
 
     def remove_devices(self):
-        for device in (self.root / "dev").iterdir():
-            device.unlink()
+        for node in (self.root / "dev").iterdir():
+            node.unlink()
 
     def hold_first_chip(self):
         processes = [{"pid": 4242, "command": "jupyter"}, {"pid": 7, "command": "neuron-ls --json-output"}]
@@ -59,8 +59,8 @@ class Host:
 def enter_host(patch, folder):
     host = Host(folder)
     patch.setattr(sys, "path", [str(host.packages), str(ROOT / "tests" / "standin"), *sys.path])
-    patch.setattr(machine, "ROOT", host.root)
-    patch.setattr(preflight, "_claimed", [])
+    patch.setattr(device, "ROOT", host.root)
+    patch.setattr(device, "_claimed", [])
     patch.setenv("PATH", f"{host.root / 'opt/aws/neuron/bin'}{os.pathsep}{os.environ['PATH']}")
     for name in SET_BY_US:
         patch.setenv(name, "")  # so that what the code sets is undone

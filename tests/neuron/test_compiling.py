@@ -17,17 +17,16 @@ from la_neuron import (
     SettingsError,
     compile_model,
 )
+from la_neuron.artifact.hlo import parse_hlo
+from la_neuron.artifact.options import check_fits, choose_build, memory_per_core
+from la_neuron.artifact.store import Artifact
 from la_neuron.backends.neuron import export, sdk
-from la_neuron.checkpoint.release import RELEASE
+from la_neuron.checkpoint.config import RELEASE
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.checkpoint.tensors import tensor_shapes
-from la_neuron.compiler.artifact import Artifact
-from la_neuron.compiler.hlo import parse_hlo
-from la_neuron.compiler.memory import check_fits, memory_per_core
-from la_neuron.compiler.options import choose_build
-from la_neuron.compiler.profile import shipped_profiles
 from la_neuron.demo import sample_requests
-from la_neuron.diagnosis.verify import verify
+from la_neuron.profiles import shipped_profiles
+from la_neuron.tools.verify import verify
 from tests.neuron.conftest import FEW_GRAPHS
 from tests.support.checkpoints import DOWN_PROJECTION, altered_checkpoint, random_checkpoint
 from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE, SHAPES, TINY, request

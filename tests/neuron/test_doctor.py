@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from la_neuron import MissingPackageError, NumericalError, compile_model
-from la_neuron.backends.neuron import machine, runtime, sdk
-from la_neuron.diagnosis import trial
+from la_neuron.backends.neuron import device, runtime, sdk
+from la_neuron.tools import trial
 from tests.support.recorded import TINY
 
 
@@ -76,7 +76,7 @@ def test_compile_finds_a_broken_sdk_before_it_reads_any_weights(host, monkeypatc
 def test_doctor_asks_the_runtime_for_its_version(host, quick, cli, minor, said):
     code = f"""int nrt_get_version(unsigned long *v, unsigned long size) {{
         v[0] = 2; v[1] = {minor}; v[2] = 51; v[3] = 0; return size != 4 * 8 + 128 + 64; }}"""
-    library = host.root / machine.LIBRARIES / "libnrt.so.1"
+    library = host.root / device.LIBRARIES / "libnrt.so.1"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=code, text=True, check=True)
     assert re.search(said, cli("doctor", "--no-self-test")[1])
 

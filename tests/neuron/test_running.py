@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from la_neuron import DeviceError, NeuronDetector, NumericalError
-from la_neuron.backends.neuron import machine, preflight, sdk
-from la_neuron.compiler.artifact import Artifact
+from la_neuron.artifact.store import Artifact
+from la_neuron.backends.neuron import device, sdk
 from tests.support.checkpoints import spoil_weights
 from tests.support.recorded import SAMPLE, SHAPES, TINY
 
@@ -99,8 +99,8 @@ def test_passes_are_asynchronous_where_the_runtime_can(
     model_class, modes = sdk.import_nxd().NxDModel, set()
     forward = model_class.forward
     monkeypatch.setattr(model_class, "__call__", lambda *a, **k: modes.add(k["forward_mode"]) or forward(*a, **k))
-    monkeypatch.setattr(machine, "runtime_version", lambda: runtime)
+    monkeypatch.setattr(device, "runtime_version", lambda: runtime)
     if given:
-        monkeypatch.setenv(preflight.IN_FLIGHT, given)
+        monkeypatch.setenv(device.IN_FLIGHT, given)
     NeuronDetector(inf2_artifact)
-    assert (modes, os.environ.get(preflight.IN_FLIGHT)) == ({mode}, in_flight)
+    assert (modes, os.environ.get(device.IN_FLIGHT)) == ({mode}, in_flight)

@@ -14,12 +14,12 @@ from moto.core.responses import ActionResult
 from moto.sagemaker import models, responses
 from moto.sagemaker.exceptions import ValidationError
 
+from la_neuron.artifact.manifest import FileRecord, Manifest, write_manifest
 from la_neuron.backends.neuron.sdk import SDKS
 from la_neuron.checkpoint.config import read_config
-from la_neuron.compiler.manifest import FileRecord, Manifest, write_manifest
-from la_neuron.compiler.profile import load_profile
-from la_neuron.sagemaker import watching
-from la_neuron.sagemaker.names import image_tag
+from la_neuron.profiles import load_profile
+from la_neuron.sagemaker import endpoint as endpoint_module
+from la_neuron.sagemaker.aws import image_tag
 from tests.support.recorded import ROOT, TINY
 
 ROLE = "arn:aws:iam::123456789012:role/la-neuron-endpoint"
@@ -191,7 +191,7 @@ def _teach_moto(account, monkeypatch):
 
 @contextmanager
 def mocked_account(monkeypatch):
-    monkeypatch.setattr(watching, "POLL_SECONDS", 0)
+    monkeypatch.setattr(endpoint_module, "POLL_SECONDS", 0)
     with mock_aws():
         account = Account()
         _teach_moto(account, monkeypatch)

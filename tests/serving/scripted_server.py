@@ -6,9 +6,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from la_neuron.serving.layout import Layout
-from la_neuron.serving.options import read_options
-from la_neuron.serving.server import serve
+from la_neuron.serving.app import serve
+from la_neuron.serving.replicas import ReplicaPlacement
+from la_neuron.settings import read_options
 
 SLOTS = 4
 CROWD = 300  # boxes
@@ -42,4 +42,4 @@ def load(folder):
 
 if __name__ == "__main__":
     options = read_options({}, os.environ, in_container=False)
-    serve(Layout([partial(load, Path(sys.argv[1]))] * (options.replicas or 1), loads_at_once=2), options)
+    serve(ReplicaPlacement([partial(load, Path(sys.argv[1]))] * (options.replicas or 1), loads_at_once=2), options)

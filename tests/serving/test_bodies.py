@@ -9,9 +9,8 @@ import pytest
 
 from la_neuron import LaNeuronError
 from la_neuron.client import TooLargeError
-from la_neuron.serving.bodies import read_lines, read_order
-from la_neuron.serving.orders import cost_of, image_size
-from la_neuron.serving.schema import Invocation
+from la_neuron.protocol import Invocation
+from la_neuron.serving.requests import cost_of, image_size, parse_lines, parse_request
 from tests.serving.running import encoded, grey
 
 IMAGE = encoded(grey())
@@ -58,7 +57,7 @@ def test_reading_any_body():
     for body, content_type, parameters in bodies(6000, seed=0):
         try:
             orders = (
-                read_lines(body) if content_type.endswith("lines") else [read_order(body, content_type, parameters)]
+                parse_lines(body) if content_type.endswith("lines") else [parse_request(body, content_type, parameters)]
             )
             for order in orders:
                 if isinstance(order, LaNeuronError):
@@ -83,7 +82,7 @@ def test_no_body_is_the_servers_fault(server):
 @pytest.mark.parametrize("body", [b"[" * 600_000, b'{"labels": [' + b"0," * 600_000, b"{}\n" * 20_000], ids=range(3))
 def test_bodies_that_would_be_slow_to_parse_are_refused_unread(body):
     with pytest.raises(TooLargeError):
-        read_lines(body)
+        parse_lines(body)
 
 
 @pytest.mark.parametrize(
@@ -91,4 +90,4 @@ def test_bodies_that_would_be_slow_to_parse_are_refused_unread(body):
 )
 def test_the_usual_spellings_of_base64(spell):
     body = b"\xef\xbb\xbf" + json.dumps({"image": spell(IMAGE), "labels": "a"}).encode()
-    assert read_order(body, "text/plain").image == grey()
+    assert parse_request(body, "text/plain").image == grey()

@@ -12,8 +12,8 @@ from PIL import Image
 from la_neuron import Detection, ImageError, InputError, LaNeuronWarning, PromptError, SettingsError
 from la_neuron.client import BusyError, Client, ReplicaLostError, ServerError, TooLargeError
 from la_neuron.client import client as client_module
+from la_neuron.protocol import error_record
 from la_neuron.sagemaker.aws import AwsError
-from la_neuron.serving.refusals import error_record
 from tests.serving.front import PAYLOAD_LIMIT, front_of
 from tests.serving.running import saved
 from tests.support.recorded import FIXTURES, SAMPLE, SHAPES
@@ -53,7 +53,7 @@ def test_every_task_method_answers_as_a_detector_does(client, eager):
     for method, arguments in CALLS.items():
         remote, local = (getattr(each, method)(SMALL, *arguments, max_new_tokens=30) for each in (client, eager))
         assert essence(remote) == essence(local), method
-    assert client.model["fingerprint"] == eager.engine.backend.source.fingerprint
+    assert client.model["fingerprint"] == eager.engine.source.fingerprint
     assert remote.draw().size == local.draw().size
 
 

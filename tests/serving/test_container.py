@@ -8,8 +8,8 @@ import boto3
 import pytest
 
 from la_neuron import compile_model
-from la_neuron.compiler.artifact import Artifact
-from la_neuron.compiler.profile import Profile
+from la_neuron.artifact.store import Artifact
+from la_neuron.profiles import Profile
 from tests.serving.front import front_of
 from tests.serving.running import encoded, lines, started, wait_for
 from tests.support.recorded import FIXTURES, GENERATIONS, TINY

@@ -11,10 +11,9 @@ import pytest
 
 from la_neuron import DeviceError, SettingsError
 from la_neuron.client import Client, ReplicaLostError
-from la_neuron.serving.channel import Loaded
-from la_neuron.serving.layout import core_sets, plan_layout
-from la_neuron.serving.options import read_options
-from la_neuron.serving.pool import Pool
+from la_neuron.serving.replicas import ReplicaPool, core_sets, place_replicas
+from la_neuron.serving.worker import Loaded
+from la_neuron.settings import read_options
 from tests.serving.account import neuron_artifact
 from tests.serving.running import PATIENCE, grey, scripted_server, wait_for
 
@@ -85,7 +84,7 @@ def test_a_model_that_cannot_load_ends_the_server(tmp_path):
 
 
 def test_a_repeated_image_goes_to_its_holder_unless_that_is_far_behind():
-    pool = Pool([object, object], stall_seconds=1, loads_at_once=1)
+    pool = ReplicaPool([object, object], stall_seconds=1, loads_at_once=1)
     first, second = pool.replicas
     first.loaded = second.loaded = Loaded({}, slots=4)
     pool._on_load(first.loaded)
@@ -106,7 +105,7 @@ def test_core_sets(cores, size, sets):
 
 def test_a_neuron_artifact_gets_a_replica_for_each_set_of_cores(tmp_path, monkeypatch):
     def cores(replicas=None, **options):
-        return [loader.keywords["cores"] for loader in plan_layout(model, replicas, options).loaders]
+        return [loader.keywords["cores"] for loader in place_replicas(model, replicas, options).loaders]
 
     model = str(neuron_artifact(tmp_path))
     monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", "0-5")

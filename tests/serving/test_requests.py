@@ -9,10 +9,9 @@ from PIL import Image
 
 from la_neuron import Result, pages
 from la_neuron.serving.app import build_app
-from la_neuron.serving.layout import Layout
-from la_neuron.serving.options import ServerOptions
+from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.serving.service import Service
-from la_neuron.tasks.settings import Settings
+from la_neuron.settings import ServerOptions, Settings
 from tests.serving.running import encoded, lines, saved, wait_for
 from tests.support.recorded import FIXTURES, SAMPLE, SHAPES
 
@@ -26,7 +25,7 @@ def assert_same(reply, expected):
 
 
 def test_the_routes_are_pinned():
-    app = build_app(Service(Layout([object], 1), ServerOptions()))
+    app = build_app(Service(ReplicaPlacement([object], 1), ServerOptions()))
     assert {f"{method} {route.path}" for route in app.routes for method in route.methods - {"HEAD"}} == {
         *("POST /invocations", "GET /ping", "POST /ping", "GET /execution-parameters", "GET /metrics"),
         *("GET /", "GET /page.js", "GET /page.css", "GET /docs", "GET /openapi.json"),

@@ -8,9 +8,8 @@ from botocore.stub import ANY, Stubber
 from la_neuron import ImageError
 from la_neuron.checkpoint.source import LICENCE_NOTICE
 from la_neuron.client import Client
-from la_neuron.sagemaker import endpoint, watching
-from la_neuron.sagemaker.aws import Aws
-from la_neuron.sagemaker.names import S3Place
+from la_neuron.sagemaker import endpoint
+from la_neuron.sagemaker.aws import Aws, S3Place
 from tests.serving.account import IMAGE, NEWER_IMAGE, REPOSITORY, ROLE, neuron_artifact, violations
 from tests.serving.front import front_of
 from tests.support.recorded import SAMPLE
@@ -66,7 +65,7 @@ def test_the_longest_name_on_trainium(sagemaker, account):
 
 def test_trainium2_has_a_default_instance_and_no_price(sagemaker):
     status, said = sagemaker("deploy", "--dry-run", target="trn2", tensor_parallel=4)
-    assert status == 0 and "1 × ml.trn2.48xlarge: see SageMaker's price list" in said
+    assert status == 0 and "1 × ml.trn2.48xlarge: see SageMaker's costed list" in said
 
 
 def test_an_artifact_of_format_1_still_deploys_with_its_own_image(sagemaker):
@@ -146,8 +145,10 @@ def test_a_refusal_at_any_step_leaves_nothing(sagemaker, account, denied):
 
 
 def test_ctrl_c_while_it_starts_leaves_nothing(sagemaker, account, monkeypatch):
+    settled = endpoint.settled
+
     def interrupted(*_):
-        monkeypatch.setattr(endpoint, "settled", watching.settled)
+        monkeypatch.setattr(endpoint, "settled", settled)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(endpoint, "settled", interrupted)

@@ -5,22 +5,20 @@ import dataclasses
 import importlib
 import inspect
 
+from la_neuron.artifact.options import CompilerOptions
 from la_neuron.cli.main import COMMANDS, build_parser
-from la_neuron.compiler.options import CompilerOptions
-from la_neuron.compiler.profile import Profile, shipped_profiles
-from la_neuron.datasets.lines import Line, Origin
+from la_neuron.datasets.result_file import Line, Origin
 from la_neuron.datasets.run import Summary
-from la_neuron.evaluation.scores import Scores
+from la_neuron.evaluation.metrics import Scores
 from la_neuron.export.selection import ExportOptions
-from la_neuron.records import Stats
+from la_neuron.profiles import Profile, shipped_profiles
+from la_neuron.protocol import Invocation
 from la_neuron.serving.app import build_app
-from la_neuron.serving.layout import Layout
-from la_neuron.serving.options import ServerOptions
-from la_neuron.serving.schema import Invocation
+from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.serving.service import Service
+from la_neuron.settings import EngineOptions, ServerOptions, Settings
+from la_neuron.stats import Stats
 from la_neuron.tasks.call import Call
-from la_neuron.tasks.dispatch import EngineOptions
-from la_neuron.tasks.settings import Settings
 from tests.support.recorded import FIXTURES
 
 PINNED = FIXTURES / "interface.txt"
@@ -76,7 +74,7 @@ def interface():
     lines |= {f"profile {name}" for name in shipped_profiles()} | {
         f"request key {key}" for key in Invocation.model_fields
     }
-    app = build_app(Service(Layout([], 1), ServerOptions()))
+    app = build_app(Service(ReplicaPlacement([], 1), ServerOptions()))
     return lines | {f"{method} {route.path}" for route in app.routes for method in route.methods}
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from la_neuron.decoding.logits import LogitRow
-from la_neuron.model.summary import summarise
-from la_neuron.shapes import head_token_ids
+from la_neuron.decoding.sampling import LogitRow
+from la_neuron.graphs import head_token_ids
+from la_neuron.model.decoder import summarise
 
 
 def summary_of(logits, temperature, markup):
@@ -17,7 +17,9 @@ def summary_of(logits, temperature, markup):
 
 
 def summarised_rows(logits, vocabulary, settings):
-    [summary] = summary_of(logits[None], np.full((1, len(logits)), settings.divisor, np.float32), vocabulary.markup)
+    [summary] = summary_of(
+        logits[None], np.full((1, len(logits)), settings.sampling_temperature, np.float32), vocabulary.markup
+    )
     return [LogitRow(vocabulary, summary[at], lambda at=at: logits[at]) for at in range(len(logits))]
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import tokenizers
 
 from la_neuron import NeuronDetector
-from la_neuron.backends.protocol import Backend, DecoderOutput
-from la_neuron.checkpoint.config import WINDOW, Markup
+from la_neuron.backends.base import Backend, DecoderOutput
+from la_neuron.checkpoint.config import WINDOW, SpecialTokens
 from la_neuron.checkpoint.source import Checkpoint
-from la_neuron.compiler.plan import UnpaddedPlan
-from la_neuron.compiler.profile import Profile
+from la_neuron.graphs import UnpaddedPlan
+from la_neuron.profiles import Profile
 from tests.support.logits import summary_of
 from tests.support.recorded import TINY
 
@@ -43,7 +43,7 @@ class ScriptedBackend(Backend):
         super().__init__("scripted", tiny()[0], UnpaddedPlan(Profile(**sizes)))
         self.script = script if callable(script) else lambda *_: script
         self.before_pass = before_pass or (lambda graph, inputs: None)
-        self.markup = Markup(self.source.config)
+        self.markup = SpecialTokens(self.source.config)
         self.closing = token_ids("<|im_end|>\n<|im_start|>assistant\n")
         self.answer_ids = cache(lambda *seen: [*token_ids(self.script(*seen)), self.markup.end])
         self.clear_cache()

@@ -23,19 +23,17 @@ from typing import Any
 
 import psutil
 
-from la_neuron.backends.neuron.failures import explain_compile_failure
+from la_neuron.artifact.hlo import check_graph
+from la_neuron.artifact.manifest import Build
+from la_neuron.artifact.options import CompilerOptions
+from la_neuron.artifact.store import GRAPHS, Stage, neuron_graphs_file
 from la_neuron.backends.neuron.layers import parallel_part, parallel_state
-from la_neuron.backends.neuron.sdk import import_nxd, installed_versions
+from la_neuron.backends.neuron.sdk import explain_compile_failure, import_nxd, installed_versions
 from la_neuron.backends.tensors import example_tensors
-from la_neuron.compiler.artifact import GRAPHS, neuron_graphs_file
-from la_neuron.compiler.lint import check_graph
-from la_neuron.compiler.manifest import Build
-from la_neuron.compiler.options import CompilerOptions
-from la_neuron.compiler.staging import Stage
 from la_neuron.errors import CompileError, LaNeuronWarning
+from la_neuron.graphs import PARTS, Graph
 from la_neuron.hardware import CHIPS
 from la_neuron.progress import progress_bar
-from la_neuron.shapes import PARTS, Graph
 
 # These replace the SDK's defaults, and are those of AWS's own Qwen ports.
 FLAGS = (

@@ -5,14 +5,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from la_neuron.backends.neuron.failures import on_device
-from la_neuron.backends.neuron.preflight import runs_asynchronously
-from la_neuron.backends.neuron.sdk import import_nxd
+from la_neuron.artifact.store import Artifact, neuron_graphs_file
+from la_neuron.backends.neuron.device import runs_asynchronously
+from la_neuron.backends.neuron.sdk import import_nxd, on_device
 from la_neuron.backends.tensors import Fetch, TensorBackend, example_tensors
-from la_neuron.compiler.artifact import Artifact, neuron_graphs_file
 from la_neuron.errors import ArtifactError
+from la_neuron.graphs import PARTS, Graph
 from la_neuron.progress import progress_bar
-from la_neuron.shapes import PARTS, Graph
 
 
 class LoadedPart:

@@ -10,8 +10,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from la_neuron.errors import CompileError
-from la_neuron.extras import require
+from la_neuron.errors import CompileError, require
 
 # XLA hands some of the decoder's products to XNNPACK, which runs them at a third of Eigen's rate.
 CPU_FLAGS = "--xla_cpu_use_xnnpack=false"

@@ -1,4 +1,4 @@
-"""Traces the graphs of a `cpu` artifact."""
+"""Traces the model's modules into XLA graphs whose weights and KV cache are arguments, and stores them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,17 +6,34 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from la_neuron.artifact.hlo import check_graph
+from la_neuron.artifact.manifest import Build
+from la_neuron.artifact.options import CompilerOptions
+from la_neuron.artifact.store import GRAPHS
+from la_neuron.backends.xla import Held, Signature, calls, hlo_file, signature_file
 from la_neuron.backends.xla.calls import hlo_text
-from la_neuron.backends.xla.stored import Held, Signature, hlo_file, signature_file
-from la_neuron.backends.xla.tracing import input_specs, trace_module
-from la_neuron.compiler.artifact import GRAPHS
-from la_neuron.compiler.lint import check_graph
-from la_neuron.compiler.manifest import Build
-from la_neuron.compiler.options import CompilerOptions
+from la_neuron.graphs import PARTS, Graph, Part
+from la_neuron.model import build_empty_part
 from la_neuron.model.layers import Int8Linear, Layers, TransposedLinear
-from la_neuron.model.parts import build_empty_part
 from la_neuron.progress import progress_bar
-from la_neuron.shapes import PARTS, Graph, Part
+
+
+def input_specs(graph: Graph, build: Build) -> dict[str, calls.TensorSpec]:
+    specs = graph.inputs(build.model, build.dtype, build.logit_summary)
+    return {name: (shape, getattr(torch, dtype)) for name, (shape, dtype) in specs.items()}
+
+
+def trace_module(module: nn.Module, inputs: dict[str, calls.TensorSpec]) -> calls.Traced:
+    """The graph returns what `forward` does, and then every buffer's new value, in the module's order."""
+    buffers = dict(module.named_buffers())
+    held = dict(module.named_parameters()) | buffers
+
+    def forward(tensors: dict[str, Tensor]) -> list[Tensor]:
+        arguments = {name: tensors.pop(name) for name in inputs}
+        results = torch.func.functional_call(module, tensors, (), arguments)  # leaves rebound buffers in `tensors`
+        return [*(results if isinstance(results, tuple) else [results]), *(tensors[name] for name in buffers)]
+
+    return calls.trace(forward, {name: (tensor.shape, tensor.dtype) for name, tensor in held.items()} | inputs)
 
 
 def cpu_part(part: Part, build: Build) -> nn.Module:

@@ -6,14 +6,13 @@ import psutil
 import torch
 from torch import Tensor
 
+from la_neuron.artifact.store import Artifact
+from la_neuron.artifact.weights import graph_tensor
 from la_neuron.backends.tensors import Fetch, TensorBackend, example_tensors
-from la_neuron.backends.xla import calls
-from la_neuron.backends.xla.stored import Held, Signature, hlo_file, signature_file
-from la_neuron.compiler.artifact import Artifact
-from la_neuron.compiler.weights import graph_tensor
+from la_neuron.backends.xla import Held, Signature, calls, hlo_file, signature_file
 from la_neuron.errors import ArtifactError, DeviceError
+from la_neuron.graphs import PARTS, Graph, Part
 from la_neuron.progress import progress_bar
-from la_neuron.shapes import PARTS, Graph, Part
 
 TRANSPOSED_BLOCK = 256  # rows at a time, which stay in the processor's cache
 

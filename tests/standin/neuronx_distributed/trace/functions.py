@@ -11,10 +11,9 @@ from types import SimpleNamespace
 import torch
 
 import neuronx_distributed
+from la_neuron.artifact.hlo import faults, parse_hlo
 from la_neuron.backends.xla.calls import hlo_text
-from la_neuron.backends.xla.tracing import trace_module
-from la_neuron.compiler.hlo import parse_hlo
-from la_neuron.compiler.lint import faults
+from la_neuron.backends.xla.export import trace_module
 from neuronx_distributed.collectives import start_graph
 from neuronx_distributed.tape import record
 

@@ -1,0 +1,274 @@
+"""The commands that check a machine, an artifact and their speed: `doctor`, `verify` and `bench`."""
+
+import argparse
+import json
+import multiprocessing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from la_neuron.artifact.manifest import Build
+from la_neuron.artifact.options import CompilerOptions, choose_build
+from la_neuron.artifact.store import Artifact
+from la_neuron.backends.registry import holds_artifact
+from la_neuron.checkpoint.config import RELEASE
+from la_neuron.cli.options import (
+    add_build_flags,
+    add_compiler_flags,
+    add_model_flags,
+    add_settings_flags,
+    given_build,
+    given_compiler_options,
+    given_settings,
+    model_options,
+    start_trace,
+)
+from la_neuron.cli.tables import counted, table
+from la_neuron.compile import resolve_build
+from la_neuron.demo import LABELS, sample_requests
+from la_neuron.errors import DeviceError, SettingsError
+from la_neuron.tasks.spec import parse_settings
+from la_neuron.tools.bench import WORKLOADS, Run, Timing, Trial, time_baseline, time_model
+from la_neuron.tools.doctor import Finding, examine, examine_compiling, self_test, target_here
+from la_neuron.tools.verify import Verification, verify
+from la_neuron.validation import suggestion, validated
+
+TRIAL_LAYERS = 2
+
+# The official token stream, from the one prompt that the official worker would send.
+AS_OFFICIAL = {"guards": False, "ask_again": False, "labels_per_prompt": 1000}
+
+
+def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("artifact", metavar="ARTIFACT", nargs="?", help="also check that this one can run here")
+    parser.add_argument("--cores", help="the NeuronCores to use, such as 2-3")
+    parser.add_argument("--no-self-test", action="store_true", help="do not compile and run the demo model")
+    parser.add_argument(
+        "--compile",
+        action="store_true",
+        help=f"put each graph through the compiler, at the real widths with {TRIAL_LAYERS} layers. It needs no device "
+        "and no weights, and takes the flags below",
+    )
+    add_build_flags(parser, default_target="this machine's chip, or else inf2")
+    add_compiler_flags(parser)
+
+
+def run_doctor(arguments: argparse.Namespace) -> int:
+    failures = sum(map(_show, _compile_findings(arguments) if arguments.compile else _findings(arguments)))
+    print(f"\n{failures} to fix." if failures else "\nNothing to fix.")
+    return 1 if failures else 0
+
+
+def _show(finding: Finding) -> bool:
+    print(f"{finding.status:<4}  {finding.subject:<14}  {finding.detail}", flush=True)
+    return finding.status == "FAIL"
+
+
+def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
+    if given_build(arguments) or given_compiler_options(arguments):
+        raise SettingsError("the flags that describe a build are for `la-neuron doctor --compile`")
+    artifact = Artifact(arguments.artifact) if arguments.artifact else None
+    manifest = artifact.manifest if artifact else None
+    findings = list(examine(artifact, arguments.cores))
+    yield from findings
+    if not (_any_failed(findings) or arguments.no_self_test or (manifest and manifest.chip is None)):
+        yield self_test(manifest, arguments.cores, progress=True)
+
+
+def _compile_findings(arguments: argparse.Namespace) -> Iterator[Finding]:
+    build = _trial_build(arguments)
+    options = validated(CompilerOptions, given_compiler_options(arguments), SettingsError, "options")
+    findings = list(examine_compiling(build.target))
+    yield from findings
+    if _any_failed(findings):
+        return
+    from la_neuron.tools.trial import Trial
+
+    trial = Trial(build, options, arguments.cores)
+    layers = build.model.text_config.num_hidden_layers
+    print(f"\nFor {build.target}, in {build.dtype}, at tp {build.tensor_parallel}, with {counted(layers, 'layer')}:\n")
+    rows = [
+        [name, "FAIL" if each.failure else "pass", each.how, f"{each.seconds:.0f}"]
+        for name, each in trial.outcomes.items()
+    ]
+    print(table(["graph", "verdict", "last attempt", "seconds"], rows), end="\n\n", flush=True)
+    yield from trial.examine_graphs()
+    if trial.why_not_timed:
+        yield Finding("note", "device", f"the graphs were not timed: {trial.why_not_timed}")
+    else:
+        times = [[name, f"{1000 * seconds:.2f}"] for name, seconds in trial.time_graphs().items()]
+        print(table(["graph", "ms a pass"], times), end="\n\n", flush=True)
+        yield trial.examine_cache()
+    yield from trial.finish()
+
+
+def _trial_build(arguments: argparse.Namespace) -> Build:
+    """Of the artifact's model and options, or else of the real model."""
+    manifest = Artifact(arguments.artifact).manifest if arguments.artifact else None
+    choices: dict[str, Any] = {"target": target_here(manifest), "layers": TRIAL_LAYERS} | given_build(arguments)
+    build = resolve_build(arguments.artifact, **choices) if manifest else choose_build(RELEASE, **choices)
+    if build.chip is None:
+        raise SettingsError(f"--compile tries Neuron's compiler, which the {build.target} target does not use")
+    return build
+
+
+def _any_failed(findings: list[Finding]) -> bool:
+    return any(finding.status == "FAIL" for finding in findings)
+
+
+def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("artifact", metavar="ARTIFACT")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="the folder or hub id that it was compiled from")
+    parser.add_argument("images", metavar="IMAGE", nargs="*", help="default: a few pictures of shapes")
+    parser.add_argument("--labels", default=",".join(LABELS), help="what to find in them, separated by commas")
+    parser.add_argument("--lora", metavar="ADAPTER", help="the adapter that was merged when compiling")
+    parser.add_argument("--cores", help="the NeuronCores to use, such as 2-3")
+
+
+def run_verify(arguments: argparse.Namespace) -> int:
+    requests = [(image, arguments.labels) for image in arguments.images] or sample_requests()
+    report = verify(arguments.artifact, arguments.checkpoint, requests, arguments.lora, arguments.cores, progress=True)
+    print(_verification_table(report))
+    return 1 if report.faults else 0
+
+
+def _verification_table(report: Verification) -> str:
+    limits = report.limits
+    rows: list[list[object]] = [
+        ["tensors that differ", len(report.differing_weights), 0],
+        *(
+            [
+                f"{graph}: relative {'feature' if graph.startswith('vision') else 'logit'} error",
+                f"{error:.1e}",
+                limits.error,
+            ]
+            for graph, error in report.errors.items()
+        ),
+        ["largest logit error", f"{report.largest_logit_error:.1e}", ""],
+        [f"token agreement over {report.rows} rows", f"{report.token_agreement:.3f}", limits.token_agreement],
+        ["near-ties flipped", report.near_ties, ""],
+        ["identical answers", f"{report.same_answers} of {report.answers}", ""],
+        ["mean box IoU", f"{report.box_iou:.3f}", limits.box_iou],
+    ]
+    verdict = "PASSED"
+    if report.faults:
+        verdict = (
+            f"FAILED: {'; '.join(report.faults[:4])}. Compiling with --layers 1, 2, 4... shows where numbers stray."
+        )
+    return f"{table(['against the float32 eager model', 'found', 'limit'], rows)}\n\n{verdict}"
+
+
+def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser)
+    parser.add_argument(
+        "--workloads",
+        help=f"from {','.join(WORKLOADS)}, each with an optional :MODE (default: all; with a baseline, two)",
+    )
+    parser.add_argument("--repeats", type=int, default=3, help="of each workload (default 3)")
+    parser.add_argument(
+        "--baseline",
+        metavar="CHECKPOINT",
+        nargs="?",
+        const="",
+        help="also time the code that this checkpoint carries (default: MODEL's). That runs its code: trust it first",
+    )
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    add_settings_flags(parser)
+
+
+def run_bench(arguments: argparse.Namespace) -> int:
+    compared = arguments.baseline is not None
+    trials, options = _trials(arguments, compared), model_options(arguments)
+    baseline = None
+    if compared:
+        manifest = Artifact(arguments.model).manifest if holds_artifact(arguments.model) else None
+        checkpoint = arguments.baseline or (manifest.source.name if manifest else arguments.model)
+        device = options.get("device", "cpu")
+        dtype = options.get("dtype", "float32" if device == "cpu" else "bfloat16")
+        baseline = _in_own_process(time_baseline, checkpoint, dtype, device, trials)
+        ours = _in_own_process(time_model, arguments.model, options, trials)
+    else:
+        start_trace(arguments)
+        ours = time_model(arguments.model, options, trials)
+    figures = {trial.name: _figures(timing) for trial, timing in zip(trials, ours.timings, strict=True)}
+    memory = {"peak host memory, GiB": ours.peak_bytes / 2**30}
+    if baseline:
+        for trial, timing, theirs in zip(trials, ours.timings, baseline.timings, strict=True):
+            figures[trial.name] |= _comparison(timing, theirs)
+        memory |= {"baseline's": baseline.peak_bytes / 2**30, "share": ours.peak_bytes / baseline.peak_bytes}
+    print(ours.description + (f" against {baseline.description}" if baseline else "") + "\n")
+    rows = [[row, *(_cell(each[row]) for each in figures.values())] for row in figures[trials[0].name]]
+    print(table(["", *figures], rows) + "\n\n" + "; ".join(f"{name} {value:.2f}" for name, value in memory.items()))
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"model": ours.description, "workloads": figures, **memory}, indent=1))
+    if baseline and not all(each["answers agree"] for each in figures.values()):
+        print("The answers differ, so the times are not comparable. Was an image scaled, or a dtype narrower?")
+        return 1
+    return 0
+
+
+def _trials(arguments: argparse.Namespace, compared: bool) -> list[Trial]:
+    if arguments.repeats < 1:
+        raise SettingsError(f"--repeats should be at least 1, not {arguments.repeats}")
+    common = {"generation_mode": "hybrid", "temperature": 0, **(AS_OFFICIAL if compared else {})}
+    trials = []
+    for entry in (arguments.workloads or ("picture,prompts" if compared else ",".join(WORKLOADS))).split(","):
+        name, _, mode = entry.strip().partition(":")
+        if name not in WORKLOADS:
+            raise SettingsError(f"unknown workload {name!r}: {suggestion(name, list(WORKLOADS))}")
+        settings = common | given_settings(arguments) | ({"generation_mode": mode} if mode else {})
+        parse_settings("detect", settings)
+        trials.append(Trial(name, settings, arguments.repeats))
+    return trials
+
+
+def _in_own_process(measure: Callable[..., Run], *arguments: Any) -> Run:
+    """So that each has the whole host, and a peak memory of its own."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(measure, *arguments).result()
+    except BrokenProcessPool:
+        raise DeviceError("a measuring process was killed, most likely for want of memory") from None
+
+
+def _figures(timing: Timing) -> dict[str, Any]:
+    stats, total, repeats = timing.stats, sum(timing.seconds), len(timing.seconds)
+    padding = {
+        "patches": (stats.patches_padded, stats.patches_used),
+        "rows": (stats.rows_padded, stats.rows_used),
+        "cache": (stats.cache_padded, stats.cache_used),
+    }
+    return {
+        "whole workload, s": float(np.median(timing.seconds)),
+        "first box, s": float(np.median(timing.first_boxes)) if timing.first_boxes else None,
+        "latency p50, s": float(np.percentile(timing.latencies, 50)),
+        "latency p95, s": float(np.percentile(timing.latencies, 95)),
+        "boxes a second": timing.boxes / total,
+        "images a second": len(timing.latencies) / total,
+        "decoder passes": stats.forward_passes / repeats,
+        **{f"{phase}, s": stats.seconds.get(phase, 0) / repeats for phase in ("vision", "context", "decode", "host")},
+        "host time a pass, ms": 1000 * stats.seconds.get("host", 0) / max(1, stats.forward_passes),
+        **{
+            f"padding of {name}, %": 100 * (padded / used - 1) if used else None
+            for name, (padded, used) in padding.items()
+        },
+    }
+
+
+def _comparison(ours: Timing, theirs: Timing) -> dict[str, Any]:
+    seconds = float(np.median(theirs.seconds))
+    return {
+        "baseline, s": seconds,
+        "times the baseline's speed": seconds / float(np.median(ours.seconds)),
+        "answers agree": ours.answers == theirs.answers,
+    }
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}" if value < 1000 else f"{value:.0f}"
+    return "-" if value is None else "yes" if value else "NO"

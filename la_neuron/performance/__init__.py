@@ -1,1 +1,0 @@
-"""What graphs cost, which buckets suit a workload, and how fast a back end really is."""

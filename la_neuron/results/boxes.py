@@ -1,0 +1,104 @@
+"""One detection, and the geometry of boxes: overlap, a spatial index and non-maximum suppression (NMS)."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+WHOLE_IMAGE_SHARE = 0.85  # of the area; the published false boxes cover from this much to all of it
+
+
+@dataclass(frozen=True)
+class Detection:
+    label: str  # the class asked for, or else the model's own words
+    coordinates: tuple[float, ...]  # pixels: x1, y1, x2, y2 of a box, or x, y of a point
+    confidence: float | None = None  # None where the probabilities are unknown, as for a parsed string
+    class_id: int | None = None
+    spelling: str = ""  # the label as the model wrote it
+    whole_image: bool = False  # the model often gives such a box when it should have said None
+
+    @property
+    def is_point(self) -> bool:
+        return len(self.coordinates) == 2
+
+    @property
+    def centre(self) -> tuple[float, float]:
+        return (self.coordinates[0] + self.coordinates[-2]) / 2, (self.coordinates[1] + self.coordinates[-1]) / 2
+
+    def moved(self, right: float, down: float) -> "Detection":
+        shifts = (right, down) * (len(self.coordinates) // 2)
+        return replace(self, coordinates=tuple(at + shift for at, shift in zip(self.coordinates, shifts, strict=True)))
+
+
+@dataclass(frozen=True)
+class TokenDetail:
+    """A token's probability before penalty, temperature and truncation, and its best rivals."""
+
+    token_id: int
+    text: str
+    probability: float
+    alternatives: tuple["TokenDetail", ...] = ()
+
+
+def as_boxes(detections: Iterable[Detection]) -> np.ndarray:
+    """[n, 4], with a point as a box of no size."""
+    return np.array([(*each.coordinates[:2], *each.coordinates[-2:]) for each in detections], float).reshape(-1, 4)
+
+
+def areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2:] - boxes[..., :2]).clip(min=0).prod(axis=-1)
+
+
+def intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The area that each of the boxes [n, 4] shares with each of [m, 4]."""
+    low, high = np.maximum(first[:, None, :2], second[:, :2]), np.minimum(first[:, None, 2:], second[:, 2:])
+    return (high - low).clip(min=0).prod(axis=-1)
+
+
+def iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    shared = intersections(first, second)
+    return shared / np.maximum(areas(first)[:, None] + areas(second) - shared, 1e-12)
+
+
+def coincides(detection: Detection, boxes: np.ndarray, threshold: float) -> np.ndarray:
+    """Which of the boxes overlap it by at least this IoU, or equal it, as points must."""
+    own = as_boxes([detection])
+    return (iou(own, boxes)[0] >= threshold) | (boxes == own).all(axis=1)
+
+
+class BoxIndex:
+    """Finds a box's neighbours without looking at every other box, which keeps merging close to linear."""
+
+    def __init__(self, boxes: np.ndarray) -> None:
+        import shapely
+
+        self.boxes = boxes
+        self._shape_of = shapely.box
+        self._tree = shapely.STRtree(shapely.box(*boxes.T))
+
+    def touching(self, box: np.ndarray) -> np.ndarray:
+        """The indices of those that overlap or touch it."""
+        return self._tree.query(self._shape_of(*box))
+
+    def near(self, detection: Detection) -> np.ndarray:
+        return self.boxes[self.touching(as_boxes([detection])[0])]
+
+
+def nms(detections: list[Detection], threshold: float) -> list[Detection]:
+    """Of boxes with one label that overlap by at least this IoU, the most confident stays. So does the order.
+
+    One box may rightly carry two labels, so those are not duplicates. Points are duplicates only when equal.
+    """
+    groups = defaultdict(list)
+    for index in sorted(range(len(detections)), key=lambda index: -(detections[index].confidence or 0)):
+        groups[detections[index].label, detections[index].is_point].append(index)
+    kept = [indices[0] for indices in groups.values() if len(indices) == 1]
+    for indices in (indices for indices in groups.values() if len(indices) > 1):
+        group, alive = BoxIndex(as_boxes(detections[index] for index in indices)), np.ones(len(indices), bool)
+        for at, index in enumerate(indices):
+            if alive[at]:
+                kept.append(index)
+                rivals = group.touching(group.boxes[at])
+                alive[rivals] &= ~coincides(detections[index], group.boxes[rivals], threshold)
+    return [detections[index] for index in sorted(kept)]

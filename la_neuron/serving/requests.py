@@ -1,0 +1,232 @@
+"""Parses a body into inference requests, and estimates their cost. No path or URL in a request is ever opened."""
+
+import base64
+import json
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import parse_qsl
+
+from la_neuron.errors import ImageError, InputError, LaNeuronError, PromptError
+from la_neuron.inputs.images import opened
+from la_neuron.inputs.pages import SNIFFED_BYTES, kind_of
+from la_neuron.inputs.picture import Size
+from la_neuron.protocol import (
+    HuggingFaceInvocation,
+    HuggingFaceParameters,
+    Invocation,
+    MediaTypeError,
+    QueryFields,
+    RequestFields,
+    TooLargeError,
+)
+from la_neuron.settings import DEFAULT_DPI, Settings
+from la_neuron.tasks.call import PROMPTS_AHEAD_PER_SLOT
+from la_neuron.tasks.pipeline import prompt_count
+from la_neuron.tasks.spec import TaskSpec, implied_task, parse_query, parse_settings, task_named
+from la_neuron.tasks.tiling import tile_count
+from la_neuron.validation import validated
+
+BYTES_PER_PIXEL = 4  # Pillow pads RGB
+TILE_BYTES_PER_PIXEL = 7  # the crop, and the model's copy of it
+MAX_CALLS_AT_ONCE = 4
+
+JSON_LINES_TYPES = ("application/jsonlines", "application/jsonl", "application/x-jsonlines", "application/x-ndjson")
+MAX_LINES = 10_000
+MAX_JSON_VALUES = 500_000  # parsing holds the interpreter, and /ping with it
+MAX_KEYS = 100  # each unknown one costs a search for what was meant
+MAX_LABEL_TEXT = 500_000
+
+QUERY_KEYS = ("labels", "prompt", "phrase", "examples", "box")
+_LOCATION = re.compile(r"\w+://|[^\n]{0,4096}\.\w{2,5}\Z")
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
+
+
+@dataclass(frozen=True)
+class Query:
+    spec: TaskSpec  # a visual prompt's is made in the replica, as its examples need decoding
+    settings: Settings
+    examples: list[bytes] = field(default_factory=list, repr=False)
+    box: tuple[float, float, float, float] | None = None
+
+
+@dataclass(frozen=True)
+class InferenceRequest:
+    image: bytes = field(repr=False)
+    queries: list[Query]
+    listed: bool = False  # the request had `queries`, so its reply is a list however short
+    stream: bool = False
+    id: int | str | None = None
+    dpi: float = DEFAULT_DPI
+    hugging_face: HuggingFaceParameters | None = None
+
+    @property
+    def is_document(self) -> bool:
+        """A TIFF may have pages too. The Hugging Face reply has no place for them, so there it is one image."""
+        return kind_of(self.image[:SNIFFED_BYTES]) in ("pdf", "tiff") and not self.hugging_face
+
+
+@dataclass(frozen=True)
+class Cost:
+    prompts: int
+    decoded_bytes: int
+
+
+def image_size(image: bytes, name: str = "the image") -> Size:
+    with opened(image, name) as header:
+        return header.size
+
+
+def cost_of(request: InferenceRequest, size: Size, slots: int, pages: int = 1) -> Cost:
+    """From headers alone. `size` is the image's, or the largest page's."""
+    prompts = pages * sum(prompt_count(size, query.spec, query.settings) for query in request.queries)
+    pictures = BYTES_PER_PIXEL * size[0] * size[1] * min(pages, MAX_CALLS_AT_ONCE)
+    calls = sorted([_own_bytes(query, size, slots) for query in request.queries] * min(pages, MAX_CALLS_AT_ONCE))
+    return Cost(prompts, pictures + sum(calls[-MAX_CALLS_AT_ONCE:]))
+
+
+def _own_bytes(query: Query, size: Size, slots: int) -> int:
+    sizes = [image_size(example, "an example") for example in query.examples] + ([size] if query.box else [])
+    held = BYTES_PER_PIXEL * sum(width * height for width, height in sizes)
+    if tile := query.settings.tile:
+        tiles = min(tile_count(size, tile, query.settings.tile_overlap), PROMPTS_AHEAD_PER_SLOT * slots)
+        held += TILE_BYTES_PER_PIXEL * tiles * min(tile, size[0]) * min(tile, size[1])
+    return held
+
+
+def calls_at_once(slots: int) -> int:
+    """For one request. The engine shares slots fairly between calls, so this keeps it fair between requests."""
+    return min(max(1, slots // 2), MAX_CALLS_AT_ONCE)
+
+
+def parse_request(
+    body: bytes, content_type: str, parameters: str | bytes = "", stream: bool = False
+) -> InferenceRequest:
+    """The bytes decide, as callers label images in many ways. `parameters` is a query string, for a raw image."""
+    if content_type.startswith("multipart/"):
+        raise MediaTypeError("forms are not read. Send JSON, or the image itself as the body (curl --data-binary)")
+    if not body:
+        raise InputError("the request has no body. Send JSON, or an image's bytes")
+    if content_type == "application/json" or _JSON_START.match(body):
+        _refuse_intricate(body)
+        request = _json_request(_parsed(body))
+    else:
+        request = _request(body, validated(RequestFields, _read_parameters(parameters), InputError, "the parameters"))
+    return replace(request, stream=True) if stream and not request.hugging_face else request
+
+
+def parse_lines(body: bytes) -> list[InferenceRequest | LaNeuronError]:
+    """A bad line gives its error in its place."""
+    if body.count(b"\n") > MAX_LINES:
+        raise TooLargeError(f"the request has over {MAX_LINES:,} lines. Split it")
+    _refuse_intricate(body)
+    requests: list[InferenceRequest | LaNeuronError] = []
+    for line in filter(bytes.strip, body.split(b"\n")):
+        try:
+            request = _json_request(_parsed(line))
+            if request.stream:
+                raise InputError("a line of JSON Lines cannot be streamed. Send it as a request of its own")
+            requests.append(request)
+        except LaNeuronError as error:
+            requests.append(error)
+    if not requests:
+        raise InputError("the request has no lines. Send one JSON request a line")
+    return requests
+
+
+def _read_parameters(parameters: str | bytes) -> dict[str, Any]:
+    try:
+        text = parameters if isinstance(parameters, str) else parameters.decode()
+        given: dict[str, Any] = dict(parse_qsl(text, keep_blank_values=True, errors="strict"))
+    except ValueError:
+        raise InputError("the parameters are not percent-encoded UTF-8. Write them like labels=cat,dog") from None
+    return given | ({"box": given["box"].split(",")} if "box" in given else {})
+
+
+def _refuse_intricate(body: bytes) -> None:
+    if body.count(b",") + body.count(b"[") > MAX_JSON_VALUES:
+        raise TooLargeError(f"the request holds over {MAX_JSON_VALUES:,} JSON values. Split it")
+
+
+def _parsed(text: bytes) -> dict[str, Any]:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as cause:
+        hint = ". For one request a line, use the content type application/jsonlines" if "Extra" in str(cause) else ""
+        raise InputError(f"the request is not valid JSON: {cause!s:.200}{hint}") from None
+    if not isinstance(data, dict):
+        raise InputError('the request should be a JSON object, such as {"image": "<base64>", "labels": ["cat"]}')
+    if len(data) > MAX_KEYS:
+        raise InputError(f"the request has {len(data):,} keys, far more than are known. GET /docs lists them")
+    return data
+
+
+def _json_request(data: dict[str, Any]) -> InferenceRequest:
+    if "inputs" not in data:
+        fields = validated(Invocation, data, InputError, "the request")
+        return _request(_decoded(fields.image, "image"), fields)
+    asked = validated(HuggingFaceInvocation, data, InputError, "the Hugging Face request")
+    wanted = asked.parameters
+    query = _query(QueryFields(task="detect", labels=wanted.candidate_labels, min_confidence=wanted.threshold), {})
+    image = _decoded(asked.inputs, "inputs")
+    if image.startswith(b"%PDF"):
+        raise ImageError('the Hugging Face reply has no place for pages. Send a PDF as {"image": ..., "labels": ...}')
+    return InferenceRequest(image, [query], hugging_face=wanted)
+
+
+def _request(image: bytes, fields: RequestFields) -> InferenceRequest:
+    if fields.queries is None:
+        return InferenceRequest(image, [_query(fields, {})], stream=fields.stream, id=fields.id, dpi=fields.dpi)
+    if stray := [key for key in ("task", *QUERY_KEYS) if getattr(fields, key) is not None]:
+        raise PromptError(f"with queries, {stray[0]!r} belongs inside each query")
+    queries, shared = [], _given_settings(fields)
+    for index, each in enumerate(fields.queries):
+        try:
+            queries.append(_query(each, shared))
+        except InputError as error:
+            raise type(error)(f"query {index}: {error}") from None
+    return InferenceRequest(image, queries, listed=True, stream=fields.stream, id=fields.id, dpi=fields.dpi)
+
+
+def _query(fields: QueryFields, shared: dict[str, Any]) -> Query:
+    given = [key for key in QUERY_KEYS if getattr(fields, key) is not None]
+    if fields.task is None and not given:
+        raise PromptError(
+            "the request does not say what to find. Give labels, a phrase or a prompt: in the JSON, or beside a raw "
+            "image as labels=cat,dog in the query string or in SageMaker's custom attributes"
+        )
+    task = implied_task(given[0].replace("box", "examples")) if fields.task is None else fields.task
+    key = task_named(task).query
+    if stray := [other for other in given if other != key and (other, key) != ("box", "examples")]:
+        raise PromptError(f"{task} takes {key or 'no query'}, not {stray[0]}")
+    settings = parse_settings(task, shared | _given_settings(fields))
+    if key == "examples" and (fields.examples or fields.box):
+        return Query(
+            TaskSpec(task), settings, [_decoded(each, "examples") for each in fields.examples or []], fields.box
+        )
+    query = getattr(fields, key) if key else None
+    return Query(parse_query(task, _label_text(query) if key == "labels" else query), settings)
+
+
+def _label_text(labels: Any) -> Any:
+    if not isinstance(labels, str):
+        return labels
+    if len(labels) > MAX_LABEL_TEXT:
+        raise TooLargeError(f"the labels take over {MAX_LABEL_TEXT:,} characters. Ask for fewer at a time")
+    return "\n".join(filter(str.strip, labels.split("\n")))  # splitting is quadratic in a run of blank lines
+
+
+def _given_settings(fields: QueryFields) -> dict[str, Any]:
+    return {name: getattr(fields, name) for name in fields.model_fields_set if name in Settings.model_fields}
+
+
+def _decoded(text: str, key: str) -> bytes:
+    if _LOCATION.match(text):
+        raise ImageError(f"{key!r} looks like a path or a URL, which this server never opens. Send the bytes in base64")
+    if text.startswith("data:"):
+        text = text.partition(",")[2]
+    try:
+        plain = text.encode("ascii").translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+        return base64.b64decode(plain + b"=" * (-len(plain) % 4), validate=True)
+    except ValueError:
+        raise ImageError(f"{key!r} is not valid base64. Encode the image file's bytes") from None

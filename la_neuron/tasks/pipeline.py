@@ -1,0 +1,277 @@
+"""The prompts that answer one call, and the one result that their completions make.
+
+A pipeline is a generator: it yields a round of prompts that may run side by side, and is sent their completions.
+"""
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+from typing import TypeVar, get_args
+
+from la_neuron.checkpoint.config import SpecialTokens
+from la_neuron.checkpoint.source import ModelSource
+from la_neuron.decoding.sequence import Committed
+from la_neuron.engine.scheduler import EngineRequest
+from la_neuron.errors import SettingsError
+from la_neuron.inputs.picture import Picture, Size
+from la_neuron.results.boxes import Detection, TokenDetail, as_boxes, coincides
+from la_neuron.results.parsing import AnswerParser, match_label
+from la_neuron.results.result import Result
+from la_neuron.settings import Settings
+from la_neuron.stats import Stats, StopReason
+from la_neuron.tasks.spec import TASKS, TaskSpec
+from la_neuron.tasks.tiling import Region, TileDetection, Tiling, merge_tiles, region_around, tile_count
+
+MAX_PROMPTS = 20_000
+ECHO_IOU = 0.8
+MAX_REFINED = 32  # detections, each of which costs a prompt
+LARGEST_REFINED = 0.9  # of a crop's side: a larger box might be cut by it
+
+_CUT_OFF = {
+    "loop": "the model began to loop, so the answer was stopped there",
+    "max_new_tokens": "the answer was cut off at max_new_tokens, so boxes may be missing",
+    "cache_full": "the answer was cut off by a full cache, so boxes may be missing. Use tiles or a longer cache_length",
+    "deadline": "the answer was cut off at the deadline, so boxes may be missing",
+}
+
+
+@dataclass(frozen=True)
+class SubPrompt:
+    """Some of a call's labels, asked about the whole image, a tile or a crop. It holds no pixels."""
+
+    region: Region  # in the whole image's pixels
+    is_part: bool
+    classes: list[int]  # indices into the call's labels
+
+    @property
+    def size(self) -> Size:
+        return self.region[2] - self.region[0], self.region[3] - self.region[1]
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: SubPrompt
+    stop_reason: StopReason
+    unanswered: list[int]
+    detections: list[Detection] = field(default_factory=list)  # in the whole image's pixels
+    answer: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    tokens: list[TokenDetail] = field(default_factory=list)
+    steps: list[tuple[bool, int]] = field(default_factory=list)  # see `Sequence.steps`
+    shrunk_to: Size | None = None
+    stats: Stats | None = None
+    span: tuple[float, float] = (0, 0)  # from getting a slot to the end, on the clock of time.monotonic
+
+    @classmethod
+    def not_run(cls, prompt: SubPrompt) -> "Completion":
+        return cls(prompt, "deadline", prompt.classes)
+
+
+_Outcome = TypeVar("_Outcome")
+Pipeline = Generator[list[SubPrompt], list[Completion], _Outcome]
+
+
+def prompt_count(size: Size, spec: TaskSpec, settings: Settings) -> int:
+    """How many prompts the first round has."""
+    tiles = tile_count(size, settings.tile, settings.tile_overlap) if settings.tile else 1
+    return (tiles + (tiles > 1)) * len(label_groups(len(spec.labels), settings.labels_per_prompt))
+
+
+def label_groups(count: int, labels_per_prompt: int) -> list[list[int]]:
+    """As few groups as the limit allows, and of even size. With no labels there is one, empty."""
+    groups = max(1, -(-count // labels_per_prompt))
+    return [list(range(count * index // groups, count * (index + 1) // groups)) for index in range(groups)]
+
+
+def run_task(picture: Picture, spec: TaskSpec, settings: Settings) -> Pipeline[Result]:
+    size = picture.size
+    if (count := prompt_count(size, spec, settings)) > MAX_PROMPTS:
+        raise SettingsError(
+            f"these tiles and labels would take {count:,} prompts, over the limit of {MAX_PROMPTS:,}. "
+            "Use larger tiles or fewer labels"
+        )
+    tiling = Tiling(size, settings.tile, settings.tile_overlap) if settings.tile and settings.tile < max(size) else None
+    groups = label_groups(len(spec.labels), settings.labels_per_prompt)
+    prompts = [SubPrompt((0, 0, *size), False, classes) for classes in groups]
+    prompts += [SubPrompt(region, True, classes) for region in (tiling.regions if tiling else []) for classes in groups]
+    completions = (yield from retry_missing_labels(prompts)) if settings.ask_again else (yield prompts)
+
+    unanswered = {index for each in completions for index in each.unanswered}
+    found = [detection for each in completions if not each.prompt.is_part for detection in each.detections]
+    if tiling:
+        found = _with_tiles(found, [each for each in completions if each.prompt.is_part], tiling, spec.task)
+    elif settings.refine:
+        found, of_crops = yield from refine_on_crops(completions[0], size)
+        completions += of_crops
+    result = _result(picture, spec, found, completions, unanswered)
+    return result.filter(settings.min_confidence, None, settings.drop_whole_image, settings.dedupe_iou)
+
+
+def retry_missing_labels(prompts: list[SubPrompt]) -> Pipeline[list[Completion]]:
+    """A completion for every prompt and retry. Each lists as unanswered only the labels that were given up on."""
+    attempts: list[list[Completion]] = [[] for _ in prompts]  # for each first prompt
+    pending = list(zip(attempts, prompts, strict=True))
+    while pending:
+        completions = yield [prompt for _, prompt in pending]
+        asked, pending = pending, []
+        for (attempt, prompt), completion in zip(asked, completions, strict=True):
+            again = _groups_to_retry(completion)
+            attempt.append(replace(completion, unanswered=[]) if again else completion)
+            pending += [(attempt, replace(prompt, classes=classes)) for classes in again]
+    return [completion for each in attempts for completion in (_without_echoes(each) if len(each) > 1 else each)]
+
+
+def _groups_to_retry(completion: Completion) -> list[list[int]]:
+    """Every group is smaller than the one before it, so retrying ends."""
+    asked, left = completion.prompt.classes, completion.unanswered
+    if not left or len(asked) == 1 or completion.stop_reason == "deadline":
+        return []
+    return [left] if len(left) < len(asked) else [left[:1], left[1:]]
+
+
+def _without_echoes(attempts: list[Completion]) -> list[Completion]:
+    """A box that came under a garbled label may come again. The one with a class stays, or else the first."""
+    cleaned = []
+    for at, completion in enumerate(attempts):
+        earlier = [each for other in attempts[:at] for each in other.detections]
+        later = [each for other in attempts[at + 1 :] for each in other.detections if each.class_id is not None]
+        rivals = as_boxes(earlier + later)
+        own = [
+            each
+            for each in completion.detections
+            if each.class_id is not None or not coincides(each, rivals, ECHO_IOU).any()
+        ]
+        cleaned.append(replace(completion, detections=own))
+    return cleaned
+
+
+def refine_on_crops(coarse: Completion, size: Size) -> Pipeline[tuple[list[Detection], list[Completion]]]:
+    """Asks again about a full-resolution crop around each answer. Where that finds nothing, the coarse one stays."""
+    found, extent = coarse.detections, coarse.shrunk_to  # what fitted the buckets once fits them unscaled
+    if not extent or not (chosen := [each for each in found if _fits(each, extent)][:MAX_REFINED]):
+        return found, []
+    regions = [region_around(each.centre, extent, size) for each in chosen]
+    completions = yield [SubPrompt(region, True, coarse.prompt.classes) for region in regions]
+    refined = {}
+    for rough, completion in zip(chosen, completions, strict=True):
+        close = [each for each in completion.detections if each.class_id is not None and not each.whole_image]
+        # With several targets in one crop, each close answer belongs to the coarse one nearest to it.
+        if own := [each for each in close if each.is_point == rough.is_point and _nearest(each, found) == rough]:
+            refined[rough] = _nearest(rough, own)
+    return [refined.get(each, each) for each in found], completions
+
+
+def _fits(detection: Detection, extent: Size) -> bool:
+    place = detection.coordinates
+    return all(place[axis - 2] - place[axis] <= LARGEST_REFINED * extent[axis] for axis in (0, 1))
+
+
+def _nearest(detection: Detection, others: list[Detection]) -> Detection:
+    return min(others, key=lambda other: math.dist(detection.centre, other.centre))
+
+
+def _with_tiles(overview: list[Detection], completions: list[Completion], tiling: Tiling, task: str) -> list[Detection]:
+    number = {region: index for index, region in enumerate(tiling.regions)}
+    seen = [TileDetection(found, number[each.prompt.region]) for each in completions for found in each.detections]
+    tiling.searched[[number[each.prompt.region] for each in completions if each.stop_reason == "deadline"]] = False
+    found = merge_tiles(seen, overview, tiling, by_label=TASKS[task].query is not None)
+    if TASKS[task].single_answer:
+        return sorted(found, key=lambda each: (each.whole_image, each.class_id is None, -(each.confidence or 0)))[:1]
+    return found
+
+
+def _result(
+    picture: Picture, spec: TaskSpec, found: list[Detection], completions: list[Completion], unanswered: set[int]
+) -> Result:
+    stop_reason = max((each.stop_reason for each in completions), key=get_args(StopReason).index)
+    names = [spec.labels[index].name for index in sorted(unanswered)]
+    notices = _shrunk_notices([each for each in completions if each.prompt.is_part] or completions)
+    notices += [_CUT_OFF[stop_reason]] if stop_reason in _CUT_OFF else []
+    notices += [f"the model gave no answer for {', '.join(map(repr, names)):.300}"] if names else []
+    return Result(
+        tuple(found),
+        picture.size,
+        answer="".join(each.answer for each in completions),
+        token_ids=[token for each in completions for token in each.token_ids],
+        stop_reason=stop_reason,
+        classes=[label.name for label in spec.labels],
+        unanswered=names,
+        notices=notices,
+        tokens=[token for each in completions for token in each.tokens],
+        stats=sum((each.stats for each in completions if each.stats), Stats()),
+        preview=picture.preview(),
+    )
+
+
+def _shrunk_notices(closest: list[Completion]) -> list[str]:
+    """One at most."""
+    for each in closest:
+        if each.shrunk_to:
+            subject, way_out = ("a tile", "smaller tiles") if each.prompt.is_part else ("the image", "tiles")
+            sizes = "{}×{} to {}×{}".format(*each.prompt.size, *each.shrunk_to)
+            return [
+                f"{subject} was scaled down from {sizes} to fit the buckets. Boxes are still in the image's own "
+                f"pixels. For small objects, use {way_out} or larger buckets"
+            ]
+    return []
+
+
+class AnswerReader:
+    """Reads tokens, not text, so a label that spells a special token cannot pass for one."""
+
+    def __init__(self, prompt: SubPrompt, spec: TaskSpec, source: ModelSource) -> None:
+        special = SpecialTokens(source.config)
+        self._prompt, self._labels, self._tokenizer = prompt, spec.labels, source.tokenizer
+        self._markup_ids, self._coordinates = set(special.structural) - {special.none}, special.coordinates
+        self._parser = AnswerParser(prompt.size)
+        self._text: list[int] = []  # decoded together, as one character may span tokens
+
+    def read(self, tokens: list[Committed]) -> list[Detection]:
+        """The detections that these further tokens complete."""
+        known = len(self._parser.detections)
+        for each in tokens:
+            if each.token not in self._markup_ids and each.token not in self._coordinates:
+                self._text.append(each.token)
+                continue
+            if self._text:
+                self._parser.text(self._tokenizer.decode(self._text))
+                self._text = []
+            self._parser.markup(self._tokenizer.decode([each.token]), each.support)
+        found = self._parser.detections[known:]
+        classes = {spelling: self._class_of(spelling) for spelling in {each.spelling for each in found}}
+        return [self._placed(each, classes[each.spelling]) for each in found]
+
+    def completion(self, request: EngineRequest) -> Completion:
+        """Call it on a fresh reader: the loop guard may have taken back tokens that were streamed."""
+        sequence, image = request.sequence, request.prompt.images[0][1]
+        assert sequence.stop_reason and request.ended_at
+        detections, token_ids = self.read(sequence.answer), [each.token for each in sequence.answer]
+        answered = {self._class_of(spelling) for spelling in self._parser.answered}
+        detailed = [(e.token, e.probability, e.alternatives) for e in sequence.answer if e.probability is not None]
+        return Completion(
+            self._prompt,
+            sequence.stop_reason,
+            unanswered=[index for index in self._prompt.classes if index not in answered],
+            detections=detections,
+            answer=self._tokenizer.decode(token_ids),
+            token_ids=token_ids,
+            tokens=[self._detail(*each) for each in detailed],
+            steps=sequence.steps,
+            shrunk_to=(image.pixels.shape[1], image.pixels.shape[0]) if image.shrunk else None,
+            stats=sequence.stats,
+            span=(request.started_at or request.ended_at, request.ended_at),
+        )
+
+    def _class_of(self, spelling: str) -> int | None:
+        classes = self._prompt.classes
+        found = match_label(spelling, [self._labels[index].phrase for index in classes]) if classes else None
+        return None if found is None else classes[found]
+
+    def _placed(self, detection: Detection, class_id: int | None) -> Detection:
+        if class_id is not None:
+            detection = replace(detection, label=self._labels[class_id].name, class_id=class_id)
+        return detection.moved(*self._prompt.region[:2])
+
+    def _detail(self, token: int, probability: float, others: tuple[tuple[int, float], ...] = ()) -> TokenDetail:
+        alternatives = tuple(self._detail(*other) for other in others)
+        return TokenDetail(token, self._tokenizer.decode([token]), probability, alternatives)

@@ -1,0 +1,125 @@
+"""The table of tasks, and the parsing of a caller's query and settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from la_neuron.errors import PromptError, SettingsError
+from la_neuron.inputs.labels import Label, read_labels
+from la_neuron.inputs.picture import Picture, as_picture
+from la_neuron.inputs.prompts import LABEL_SEPARATOR, Wording, raw_wording
+from la_neuron.settings import Settings
+from la_neuron.validation import suggestion, validated
+
+
+@dataclass(frozen=True)
+class Task:
+    query: Literal["labels", "phrase", "prompt", "examples"] | None  # what it takes, by its key in a request
+    opening: str = ""  # of its prompt, in the wording that the model was trained on, grammar included
+    reads_text: bool = False  # windows misread text badly, so it starts from slow mode
+    single_answer: bool = False
+    refinable: bool = False
+
+
+# The first task that takes a kind of query is the one that such a query means alone.
+TASKS = {
+    "detect": Task("labels", "Locate all the instances that matches the following description: "),
+    "ground_multi": Task("phrase", "Locate all the instances that match the following description: "),
+    "ground_single": Task(
+        "phrase", "Locate a single instance that matches the following description: ", single_answer=True
+    ),
+    "ground_text": Task("phrase", "Please locate the text referred as ", reads_text=True),
+    "ground_gui": Task(
+        "phrase", "Locate the region that matches the following description: ", single_answer=True, refinable=True
+    ),
+    "point": Task("phrase", "Point to: ", refinable=True),
+    "detect_text": Task(None, "Detect all the text in box format", reads_text=True),
+    "visual_prompt": Task("examples", "Detect all the objects in the image that belong to the category set: "),
+    "predict": Task("prompt"),
+}
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """A task and its parsed query. `submit` takes one in place of a query, which saves parsing it for each image."""
+
+    task: str
+    labels: tuple[Label, ...] = ()  # empty where the model chooses the labels
+    fixed_wording: Wording | None = None
+
+    def wording(self, classes: list[int]) -> Wording:
+        """The prompt's text, for these of the labels."""
+        if self.fixed_wording is not None:
+            return self.fixed_wording
+        phrases = [part for index in classes for part in (LABEL_SEPARATOR, self.labels[index].phrase)]
+        return [TASKS[self.task].opening, *phrases[1:], "."]
+
+    @property
+    def phrases(self) -> dict[str, str]:
+        return {label.name: label.phrase for label in self.labels}
+
+    @property
+    def examples(self) -> list[Picture]:
+        return [part for part in self.fixed_wording or [] if isinstance(part, Picture)]
+
+
+def task_named(task: str) -> Task:
+    if not isinstance(task, str) or task not in TASKS:
+        raise PromptError(f"unknown task {task!r:.60}: {suggestion(str(task), list(TASKS))}")
+    return TASKS[task]
+
+
+def implied_task(query_key: str) -> str:
+    return next(name for name, task in TASKS.items() if task.query == query_key)
+
+
+def parse_query(task: str, query: Any) -> TaskSpec:
+    if isinstance(query, TaskSpec):
+        return query
+    kind = task_named(task).query
+    if kind == "labels":
+        return TaskSpec(task, tuple(read_labels(query)))
+    if kind is None:
+        if query is not None:
+            raise PromptError(f"{task} reads all text, and takes no labels or phrase. To find some, use ground_text")
+        return TaskSpec(task)
+    if kind == "examples":
+        return TaskSpec(task, fixed_wording=[TASKS[task].opening, *_examples(query), "."])
+    if not isinstance(query, str) or not query.strip():
+        needed = "a prompt" if kind == "prompt" else "a phrase that names what to find"
+        raise PromptError(f"{task} needs {needed}, as text, not {query!r:.60}")
+    if kind == "prompt":
+        return TaskSpec(task, fixed_wording=raw_wording(query))
+    return TaskSpec(task, (Label(query.strip(), query.strip()),))
+
+
+def parse_settings(task: str, given: Mapping[str, object]) -> Settings:
+    defaults = {"generation_mode": "slow"} if task_named(task).reads_text else {}
+    settings = validated(Settings, {**defaults, **given}, SettingsError, "settings")
+    if settings.refine and not TASKS[task].refinable:
+        refinable = " and ".join(name for name, each in TASKS.items() if each.refinable)
+        raise SettingsError(f"refine is for {refinable}, not {task}. For small objects, use tile")
+    if settings.refine and settings.tile:
+        raise SettingsError("refine and tile are two ways to look closely. Choose one")
+    return settings
+
+
+def _examples(query: Any) -> list[Picture]:
+    examples = query if isinstance(query, list | tuple) else [] if query is None else [query]
+    if not examples:
+        raise PromptError("a visual prompt needs an example: an image, or a box on the image")
+    return [as_picture(example) for example in examples]
+
+
+def example_from_box(picture: Picture, box: Sequence[float], whole_side: int | None = None) -> Picture:
+    """The part of the picture inside a box (x1, y1, x2, y2): in pixels, or in units of which a side has that many."""
+    width, height = picture.size
+    scales = [side / (whole_side or side) for side in (width, height, width, height)]
+    try:
+        x1, y1, x2, y2 = (round(float(value) * scale) for value, scale in zip(box, scales, strict=True))
+    except (TypeError, ValueError, OverflowError):
+        raise PromptError(f"an example's box should be four numbers, x1, y1, x2, y2, not {box!r:.60}") from None
+    region = (max(0, x1), max(0, y1), min(width, x2), min(height, y2))
+    if region[0] >= region[2] or region[1] >= region[3]:
+        raise PromptError(f"the example's box {[x1, y1, x2, y2]} holds no pixel of the {width}×{height} image")
+    return picture.crop(region)

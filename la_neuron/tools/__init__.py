@@ -1,0 +1,1 @@
+"""The tools behind `doctor`, `verify`, `bench`, `plan` and `tune`."""

@@ -1,0 +1,187 @@
+"""The workloads of `bench`, and their timing on a detector and on the code that a checkpoint carries."""
+
+import contextlib
+import resource
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+
+from la_neuron.demo import LABELS, SAMPLE_PICTURE
+from la_neuron.detector import NeuronDetector
+from la_neuron.errors import CheckpointError, LaNeuronWarning
+from la_neuron.inputs.picture import Picture
+from la_neuron.results.result import Result
+from la_neuron.stats import Stats
+from la_neuron.tasks.spec import TASKS, parse_settings
+
+COLOURED = ("red circle", "green square", "blue triangle", "yellow diamond")
+PHOTO_SIZES = ((640, 480), (448, 448), (500, 375), (320, 240), (427, 640), (640, 360), (224, 224), (800, 600))
+ABSENT = (
+    ("apple", "bottle", "bridge", "camera", "chair", "cloud", "door", "guitar", "hammer", "horse"),
+    ("kettle", "ladder", "lamp", "pencil", "shoe", "spoon", "tent", "violin", "window"),
+)
+
+Request = tuple[Image.Image, list[str]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: list[Request]  # all arrive at once
+    earlier: list[Request] = field(default_factory=list)  # answered before the clock starts
+
+
+def _picture() -> Image.Image:
+    return Picture(SAMPLE_PICTURE).upright
+
+
+def _screen() -> Image.Image:
+    screen = Image.new("RGB", (1920, 1080), "white")
+    screen.paste(_picture().resize((1080, 1080)), (420, 0))
+    return screen
+
+
+def _prompts() -> Workload:
+    picture = _picture()
+    return Workload([(picture, [label]) for label in LABELS + COLOURED])
+
+
+def _queue() -> Workload:
+    turns = (Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.TRANSPOSE)
+    return Workload([(_picture().transpose(turn).resize(size), list(LABELS)) for turn in turns for size in PHOTO_SIZES])
+
+
+def _labels() -> Workload:
+    absent = [f"{kind}{name}" for kind in ("", "toy ", "broken ", "wooden ") for names in ABSENT for name in names]
+    return Workload([(_picture(), [*LABELS, *absent])])
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "picture": lambda: Workload([(_picture(), list(LABELS))]),
+    "prompts": _prompts,
+    "queue": _queue,
+    "screen": lambda: Workload([(_screen(), ["circle"])]),
+    "screen-again": lambda: Workload([(_screen(), ["square"])], earlier=[(_screen(), ["circle"])]),
+    "labels": _labels,
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    workload: str
+    settings: dict[str, Any]
+    repeats: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload}:{self.settings['generation_mode']}"
+
+
+@dataclass
+class Timing:
+    """Over all the repeats of a trial. A request's times count from when the whole workload arrived."""
+
+    seconds: list[float] = field(default_factory=list)  # of each repeat
+    latencies: list[float] = field(default_factory=list)
+    first_boxes: list[float] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)
+    boxes: int = 0
+    stats: Stats = field(default_factory=Stats)
+
+
+@dataclass(frozen=True)
+class Run:
+    description: str
+    timings: list[Timing]
+    peak_bytes: int
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def time_model(model: str, options: dict[str, Any], trials: list[Trial]) -> Run:
+    with NeuronDetector.open(model, progress=True, **options) as detector, warnings.catch_warnings():
+        warnings.simplefilter("ignore", LaNeuronWarning)
+        detector.detect(*WORKLOADS["picture"]().requests[0], max_new_tokens=1, ask_again=False)  # pages in the code
+        return Run(repr(detector), [time_trial(detector, trial) for trial in trials], peak_bytes())
+
+
+def time_trial(detector: NeuronDetector, trial: Trial) -> Timing:
+    workload, timing = WORKLOADS[trial.workload](), Timing()
+
+    def follow(request: Request, started: float) -> Result:
+        first_box = None
+        for event in detector.stream(*request, **trial.settings):
+            if first_box is None and not isinstance(event, Result):
+                first_box = time.perf_counter() - started
+        timing.latencies.append(time.perf_counter() - started)
+        timing.first_boxes += [] if first_box is None else [first_box]
+        assert isinstance(event, Result)
+        return event
+
+    for _ in range(trial.repeats):
+        detector.clear_caches()
+        detector.detect_batch(workload.earlier, progress=False, **trial.settings)
+        before, count = detector.stats, len(workload.requests)
+        with ThreadPoolExecutor(count) as callers:
+            started = time.perf_counter()
+            results = list(callers.map(follow, workload.requests, [started] * count))
+            timing.seconds.append(time.perf_counter() - started)
+        timing.answers += [result.answer for result in results]
+        timing.boxes += sum(map(len, results))
+        timing.stats += detector.stats - before
+    return timing
+
+
+class OwnCode:
+    """The only place in the package that runs a checkpoint's code, and only `bench --baseline` leads here."""
+
+    def __init__(self, checkpoint: str, dtype: str, device: str) -> None:
+        import torch
+        from transformers import AutoModel, AutoProcessor
+
+        self._dtype, self._device = getattr(torch, dtype), device
+        try:
+            self._processor = AutoProcessor.from_pretrained(checkpoint, trust_remote_code=True)
+            model = AutoModel.from_pretrained(checkpoint, dtype=self._dtype, trust_remote_code=True)
+        except (OSError, ImportError, ValueError) as cause:
+            raise CheckpointError(
+                f"the baseline needs a checkpoint that carries its code, and that code's packages: {cause}"
+            ) from None
+        self._model = model.to(device).eval()
+
+    def answer(self, request: Request, given: dict[str, Any]) -> str:
+        import torch
+
+        image, labels = request
+        text = f"{TASKS['detect'].opening}{'</c>'.join(labels)}."
+        turn = {"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": text}]}
+        prompt = self._processor.py_apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
+        inputs = dict(self._processor(text=[prompt], images=[image], return_tensors="pt").to(self._device))
+        inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
+        names = {"generation_mode", "temperature", "top_p", "top_k", "repetition_penalty", "max_new_tokens"}
+        settings = parse_settings("detect", given).model_dump(include=names)
+        with torch.no_grad():
+            return self._model.generate(**inputs, **settings, tokenizer=self._processor.tokenizer, use_cache=True)
+
+
+def time_baseline(checkpoint: str, dtype: str, device: str, trials: list[Trial]) -> Run:
+    with contextlib.redirect_stdout(sys.stderr):
+        code = OwnCode(checkpoint, dtype, device)
+        code.answer(WORKLOADS["picture"]().requests[0], {"max_new_tokens": 1})
+        return Run(f"the code in {checkpoint}, {dtype}", [_time_trial(code, trial) for trial in trials], peak_bytes())
+
+
+def _time_trial(code: OwnCode, trial: Trial) -> Timing:
+    workload, timing = WORKLOADS[trial.workload](), Timing()
+    for _ in range(trial.repeats):
+        started = time.perf_counter()
+        timing.answers += [code.answer(request, trial.settings) for request in workload.requests]
+        timing.seconds.append(time.perf_counter() - started)
+    return timing

@@ -1,0 +1,159 @@
+"""The cost model: a pass's arithmetic and memory traffic, and the latency and throughput that follow from them.
+
+The times are estimates. None has been checked on a device.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from la_neuron.artifact.hlo import Instruction, Module, parse_hlo
+from la_neuron.artifact.manifest import Build
+from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, STEP_ROWS, WINDOW
+from la_neuron.checkpoint.tensors import EMBEDDING, HEAD, is_quantized, tensor_shapes
+from la_neuron.graphs import DTYPE_BYTES, PARTS, Graph, GraphPlan, Part
+from la_neuron.hardware import TRAINIUM2, Chip
+
+AWS_PORT_EFFICIENCY = 0.29  # of the memory bandwidth, in AWS's port of Qwen2.5-VL-3B; assumed of arithmetic too
+# A vision encoder is far from the chip's limit, and bound by its softmax. The two rates fit both encoders that have
+# been measured on one Trainium2 core, in neuronx-distributed-inference's community ports: MoonViT, 35.5 ms for 1,024
+# patches, and Qwen3.5-2B's, 308 ms for 4,096. On two and four cores the second keeps 77% of a core's rate.
+VISION_OPERATIONS_PER_SECOND = 50e12
+VISION_SCORES_PER_SECOND = 28.5e9
+VISION_PARALLEL_EFFICIENCY = 0.77
+CPU_OPERATIONS_PER_SECOND = 150e9  # two x86 cores; only the ratio of these two matters to `tune`
+CPU_BYTES_PER_SECOND = 20e9
+
+
+@dataclass(frozen=True)
+class Cost:
+    operations: float  # of matrix products, two for each multiply-add; the rest is small beside them
+    bytes: float  # read from weights, cache and inputs; what lives only inside the pass is left out
+
+
+def hlo_cost(module: Module) -> Cost:
+    instructions = module.entry.instructions
+    readers: dict[str, list[Instruction]] = defaultdict(list)
+    for instruction in instructions.values():
+        for operand in instruction.operands:
+            readers[operand].append(instruction)
+
+    def bytes_read(held: Instruction) -> int:
+        """A gather reads only what it returns, a slice only what is read of it, and a scatter writes in place."""
+        total = 0
+        for reader in readers[held.name]:
+            if reader.operands[0] != held.name or reader.opcode not in ("gather", "reshape", "scatter", "slice"):
+                return held.bytes
+            if reader.opcode != "scatter":
+                total += reader.bytes if reader.opcode == "gather" else bytes_read(reader)
+        return total
+
+    def operations(dot: Instruction) -> int:
+        left = instructions[dot.operands[0]].results[0].shape
+        summed = math.prod(left[int(axis)] for axis in dot.attribute("lhs_contracting_dims").split(","))
+        return 2 * summed * math.prod(dot.results[0].shape)
+
+    return Cost(
+        sum(operations(each) for each in instructions.values() if each.opcode == "dot"),
+        sum(bytes_read(each) for each in instructions.values() if each.opcode == "parameter"),
+    )
+
+
+def traced_modules(build: Build, graphs: list[Graph] | None = None) -> dict[Graph, Module]:
+    """The HLO of the whole model on one rank, traced without weights."""
+    from la_neuron.backends.xla.calls import hlo_text
+    from la_neuron.backends.xla.export import cpu_part, input_specs, trace_module
+
+    parts = {part: cpu_part(part, build) for part in PARTS}
+    return {
+        graph: parse_hlo(hlo_text(trace_module(parts[graph.part], input_specs(graph, build)).hlo))
+        for graph in graphs or build.plan.graphs()
+    }
+
+
+class LeastCost:
+    """What a pass of a graph's shape must cost, from the model's sizes alone."""
+
+    def __init__(self, build: Build) -> None:
+        self._config = build.model
+        self._width = DTYPE_BYTES[build.dtype]
+        sizes = {name: math.prod(shape) for name, shape in tensor_shapes(build.model).items() if name != EMBEDDING}
+        self._weight_bytes: dict[Part, int] = {
+            part: sum(
+                size * (1 if build.quantize and is_quantized(name) else self._width)
+                for name, size in sizes.items()
+                if name.startswith(f"{part}.")
+            )
+            for part in PARTS
+        }
+        self._head = sizes.pop(HEAD)
+        self._text = sum(size for name, size in sizes.items() if name.startswith("text."))
+        self._per_patch = sum(
+            size // (PATCHES_PER_TOKEN if ".projector." in name else 1)
+            for name, size in sizes.items()
+            if name.startswith("vision.")
+        )
+        self.of = lru_cache(maxsize=None)(self._of)
+
+    def _of(self, graph: Graph) -> Cost:
+        vision, text, rows = self._config.vision_config, self._config.text_config, graph.rows
+        if graph.part == "vision":
+            attention = 4 * rows * rows * vision.hidden_size * vision.num_hidden_layers
+            return Cost(2 * rows * self._per_patch + attention, self._weight_bytes["vision"])
+        cache = 2 * text.num_hidden_layers * text.num_key_value_heads * text.head_size * graph.length * self._width
+        if graph.family == "copy":
+            return Cost(0, cache)
+        attention = 2 * rows * (2 * graph.length + rows) * text.hidden_size * text.num_hidden_layers  # causal
+        predicted = WINDOW if graph.family == "context" else rows
+        return Cost(
+            graph.batch * (2 * rows * self._text + 2 * predicted * self._head + attention),
+            self._weight_bytes["text"] + graph.batch * cache,
+        )
+
+
+def seconds_at_limit(cost: Cost, build: Build) -> float:
+    if (chip := build.chip) is None:
+        return max(cost.operations / CPU_OPERATIONS_PER_SECOND, cost.bytes / CPU_BYTES_PER_SECOND)
+    on_one_core = max(cost.operations / chip.operations_per_second[build.dtype], cost.bytes / chip.bytes_per_second)
+    return on_one_core / build.tensor_parallel
+
+
+def pass_seconds(graph: Graph, cost: Cost, build: Build, decoder_efficiency: float = AWS_PORT_EFFICIENCY) -> float:
+    if build.chip is None:
+        return seconds_at_limit(cost, build)
+    if graph.part == "vision":
+        return _vision_seconds(graph.rows, cost, build, build.chip)
+    return seconds_at_limit(cost, build) / decoder_efficiency
+
+
+def _vision_seconds(patches: int, cost: Cost, build: Build, chip: Chip) -> float:
+    """Another chip or dtype is taken to be slower by the ratio of its peak rate."""
+    vision, degree = build.model.vision_config, build.tensor_parallel
+    scores = vision.num_hidden_layers * vision.num_attention_heads * patches**2
+    measured = cost.operations / VISION_OPERATIONS_PER_SECOND + scores / VISION_SCORES_PER_SECOND
+    slower = TRAINIUM2.operations_per_second["bfloat16"] / chip.operations_per_second[build.dtype]
+    return measured * slower / max(1, degree * VISION_PARALLEL_EFFICIENCY)
+
+
+def prompt_graphs(plan: GraphPlan, tokens: int, reused: int = 0) -> Iterator[Graph]:
+    """The graphs that the engine runs for a prompt whose first `reused` tokens another slot holds."""
+    done, most = reused, plan.profile.context_rows[-1]
+    if reused and plan.slot_copy:
+        yield plan.copy(reused)
+    while tokens - done + WINDOW > most:
+        chunk = min(most, tokens - 1 - done)
+        yield plan.prefill(chunk, done)
+        done += chunk
+    yield plan.prefill(tokens - done + WINDOW, done)
+
+
+def request_seconds(
+    plan: GraphPlan, seconds: Callable[[Graph], float], patches: int, tokens: int, steps: int
+) -> tuple[float, float]:
+    """One request's latency alone, and its share of the time when every slot is busy."""
+    slots, cached = plan.profile.slots, tokens + WINDOW * steps
+    before = seconds(plan.vision(patches)) + sum(map(seconds, prompt_graphs(plan, tokens)))
+    alone, together = plan.decode([0], STEP_ROWS, cached), plan.decode(range(slots), STEP_ROWS, cached)
+    return before + steps * seconds(alone), before + steps * seconds(together) / slots

@@ -1,0 +1,180 @@
+"""Finds the buckets that waste the least work on a sample of a user's requests, within a budget of graphs."""
+
+import random
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from la_neuron.artifact.manifest import Build
+from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, STEP_ROWS, WINDOW
+from la_neuron.checkpoint.source import Tokenizer
+from la_neuron.datasets.sources import list_files
+from la_neuron.datasets.storage import local_copy
+from la_neuron.errors import ImageError, InputError, LaNeuronWarning, SettingsError
+from la_neuron.graphs import TILE, Graph, GraphPlan, UnpaddedPlan, round_up
+from la_neuron.inputs.images import opened
+from la_neuron.inputs.picture import Picture, Size, fitted_sizes, patch_count, written_size
+from la_neuron.inputs.prompts import PromptBuilder, common_length
+from la_neuron.profiles import Profile
+from la_neuron.settings import Settings
+from la_neuron.tasks.pipeline import label_groups
+from la_neuron.tasks.spec import TaskSpec
+from la_neuron.tools.cost import LeastCost, pass_seconds, prompt_graphs
+
+AXES = ("patches", "context_rows", "cache_length")
+MAX_CONTEXT_ROWS = 1024  # a longer piece would keep running requests waiting, and is slow to compile
+USUAL_ROWS = {16, 32, 64, 128, 256, 512}
+CPU_MULTIPLES = {"patches": PATCHES_PER_TOKEN, "context_rows": 16, "cache_length": 64}
+MOST_CANDIDATES = 48
+TYPICAL_STEPS = 8
+WORTHWHILE = 0.002  # of the work: a graph that saves less is not worth its compile
+
+MOST_IMAGES = 500
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """One prompt. `reused` of its tokens come from an earlier prompt on the same image, and then so do its features."""
+
+    patches: int
+    tokens: int
+    reused: int = 0
+
+
+class Tuner:
+    def __init__(self, build: Build, sample: list[Sampled]) -> None:
+        self._build = build
+        self._sample = Counter(sample)
+        self._least = LeastCost(build)
+        self._multiples = dict.fromkeys(AXES, TILE) if build.chip else CPU_MULTIPLES
+        self._seconds = lru_cache(maxsize=None)(self._graph_seconds)
+
+    def _graph_seconds(self, graph: Graph) -> float:
+        return pass_seconds(graph, self._least.of(graph), self._build)
+
+    def _graphs(self, plan: GraphPlan, each: Sampled) -> list[Graph]:
+        vision = [] if each.reused else [plan.vision(each.patches)]
+        step = plan.decode([0], STEP_ROWS, each.tokens + WINDOW * TYPICAL_STEPS)
+        return [*vision, *prompt_graphs(plan, each.tokens, each.reused), *[step] * TYPICAL_STEPS]
+
+    def _work(self, profile: Profile) -> float:
+        plan = GraphPlan(profile)
+        return sum(n * sum(map(self._seconds, self._graphs(plan, each))) for each, n in self._sample.items())
+
+    def fits(self, profile: Profile) -> bool:
+        """Whether that profile would take the sample's images at the same size."""
+        return all(each.patches <= profile.patches[-1] and each.tokens <= profile.prompt_room for each in self._sample)
+
+    def padding(self, profile: Profile) -> float:
+        """The operations that padding adds to the sample, as a share of those without it."""
+        padded, exact = (
+            sum(
+                n * self._least.of(graph).operations
+                for each, n in self._sample.items()
+                for graph in self._graphs(plan, each)
+            )
+            for plan in (GraphPlan(profile), UnpaddedPlan(profile))
+        )
+        return padded / exact - 1
+
+    def best_profile(self, budget: int, slots: int, answer_tokens: int) -> Profile:
+        """Adds the bucket that saves most for its graphs, moves each to its best place, and repeats."""
+        needed = max(each.tokens for each in self._sample) + answer_tokens + STEP_ROWS
+        longest = min(MAX_SEQUENCE, round_up(needed, self._multiples["cache_length"]))
+        profile = Profile(
+            patches=(round_up(max(each.patches for each in self._sample), self._multiples["patches"]),),
+            context_rows=(min(128, longest),),
+            cache_length=(longest,),
+            slots=slots,
+            answer_tokens=answer_tokens,
+        )
+        if _graph_count(profile) > budget:
+            raise SettingsError(f"{slots} slots need at least {_graph_count(profile)} graphs, not {budget}")
+        candidates = self._candidates(longest)
+        while True:
+            profile = self._settled(profile, candidates, budget)
+            work, count = self._work(profile), _graph_count(profile)
+            grown = [_with(profile, axis, size) for axis in AXES for size in candidates[axis]]
+            gains = {
+                each: (work - self._work(each)) / (_graph_count(each) - count)
+                for each in grown
+                if count < _graph_count(each) <= budget
+            }
+            if not gains or max(gains.values()) < WORTHWHILE * work:
+                return profile
+            profile = max(gains, key=gains.__getitem__)
+
+    def _settled(self, profile: Profile, candidates: dict[str, list[int]], budget: int) -> Profile:
+        for axis, old in list(_movable(profile)):
+            moved = [_with(profile, axis, size, instead_of=old) for size in candidates[axis]]
+            profile = min([profile, *(each for each in moved if _graph_count(each) <= budget)], key=self._work)
+        return profile
+
+    def _candidates(self, longest: int) -> dict[str, list[int]]:
+        rows = {each.tokens - each.reused + WINDOW for each in self._sample}
+        chunks = {-(-size // parts) for size in rows for parts in (1, 2, 3)} | USUAL_ROWS
+        wanted = {
+            "patches": {each.patches for each in self._sample},
+            "context_rows": {size for size in chunks if size <= min(MAX_CONTEXT_ROWS, longest)},
+            "cache_length": {min(longest, each.tokens + 2 * WINDOW * TYPICAL_STEPS) for each in self._sample},
+        }
+        sizes = {axis: {round_up(size, self._multiples[axis]) for size in wanted[axis]} for axis in AXES}
+        return {axis: sorted(values)[:: -(-len(values) // MOST_CANDIDATES)] for axis, values in sizes.items()}
+
+
+def _movable(profile: Profile) -> Iterator[tuple[str, int]]:
+    """The largest vision bucket and cache length are the profile's limits, so they stay."""
+    for axis in AXES:
+        sizes = getattr(profile, axis)
+        yield from ((axis, size) for size in (sizes if axis == "context_rows" else sizes[:-1]))
+
+
+def _with(profile: Profile, axis: str, size: int, instead_of: int | None = None) -> Profile:
+    return profile.model_copy(update={axis: tuple(sorted({*getattr(profile, axis)} - {instead_of} | {size}))})
+
+
+def _graph_count(profile: Profile) -> int:
+    return len(GraphPlan(profile).graphs())
+
+
+def sample_sizes(inputs: list[str]) -> list[Size]:
+    sizes, paths = [], []
+    for entry in inputs:
+        if size := written_size(entry):
+            sizes.append(size)
+        else:
+            paths += [listed.path for listed in list_files(entry)]
+    for path in random.Random(0).sample(paths, min(len(paths), MOST_IMAGES)):
+        try:
+            with local_copy(path) as file, opened(file, path) as image:
+                sizes.append(image.size)
+        except ImageError as error:
+            warnings.warn(f"left out of the sample: {error}", LaNeuronWarning, stacklevel=2)
+    if not sizes:
+        raise InputError("the sample has no image that can be read")
+    return sizes
+
+
+def sampled_requests(build: Build, tokenizer: Tokenizer, sizes: list[Size], specs: list[TaskSpec]) -> list[Sampled]:
+    """Every query about every image. After an image's first prompt, the others copy its prefix."""
+    config, profile = build.model, build.buckets
+    builder = PromptBuilder(config, tokenizer, PATCHES_PER_TOKEN, profile.prompt_room)
+    dot = Picture(np.zeros((1, 1, 3), np.uint8))  # one image token
+    wordings = [
+        spec.wording(group) for spec in specs for group in label_groups(len(spec.labels), Settings().labels_per_prompt)
+    ]
+    prompts = [builder.build(dot, wording).identity for wording in wordings]
+    sample, patch = [], config.vision_config.patch_size
+    for size in sizes:
+        patches = patch_count(
+            fitted_sizes(size, config.preprocessor.in_token_limit, profile.patches[-1], patch)[1], patch
+        )
+        more = patches // PATCHES_PER_TOKEN - 1
+        for index, ids in enumerate(prompts):
+            shared = common_length(prompts[0], ids[:-1]) + more if index else 0
+            sample.append(Sampled(patches, len(ids) + more, shared))
+    return sample
