@@ -3,10 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo quick test lint
 
 demo: $(VENV)/has-xla
 	$(BIN)/la-neuron demo
+
+quick: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -25,6 +25,8 @@ CANDIDATES = CANDIDATE_GROUPS * BEST_PER_GROUP
 ABSENT_LOGIT = -1e20  # stands where a group has no token left; finite after any penalty and temperature
 
 Family = Literal["vision", "context", "copy", "window", "token"]
+# What the time of each family counts as in `Stats.seconds`.
+PHASES = {"vision": "vision", "context": "context", "copy": "context", "window": "decode", "token": "decode"}
 Part = Literal["vision", "text"]
 PARTS: tuple[Part, ...] = ("vision", "text")
 InputSpecs = dict[str, tuple[tuple[int, ...], str]]

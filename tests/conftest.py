@@ -20,6 +20,17 @@ from la_neuron.cli.main import main
 from tests.support.folders import grey_reader
 from tests.support.recorded import SHARED, TINY
 
+# What `make quick` leaves out: tests that compile graphs, start servers or load a twin.
+SLOW_FIXTURES = {"needs_xla", "thin_twin", "server", "account"}
+SLOW_FILES = ("tests/serving/test_load", "tests/serving/test_replicas", "tests/test_dataset_ray", "tests/test_training")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_compiled = hasattr(item, "callspec") and item.callspec.params.get("detector") == "compiled"
+        if is_compiled or SLOW_FIXTURES & set(item.fixturenames) or item.nodeid.startswith(SLOW_FILES):
+            item.add_marker("slow")
+
 
 @pytest.fixture(scope="session")
 def eager():

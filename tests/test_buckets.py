@@ -70,10 +70,12 @@ def test_an_answer_moves_up_a_bucket(compiled, eager, mode, speculate, edge, gri
         assert {name[-3:] for name in passes if "_b1_" in name} == {str(edge), str(2 * edge)}
 
 
-def test_a_piece_that_cuts_through_the_image(compiled, eager, monkeypatch):
+def test_a_prefill_chunk_that_cuts_through_the_image(compiled, eager, monkeypatch):
     plan = compiled.engine.backend.plan
     monkeypatch.setattr(plan, "profile", plan.profile.model_copy(update={"context_rows": (32,)}))
-    assert same_answer(compiled, eager, picture(10, 10), DETECT).passes_of("context") >= 5
+    with NeuronDetector(compiled.engine.backend) as short_chunks:
+        assert same_answer(short_chunks, eager, picture(10, 10), DETECT).passes_of("context") >= 5
+    compiled.clear_caches()
 
 
 def test_a_slot_that_a_longer_request_has_used(compiled, eager):

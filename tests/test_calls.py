@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import itertools
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -11,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from la_neuron import Detection, LaNeuronWarning, RequestCancelledError
-from tests.support.recorded import SAMPLE, SHAPES
+from tests.support.recorded import SAMPLE, SHAPES, TINY
 from tests.support.scripted import box, scripted
 
 MANY = "<ref>circle</ref>" + "".join(box(at, at, at + 300, at + 200) for at in range(200))
@@ -108,3 +110,46 @@ def test_a_dropped_detector_is_freed():
     del thread
     gc.collect()
     assert backend() is None
+
+
+def test_a_callback_that_raises_fails_its_own_call_alone():
+    detector, threads = scripted(MANY), []
+
+    def broken(_):
+        threads.append(threading.current_thread().name)
+        raise KeyError("mine")
+
+    failing, other = (detector.submit(SAMPLE, ["circle"], on_detection=each) for each in (broken, None))
+    with pytest.raises(KeyError, match="mine"):
+        failing.result(30)
+    assert len(other.result(30)) == len(detector.detect(SAMPLE, ["circle"])) == 200
+    assert len(threads) == 1 and "engine" not in threads[0] and all_slots_are_free(detector)
+
+
+def test_a_slow_callback_does_not_hold_up_the_device():
+    detector, other_has_ended = scripted(MANY), threading.Event()
+    waiting = detector.submit(SAMPLE, ["circle"], on_detection=lambda _: other_has_ended.wait(60))
+    assert len(detector.submit(SAMPLE, ["circle"]).result(30)) == 200
+    other_has_ended.set()
+    assert len(waiting.result(30)) == 200
+
+
+def test_a_forked_process_is_told_to_spawn():
+    program = f"""
+import multiprocessing, torch
+from la_neuron import DeviceError, NeuronDetector
+
+def attempt(load):
+    try:
+        (NeuronDetector.open({str(TINY)!r}) if load else detector).detect({str(SAMPLE)!r}, "circle")
+    except DeviceError as error:
+        return error
+
+torch.set_num_threads(2)
+detector = NeuronDetector.open({str(TINY)!r})
+attempt(False)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(*pool.map_async(attempt, [False, True]).get(30), sep="\\n")
+"""
+    said = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert ["get_context('spawn')" in line for line in said] == [True, True]

@@ -7,7 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from la_neuron import DeviceError, InputError, LaNeuronError, LaNeuronWarning, StorageError, detect_dataset
+from la_neuron import (
+    DeviceError,
+    InputError,
+    LaNeuronError,
+    LaNeuronWarning,
+    StorageError,
+    detect_dataset,
+    read_results,
+)
 from la_neuron.datasets.run import LocalRunner
 from tests.support.folders import (
     MIXED_LINES,
@@ -75,6 +83,15 @@ def test_a_finished_run_loads_no_model_and_writes_nothing(reader, data, out):
     runner = LocalRunner(lambda: reader.engine.source.fingerprint, lambda: pytest.fail("it was loaded"))
     assert detect_dataset(runner, data, "cat", out=out, speculate=False, temperature=0.7).already_done == 5
     assert (out.stat().st_ino, out.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_result_file_that_windows_saved_again_resumes(reader, data, out, encoding):
+    detect_dataset(reader, data, "cat", out=out)
+    keep_lines(out, [0, 1])
+    out.write_bytes(out.read_text().replace("\n", "\r\n").encode(encoding))
+    assert detect_dataset(reader, data, "cat", out=out).already_done == 2
+    assert summarised([line.to_dict() for line in read_results(out)], data) == MIXED_LINES
 
 
 def test_another_file_of_the_same_name_is_not_skipped(reader, out, tmp_path):

@@ -24,10 +24,10 @@ SETTINGS = [
 ]
 
 
-def decision(rows, vocabulary, seen, settings, chances):
+def decision(rows, vocabulary, seen, settings, uniforms):
     seen = SeenTokens(vocabulary, seen)
     hybrid = settings.generation_mode == "hybrid"
-    return decide(lambda at: Distribution(rows[at], settings, seen), chances.__getitem__, vocabulary.markup, hybrid)
+    return decide(lambda at: Distribution(rows[at], settings, seen), uniforms.__getitem__, vocabulary.markup, hybrid)
 
 
 def test_every_recorded_window():
@@ -65,14 +65,14 @@ def test_the_summary_decides_as_the_full_logits_do(kind):
     rng = np.random.default_rng(0)
     for settings in SETTINGS * (1 if kind == "flat" else 3):
         logits, seen = synthetic_window(kind, rng)
-        chances = rng.random(WINDOW).tolist()
+        uniforms = rng.random(WINDOW).tolist()
         short, full = summarised_rows(logits, WIDE, settings), summarised_rows(logits, WIDE, settings)
         for row in full:
             row.complete()
-        assert decision(short, WIDE, seen, settings, chances) == decision(full, WIDE, seen, settings, chances)
-        for ours, theirs, chance in zip(summarised_rows(logits, WIDE, settings), full, chances, strict=True):
+        assert decision(short, WIDE, seen, settings, uniforms) == decision(full, WIDE, seen, settings, uniforms)
+        for ours, theirs, uniform in zip(summarised_rows(logits, WIDE, settings), full, uniforms, strict=True):
             first, second = (Distribution(row, settings, SeenTokens(WIDE, seen)) for row in (ours, theirs))
-            assert first.pick(chance) == second.pick(chance)
+            assert first.pick(uniform) == second.pick(uniform)
 
 
 def test_a_confident_row_needs_no_full_logits():
@@ -97,7 +97,7 @@ def test_draws_follow_the_models_distribution(settings):
         sequence = Sequence(seen, b"one image", settings.model_copy(update={"seed": seed}), NARROW, 512)
         if seed % 100 == 0:  # afresh now and then, as a row that has been completed stays so
             [row] = summarised_rows(logits, NARROW, settings)
-        draws.append(sequence.weigh(row).pick(sequence.chance(len(seen), CAUSAL)))
+        draws.append(sequence.distribution(row).pick(sequence.uniform(len(seen), CAUSAL)))
     expected = official_probabilities(logits[0], seen, settings) * len(draws)
     counts = np.bincount(draws, minlength=NARROW.size)
     assert not counts[expected == 0].any()

@@ -61,7 +61,23 @@ def test_pages_that_the_code_names_exist_and_all_are_listed():
     )
 
 
-def test_every_setting_and_server_option_is_described():
-    assert [name for name in Settings.model_fields if f"`{name}`" not in text(ROOT / "docs/detecting.md")] == []
-    flags = [f"`--{name.replace('_', '-')}`" for name in ServerOptions.model_fields]
-    assert [flag for flag in flags if flag not in text(ROOT / "docs/serving.md")] == []
+def documented(page):
+    """The default and the meaning of each name in a page's tables of three columns."""
+    rows = re.findall(r"^\| (`.*?) \|(.*?)\|([^|]*)\|$", text(ROOT / "docs" / page), re.MULTILINE)
+    return {
+        name.strip("-").replace("-", "_"): (default.strip(), meaning.strip())
+        for names, default, meaning in rows
+        for name in re.findall(r"`(.*?)`", names)
+    }
+
+
+@pytest.mark.parametrize(("page", "schema"), [("detecting.md", Settings), ("serving.md", ServerOptions)])
+def test_every_setting_is_listed_with_its_default_and_a_meaning(page, schema):
+    rows = documented(page)
+    for name, field in schema.model_fields.items():
+        default, meaning = rows[name]
+        assert len(meaning.split()) >= 3, name
+        if isinstance(field.default, bool):
+            assert default == ("on" if field.default else "off"), name
+        elif field.default:
+            assert str(field.default) in re.findall(r"[\w.]+", default), name

@@ -1,5 +1,6 @@
 """Batching, shared prefixes, speculation and failure."""
 
+import pickle
 import random
 import threading
 import time
@@ -7,10 +8,14 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from la_neuron import DeviceError, ImageError, NeuronDetector, NumericalError, RequestCancelledError
+from la_neuron.decoding.sequence import Sequence
 from la_neuron.errors import PassError
+from la_neuron.inputs.patches import PatchMaker
 from la_neuron.inputs.picture import Picture
+from la_neuron.protocol import error_record
 from scripts.scenes import make_scene
 from tests.support.recorded import GENERATIONS, SAMPLE, SHAPES, TINY, answer, request
 from tests.support.scripted import box, scripted, token_ids
@@ -105,6 +110,28 @@ def test_the_feature_cache_is_bounded_and_encoded_images_outlive_it():
     assert (result.stats.passes_of("vision"), len(result)) == (0, 4)
 
 
+def test_where_the_cache_limits_an_image_its_size_does_not_follow_the_text():
+    detector = scripted("<ref>owl</ref><box>None</box>", cache_length=[512], answer_tokens=256)
+    encoded = detector.encode(SAMPLE)
+    results = [detector.detect(encoded, labels, ask_again=False) for labels in (["owl"], ["owl", "barn owl" * 3])]
+    assert any("scaled down" in notice for notice in results[0].notices)
+    assert detector.stats.passes_of("vision") == 1 and results[1].stats.prefix_tokens_saved > 100
+
+
+def test_preparing_the_next_image_is_not_booked_as_device_time(monkeypatch):
+    clock, cut = [0.0], PatchMaker.inputs
+
+    def cut_for_a_minute(*given):
+        clock[0] += 60
+        return cut(*given)
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(PatchMaker, "inputs", cut_for_a_minute)
+    detector = scripted(LONG_ANSWER, slots=1)
+    detector.detect_batch([Image.new("L", (56, 56), level) for level in range(3)], ["circle"])
+    assert {phase: each for phase, each in detector.stats.seconds.items() if phase != "queue"} == {"host": 180}
+
+
 def test_a_request_joins_while_another_runs():
     detector, has_begun = scripted(LONG_ANSWER, lambda *_: time.sleep(0.01)), threading.Event()
     first = detector.submit(SAMPLE, ["circle"], on_detection=lambda _: has_begun.set())
@@ -134,6 +161,7 @@ def test_statistics_and_alternatives(compiled):
     assert (compiled.stats - before).passes == stats.passes and stats.passes["context_r320_l512"] == 1
     assert stats.forward_passes == stats.passes_of("context", "window", "token")
     assert stats.rows_used < stats.rows_padded and stats.cache_used < stats.cache_padded
+    assert "requests" in stats and "other" not in stats and dict(stats) == stats.to_dict()
     assert 0 < stats.guesses_kept <= stats.guesses_made
     assert stats.seconds.keys() == {"prepare", "queue", "vision", "context", "decode", "host"}
     assert [token.token_id for token in result.tokens] == result.token_ids
@@ -159,10 +187,37 @@ def test_after_a_nan_the_cache_is_zeroed_and_the_others_run_again():
     text.embed_tokens.weight[token_ids("~")] = float("nan")
     detector.clear_caches()
     outcomes = detector.detect_batch(requests, return_errors=True)
-    assert isinstance(outcomes[1], NumericalError)
+    assert type(pickle.loads(pickle.dumps(outcomes[1]))) is NumericalError
+    assert error_record(outcomes[1])["type"] == "NumericalError"
     assert [outcomes[at].token_ids for at in (0, 2)] == [expected[at].token_ids for at in (0, 2)]
     assert text.layers[0].self_attn.key_cache.entries.isfinite().all()
     assert detector.engine.free_slots == detector.engine.slots
+
+
+def test_a_failed_vision_pass_costs_the_others_nothing():
+    def before_pass(graph, inputs):
+        if graph.family == "vision" and graph.rows == 16:
+            raise PassError("refused")
+
+    requests = [(SAMPLE, ["circle"]), (Image.new("RGB", (56, 56)), ["circle"])]
+    running, failed = scripted(LONG_ANSWER, before_pass).detect_batch(requests, return_errors=True)
+    assert (len(running), running.stats.passes_of("context"), type(failed)) == (40, 1, PassError)
+
+
+def test_an_error_of_the_host_fails_one_request_and_not_the_device(monkeypatch):
+    advance = Sequence.advance
+
+    def advance_or_fail(sequence, *given):
+        if sequence.settings.seed == 1 and sequence.answer:
+            raise ZeroDivisionError
+        advance(sequence, *given)
+
+    monkeypatch.setattr(Sequence, "advance", advance_or_fail)
+    detector = scripted(LONG_ANSWER)
+    first, failing, last = (detector.submit(SAMPLE, ["circle"], seed=seed) for seed in range(3))
+    with pytest.raises(ZeroDivisionError):
+        failing.result(30)
+    assert len(first.result(30)) == len(last.result(30)) == len(detector.detect(SAMPLE, ["circle"])) == 40
 
 
 def test_a_pass_that_fails_for_several_is_traced_to_the_one():

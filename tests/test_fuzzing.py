@@ -1,9 +1,10 @@
-"""Whatever a parser is given, only a `LaNeuronError` comes out. Each runs in a process with capped time and memory."""
+"""Whatever a parser is given, only a clear `LaNeuronError` comes out. Each runs with capped time and memory."""
 
 import base64
 import json
 import multiprocessing
 import os
+import re
 import resource
 import shutil
 import signal
@@ -22,13 +23,19 @@ from la_neuron.datasets.result_file import open_output
 from la_neuron.datasets.resume import open_index, resume
 from la_neuron.datasets.sources import list_files
 from la_neuron.graphs import GraphPlan
+from la_neuron.inputs.pages import open_pages
 from la_neuron.profiles import load_profile
 from la_neuron.serving.requests import parse_lines, parse_request
+from la_neuron.settings import Paging
+from la_neuron.tasks.spec import parse_query
+from tests.serving.running import saved
+from tests.support.media import greys
 from tests.support.mutations import mutations
 from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE, TINY
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
 SECONDS_A_CASE, SPARE_MEMORY = 10, 2**30
+PYTHONS_OWN_WORDS = re.compile(r"Traceback|NoneType|object (has|is|at)|<class |pydantic|\w+Error\(")
 STORED = FIXTURES / "stored"
 
 
@@ -46,6 +53,15 @@ def resume_from(path):
     with open_index() as index, open_output(str(path)) as output:
         index.add_input(list_files(str(SAMPLE)), keep_order=False)
         resume(output, index, identity, progress=False)
+
+
+def read_labels(path):
+    return parse_query("detect", path)
+
+
+def read_pages(path):
+    with open_pages(path, Paging(), path.name) as pages:
+        return [page.picture(path.name).upright for page in pages]
 
 
 IMAGE = base64.b64encode(b"not read here").decode()
@@ -74,6 +90,14 @@ TARGETS = {
     "text manifest": ("a.txt", b"a.png\n# b\nc/d.jpg\n", lambda at: list(list_files(str(at)))),
     "table manifest": ("a.csv", b'id,image\n1,a.png\n2,"b, c.png"\n', lambda at: list(list_files(str(at)))),
     "JSON manifest": ("a.jsonl", b'{"image": "a.png"}\n{"path": "b.png"}\n', lambda at: list(list_files(str(at)))),
+    "text labels": ("a.txt", b"0: cat\n1: barn owl\n", read_labels),
+    "table labels": ("a.csv", b'id,name\n0,cat\n1,"owl, barn"\n', read_labels),
+    "JSON labels": ("a.json", b'{"categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "owl"}]}', read_labels),
+    "YAML labels": ("a.yaml", b"nc: 2\nnames:\n  0: cat\n  1: owl\n", read_labels),
+    **{
+        kind: (f"a.{kind.lower()}", saved(greys(2)[1], kind), read_pages)
+        for kind in ("PNG", "JPEG", "WEBP", "TIFF", "PDF")
+    },
     "result": ("a", RESULTS.splitlines()[0], lambda at: Result.from_json(at.read_bytes()).to_json()),
     "result file": ("a.jsonl", RESULTS, use_results),
     "resume file": ("a.jsonl", RESULTS, resume_from),
@@ -101,7 +125,8 @@ def fuzz(target, folder):
         try:
             read(folder / name)
             outcomes["read"] += 1
-        except LaNeuronError:
+        except LaNeuronError as error:
+            assert 20 <= len(str(error)) <= 1200 and not PYTHONS_OWN_WORDS.search(str(error)), str(error)
             outcomes["refused"] += 1
     signal.alarm(0)
     return outcomes

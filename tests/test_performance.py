@@ -7,15 +7,18 @@ import subprocess
 import sys
 
 import pytest
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from la_neuron import NeuronDetector
 from la_neuron.artifact.options import choose_build
 from la_neuron.checkpoint.config import RELEASE
+from la_neuron.demo import LABELS
 from la_neuron.graphs import Graph, GraphPlan
 from la_neuron.profiles import load_profile
 from la_neuron.tasks.spec import parse_query
 from la_neuron.tools.bench import WORKLOADS
-from la_neuron.tools.cost import LeastCost, pass_seconds, prompt_graphs, seconds_at_limit
+from la_neuron.tools.cost import LeastCost, pass_seconds, prompt_graphs
 from la_neuron.tools.tune import AXES, Tuner, sampled_requests
 from tests.support.recorded import SAMPLE, SHAPES, TINY
 from tests.support.scripted import tiny
@@ -33,10 +36,17 @@ PHOTOS = [
 ]
 
 
-def test_plan_traces_a_profile_and_marks_its_estimate(needs_xla, cli):
+def rows_of(out, start):
+    return [re.split(r" {2,}", line) for line in out.splitlines() if re.match(start, line)]
+
+
+def test_plan_lists_a_profiles_graphs_and_scales_its_estimate_with_the_chips(needs_xla, cli):
     status, out, _ = cli("plan", TINY, "--buckets", "small", "--target", "inf2")
-    assert status == 0 and "5 graphs" in out and "GFLOP/least" in out and "memory on each core" in out
-    assert "Estimate, not measured on a device" in out and re.search(r"inf2\.48xlarge +12 ", out)
+    graphs = GraphPlan(load_profile("small")).graphs()
+    assert status == 0 and "Estimate, not measured on a device" in out
+    assert [row[0] for row in rows_of(out, r"(vision|context|window|token|copy)_")] == [each.name for each in graphs]
+    rates = {int(row[1]): float(row[3].split()[0].replace(",", "")) for row in rows_of(out, r"inf2\.\d*xlarge  ")}
+    assert rates[12] == pytest.approx(12 * rates[1], rel=0.02)
 
 
 def test_plan_prints_in_an_ascii_locale():
@@ -46,9 +56,22 @@ def test_plan_prints_in_an_ascii_locale():
     )
 
 
-def test_the_cost_model_agrees_with_the_chips_published_floor():
-    build = choose_build(RELEASE, "inf2")
-    assert seconds_at_limit(LeastCost(build).of(Graph("window", 12, 1024)), build) == pytest.approx(0.007, rel=0.02)
+def test_the_cost_model_counts_what_pytorch_counts_in_a_real_pass():
+    detector, counted = NeuronDetector.from_checkpoint(TINY), {}
+    backend, least = detector.engine.backend, LeastCost(choose_build(tiny()[0].config, "cpu"))
+    start = backend._start
+
+    def counting(graph, tensors):
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            fetch = start(graph, tensors)
+        counted[graph] = counter.get_total_flops()
+        return fetch
+
+    backend._start = counting
+    detector.detect(SAMPLE, SHAPES)
+    for family, margin in (("vision", 0.02), ("window", 0.1)):  # the demo model's small head is a third padding
+        graph = next(graph for graph in counted if graph.family == family)
+        assert least.of(graph).operations == pytest.approx(counted[graph], rel=margin), family
 
 
 @pytest.mark.parametrize(
@@ -109,16 +132,43 @@ def test_bench_runs_every_workload(cli, tmp_path):
     assert 0 < figures["picture:hybrid"]["first box, s"] <= figures["picture:hybrid"]["latency p50, s"]
 
 
-@pytest.mark.parametrize(("suffix", "status"), [("", 0), ("<box>None</box>", 1)])
-def test_bench_checks_that_the_baseline_gives_the_same_answers(cli, monkeypatch, suffix, status):
-    class OwnCode:
-        def __init__(self, checkpoint, dtype, device):
-            self.detector = NeuronDetector.from_checkpoint(checkpoint)
+CARRIED_CODE = """
+import torch
+from transformers import BatchFeature, PretrainedConfig, PreTrainedModel
 
-        def answer(self, request, settings):
-            return self.detector.detect(*request, **settings).answer + suffix
+class Config(PretrainedConfig):
+    model_type = "carried"
 
-    monkeypatch.setattr("la_neuron.tools.bench.OwnCode", OwnCode)
-    monkeypatch.setattr("la_neuron.cli.checking._in_own_process", lambda measure, *arguments: measure(*arguments))
-    found, out, _ = cli("bench", TINY, "--baseline", TINY, "--repeats", "1", "--workloads", "picture:slow")
+class Processor:
+    tokenizer = None
+    register_for_auto_class = classmethod(lambda cls: None)
+    from_pretrained = classmethod(lambda cls, *_, **__: cls())
+
+    def py_apply_chat_template(self, turns, **_):
+        return turns[0]["content"][1]["text"]
+
+    def __call__(self, text, images, return_tensors):
+        return BatchFeature({"pixel_values": torch.zeros(images[0].size), "text": torch.tensor([*text[0].encode()])})
+
+class Model(PreTrainedModel):
+    config_class = Config
+    from_pretrained = classmethod(lambda cls, *_, config, **__: cls(config))
+
+    def generate(self, pixel_values, text, generation_mode, temperature, **_):
+        asked = [bytes(text.tolist()).decode(), generation_mode, temperature]
+        return self.config.answer if asked == self.config.asked else "another answer"
+"""
+
+
+@pytest.mark.parametrize(("mode", "status"), [("slow", 0), ("fast", 1)])
+def test_bench_runs_a_checkpoints_own_code_and_compares_the_answers(eager, cli, monkeypatch, tmp_path, mode, status):
+    """NVIDIA's code cannot be held here. This code has its interface, and knows the answer to one prompt."""
+    prompt = "Locate all the instances that matches the following description: " + "</c>".join(LABELS) + "."
+    answer = eager.predict(SAMPLE, prompt, generation_mode="slow", temperature=0).answer
+    classes = {f"Auto{name}": f"code.{name}" for name in ("Config", "Model", "Processor")}
+    config = {"model_type": "carried", "auto_map": classes, "asked": [prompt, "slow", 0], "answer": answer}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "code.py").write_text(CARRIED_CODE)
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    found, out, _ = cli("bench", TINY, "--baseline", tmp_path, "--repeats", "1", "--workloads", f"picture:{mode}")
     assert found == status and ("The answers differ" in out) == bool(status)

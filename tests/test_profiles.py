@@ -20,10 +20,15 @@ def test_log2_buckets(ends, buckets):
     assert log2_buckets(*ends) == buckets
 
 
-def test_the_default_has_twenty_graphs_and_the_demo_several_buckets_on_each_axis():
-    assert len(GraphPlan(load_profile("default")).graphs()) == 20
-    demo = load_profile("demo")
-    assert min(map(len, (demo.patches, demo.context_rows, demo.cache_length))) >= 3
+@pytest.mark.parametrize("name", shipped_profiles())
+def test_a_shipped_profile_has_a_graph_for_every_pass_that_the_engine_can_ask_for(name):
+    profile = load_profile(name)
+    plan, slots = GraphPlan(profile), range(profile.slots)
+    asked = {plan.vision(patches) for patches in range(4, profile.patches[-1] + 1, 4)}
+    for cached in range(0, profile.cache_length[-1], 8):
+        asked |= {plan.prefill(rows, cached) for rows in range(8, profile.context_rows[-1] + 1, 8)}
+        asked |= {plan.decode({0, slot}, rows, cached) for slot in slots for rows in (1, 12)}
+    assert asked == {graph for graph in plan.graphs() if graph.family != "copy"}
 
 
 @pytest.mark.parametrize("name", shipped_profiles())

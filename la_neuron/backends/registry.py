@@ -1,5 +1,7 @@
 """Finds and opens a model's back end. Each is imported late, as all of them bring torch."""
 
+import os
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol, cast
@@ -18,7 +20,7 @@ from la_neuron.checkpoint.source import (
     locate,
     read_tokenizer,
 )
-from la_neuron.errors import ArtifactError, SettingsError
+from la_neuron.errors import ArtifactError, DeviceError, SettingsError
 
 BACKENDS = {"xla": ("cpu",), "neuron": ("inf2", "trn1", "trn2")}  # with the targets that each serves
 
@@ -72,6 +74,7 @@ def open_source(location: PathLike, lora: PathLike | None = None) -> ModelSource
 
 def load_compiled(location: PathLike, cores: object, progress: bool) -> Backend:
     artifact = Artifact(location)
+    _refuse_after_fork(artifact.manifest.backend)
     return toolchain(artifact.manifest).load(artifact, cores, progress)
 
 
@@ -79,6 +82,24 @@ def load_eager(location: PathLike, device: str, dtype: object, max_patches: int 
     dtype = None if dtype is None else checked_dtype(dtype)
     source = open_source(location)
 
+    import torch
+
     from la_neuron.backends.eager import EagerBackend, eager_profile
 
+    if torch.get_num_threads() > 1:
+        _refuse_after_fork("torch")
     return EagerBackend(source, device, dtype, eager_profile(device, max_patches, slots))
+
+
+@cache
+def _first_process(runtime: str) -> int:
+    return os.getpid()
+
+
+def _refuse_after_fork(runtime: str) -> None:
+    """A fork copies none of a runtime's threads, so loading another model would hang or crash."""
+    if _first_process(runtime) != os.getpid():
+        raise DeviceError(
+            "this process was forked from one that had loaded a model, so it cannot load another. "
+            "Start the workers with multiprocessing.get_context('spawn')"
+        )

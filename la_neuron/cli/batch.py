@@ -44,7 +44,8 @@ def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="overwritten (default: standard output)")
     parser.add_argument("--batch-size", type=int, default=1, help="lines that share one stats (default 1)")
-    add_flags(parser, DecodeSettings, "max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
+    sampling = parser.add_argument_group("sampling", "A negative --top-p or --top-k turns it off.")
+    add_flags(sampling, DecodeSettings, "max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
     unused = parser.add_argument_group("accepted and ignored")
     for name, variable in UNUSED_FLAGS.items():
         unused.add_argument(f"--{name.replace('_', '-')}", default=os.environ.get(variable))

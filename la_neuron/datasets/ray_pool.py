@@ -62,12 +62,12 @@ class RayPool(Runner):
         self._ray = require("ray", "ray", "Running on Ray")
         require("ray.data", "ray", "Running on Ray")
 
-    def lines(self, spec: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
+    def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
         ray, is_ours = self._ray, not self._ray.is_initialized()
         try:
             if is_ours:
                 self._connect()
-            for row in self._dataset(spec, files, count).iter_rows():
+            for row in self._dataset(job, files, count).iter_rows():
                 for outcome in pickle.loads(row["outcomes"]):
                     if isinstance(outcome, LaNeuronError):
                         raise outcome

@@ -130,13 +130,15 @@ def read_results(location: Location) -> Iterator[Line]:
 
 
 def read_lines(path: Path, name: str, warn: bool = True) -> Iterator[Line]:
-    def is_whole(text: str) -> bool:
-        if (torn := _is_torn(text)) and warn:
-            message = f"the last line of {name} is cut short, and is left out. Resume the run to finish it"
-            warnings.warn(message, LaNeuronWarning, stacklevel=2)
-        return not torn
+    def whole_lines() -> Iterator[str]:
+        for number, text in enumerate(text_lines(path, name, errors="surrogateescape"), 1):
+            if not _is_torn(text):
+                yield text
+            elif warn:
+                message = f"line {number} of {name} is cut short, and is left out. Resume the run to finish it"
+                warnings.warn(message, LaNeuronWarning, stacklevel=2)
 
-    for where, record in json_lines(filter(is_whole, text_lines(path, name, errors="surrogateescape")), name):
+    for where, record in json_lines(whole_lines(), name):
         yield Line.from_dict(record, where)
 
 

@@ -110,7 +110,7 @@ class Runner(ABC):
     def start(self) -> None: ...
 
     @abstractmethod
-    def lines(self, spec: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]: ...
+    def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]: ...
 
 
 class LocalRunner(Runner):
@@ -123,8 +123,8 @@ class LocalRunner(Runner):
     def start(self) -> None:
         self._detector = self._load()
 
-    def lines(self, spec: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
-        return detect_files(self._detector, spec, files)
+    def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
+        return detect_files(self._detector, job, files)
 
 
 def detect_dataset(

@@ -20,14 +20,13 @@ from la_neuron.engine.kv_cache import KVCacheManager
 from la_neuron.engine.model_runner import Logits, ModelRunner, PassFailure, PassOutput
 from la_neuron.engine.scheduler import Batch, DecodeBatch, EngineRequest, PrefillBatch, Scheduler, VisionBatch
 from la_neuron.errors import DeviceError, LaNeuronError, RequestCancelledError, SettingsError
-from la_neuron.graphs import DTYPE_BYTES, Graph
+from la_neuron.graphs import DTYPE_BYTES, PHASES, Graph
 from la_neuron.inputs.picture import ModelImage
 from la_neuron.inputs.prompts import Prompt
 from la_neuron.settings import DecodeSettings, EngineOptions
 from la_neuron.stats import Stats
 
 IDLE_SECONDS = 1.0  # then the thread ends, so that a detector that nobody holds can be freed
-PHASES = {"vision": "vision", "context": "context", "copy": "context", "window": "decode", "token": "decode"}
 
 TRACE = logging.getLogger("la_neuron.trace")  # every pass, which `--trace` turns on
 if TRACE.level == logging.NOTSET:

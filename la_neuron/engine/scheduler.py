@@ -27,10 +27,8 @@ class EngineRequest:
     prompt: Prompt
     sequence: Sequence
     owner: object  # its call. Slots are shared fairly between owners, however many requests each has
-    on_update: Callable[
-        ["EngineRequest"], None
-    ]  # on the engine's thread: at its end, and after each pass if it streams
-    streams: bool = False
+    on_update: Callable[["EngineRequest"], None]  # called on the engine's thread, when it ends
+    streams: bool = False  # if so, `on_update` is also called after each pass
     deadline: float | None = None
     number: int = field(default_factory=_numbers.__next__)
     queued_at: float = field(default_factory=time.monotonic)

@@ -80,7 +80,7 @@ def _pairs(labels: object) -> Iterable[tuple[object, object]]:
 
 def _tidy(text: object) -> str:
     if not isinstance(text, str):
-        raise PromptError(f"a label should be text, not {type(text).__name__} ({text!r:.40})")
+        raise PromptError(f"a label should be text, not {text!r:.40}")
     if _NOT_TEXT.search(text):
         raise PromptError(f"the label {text!r:.40} holds bytes that are not text. Give it as UTF-8")
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())

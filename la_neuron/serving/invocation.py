@@ -97,17 +97,17 @@ class InvocationHandler(Response):
         too_large = f"the request is over the limit of {limit:,} MiB. Send less, or raise --max-body-mib"
         if int(self._request.headers.get("content-length", 0)) > limit * MIB:
             raise TooLargeError(too_large)
-        pieces, size = [], 0
+        chunks, size = [], 0
         while not self._has_body:
-            pieces.append(await self._read_piece())
-            size += len(pieces[-1])
+            chunks.append(await self._read_chunk())
+            size += len(chunks[-1])
             if size > limit * MIB:
                 raise TooLargeError(too_large)
-            self._service.admission.take_bytes(self._ticket, BODY_COPIES * len(pieces[-1]))
+            self._service.admission.take_bytes(self._ticket, BODY_COPIES * len(chunks[-1]))
         self._outcome["request_bytes"] = size
-        return b"".join(pieces)
+        return b"".join(chunks)
 
-    async def _read_piece(self) -> bytes:
+    async def _read_chunk(self) -> bytes:
         message = None
         while message is None:
             with anyio.move_on_after(STALLED_UPLOAD_SECONDS):
@@ -176,7 +176,7 @@ class InvocationHandler(Response):
         if not self._has_body:  # closing on a client that is still sending would reset it before it read the refusal
             with anyio.move_on_after(DRAIN_SECONDS - 1), suppress(ClientDisconnect, UnavailableError):
                 while not self._has_body:
-                    await self._read_piece()
+                    await self._read_chunk()
             await self._write(b"")
 
     async def _begin(self, status: int, headers: dict[str, str]) -> None:

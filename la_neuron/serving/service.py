@@ -155,8 +155,8 @@ class Service:
     ) -> list[object]:
         """One reply for each line, in order. They are admitted together, and run a few at a time."""
         lines = [await self._costed_line(request) for request in requests]
-        lanes = self.calls_at_once * len(self.pool.ready)
-        self.admit(ticket, [line.cost for line in lines if isinstance(line, CostedRequest)], lanes)
+        at_once = self.calls_at_once * len(self.pool.ready)
+        self.admit(ticket, [line.cost for line in lines if isinstance(line, CostedRequest)], at_once)
         replies: list[object] = list(lines)
         turns = ((index, line) for index, line in enumerate(lines) if isinstance(line, CostedRequest))
 
@@ -169,7 +169,7 @@ class Service:
                 except LaNeuronError as error:
                     replies[index] = _failed_line(error, line.request)
 
-        await asyncio.gather(*(take_turns() for _ in range(lanes)))
+        await asyncio.gather(*(take_turns() for _ in range(at_once)))
         return replies
 
     async def _costed_line(self, request: InferenceRequest | LaNeuronError) -> CostedRequest | Record:

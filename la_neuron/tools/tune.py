@@ -26,7 +26,7 @@ from la_neuron.tasks.spec import TaskSpec
 from la_neuron.tools.cost import LeastCost, pass_seconds, prompt_graphs
 
 AXES = ("patches", "context_rows", "cache_length")
-MAX_CONTEXT_ROWS = 1024  # a longer piece would keep running requests waiting, and is slow to compile
+MAX_CONTEXT_ROWS = 1024  # a longer prefill chunk would keep running requests waiting, and is slow to compile
 USUAL_ROWS = {16, 32, 64, 128, 256, 512}
 CPU_MULTIPLES = {"patches": PATCHES_PER_TOKEN, "context_rows": 16, "cache_length": 64}
 MOST_CANDIDATES = 48

@@ -38,7 +38,7 @@ def real_logits(inputs: Inputs, output: DecoderOutput) -> np.ndarray:
     is_real = inputs["row_mask"].sum(axis=-1) > 0
     if "logit_rows" in inputs:
         is_real = is_real.take(inputs["logit_rows"])
-    return np.concatenate([output.fetch_logits(lane)[rows] for lane, rows in enumerate(is_real) if rows.any()])
+    return np.concatenate([output.fetch_logits(index)[rows] for index, rows in enumerate(is_real) if rows.any()])
 
 
 class Recorder(Backend):

@@ -82,7 +82,7 @@ def compiler(host, monkeypatch):
         watch.runs.append(run)
         return watch.complaint(*run)
 
-    monkeypatch.setattr(sdk.import_nxd("builder"), "neuronx_cc", neuronx_cc)
+    monkeypatch.setattr(sdk.import_nxd("trace.functions"), "neuronx_cc", neuronx_cc)
     return watch
 
 

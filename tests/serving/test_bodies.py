@@ -56,13 +56,13 @@ def test_reading_any_body():
     outcomes = Counter()
     for body, content_type, parameters in bodies(6000, seed=0):
         try:
-            orders = (
+            requests = (
                 parse_lines(body) if content_type.endswith("lines") else [parse_request(body, content_type, parameters)]
             )
-            for order in orders:
-                if isinstance(order, LaNeuronError):
-                    raise order
-                assert cost_of(order, image_size(order.image)).prompts >= 1
+            for request in requests:
+                if isinstance(request, LaNeuronError):
+                    raise request
+                assert cost_of(request, image_size(request.image), slots=8).prompts >= 1
             outcomes["read"] += 1
         except LaNeuronError as error:
             outcomes[type(error).__name__] += 1

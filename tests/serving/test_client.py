@@ -1,9 +1,13 @@
 """The client, to a URL and through the real boto3 runtime client, against what a local detector answers."""
 
 import json
+import pickle
 import socket
 import subprocess
 import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -109,6 +113,32 @@ def test_retrying_ends_and_other_errors_are_never_sent_again(front):
     assert len(front.bodies) == 1
     with pytest.raises(BusyError):
         Client("shapes", retry_seconds=0.2).detect(SMALL, "square")
+
+
+def test_retries_wait_as_long_as_the_server_asks_on_one_connection(server, monkeypatch):
+    ports, pauses = [], []
+
+    class Proxy(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            ports.append(self.client_address[1])
+            reply = b"busy" if len(ports) < 3 else server.http.post("/invocations", content=body).content
+            self.send_response_only(429 if len(ports) < 3 else 200)
+            self.send_header("retry-after", "7")
+            self.send_header("content-length", len(reply))
+            self.end_headers()
+            self.wfile.write(reply)
+
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        client = Client(f"http://127.0.0.1:{proxy.server_port}")
+        results = [each.detect(SMALL, "square") for each in (client, pickle.loads(pickle.dumps(client)))]
+        proxy.shutdown()
+    assert essence(results[0]) == essence(results[1]) and ports == ports[:1] * 4
+    assert [int(pause) for pause in pauses if pause] == [7, 7]
 
 
 def test_a_photo_over_the_payload_limit_is_compressed_before_it_is_shrunk(front):

@@ -12,6 +12,7 @@ from la_neuron.backends.neuron.sdk import PINNED, SDKS
 from tests.serving.account import NEWER_IMAGE, neuron_artifact
 from tests.support.recorded import ROOT
 
+PATH = os.pathsep.join([sys.exec_prefix + "/bin", os.environ["PATH"]])
 DOCKERFILE = (ROOT / "compile" / "Dockerfile").read_text().replace("\\\n", "")
 
 
@@ -19,21 +20,22 @@ def instructions(kind):
     return [line.removeprefix(f"{kind} ") for line in DOCKERFILE.splitlines() if line.startswith(f"{kind} ")]
 
 
-def test_sagemakers_argument_reaches_the_command_directly():
-    assert [json.loads(each) for each in instructions("ENTRYPOINT")] == [["la-neuron"]]
-    assert f"SDK={PINNED}" in instructions("ARG")
+def test_the_entry_point_takes_sagemakers_one_argument():
+    [entry_point] = map(json.loads, instructions("ENTRYPOINT"))  # a shell form would drop the argument, and SIGTERM
+    ran = subprocess.run([*entry_point, "serve"], env=os.environ | {"PATH": PATH}, capture_output=True, text=True)
+    assert "there is no /opt/ml/model" in ran.stderr
 
 
-@pytest.mark.parametrize(("held", "status"), [("2.28.0", 0), ("2.31.1", 1)])
+@pytest.mark.parametrize(("held", "status"), [(PINNED, 0), ("2.31.1", 1)])
 def test_the_build_stops_on_a_base_with_another_sdk(tmp_path, held, status):
+    defaults = dict(each.split("=", 1) for each in instructions("ARG") if "=" in each)
     for name, version in SDKS[held].items():
         folder = tmp_path / f"{name.replace('-', '_')}-{version}.dist-info"
         folder.mkdir()
         (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}+abc123\n")
-    path = os.pathsep.join([sys.exec_prefix + "/bin", os.environ["PATH"]])
-    environment = os.environ | {"SDK": "2.28.0", "PYTHONPATH": str(tmp_path), "PATH": path}
+    environment = os.environ | {"SDK": defaults["SDK"], "PYTHONPATH": str(tmp_path), "PATH": PATH}
     ran = subprocess.run(instructions("RUN")[-1], shell=True, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert (ran.returncode, "does not hold Neuron SDK 2.28.0" in ran.stderr) == (status, bool(status))
+    assert (ran.returncode, f"does not hold Neuron SDK {PINNED}" in ran.stderr) == (status, bool(status))
 
 
 def test_the_script_builds_on_the_artifacts_sdk_and_pushes(account, tmp_path, monkeypatch, capsys):

@@ -1,14 +1,18 @@
 """Admission, fairness, deadlines and departures, on one replica of four slots."""
 
 import json
+import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
 import pytest
 
+from la_neuron import SettingsError
 from la_neuron.client import Client, TooLargeError, UnauthorizedError
-from tests.serving.running import encoded, grey, lines, scripted_server, wait_for
+from la_neuron.settings import read_options
+from tests.serving.running import PATIENCE, encoded, grey, lines, scripted_server, wait_for
 from tests.serving.scripted_server import CROWD, SLOTS
 
 MAX_PROMPTS = 12
@@ -93,6 +97,15 @@ def test_a_request_of_many_tiles_gives_up_the_next_free_slot(server):
         assert server.metric("admitted_prompts") == MAX_PROMPTS // 2
 
 
+def test_two_large_requests_leave_room_for_small_ones(server):
+    large = {"image": grey(size=(560, 560)), "tile": 56, **CROWDED}
+    with server.switched("slow"), server.pending(**large | {"labels": "few"}):
+        wait_for(lambda: server.metric("admitted_prompts"))
+        with server.pending(**large) as second:
+            assert second.recv(12) == b"HTTP/1.1 429"
+            assert [server.ask(grey(), labels="cat").status_code for _ in range(3)] == [200] * 3
+
+
 def test_boxes_are_streamed_before_the_answer_ends(server):
     body = json.dumps({"image": encoded(grey()), "stream": True, **CROWDED})
     with server.switched("slow"), server.http.stream("POST", "/invocations", content=body) as reply:
@@ -125,3 +138,30 @@ def test_the_deadline_gives_the_boxes_so_far(tmp_path):
             "deadline",
             "DeadlineError",
         ]
+
+
+def test_a_stalled_upload_does_not_hold_up_a_server_that_is_stopping(tmp_path):
+    with scripted_server(tmp_path, deadline=3600) as server, socket.socket() as upload:
+        upload.connect((server.ready().http.base_url.host, server.http.base_url.port))
+        upload.sendall(b"POST /invocations HTTP/1.1\r\nHost: x\r\nContent-Length: 999\r\n\r\nthe start")
+        wait_for(lambda: server.metric("admitted_bytes"))
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0 and upload.recv(12) == b"HTTP/1.1 503"
+
+
+@pytest.mark.parametrize("key", ["", " \n", "open sesame", "ses\name"])
+def test_an_empty_or_unsendable_key_is_refused_and_never_printed(key, cli, monkeypatch):
+    monkeypatch.setenv("LA_NEURON_API_KEY", key)
+    status, out, errors = cli("serve", "model")
+    assert status == 1 and "an API key is visible ASCII" in errors and "ses" not in out + errors
+    if key:
+        with pytest.raises(SettingsError, match="an API key") as raised:
+            Client("http://127.0.0.1:1")
+        assert "ses" not in str(raised.value)
+
+
+def test_the_newline_that_ends_a_secrets_file_is_no_part_of_the_key(server, monkeypatch):
+    monkeypatch.setenv("LA_NEURON_API_KEY", "sesame\n")
+    options = read_options({}, os.environ, in_container=False)
+    assert options.api_key == "sesame" and "sesame" not in repr(options)
+    assert Client(server.url).detect(grey(), "cat").labels == ["cat"]

@@ -65,7 +65,7 @@ def test_the_longest_name_on_trainium(sagemaker, account):
 
 def test_trainium2_has_a_default_instance_and_no_price(sagemaker):
     status, said = sagemaker("deploy", "--dry-run", target="trn2", tensor_parallel=4)
-    assert status == 0 and "1 × ml.trn2.48xlarge: see SageMaker's costed list" in said
+    assert status == 0 and "1 × ml.trn2.48xlarge: see SageMaker's price list" in said
 
 
 def test_an_artifact_of_format_1_still_deploys_with_its_own_image(sagemaker):
@@ -226,7 +226,7 @@ def test_invoke(sagemaker, account, server, monkeypatch):
         result = json.loads(sagemaker("invoke", SAMPLE, "--task", "point", "--phrase", "square", "--json")[1])
     assert [line.split()[0] for line in table] == ["circle", "circle", "label", "circle", "circle"]
     assert result["point_labels"] == ["square"]
-    assert "give one of --labels" in sagemaker("invoke", SAMPLE)[1]
+    assert "no labels were given" in sagemaker("invoke", SAMPLE)[1]
 
 
 def test_an_asynchronous_call_passes_through_s3(account, server, eager):

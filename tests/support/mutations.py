@@ -9,7 +9,7 @@ ODD_BYTES = [b"", b"\0", b"\xff\xfe", b'"', b"\n", b",", b"-", b"e999", b"9" * 5
 
 
 def mutations(data, count, seed=0):
-    """Damaged copies of a text file: by the byte, and where it is JSON Lines, by the value."""
+    """Damaged copies of a file: by the byte, and where it is JSON Lines, by the value."""
     chance = random.Random(seed)
     for index in range(count):
         if index % 3 and data.startswith(b"{"):

@@ -4,9 +4,8 @@ It traces once, as rank 0, and replays that graph on every rank's shards with re
 refuses, and is silent where the SDK is: dtypes do not route, missing keys are ignored, rank 0 can be baked in.
 """
 
-from neuronx_distributed.builder import ModelBuilder
 from neuronx_distributed.model import NxDModel
 from neuronx_distributed.sharding import shard_checkpoint
 from neuronx_distributed.state import NxDParallelState
 
-__all__ = ["ModelBuilder", "NxDModel", "NxDParallelState", "shard_checkpoint"]
+__all__ = ["NxDModel", "NxDParallelState", "shard_checkpoint"]
