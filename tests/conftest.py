@@ -20,15 +20,24 @@ from la_neuron.cli.main import main
 from tests.support.folders import grey_reader
 from tests.support.recorded import SHARED, TINY
 
-# What `make quick` leaves out: tests that compile graphs, start servers or load a twin.
-SLOW_FIXTURES = {"needs_xla", "thin_twin", "server", "account"}
-SLOW_FILES = ("tests/serving/test_load", "tests/serving/test_replicas", "tests/test_dataset_ray", "tests/test_training")
+# What `make quick` leaves out: tests that compile graphs, start processes or run the model at length.
+SLOW_FIXTURES = {"needs_xla", "thin_twin", "server", "account", "killed"}
+SLOW_PARTS = (
+    "serving/test_load",
+    "test_replicas",
+    "test_page.",
+    "dataset_ray",
+    "training",
+    "precision",
+    "fuzzing",
+    "test_bench",
+)
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         is_compiled = hasattr(item, "callspec") and item.callspec.params.get("detector") == "compiled"
-        if is_compiled or SLOW_FIXTURES & set(item.fixturenames) or item.nodeid.startswith(SLOW_FILES):
+        if is_compiled or SLOW_FIXTURES & set(item.fixturenames) or any(part in item.nodeid for part in SLOW_PARTS):
             item.add_marker("slow")
 
 
