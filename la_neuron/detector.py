@@ -32,7 +32,6 @@ from la_neuron.validation import validated
 
 CALLS_AHEAD_PER_SLOT = 4  # enough that one long answer at the head of the line does not leave slots idle
 HOST_THREADS = 4  # they prepare prompts, parse answers and run callbacks
-HOST_THREAD_NAME = "la-neuron-host"
 
 
 class NeuronDetector(TaskMethods):
@@ -55,7 +54,8 @@ class NeuronDetector(TaskMethods):
         source, profile = backend.source, backend.plan.profile
         self._engine = Engine(backend, engine_options)
         self._prompt_builder = PromptBuilder(source.config, source.tokenizer, profile.patches[-1], profile.prompt_room)
-        self._pool = ThreadPoolExecutor(HOST_THREADS, HOST_THREAD_NAME)
+        self._thread_name = f"la-neuron-host-{id(self):x}"
+        self._pool = ThreadPoolExecutor(HOST_THREADS, self._thread_name)
         self._process = None if backend.survives_fork else os.getpid()
 
     @classmethod
@@ -92,6 +92,7 @@ class NeuronDetector(TaskMethods):
         return self.engine.stats
 
     def run(self, image: ImageLike, query: Any = None, task: str = "detect", **settings: Any) -> Result:
+        self._refuse_waiting_in_callback()
         return self.submit(image, query, task, **settings).result()
 
     def submit(
@@ -132,6 +133,14 @@ class NeuronDetector(TaskMethods):
                 "or load one in each worker of multiprocessing.get_context('spawn')"
             )
 
+    def _in_callback(self) -> bool:
+        return threading.current_thread().name.startswith(self._thread_name)
+
+    def _refuse_waiting_in_callback(self) -> None:
+        """Callbacks that waited on every host thread would leave none to finish what they wait for."""
+        if self._in_callback():
+            raise InputError("a callback must not wait for its own detector. Use submit there, and wait elsewhere")
+
     async def detect_async(self, image: ImageLike, labels: LabelsLike, **settings: Any) -> Result:
         return await self.submit(image, labels, "detect", **settings)
 
@@ -149,6 +158,7 @@ class NeuronDetector(TaskMethods):
     def _stream(
         self, picture: Picture, spec: TaskSpec, settings: Mapping[str, Any]
     ) -> Generator[Detection | Result, None, None]:
+        self._refuse_waiting_in_callback()
         events: queue.SimpleQueue[Detection | None] = queue.SimpleQueue()
         call = self.submit(picture, spec, on_detection=events.put, **settings)
         call.future.add_done_callback(lambda _: events.put(None))
@@ -176,6 +186,7 @@ class NeuronDetector(TaskMethods):
         **settings: Any,
     ) -> Generator[Any, None, None]:
         """Lazily and in order, the results of any number of `(image, query)` or `(image, query, settings)`."""
+        self._refuse_waiting_in_callback()
         calls, ahead = self._calls(requests, task, settings), ahead or CALLS_AHEAD_PER_SLOT * self.engine.slots
         first = list(islice(calls, ahead))
         Call.start_together([each for each in first if isinstance(each, Call)], self.engine, self._pool)
@@ -236,7 +247,7 @@ class NeuronDetector(TaskMethods):
     def close(self) -> None:
         """Cancels what is running. A detector that is simply dropped needs no closing."""
         self.engine.close()
-        self._pool.shutdown(wait=not threading.current_thread().name.startswith(HOST_THREAD_NAME))  # as in a callback
+        self._pool.shutdown(wait=not self._in_callback())
 
     def __enter__(self) -> NeuronDetector:
         return self

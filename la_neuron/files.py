@@ -51,15 +51,15 @@ def same_file(first: str, second: str) -> bool:
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which then takes the place of `path`."""
     # One name for each destination, so that what a kill leaves behind is reused by the next run.
-    draft = path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}.writing")
+    temporary = path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}.writing")
     with failing_as(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            yield draft
-            _flush(draft)
-            draft.replace(path)
+            yield temporary
+            _flush(temporary)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -68,8 +68,8 @@ def export_file(out: Path, mark: bytes) -> Iterator[Path]:
     with failing_as(f"write {out}"):
         if out.exists() and not (out.is_file() and _is_empty_or_marked(out, mark)):
             raise InputError(f"{out} exists and is not an earlier export of this kind. Choose another file")
-    with replacing(out) as draft:
-        yield draft
+    with replacing(out) as temporary:
+        yield temporary
 
 
 def _is_empty_or_marked(path: Path, mark: bytes) -> bool:
@@ -89,13 +89,13 @@ def export_folder(out: Path) -> Iterator[Path]:
         home.mkdir(parents=True, exist_ok=True)
         stage = Path(tempfile.mkdtemp(prefix=".exporting-", dir=home))
         try:
-            (draft := stage / "export").mkdir()
-            yield draft
+            (temporary := stage / "export").mkdir()
+            yield temporary
             if home == out:
-                for made in sorted(draft.iterdir(), key=Path.is_file):  # the file that describes the set comes last
+                for made in sorted(temporary.iterdir(), key=Path.is_file):  # the file that describes the set comes last
                     made.rename(out / made.name)
             else:
-                draft.rename(out)
+                temporary.rename(out)
         finally:
             remove_folder(stage)
 

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +26,20 @@ def decode_text(data: bytes) -> str:
 
 
 def text_lines(path: Path, name: str, errors: str = "strict") -> Iterator[str]:
-    """Lazily, for a file of any size."""
+    """Lazily, for a file of any size. Each line keeps its newline, and loses the mark that joined files leave in it."""
+    newlines, count, line = io.IncrementalNewlineDecoder(None, translate=True), 0, ""
     with failing_as(f"read {name}"), path.open("rb") as file:
-        _, encoding = webencodings.decode(file.peek(), "utf-8")
         try:
-            with io.TextIOWrapper(file, encoding.codec_info.name, errors) as text:
-                while line := text.readline(MAX_LINE_BYTES):
-                    yield line.lstrip("\ufeff")  # on any line, as joined files keep each one's mark
+            for text in webencodings.iter_decode(iter(partial(file.readline, MAX_LINE_BYTES), b""), "utf-8", errors)[0]:
+                *ended, line = (line + newlines.decode(text)).split("\n")
+                yield from (each.lstrip("\ufeff") + "\n" for each in ended)
+                count += len(ended)
+                if len(line) >= MAX_LINE_BYTES:
+                    raise InputError(f"line {count + 1} of {name} is over {MAX_LINE_BYTES // 2**20} MiB")
         except UnicodeError:
-            raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8") from None
+            raise InputError(f"line {count + 1} of {name} is not UTF-8 text. Save the file as UTF-8") from None
+    if last := line.lstrip("\ufeff") + newlines.decode("", final=True):
+        yield last
 
 
 def json_lines(lines: Iterable[str], name: str) -> Iterator[tuple[str, dict[str, Any]]]:

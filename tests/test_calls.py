@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from la_neuron import Detection, LaNeuronWarning, RequestCancelledError
+from la_neuron import Detection, InputError, LaNeuronWarning, RequestCancelledError
 from tests.support.recorded import SAMPLE, SHAPES, TINY
 from tests.support.scripted import box, scripted
 
@@ -153,3 +153,22 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
     said = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
     assert ["get_context('spawn')" in line for line in said] == [True, True]
+
+
+def test_a_callback_may_submit_but_not_wait():
+    detector, submitted = scripted("<ref>circle</ref>" + box(1, 2, 3, 4)), []
+    with pytest.raises(InputError, match="must not wait"):
+        detector.detect(SAMPLE, "circle", on_detection=lambda _: detector.detect(SAMPLE, "circle"))
+    detector.detect(SAMPLE, "circle", on_detection=lambda _: submitted.append(detector.submit(SAMPLE, "circle")))
+    assert [len(call.result(30)) for call in submitted] == [1]
+
+
+def test_a_thread_that_outlives_the_main_thread_is_served():
+    program = f"""
+import threading
+from la_neuron import NeuronDetector
+detector = NeuronDetector.open({str(TINY)!r})
+work = lambda: threading.main_thread().join() or print(len(detector.detect({str(SAMPLE)!r}, "circle")))
+threading.Thread(target=work).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2\n"

@@ -71,7 +71,7 @@ def test_manifests_as_they_come(tmp_path, name, text, encoding):
         ("list.csv", b"a,b\n1,2\n", "no column of paths"),
         ("list.csv", b'image\n"a.png\nb.png\nc.png\n', "never closed"),
         ("list.jsonl", b'{"image": "a.png"}\n{"image": 5}\n', "line 2 of .* names no image"),
-        ("list.txt", "é.png".encode("latin-1"), "not UTF-8"),
+        ("list.txt", "é.png".encode("latin-1"), "line 1 of .* is not UTF-8"),
         ("list.txt", b"https://example.invalid/a.png", "neither a local path nor"),
     ],
 )

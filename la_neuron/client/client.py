@@ -149,7 +149,7 @@ class Client(TaskMethods):
                 try:
                     yield json_object(line, "the reply")
                 except InputError:
-                    if number:  # a stream that ends in mid-line, which its reader reports
+                    if number or (stream and line.startswith("{")):  # it ends in mid-line, which `stream` reports
                         return
                     raise self._strange_reply() from None
 

@@ -8,7 +8,9 @@ import uuid
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, Protocol
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
@@ -57,11 +59,21 @@ def _lines(parts: Iterable[bytes]) -> Lines:
 
 
 @cache
-def _connections(process: int) -> httpx.Client:
+def _connections(process: int, proxy: str | None) -> httpx.Client:
     """One pool of kept-alive connections for each process, so that a `Client` can be pickled and forked."""
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS)
-    timeout = httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS)
-    return httpx.Client(verify=ssl.create_default_context(), limits=limits, timeout=timeout)
+    return httpx.Client(
+        verify=ssl.create_default_context(),
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS),
+        timeout=httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # every `Client` would share them
+        proxy=proxy,
+        trust_env=False,  # httpx cannot parse some common values of NO_PROXY, so urllib reads the variables
+    )
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")
 
 
 class UrlTransport:
@@ -76,8 +88,8 @@ class UrlTransport:
             self._headers["authorization"] = f"Bearer {checked_api_key(api_key)}"
 
     def send(self, body: bytes, stream: bool) -> Lines:
-        http = _connections(os.getpid())
         try:
+            http = _connections(os.getpid(), _proxy_for(httpx.URL(self._url)))
             reply = http.send(http.build_request("POST", self._url, content=body, headers=self._headers), stream=True)
             if reply.is_success:
                 return self._lines(reply)

@@ -182,8 +182,8 @@ class ResultFile(LineStream):
         return not end or (end.endswith(b"\n") and b"\0" not in end)
 
     def rewrite(self, lines: Iterable[Line]) -> None:
-        with replacing(self._path) as draft, draft.open("wb") as file:
-            draft.chmod(self._path.stat().st_mode)
+        with replacing(self._path) as temporary, temporary.open("wb") as file:
+            temporary.chmod(self._path.stat().st_mode)
             file.writelines(json_line(line.to_dict()) for line in lines)
         self._stream.close()
         self._stream = self._path.open("ab", buffering=0)

@@ -147,8 +147,8 @@ def save_drawing(drawing: Image.Image, folder: Path, name: str, place: Mapping[s
     """`name` keeps its own suffix, so that 1.jpg and 1.png get a drawing each."""
     fits = max(drawing.size) <= LONGEST_JPEG_SIDE
     path = folder / f"{safe_path(name)}{part_suffix(place)}{DRAWING_SUFFIXES[0 if fits else 1]}"
-    with replacing(path) as draft:
-        draft.write_bytes(encoded(drawing, "JPEG" if fits else "PNG"))
+    with replacing(path) as temporary:
+        temporary.write_bytes(encoded(drawing, "JPEG" if fits else "PNG"))
     return path
 
 

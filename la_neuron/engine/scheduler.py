@@ -1,4 +1,4 @@
-"""Decides what the device does next. It runs nothing and reads no clock, so it can be tested with no back end."""
+"""Decides what the device does next. It runs nothing and is told the time, so it can be tested with no back end."""
 
 import heapq
 import itertools

@@ -187,8 +187,8 @@ class Evaluation:
             with ExitStack() as stack:
                 file = None
                 if mode in self._outputs:
-                    draft = stack.enter_context(export_file(self._outputs[mode], OUR_OUTPUT_MARK))
-                    file = stack.enter_context(draft.open("wb"))
+                    temporary = stack.enter_context(export_file(self._outputs[mode], OUR_OUTPUT_MARK))
+                    file = stack.enter_context(temporary.open("wb"))
                 detector.clear_caches()  # or a later mode would be timed on features that an earlier one made
                 scores += [self._run_set(detector, trials, mode, file, shown) for trials in self._sets]
         return scores

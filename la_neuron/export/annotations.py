@@ -35,8 +35,8 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 def write_coco(selection: Selection, out: Path) -> int:
     if out.suffix.lower() == ".json":
-        with export_file(out, DESCRIPTION.encode()) as draft:
-            return _write_json(draft, selection.classes, _named_originals(selection))
+        with export_file(out, DESCRIPTION.encode()) as temporary:
+            return _write_json(temporary, selection.classes, _named_originals(selection))
     with export_folder(out) as folder:
         (images := folder / "images").mkdir()
         saved = (
@@ -138,8 +138,8 @@ def _label_lines(result: Result) -> str:
 def write_csv(selection: Selection, out: Path) -> int:
     encoding = "utf-8" if selection.is_ascii else "utf-8-sig"  # without the mark, Excel guesses a legacy encoding
     with (
-        export_file(out, ",".join(f'"{name}"' for name in COLUMNS).encode()) as draft,
-        draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+        export_file(out, ",".join(f'"{name}"' for name in COLUMNS).encode()) as temporary,
+        temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
     ):
         # All text is quoted, or a spreadsheet that splits on semicolons would start a cell in the middle of it.
         writer = csv.DictWriter(file, COLUMNS, quoting=csv.QUOTE_NONNUMERIC)

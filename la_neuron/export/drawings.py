@@ -40,7 +40,7 @@ def write_video(selection: Selection, out: Path) -> int:
         raise InputError(f"a video's name should end in {', '.join(VIDEO_CONTAINERS)}, unlike {out}")
     av = require("av", "media", "Writing a video")
     count, clock, stream = 0, 0, None
-    with export_file(out, VIDEO_MARK.encode()) as draft, av.open(str(draft), "w", container) as video:
+    with export_file(out, VIDEO_MARK.encode()) as temporary, av.open(str(temporary), "w", container) as video:
         video.metadata["comment"] = VIDEO_MARK
         durations: dict[int, int] = {}
         for drawing, seconds in _timed_drawings(selection):

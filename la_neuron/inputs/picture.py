@@ -186,7 +186,10 @@ class Picture:
             return self.path.absolute()
         with self._lock:
             seen = next(iter(self._resized.values()), None)
-        image = Image.fromarray(seen.pixels) if seen else self.upright
+        if seen:
+            image = Image.fromarray(seen.pixels)
+        else:  # the deadline passed before it was prepared
+            image = self._decoded_at((PREVIEW_SIDE, PREVIEW_SIDE)) if self._jpeg_size else self.upright
         return image.reduce(-(-max(image.size) // PREVIEW_SIDE))
 
 

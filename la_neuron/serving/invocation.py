@@ -29,9 +29,9 @@ from la_neuron.serving.service import (
     STREAM_TYPE,
     Service,
     Ticket,
+    ascii_line,
     envelope,
     error_headers,
-    json_line,
     model_attributes,
 )
 from la_neuron.serving.telemetry import LOG, log
@@ -125,7 +125,7 @@ class InvocationHandler(Response):
         if content_type in JSON_LINES_TYPES:
             requests = await asyncio.to_thread(parse_lines, body)
             replies = await service.reply_to_lines(self._ticket, requests, self._arrived)
-            await self._respond(200, content_type, await asyncio.to_thread(b"".join, map(json_line, replies)))
+            await self._respond(200, content_type, await asyncio.to_thread(b"".join, map(ascii_line, replies)))
             return
         given = self._request.scope["query_string"] or headers.get(CUSTOM_ATTRIBUTES, "").encode("latin-1")
         stream = any(STREAM_TYPE in headers.get(name, "") for name in ("accept", "x-amzn-sagemaker-accept"))
@@ -143,7 +143,7 @@ class InvocationHandler(Response):
         reply = await service.reply(costed, self._arrived, service.calls_at_once)
         if isinstance(reply, dict) and "error" in reply:
             raise error_from(reply)
-        await self._respond(200, "application/json", json_line(reply))
+        await self._respond(200, "application/json", ascii_line(reply))
 
     async def _stream(self, request: InferenceRequest, events: AsyncGenerator[Record, None]) -> None:
         """The status waits for the first event, so that a request that fails outright still gets its own."""
@@ -153,8 +153,8 @@ class InvocationHandler(Response):
                 raise error_from(event)
             if not self._has_begun:
                 await self._begin(200, {"content-type": STREAM_TYPE, "x-accel-buffering": "no"})
-            await self._write(json_line(event), more=True)
-        await self._write(json_line(closing))
+            await self._write(ascii_line(event), more=True)
+        await self._write(ascii_line(closing))
 
     async def _refuse(self, error: Exception) -> None:
         if not isinstance(error, LaNeuronError):
@@ -165,9 +165,9 @@ class InvocationHandler(Response):
         self._reply_headers |= error_headers(record["status"])
         with anyio.move_on_after(DRAIN_SECONDS):
             if self._has_begun:
-                await self._write(json_line(record))
+                await self._write(ascii_line(record))
             else:
-                await self._respond(record["status"], "application/json", json_line(record))
+                await self._respond(record["status"], "application/json", ascii_line(record))
         self._outcome |= {"status": record["status"], **cause}
 
     async def _respond(self, status: int, content_type: str, body: bytes) -> None:

@@ -57,12 +57,11 @@ class Admission:
         self.held.bytes += count
 
     def take_prompts(self, ticket: Ticket, count: int, limit: int, window: int) -> None:
-        """A large request counts as the `window` of prompts that it holds. Together they get half the limit at most."""
+        """A large request counts as the `window` of prompts that a call holds. Room is always left for small ones."""
         self.refuse_if_too_large(count, 0)
-        half = max(1, limit // 2)
-        charge = min(count, window, half)
+        charge = min(count, window, max(1, limit // 2))
         large = charge if charge < count else 0
-        if large and self.held.large_prompts + large > half:
+        if large and self.held.large_prompts + large > max(limit - charge, charge):
             raise BusyError("the server is busy with other requests of many tiles, pages or queries. Try again shortly")
         self.refuse_if_full(limit, charge)
         for each in (ticket, self.held):
@@ -187,8 +186,8 @@ def _failed_line(error: LaNeuronError, request: InferenceRequest) -> Record:
     return error_record(error) | ({} if request.id is None else {"id": request.id})
 
 
-def json_line(record: object) -> bytes:
-    """ASCII, so that no label can break a line or an encoding."""
+def ascii_line(record: object) -> bytes:
+    """Of JSON Lines. It is ASCII, so that no label can break a line or an encoding."""
     return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 

@@ -251,28 +251,28 @@ async def lazy_pages(request: InferenceRequest) -> AsyncIterator[list[LazyPage]]
         return
     stack = ExitStack()
     try:
-        parts = await asyncio.wrap_future(_reader.submit(_parts, request, stack))
-        yield [(part.place, partial(_render, part)) for part in parts]
+        pages = await asyncio.wrap_future(_reader.submit(_pages, request, stack))
+        yield [(page.place, partial(_render, page)) for page in pages]
     finally:
         _reader.submit(stack.close)
 
 
-async def _render(part: Page) -> Picture:
-    return await asyncio.wrap_future(_reader.submit(part.picture))
+async def _render(page: Page) -> Picture:
+    return await asyncio.wrap_future(_reader.submit(page.picture))
 
 
-def _parts(request: InferenceRequest, stack: ExitStack) -> list[Page]:
-    parts = list(islice(stack.enter_context(open_pages(request.image, Paging(dpi=request.dpi), NAME)), MAX_PAGES + 1))
-    if len(parts) > MAX_PAGES:
+def _pages(request: InferenceRequest, stack: ExitStack) -> list[Page]:
+    pages = list(islice(stack.enter_context(open_pages(request.image, Paging(dpi=request.dpi), NAME)), MAX_PAGES + 1))
+    if len(pages) > MAX_PAGES:
         raise TooLargeError(f"{NAME} has over {MAX_PAGES:,} pages. Split it")
-    if not parts:
+    if not pages:
         raise ImageError(f"{NAME} has no pages")
-    return parts
+    return pages
 
 
 def _cost(request: InferenceRequest, slots: int) -> Cost:
     with ExitStack() as stack:
-        pages = len(_parts(request, stack))
+        pages = len(_pages(request, stack))
     return cost_of(request, max(_page_sizes(request), key=math.prod), slots, pages)
 
 

@@ -115,8 +115,11 @@ class Call:
             self._has_turn = True
         try:
             self._pool.submit(self._take_turn)
-        except RuntimeError:  # the pool has shut down
-            self._fail(RequestCancelledError("the detector has been closed"))
+        except RuntimeError:  # the pool has shut down: on closing, or once Python's main thread has ended
+            if self._engine.failure:
+                self._fail(self._engine.failure)
+            else:
+                threading.Thread(target=self._take_turn).start()
 
     def _take_turn(self) -> None:
         requests = self._advance()
@@ -173,7 +176,7 @@ class Call:
     ) -> Generator[list[EngineRequest], None, list[Completion]]:
         """In order, a completion for each prompt. Those that the deadline leaves no time for are never prepared."""
         upcoming, completed = deque(enumerate(prompts)), {}
-        in_flight: dict[EngineRequest, tuple[int, AnswerReader]] = {}
+        in_flight: dict[EngineRequest, tuple[int, AnswerReader | None]] = {}
         crop = lru_cache(1)(picture.crop)  # a tile's label groups come one after another
         while True:
             for _ in range(len(self._updates)):
@@ -181,7 +184,7 @@ class Call:
                 if request.error:
                     raise request.error
                 index, reader = in_flight[request]
-                if self._on_detection is not None:
+                if reader and self._on_detection is not None:
                     for detection in reader.read(new_tokens):
                         self._on_detection(detection)
                 if ended:
@@ -192,7 +195,7 @@ class Call:
                 index, prompt = upcoming.popleft()
                 view = crop(prompt.region) if prompt.is_part else picture
                 prepared.append(self._request(view, prompt, text_tokens))
-                in_flight[prepared[-1]] = index, self._reader(prompt)
+                in_flight[prepared[-1]] = index, self._reader(prompt) if prepared[-1].streams else None
             if not in_flight:
                 return [completed.get(index) or Completion.not_run(each) for index, each in enumerate(prompts)]
             yield prepared

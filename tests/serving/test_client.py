@@ -162,6 +162,15 @@ def test_a_shrunk_photo_is_answered_in_the_originals_pixels(front, eager):
         client.predict(photo, "x" * 19_900)
 
 
+def test_proxy_variables_are_read_as_urllib_reads_them(server, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url.removeprefix("http://"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1,[::1],fd00::/8")
+    assert Client(server.url).detect(SMALL, "square").labels == ["square"]
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(InputError, match="not found"):  # the server is asked for a whole URL, as a proxy is
+        Client(server.url).detect(SMALL, "square")
+
+
 def test_wrong_addresses(server):
     with pytest.raises(InputError, match="not found"):
         Client(f"{server.url}/elsewhere").detect(SMALL, "square")
