@@ -131,7 +131,7 @@ def _shrunk(picture: Picture) -> Picture:
 def read_rows(path: Path) -> list[Row]:
     """All of them, so that a fault on the last line shows before the model is loaded."""
     if not path.exists():
-        raise InputError(f"cannot read {path}: there is no such file")
+        raise InputError(f"cannot read {path}: No such file or directory")
     return [_row(record, where) for where, record in json_lines(text_lines(path, str(path)), str(path))]
 
 

@@ -163,12 +163,14 @@ def test_a_shrunk_photo_is_answered_in_the_originals_pixels(front, eager):
 
 
 def test_proxy_variables_are_read_as_urllib_reads_them(server, monkeypatch):
-    monkeypatch.setenv("http_proxy", server.url.removeprefix("http://"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1,[::1],fd00::/8")
-    assert Client(server.url).detect(SMALL, "square").labels == ["square"]
-    monkeypatch.setenv("no_proxy", "")
-    with pytest.raises(InputError, match="not found"):  # the server is asked for a whole URL, as a proxy is
-        Client(server.url).detect(SMALL, "square")
+    with socket.socket() as dead_proxy:
+        dead_proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"127.0.0.1:{dead_proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1,[::1],fd00::/8")
+        assert Client(server.url).detect(SMALL, "square").labels[0] == "square"
+        monkeypatch.setenv("no_proxy", "elsewhere")
+        with pytest.raises(ServerError, match="cannot reach"):
+            Client(server.url).detect(SMALL, "square")
 
 
 def test_wrong_addresses(server):
