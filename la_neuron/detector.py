@@ -67,17 +67,18 @@ class NeuronDetector(TaskMethods):
         dtype: object = None,
         max_patches: int | None = None,
         slots: int | None = None,
+        quantize: str | None = None,
         **options: Any,
     ) -> NeuronDetector:
-        """Runs a checkpoint (a folder or a hub id) in plain PyTorch, with nothing compiled."""
+        """Runs a checkpoint (a folder or a hub id) with nothing compiled: tuned on a CPU, and plainly elsewhere."""
         validated(EngineOptions, options | {"slots": slots}, SettingsError, "options")
-        return cls(load_eager(checkpoint, device, dtype, max_patches, slots), **options)
+        return cls(load_eager(checkpoint, device, dtype, max_patches, slots, quantize), **options)
 
     @classmethod
     def open(cls, model: PathLike, *, progress: bool = False, **options: Any) -> NeuronDetector:
         """An artifact or a checkpoint, whichever `model` is, with that kind's options."""
         if holds_artifact(model):
-            if eager_only := sorted(options.keys() & {"device", "dtype", "max_patches"}):
+            if eager_only := sorted(options.keys() & {"device", "dtype", "max_patches", "quantize"}):
                 raise SettingsError(f"{eager_only[0]} is for a checkpoint: {model} had it fixed when it was compiled")
             return cls(model, progress=progress, **options)
         return cls.from_checkpoint(model, **options)

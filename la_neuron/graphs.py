@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from la_neuron.checkpoint.config import STEP_ROWS, ModelConfig
-from la_neuron.profiles import Profile
+from la_neuron.checkpoint.config import STEP_ROWS, WINDOW, ModelConfig
+from la_neuron.profiles import MAX_WINDOW_ROWS, Profile
 
 TILE = 128  # a NeuronCore works on this many rows at a time
 MAX_SCORE_BYTES = 256 * 2**20  # of attention. Neuron refuses a tensor of 4 GB; a smaller one also spares the host
@@ -75,6 +75,7 @@ class Graph:
     length: int = 0  # the cached positions that it reads
     batch: int = 1
     takes_slots: bool = True  # otherwise row i of the batch is slot i
+    head_rows: int | None = None  # how many of each batch entry's rows the host may pick for logits; None is all
 
     @property
     def part(self) -> Part:
@@ -82,7 +83,7 @@ class Graph:
 
     @property
     def logit_rows(self) -> int:
-        return min(self.rows, STEP_ROWS)
+        return min(self.rows, self.head_rows or self.rows)
 
     @cached_property
     def name(self) -> str:
@@ -91,6 +92,8 @@ class Graph:
         if self.family == "copy":
             return f"copy_l{self.length}"
         size = f"r{self.rows}" if self.family == "context" else f"b{self.batch}"
+        if self.family == "window" and self.rows > STEP_ROWS:
+            size += f"_r{self.rows}"
         return f"{self.family}_{size}_l{self.length}"
 
     def inputs(self, config: ModelConfig, dtype: str = "float32", logit_summary: bool = True) -> InputSpecs:
@@ -136,7 +139,9 @@ class GraphPlan:
         self.slot_copy = slot_copy and profile.slots > 1
         self.window_batches = sorted({1, *profile.batch, profile.slots})
         self.token_batches = sorted({1, *profile.token_batch})
-        spare = max(-(-profile.context_rows[-1] // profile.slots), STEP_ROWS)
+        # A prefill pass gives logits for one chain of windows, or for a short one of each slot's prompt.
+        self._prefill_logit_rows = max(profile.window_rows[-1], min(STEP_ROWS * profile.slots, TILE))
+        spare = max(-(-profile.context_rows[-1] // profile.slots), profile.window_rows[-1])
         self.cache = CacheShape(profile.slots, profile.cache_length[-1], spare)
 
     def graphs(self) -> list[Graph]:
@@ -145,29 +150,56 @@ class GraphPlan:
         graphs += [self._decoder("context", rows, n) for rows in profile.context_rows for n in lengths if n >= rows]
         if self.slot_copy:
             graphs.append(self.copy(lengths[-1]))
-        graphs += [self._decoder("window", STEP_ROWS, n, batch) for batch in self.window_batches for n in lengths]
+        windows = [(batch, rows) for batch in self.window_batches for rows in self._window_rows(batch)]
+        graphs += [self._decoder("window", rows, n, batch) for batch, rows in windows for n in lengths]
         return graphs + [self._decoder("token", 1, n, batch) for batch in self.token_batches for n in lengths]
 
     def _decoder(self, family: Family, rows: int, cached: int, batch: int = 1) -> Graph:
         length = smallest_holding(self.profile.cache_length, cached)
-        return Graph(family, rows, length, batch, takes_slots=batch == 1 and self.cache.slots > 1)
+        head_rows = self._prefill_logit_rows if family == "context" else None
+        return Graph(family, rows, length, batch, batch == 1 and self.cache.slots > 1, head_rows)
+
+    def _window_rows(self, batch: int) -> list[int]:
+        """Lookahead is compiled only where its rows come nearly free."""
+        return sorted({STEP_ROWS, *(rows for rows in self.profile.window_rows if batch * rows <= MAX_WINDOW_ROWS)})
+
+    def named(self, name: str) -> Graph:
+        """The graph of a name in `Stats.passes`."""
+        family, *parts = name.split("_")
+        sizes = {"b": 1, "r": 1 if family == "token" else STEP_ROWS} | {part[0]: int(part[1:]) for part in parts}
+        if family in ("window", "token"):
+            return self.decode(range(sizes["b"]), sizes["r"], sizes["l"])
+        if family == "context":
+            return self.prefill(sizes["r"], sizes["l"])
+        return self.vision(sizes["p"]) if family == "vision" else self.copy(sizes["l"])
 
     def vision(self, patches: int) -> Graph:
         return Graph("vision", smallest_holding(self.profile.patches, patches))
 
-    def prefill(self, rows: int, cached: int) -> Graph:
+    def prefill_holds(self, rows: int, logit_rows: int) -> bool:
+        return rows <= self.profile.context_rows[-1] and logit_rows <= self._prefill_logit_rows
+
+    def prefill(self, rows: int, cached: int, logit_rows: int = WINDOW) -> Graph:
         rows = smallest_holding(self.profile.context_rows, rows)
         return self._decoder("context", rows, max(cached, rows))
 
     def copy(self, cached: int) -> Graph:
         return Graph("copy", 0, self.cache.length)
 
-    def decode(self, slots: Sequence[int], rows: int, cached: int) -> Graph:
-        """A wide graph reads slot i in row i, so it must reach the highest slot, however few are in use."""
-        width = 1 if len(slots) == 1 else max(slots) + 1
-        if rows == 1 and width <= self.token_batches[-1]:
-            return self._decoder("token", 1, cached, smallest_holding(self.token_batches, width))
-        return self._decoder("window", STEP_ROWS, cached, smallest_holding(self.window_batches, width))
+    def widest_window(self, slots: Sequence[int]) -> int:
+        """The most rows that a decode step of these slots has for each."""
+        return self._window_rows(smallest_holding(self.window_batches, _width(slots)))[-1]
+
+    def decode(self, slots: Sequence[int], rows: int, cached: int, logit_rows: int | None = None) -> Graph:
+        if rows == 1 and _width(slots) <= self.token_batches[-1]:
+            return self._decoder("token", 1, cached, smallest_holding(self.token_batches, _width(slots)))
+        batch = smallest_holding(self.window_batches, _width(slots))
+        return self._decoder("window", smallest_holding(self._window_rows(batch), rows), cached, batch)
+
+
+def _width(slots: Sequence[int]) -> int:
+    """A wide graph reads slot i in row i, so it must reach the highest slot, however few are in use."""
+    return 1 if len(slots) == 1 else max(slots) + 1
 
 
 class UnpaddedPlan(GraphPlan):
@@ -176,11 +208,14 @@ class UnpaddedPlan(GraphPlan):
     def vision(self, patches: int) -> Graph:
         return Graph("vision", patches)
 
-    def prefill(self, rows: int, cached: int) -> Graph:
-        return Graph("context", rows, cached)
+    def prefill(self, rows: int, cached: int, logit_rows: int = WINDOW) -> Graph:
+        return Graph("context", rows, cached, head_rows=max(1, logit_rows))
 
     def copy(self, cached: int) -> Graph:
         return Graph("copy", 0, cached)
 
-    def decode(self, slots: Sequence[int], rows: int, cached: int) -> Graph:
-        return Graph("token" if rows == 1 else "window", rows, cached, len(slots))
+    def widest_window(self, slots: Sequence[int]) -> int:
+        return self.profile.window_rows[-1]
+
+    def decode(self, slots: Sequence[int], rows: int, cached: int, logit_rows: int | None = None) -> Graph:
+        return Graph("token" if rows == 1 else "window", rows, cached, len(slots), head_rows=logit_rows)

@@ -3,10 +3,11 @@
 import json
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_serializer, model_validator
 
 from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, STEP_ROWS
 from la_neuron.checkpoint.source import PathLike
@@ -23,6 +24,7 @@ else:
 MAX_PATCHES = 32_768
 MAX_SLOTS = 256
 MAX_BUCKETS = 32
+MAX_WINDOW_ROWS = 256  # about where a pass on a NeuronCore stops being bound by reading the weights
 MAX_PROFILE_BYTES = 2**16
 SHORTEST_PROMPT = 40  # tokens, with a one-token image and a one-token label
 
@@ -62,6 +64,7 @@ class Profile(Schema):
     cache_length: Buckets
     slots: Annotated[StrictInt, Field(ge=1, le=MAX_SLOTS)] = 1
     batch: Buckets = (1,)  # of the window graph; 1 and `slots` are always added
+    window_rows: Buckets = (STEP_ROWS,)  # of the window graph, for lookahead; 12 is always added
     token_batch: Buckets = (1,)
     answer_tokens: Annotated[StrictInt, Field(ge=1)] = 256
 
@@ -70,6 +73,11 @@ class Profile(Schema):
         """The most tokens that a prompt can have, its image included."""
         return self.cache_length[-1] - STEP_ROWS - self.answer_tokens
 
+    @model_serializer(mode="wrap")
+    def _in_the_oldest_format(self, serialize: Callable[["Profile"], dict[str, Any]]) -> dict[str, Any]:
+        """A profile without lookahead is written as format 1, which has no `window_rows`."""
+        return {key: value for key, value in serialize(self).items() if key != "window_rows" or max(value) > STEP_ROWS}
+
     @model_validator(mode="after")
     def _sizes_are_possible(self) -> "Profile":
         limits = {
@@ -77,6 +85,7 @@ class Profile(Schema):
             "context_rows": (STEP_ROWS, self.cache_length[-1]),
             "cache_length": (2 * STEP_ROWS, MAX_SEQUENCE),
             "batch": (1, self.slots),
+            "window_rows": (STEP_ROWS, MAX_WINDOW_ROWS),
             "token_batch": (1, self.slots),
         }
         for axis, (least, most) in limits.items():

@@ -98,6 +98,9 @@ class EngineOptions(Schema):
     prompt_budget: Count = Field(
         default=2048, description="prefill tokens between two decode steps of the running requests"
     )
+    draft_rows: Annotated[int, Field(ge=0)] | None = Field(
+        default=None, description="rows of a pass for each request's lookahead (default: as many as pay)"
+    )
     feature_cache_bytes: int = Field(default=256 * MIB, ge=0, description="the size of the encoder cache")
 
 

@@ -9,11 +9,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from la_neuron import demo
 from la_neuron.artifact.weights import graph_tensor, quantized, scale_name
+from la_neuron.backends.cpu import CpuLayers, PackedInt8Linear
 from la_neuron.checkpoint.config import STEP_ROWS, ModelConfig, TextConfig, read_config
 from la_neuron.checkpoint.tensors import is_quantized
 from la_neuron.decoding.sequence import Step
-from la_neuron.engine.model_runner import BatchEntry, InputBuilder
-from la_neuron.graphs import CacheShape, Graph, in_token_order
+from la_neuron.engine.input_builder import BatchEntry, InputBuilder
+from la_neuron.graphs import DTYPE_BYTES, CacheShape, Graph, in_token_order
 from la_neuron.model.decoder import Decoder
 from la_neuron.model.layers import Int8Linear, Layers, Linear
 
@@ -38,22 +39,32 @@ TEXT = (
 )
 
 
-def our_logits(config: ModelConfig, theirs: dict[str, torch.Tensor], tokens: list[int], form: str) -> torch.Tensor:
-    cache, int8 = CacheShape(1, len(tokens), STEP_ROWS), "int8" in form
-    dtype = torch.bfloat16 if "bfloat16" in form else torch.float32
-    decoder, weights = Decoder(config, cache, Layers(dtype, Int8Linear if int8 else Linear)), {}
+def our_decoder(config: ModelConfig, theirs: dict[str, torch.Tensor], cache: CacheShape, form: str) -> Decoder:
+    dtype, in_graph = torch.bfloat16 if "bfloat16" in form else torch.float32, "int8 weights" in form
+    on_cpu = "int8" if "int8 arithmetic" in form else None
+    layers = CpuLayers(dtype, on_cpu) if on_cpu else Layers(dtype, Int8Linear if in_graph else Linear)
+    decoder, weights = Decoder(config, cache, layers), {}
     for name, wanted in decoder.named_parameters():
         if name.endswith(".bias"):
             weights[name] = torch.zeros_like(wanted)
         elif name.endswith(".weight"):
             weights[name] = graph_tensor(f"text.{name}", lambda key: theirs[key.removeprefix("text.")], config)
-            if int8 and is_quantized(f"text.{name}"):
+            if in_graph and is_quantized(f"text.{name}"):
                 matrix, weights[scale_name(name)] = quantized(weights[name])
                 weights[name] = matrix.T
     decoder.load_state_dict(weights)
-    feeds, graph, rows = InputBuilder(config.text_config, cache), Graph("window", STEP_ROWS, len(tokens)), []
+    for name, layer in list(decoder.named_modules()):
+        if on_cpu and isinstance(layer, Linear):
+            decoder.set_submodule(name, PackedInt8Linear(layer.weight, layer.bias, dtype))
+    return decoder
+
+
+def our_logits(config: ModelConfig, theirs: dict[str, torch.Tensor], tokens: list[int], form: str) -> torch.Tensor:
+    cache = CacheShape(1, len(tokens), STEP_ROWS)
+    decoder, builder = our_decoder(config, theirs, cache, form), InputBuilder(config.text_config, cache)
+    graph, rows = Graph("window", STEP_ROWS, len(tokens)), []
     for start in range(0, len(tokens), STEP_ROWS):
-        inputs = feeds.inputs(graph, [BatchEntry(0, Step(start, tokens[start : start + STEP_ROWS], window=False), 1.0)])
+        inputs, _ = builder.build(graph, [BatchEntry(0, Step(start, tokens[start : start + STEP_ROWS]), 1.0)])
         rows.append(decoder(**{name: torch.from_numpy(array) for name, array in inputs.items()})[0])
     return torch.from_numpy(in_token_order(torch.cat(rows).float().numpy(), config.text_config.vocab_size))
 
@@ -75,7 +86,7 @@ def main() -> None:
         return float(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:])).exp())
 
     print(f"{MODEL}, {len(tokens)} tokens, against transformers in float32 (perplexity {perplexity(reference):.2f})")
-    for form in ("float32", "bfloat16", "int8 in float32", "int8 in bfloat16"):
+    for form in (kind + dtype for kind in ("", "int8 weights in ", "int8 arithmetic in ") for dtype in DTYPE_BYTES):
         logits = our_logits(config, weights, tokens, form)
         error = float((logits - reference).square().mean().sqrt() / reference.var(dim=1).mean().sqrt())
         agreement = np.mean((logits.argmax(1) == reference.argmax(1)).numpy())

@@ -142,7 +142,7 @@ def test_the_trace_shows_each_pass(cli, monkeypatch):
     trace = logging.getLogger("la_neuron.trace")
     monkeypatch.setattr(trace, "handlers", [])
     try:
-        log = cli("detect", TINY, SAMPLE, "--labels", "circle", "--trace")[2]
+        log = cli("detect", TINY, SAMPLE, "--labels", "circle", "--trace", "--draft-rows", "12")[2]
     finally:
         trace.setLevel(logging.WARNING)
     assert "vision_p1024: 32×32 patches" in log

@@ -134,7 +134,7 @@ def test_a_slow_callback_does_not_hold_up_the_device():
     assert len(waiting.result(30)) == 200
 
 
-def test_a_forked_process_is_told_to_spawn():
+def test_a_forked_process_is_told_to_spawn_or_can_load_its_own():
     program = f"""
 import multiprocessing, torch
 from la_neuron import DeviceError, NeuronDetector
@@ -152,7 +152,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     print(*pool.map_async(attempt, [False, True]).get(30), sep="\\n")
 """
     said = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
-    assert ["get_context('spawn')" in line for line in said] == [True, True]
+    assert "get_context('spawn')" in said[0] and said[1] == "None"
 
 
 def test_a_callback_may_submit_but_not_wait():

@@ -179,7 +179,11 @@ def test_sizes_and_types_suit_the_chip():
         for each in instructions_of(module, "reduce"):
             assert each.attribute("dimensions") == str(len(operand_shape(module, each, 0)) - 1), graph.name
         inputs = [each.results[0] for each in instructions_of(module, "parameter")]
-        assert {array.shape[-1] for array in inputs if array.dtype == "f32"} <= {1, 12, 36, 64}  # temperatures, angles
+        assert {array.shape[-1] for array in inputs if array.dtype == "f32"} <= {
+            graph.logit_rows,
+            36,
+            64,
+        }  # temperatures, angles
         outputs = module.entry.root.results
         if graph.family == "vision":
             assert outputs[0].dtype == "bf16"

@@ -94,6 +94,10 @@ def test_a_stored_profile_compiles(needs_xla, tmp_path):
     assert {"vision_p516.hlo", "token_b2_l1024.hlo"} <= {path.name for path in (out / "graphs").iterdir()}
 
 
+def test_a_stored_profile_with_lookahead_opens():
+    assert load_profile(STORED / "profile-2.toml").window_rows == (32, 64)
+
+
 def test_a_stored_profile_opens():
     assert load_profile(STORED / "profile-1.toml").model_dump() == {
         "description": "Every key",

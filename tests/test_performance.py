@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from la_neuron import NeuronDetector
 from la_neuron.artifact.options import choose_build
+from la_neuron.backends.eager import EagerBackend, eager_profile
 from la_neuron.checkpoint.config import RELEASE
 from la_neuron.demo import LABELS
 from la_neuron.graphs import Graph, GraphPlan
@@ -57,12 +57,12 @@ def test_plan_prints_in_an_ascii_locale():
 
 
 def test_the_cost_model_counts_what_pytorch_counts_in_a_real_pass():
-    detector, counted = NeuronDetector.from_checkpoint(TINY), {}
+    detector, counted = NeuronDetector(EagerBackend(tiny()[0], "cpu", "float32", eager_profile("cpu", None, 1))), {}
     backend, least = detector.engine.backend, LeastCost(choose_build(tiny()[0].config, "cpu"))
     start = backend._start
 
     def counting(graph, tensors):
-        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        with FlopCounterMode(display=False) as counter:
             fetch = start(graph, tensors)
         counted[graph] = counter.get_total_flops()
         return fetch

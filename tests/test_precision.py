@@ -9,27 +9,19 @@ from la_neuron.backends.eager import EagerBackend
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.decoding.sequence import Step
 from la_neuron.demo import sample_requests
-from la_neuron.engine.model_runner import BatchEntry, InputBuilder
+from la_neuron.engine.input_builder import BatchEntry, InputBuilder
 from la_neuron.graphs import Graph, GraphPlan
 from la_neuron.profiles import Profile
-from la_neuron.tools.verify import mean_box_iou, verify
-from tests.support.recorded import FIXTURES, GENERATIONS, SHAPES, TINY
+from la_neuron.tools.verify import verify
+from tests.support.recorded import TINY
 
 LONG = Profile(patches=(4,), context_rows=(512,), cache_length=(8192,))
-
-
-def test_bfloat16_keeps_the_boxes(eager):
-    images = sorted({FIXTURES / case["image"] for case in GENERATIONS})
-    with NeuronDetector.from_checkpoint(TINY, dtype="bfloat16") as narrow:
-        ours, reference = (each.detect_batch(images, SHAPES, temperature=0) for each in (narrow, eager))
-    assert sum(map(len, reference)) > 50
-    assert mean_box_iou(ours, reference) >= 0.95
 
 
 def logits(dtype, graph, steps):
     backend = EagerBackend(Checkpoint(TINY), "cpu", dtype, LONG)
     feeds = InputBuilder(backend.source.config.text_config, GraphPlan(LONG).cache)
-    outputs = [backend.decode(graph, feeds.inputs(graph, [BatchEntry(0, step, 1.0)])) for step in steps]
+    outputs = [backend.decode(graph, feeds.build(graph, [BatchEntry(0, step, 1.0)])[0]) for step in steps]
     assert np.isfinite(outputs[-1].wait()).all()
     return outputs[-1].fetch_logits(0)
 
@@ -37,13 +29,13 @@ def logits(dtype, graph, steps):
 def test_logits_stay_close_past_position_4096():
     """bfloat16 cannot tell positions 16 apart there, so this fails if an angle is ever made in it."""
     tokens = np.random.default_rng(0).integers(0, 400, 4608).tolist()
-    steps = [Step(start, tokens[start : start + 512], window=False) for start in range(0, len(tokens), 512)]
+    steps = [Step(start, tokens[start : start + 512]) for start in range(0, len(tokens), 512)]
     narrow, wide = (logits(dtype, Graph("window", 512, 4608), steps) for dtype in ("bfloat16", "float32"))
     assert np.sqrt(np.square(narrow - wide).mean()) < 0.03 * wide.std()
 
 
 def test_the_shortest_prompt_in_the_largest_bucket_is_finite():
-    assert np.isfinite(logits("bfloat16", Graph("window", 512, 8192), [Step(0, [5], window=True)])).all()
+    assert np.isfinite(logits("bfloat16", Graph("window", 512, 8192), [Step(0, [5], (1,))])).all()
 
 
 def test_sums_and_softmax_are_float32_in_a_bfloat16_graph(needs_xla):

@@ -27,7 +27,7 @@ def test_a_shipped_profile_has_a_graph_for_every_pass_that_the_engine_can_ask_fo
     asked = {plan.vision(patches) for patches in range(4, profile.patches[-1] + 1, 4)}
     for cached in range(0, profile.cache_length[-1], 8):
         asked |= {plan.prefill(rows, cached) for rows in range(8, profile.context_rows[-1] + 1, 8)}
-        asked |= {plan.decode({0, slot}, rows, cached) for slot in slots for rows in (1, 12)}
+        asked |= {plan.decode({0, slot}, rows, cached) for slot in slots for rows in (1, 12, 32, 64)}
     assert asked == {graph for graph in plan.graphs() if graph.family != "copy"}
 
 

@@ -12,9 +12,12 @@ from la_neuron.decoding.sampling import Vocabulary
 from la_neuron.decoding.sequence import Sequence
 from la_neuron.engine.encoder_cache import EncoderCache
 from la_neuron.engine.kv_cache import KVCacheManager
+from la_neuron.engine.lookahead import Lookahead
 from la_neuron.engine.scheduler import DecodeBatch, EngineRequest, PrefillBatch, Scheduler, VisionBatch
+from la_neuron.graphs import GraphPlan
 from la_neuron.inputs.picture import ModelImage
 from la_neuron.inputs.prompts import Prompt
+from la_neuron.profiles import Profile
 from la_neuron.settings import DecodeSettings
 from tests.support.recorded import TINY
 
@@ -27,7 +30,8 @@ CHUNK = 12
 class Rig:
     def __init__(self, slots=2, budget=2048, can_copy=True, encoder_bytes=2**20):
         self.kv_cache, self.encoder_cache = KVCacheManager(slots, [1, slots], can_copy), EncoderCache(encoder_bytes)
-        self.scheduler = Scheduler(self.kv_cache, self.encoder_cache, CHUNK, budget)
+        plan = GraphPlan(Profile(patches=4, context_rows=CHUNK, cache_length=4096, slots=slots), can_copy)
+        self.scheduler = Scheduler(plan, self.kv_cache, self.encoder_cache, Lookahead(plan, float), budget)
         self.slots = [[] for _ in range(slots)]
         self.live = {}  # each request, and the length at which its answer ends
         self.now = 0.0
@@ -59,10 +63,14 @@ class Rig:
         return batch
 
     def run(self, batch):
-        if isinstance(batch, PrefillBatch) and batch.copy_from is not None:
-            self.slots[batch.request.slot] = list(self.slots[batch.copy_from])
+        for request in batch.requests:
+            if request.copy_from is not None:
+                self.slots[request.slot] = list(self.slots[request.copy_from])
+        if isinstance(batch, PrefillBatch):
+            assert sum(step.rows for step in batch.steps.values()) <= CHUNK
+            assert len({tuple(self.slots[each.slot][: step.start]) for each, step in batch.steps.items()}) == 1
         for request, step in batch.steps.items():
-            sequence, end = request.sequence, step.start + len(step.tokens)
+            sequence, end = request.sequence, step.end
             identity = [*request.prompt.identity, *sequence.tokens[len(request.prompt.token_ids) :]]
             assert self.slots[request.slot][: step.start] == identity[: step.start], "it reads what is not its own"
             assert 0 < step.rows <= (CHUNK if isinstance(batch, PrefillBatch) else WINDOW)
@@ -71,7 +79,7 @@ class Rig:
             assert given == needed
             self.slots[request.slot][step.start :] = identity[step.start : end]
             sequence.cached = end
-            sequence.tokens += [100 + request.number] * step.samples
+            sequence.tokens += [100 + request.number] * len(step.reads)
         self.scheduler.update(batch)
         for request in batch.requests:
             if len(request.sequence.tokens) == self.live[request]:
@@ -166,12 +174,12 @@ def test_a_request_is_encoded_then_prefilled_in_chunks_then_decoded():
     assert list(map(type, rig.drain())) == [VisionBatch, *[PrefillBatch] * 3, *[DecodeBatch] * 2]
 
 
-def test_a_second_prompt_copies_the_images_prefix_and_shares_the_decode_steps():
-    rig = Rig()
-    first, second = rig.add(images=[2], text=[7]), rig.add(images=[2], text=[8])
+def test_further_prompts_reuse_the_images_prefix_and_share_one_prefill_and_the_decode_steps():
+    rig = Rig(slots=4)
+    first, *further = (rig.add(images=[2], text=[token]) for token in (7, 8, 9, 10))
     *_, prefill, decode, _ = rig.drain()
-    assert (prefill.request, prefill.copy_from, prefill.step.tokens) == (second, 0, [8])
-    assert decode.requests == [first, second]
+    assert (prefill.requests, [step.tokens for step in prefill.steps.values()]) == (further, [[8], [9], [10]])
+    assert isinstance(prefill, PrefillBatch) and decode.requests == [first, *further]
 
 
 def test_the_prefill_budget_keeps_a_running_request_moving():

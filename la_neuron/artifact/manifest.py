@@ -9,7 +9,7 @@ from pydantic import AfterValidator, model_validator
 from la_neuron.checkpoint.config import ModelConfig
 from la_neuron.errors import ArtifactError, SettingsError
 from la_neuron.files import sha256_of
-from la_neuron.graphs import GraphPlan
+from la_neuron.graphs import DTYPE_BYTES, GraphPlan
 from la_neuron.hardware import TARGETS, Chip
 from la_neuron.profiles import Profile
 from la_neuron.validation import Schema, read_json_object, validated
@@ -78,6 +78,14 @@ class Build(Schema):
     def chip(self) -> Chip | None:
         """None if it runs on the host's processor."""
         return TARGETS[self.target].chip
+
+    @property
+    def free_rows(self) -> float | None:
+        """The rows that the chip computes in the time that it reads the decoder's weights."""
+        if self.chip is None:
+            return None
+        weight_bytes = 1 if self.quantize else DTYPE_BYTES[self.dtype]
+        return weight_bytes / self.chip.bytes_per_second * self.chip.operations_per_second[self.dtype] / 2
 
     @property
     def plan(self) -> GraphPlan:

@@ -12,6 +12,8 @@ from la_neuron.graphs import Graph, GraphPlan
 
 Inputs = dict[str, np.ndarray]  # as `Graph.inputs` lists them for float32
 
+CPU_WEIGHT_ROWS = 16  # reading the weights takes a CPU as long as this many rows of arithmetic, in any dtype
+
 
 @dataclass(frozen=True)
 class DecoderOutput:
@@ -25,12 +27,17 @@ class Backend(ABC):
     """Called from one thread at a time. A `PassError` fails one pass; any other exception means a dead device."""
 
     survives_fork = False  # whether a process that is forked before the first pass can use it
+    free_rows: float | None = 200  # that an accelerator computes while it reads the weights; None on a CPU
 
     def __init__(self, name: str, source: ModelSource, plan: GraphPlan, dtype: str = "float32") -> None:
         self.name = name
         self.source = source
         self.plan = plan
         self.dtype = dtype
+
+    def pass_cost(self, rows: float) -> float:
+        """Roughly, the time of a decoder pass, in the time that the arithmetic of one row takes."""
+        return CPU_WEIGHT_ROWS + rows if self.free_rows is None else max(self.free_rows, rows)
 
     @abstractmethod
     def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:

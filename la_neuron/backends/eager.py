@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from la_neuron.artifact.weights import graph_tensor
 from la_neuron.backends.base import Inputs
 from la_neuron.backends.tensors import Fetch, TensorBackend
-from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN
+from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, ModelConfig
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.checkpoint.tensors import parameter_count
 from la_neuron.errors import DeviceError, PassError, SettingsError
@@ -18,12 +19,18 @@ from la_neuron.graphs import PARTS, Graph, Part, UnpaddedPlan
 from la_neuron.model import build_empty_part
 from la_neuron.model.attention import LayerCache
 from la_neuron.model.layers import Layers
-from la_neuron.profiles import MAX_PATCHES, Profile
+from la_neuron.profiles import MAX_PATCHES, MAX_WINDOW_ROWS, Profile
 from la_neuron.validation import validated
 
 CPU_PATCHES = 4096  # the checkpoint's own limit would keep a laptop busy for many minutes a photo
 CHUNK_ROWS = 512
+LARGE_MODEL = 10**8  # parameters
+LOADING_THREADS = 2
 WIDENED_SHARE_OF_MEMORY = 0.4
+
+
+def is_large(config: ModelConfig) -> bool:
+    return parameter_count(config) > LARGE_MODEL
 
 
 class EagerLayers(Layers):
@@ -37,6 +44,7 @@ def eager_profile(device: str, max_patches: int | None, slots: int | None) -> Pr
     limits = {
         "patches": [max_patches - max_patches % PATCHES_PER_TOKEN if isinstance(max_patches, int) else max_patches],
         "context_rows": [CHUNK_ROWS],
+        "window_rows": [MAX_WINDOW_ROWS],
         "cache_length": [MAX_SEQUENCE],
         "slots": slots or (8 if on_cpu else 4),  # only the CPU leaves unused slots unpaid for
         "answer_tokens": 2048,
@@ -48,28 +56,51 @@ class EagerBackend(TensorBackend):
     def __init__(self, source: ModelSource, device: str, dtype: str | None, limits: Profile) -> None:
         self.device = _usable_device(device)
         self.survives_fork = self.device.type == "cpu"
+        if self.device.type == "cpu":
+            self.free_rows = None
         dtype = dtype or ("float32" if self.device.type == "cpu" else "bfloat16")
         self._dtype = getattr(torch, dtype)
+        # Matrices that would crowd the host once widened stay as stored, and are widened piecewise when used.
+        crowded = 4 * parameter_count(source.config) > WIDENED_SHARE_OF_MEMORY * psutil.virtual_memory().total
+        self._keeps_narrow = crowded and self.device.type == "cpu" and dtype == "float32"
         super().__init__(f"eager ({self.device}, {dtype})", source, UnpaddedPlan(limits), dtype)
         try:
-            self.parts = {part: self._load(part) for part in PARTS}
+            self.parts = self._load()
             self.clear_cache()
         except torch.OutOfMemoryError:
             raise DeviceError(f"the model does not fit in the memory of {self.device}. Try slots=1") from None
 
-    def _load(self, part: Part) -> nn.Module:
+    def _layers(self) -> EagerLayers:
+        return EagerLayers(self._dtype)
+
+    def _load(self) -> dict[Part, nn.Module]:
+        """On threads that then end, and take their OpenMP teams with them.
+
+        A team left on the caller's thread would make the engine's own sleep between operations, and would hang a fork.
+        """
         config = self.source.config
-        module = build_empty_part(part, config, self.plan.cache, EagerLayers(self._dtype))
-        # Matrices that would crowd the host once widened stay as stored, and are widened piecewise when used.
-        crowded = 4 * parameter_count(config) > WIDENED_SHARE_OF_MEMORY * psutil.virtual_memory().total
-        keep_narrow = crowded and self.device.type == "cpu" and self._dtype == torch.float32
-        weights = {}
-        for name, _ in module.named_parameters():
-            stored = graph_tensor(f"{part}.{name}", self.source.read, config)
-            dtype = stored.dtype if keep_narrow and stored.ndim == 2 else self._dtype
-            weights[name] = stored.to(self.device, dtype, copy=True)  # a copy, as the file may be deleted or replaced
-        module.load_state_dict(weights, assign=True)
-        return module
+        parts = {part: build_empty_part(part, config, self.plan.cache, self._layers()) for part in PARTS}
+
+        def fill(part: Part, name: str, layer: nn.Module) -> None:
+            if keys := [key for key, _ in layer.named_parameters(recurse=False)]:
+                stored = {key: graph_tensor(f"{part}.{name}.{key}", self.source.read, config) for key in keys}
+                parts[part].set_submodule(name, self._filled(f"{part}.{name}", layer, stored))
+
+        # From the head backwards: a matrix is held twice for a moment, so the largest should come first.
+        layers = [(part, *each) for part in PARTS for each in parts[part].named_modules()][::-1]
+        with ThreadPoolExecutor(LOADING_THREADS) as pool:
+            tokenizer = pool.submit(lambda: self.source.tokenizer)  # its import is slow, so it overlaps with the rest
+            list(pool.map(fill, *zip(*layers, strict=True)))
+            tokenizer.result()
+        return parts
+
+    def _filled(self, name: str, layer: nn.Module, stored: dict[str, Tensor]) -> nn.Module:
+        for key, given in stored.items():
+            dtype = given.dtype if self._keeps_narrow and given.ndim == 2 else self._dtype
+            # A large model's tensors stay mapped from their file if they can: copying them slows the start.
+            tensor = given.to(self.device, dtype, copy=not is_large(self.source.config))
+            setattr(layer, key, nn.Parameter(tensor, requires_grad=False))
+        return layer
 
     def clear_cache(self) -> None:
         for cache in self._caches():

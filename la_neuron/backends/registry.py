@@ -78,17 +78,25 @@ def load_compiled(location: PathLike, cores: object, progress: bool) -> Backend:
     return toolchain(artifact.manifest).load(artifact, cores, progress)
 
 
-def load_eager(location: PathLike, device: str, dtype: object, max_patches: int | None, slots: int | None) -> Backend:
+def load_eager(
+    location: PathLike, device: str, dtype: object, max_patches: int | None, slots: int | None, quantize: str | None
+) -> Backend:
     dtype = None if dtype is None else checked_dtype(dtype)
+    if quantize not in (None, "int8"):
+        raise SettingsError(f"quantize should be 'int8' or None, not {quantize!r:.40}")
     source = open_source(location)
 
     import torch
 
+    from la_neuron.backends.cpu import CpuBackend
     from la_neuron.backends.eager import EagerBackend, eager_profile
 
-    if torch.get_num_threads() > 1:
-        _refuse_after_fork("torch")
-    return EagerBackend(source, device, dtype, eager_profile(device, max_patches, slots))
+    limits = eager_profile(device, max_patches, slots)
+    if torch.device(device).type == "cpu":
+        return CpuBackend(source, dtype, limits, quantize)
+    if quantize:
+        raise SettingsError(f"uncompiled, int8 is for the CPU and not for {device}. Leave quantize out")
+    return EagerBackend(source, device, dtype, limits)
 
 
 @cache

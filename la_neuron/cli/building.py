@@ -11,7 +11,7 @@ from la_neuron import demo
 from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import check_fits, choose_build, memory_per_core
 from la_neuron.backends.registry import read_model_config, read_model_tokenizer
-from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, RELEASE, RELEASE_NAME
+from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, RELEASE, RELEASE_NAME, STEP_ROWS
 from la_neuron.cli.options import add_build_flags, add_compiler_flags, given_build, given_compiler_options, image_size
 from la_neuron.cli.tables import result_table, table
 from la_neuron.compile import compile_model, resolve_build
@@ -25,6 +25,7 @@ from la_neuron.profiles import SHORTEST_PROMPT, Profile, load_profile, profile_t
 from la_neuron.tasks.spec import parse_query
 from la_neuron.tools.cost import (
     AWS_PORT_EFFICIENCY,
+    LOOKAHEAD_SHARE,
     Cost,
     LeastCost,
     hlo_cost,
@@ -89,7 +90,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_build_flags(parser)
     parser.add_argument("--image-size", type=image_size, default=(640, 480), help="for the estimate (default 640x480)")
-    parser.add_argument("--steps", type=int, default=8, help="window passes an answer takes, for the estimate (8)")
+    parser.add_argument("--steps", type=int, default=8, help="boxes and labels in an answer, for the estimate (8)")
     parser.add_argument("--quick", action="store_true", help="do not trace the graphs: use the least possible costs")
 
 
@@ -150,12 +151,15 @@ def _print_estimate(build: Build, cost_of: Callable[[Graph], Cost], size: tuple[
 
         return request_seconds(build.plan, seconds, patches, patches // PATCHES_PER_TOKEN + SHORTEST_PROMPT, steps)
 
+    lookahead = "The profile has no window_rows, so each step takes a pass."
+    if build.plan.widest_window([0]) > STEP_ROWS:
+        lookahead = f"Lookahead is taken to leave {LOOKAHEAD_SHARE:.0%} of the passes, where a graph has rows for it."
     latencies, shares = zip(estimate(1), estimate(AWS_PORT_EFFICIENCY), strict=True)
     print(
-        f"\nEstimate, not measured on a device: a {size[0]}×{size[1]} image and {steps} window passes, at on-demand "
-        f"prices.\nVision takes {1000 * pass_seconds(vision, cost_of(vision), build):,.0f} ms, going by encoders that "
-        f"were measured on a trn2. The decoder runs from\nthe chip's limit down to the {AWS_PORT_EFFICIENCY:.0%} of it "
-        "that AWS's own Qwen port reaches.\n"
+        f"\nEstimate, not measured on a device: a {size[0]}×{size[1]} image and {steps} decode steps, at on-demand "
+        f"prices.\n{lookahead}\nVision takes {1000 * pass_seconds(vision, cost_of(vision), build):,.0f} ms, going by "
+        "encoders that were measured on a trn2. The decoder runs from\nthe chip's limit down to the "
+        f"{AWS_PORT_EFFICIENCY:.0%} of it that AWS's own Qwen port reaches.\n"
     )
     rows = []
     for name, instance in INSTANCES.items():

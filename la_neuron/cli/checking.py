@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -174,7 +175,10 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CHECKPOINT",
         nargs="?",
         const="",
-        help="also time the code that this checkpoint carries (default: MODEL's). That runs its code: trust it first",
+        help="also time the code that this checkpoint carries (default: MODEL's), in both dtypes. Trust its code first",
+    )
+    parser.add_argument(
+        "--rehearse", metavar="PROFILE", help="run the passes that an inf2 would with this profile, for the estimate"
     )
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     add_settings_flags(parser)
@@ -183,32 +187,47 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 def run_bench(arguments: argparse.Namespace) -> int:
     compared = arguments.baseline is not None
     trials, options = _trials(arguments, compared), model_options(arguments)
-    baseline = None
+    baselines = []
     if compared:
         manifest = Artifact(arguments.model).manifest if holds_artifact(arguments.model) else None
         checkpoint = arguments.baseline or (manifest.source.name if manifest else arguments.model)
-        device = options.get("device", "cpu")
-        dtype = options.get("dtype", "float32" if device == "cpu" else "bfloat16")
-        baseline = _in_own_process(time_baseline, checkpoint, dtype, device, trials)
-        ours = _in_own_process(time_model, arguments.model, options, trials)
+        baselines = _baselines(checkpoint, options.get("device", "cpu"), trials)
+        ours = _in_own_process(time_model, arguments.model, options, trials, arguments.rehearse)
     else:
         start_trace(arguments)
-        ours = time_model(arguments.model, options, trials)
-    figures = {trial.name: _figures(timing) for trial, timing in zip(trials, ours.timings, strict=True)}
-    memory = {"peak host memory, GiB": ours.peak_bytes / 2**30}
-    if baseline:
-        for trial, timing, theirs in zip(trials, ours.timings, baseline.timings, strict=True):
-            figures[trial.name] |= _comparison(timing, theirs)
-        memory |= {"baseline's": baseline.peak_bytes / 2**30, "share": ours.peak_bytes / baseline.peak_bytes}
-    print(ours.description + (f" against {baseline.description}" if baseline else "") + "\n")
+        ours = time_model(arguments.model, options, trials, arguments.rehearse)
+    figures = {
+        trial.name: _figures(ours.timings[at]) | (_comparison(ours.timings[at], baselines, at) if compared else {})
+        for at, trial in enumerate(trials)
+    }
+    totals = {"peak host memory, GiB": ours.peak_bytes / 2**30, "first answer, s": ours.first_answer}
+    if compared:
+        fastest = min(baselines, key=lambda run: sum(sum(timing.seconds) for timing in run.timings))
+        totals |= {"baseline's": fastest.peak_bytes / 2**30, "share": ours.peak_bytes / fastest.peak_bytes}
+        totals["baseline's first answer, s"] = fastest.first_answer
     rows = [[row, *(_cell(each[row]) for each in figures.values())] for row in figures[trials[0].name]]
-    print(table(["", *figures], rows) + "\n\n" + "; ".join(f"{name} {value:.2f}" for name, value in memory.items()))
+    processes = [
+        ["ours" if run is ours else run.description, _cell(run.peak_bytes / 2**30), _cell(run.first_answer)]
+        for run in (ours, *baselines)
+    ]
+    print(f"{ours.description}\n\n{table(['', *figures], rows)}\n")
+    print(table(["", "peak host memory, GiB", "from the start to a first answer, s"], processes))
     if arguments.json:
-        arguments.json.write_text(json.dumps({"model": ours.description, "workloads": figures, **memory}, indent=1))
-    if baseline and not all(each["answers agree"] for each in figures.values()):
+        arguments.json.write_text(json.dumps({"model": ours.description, "workloads": figures, **totals}, indent=1))
+    if compared and not all(each["answers agree"] for each in figures.values()):
         print("The answers differ, so the times are not comparable. Was an image scaled, or a dtype narrower?")
         return 1
     return 0
+
+
+def _baselines(checkpoint: str, device: str, trials: list[Trial]) -> list[Run]:
+    """Which dtype is faster depends on the processor, and float32 may not fit in its memory."""
+    runs = [_in_own_process(time_baseline, checkpoint, "bfloat16", device, trials)]
+    try:
+        runs.append(_in_own_process(time_baseline, checkpoint, "float32", device, trials))
+    except DeviceError as error:
+        print(f"The baseline is left out in float32: {error}", file=sys.stderr)
+    return runs
 
 
 def _trials(arguments: argparse.Namespace, compared: bool) -> list[Trial]:
@@ -250,6 +269,7 @@ def _figures(timing: Timing) -> dict[str, Any]:
         "boxes a second": timing.boxes / total,
         "images a second": len(timing.latencies) / total,
         "decoder passes": stats.forward_passes / repeats,
+        "real model on an inf2, ms (estimate)": 1000 * timing.inf2_seconds / repeats,
         **{f"{phase}, s": stats.seconds.get(phase, 0) / repeats for phase in ("vision", "context", "decode", "host")},
         "host time a pass, ms": 1000 * stats.seconds.get("host", 0) / max(1, stats.forward_passes),
         **{
@@ -259,12 +279,13 @@ def _figures(timing: Timing) -> dict[str, Any]:
     }
 
 
-def _comparison(ours: Timing, theirs: Timing) -> dict[str, Any]:
-    seconds = float(np.median(theirs.seconds))
-    return {
-        "baseline, s": seconds,
-        "times the baseline's speed": seconds / float(np.median(ours.seconds)),
-        "answers agree": ours.answers == theirs.answers,
+def _comparison(ours: Timing, baselines: list[Run], trial: int) -> dict[str, Any]:
+    """Against the baseline's faster dtype."""
+    seconds = {f"{run.description}, s": float(np.median(run.timings[trial].seconds)) for run in baselines}
+    return seconds | {
+        "baseline, s": min(seconds.values()),
+        "times the baseline's speed": min(seconds.values()) / float(np.median(ours.seconds)),
+        "answers agree": any(ours.answers == run.timings[trial].answers for run in baselines),
     }
 
 

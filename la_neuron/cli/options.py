@@ -87,17 +87,18 @@ def given_query(arguments: argparse.Namespace) -> tuple[str, Any]:
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an artifact, a checkpoint's folder or a hub id")
     group = parser.add_argument_group("running the model")
-    add_flags(group, EngineOptions, "slots")
+    add_flags(group, EngineOptions, "slots", "draft_rows")
     group.add_argument("--cores", help="for a Neuron artifact: the NeuronCores to use, such as 2-3")
     group.add_argument("--device", help="for a checkpoint: a torch device (default cpu)")
-    group.add_argument("--dtype", help="for a checkpoint: float32 or bfloat16")
+    group.add_argument("--dtype", help="for a checkpoint: float32 or bfloat16 (default: the faster on this device)")
+    group.add_argument("--quantize", choices=["int8"], help="for a checkpoint on a CPU: run the decoder in int8")
     group.add_argument("--max-patches", type=int, help="for a checkpoint: scale images down to this many patches")
     group.add_argument("--trace", action="store_true", help="log each pass: graph, bucket, positions and tokens")
 
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `NeuronDetector.open`."""
-    return given(arguments, "slots", "cores", "device", "dtype", "max_patches")
+    return given(arguments, "slots", "draft_rows", "cores", "device", "dtype", "quantize", "max_patches")
 
 
 def start_trace(arguments: argparse.Namespace) -> None:

@@ -70,11 +70,11 @@ def open_model(model: PathLike, device: object, dtype: object) -> NeuronDetector
 
     if str(device).startswith("cuda") and not torch.cuda.is_available():
         warnings.warn(
-            "there is no CUDA device, so the model runs on the CPU in float32. For Neuron, give a compiled artifact",
+            "there is no CUDA device, so the model runs on the CPU. For Neuron, give a compiled artifact",
             LaNeuronWarning,
             stacklevel=3,
         )
-        device, dtype = "cpu", "float32"
+        device, dtype = "cpu", None if str(dtype).endswith("16") else dtype
     return NeuronDetector.from_checkpoint(model, str(device), dtype=dtype, max_patches=MAX_PATCHES)
 
 

@@ -1,11 +1,13 @@
 """One request's state machine: what its next pass must compute, which tokens it drafts, and what it commits."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property, partial
+from itertools import islice
 from typing import NamedTuple
 
-from la_neuron.checkpoint.config import STEP_ROWS, WINDOW, SpecialTokens
+from la_neuron.checkpoint.config import STEP_ROWS, WINDOW
+from la_neuron.decoding.drafts import DraftToken, LabelDrafter, after_correction, draft_rest
 from la_neuron.decoding.guards import LoopGuard
 from la_neuron.decoding.sampling import Distribution, LogitRow, SeenTokens, Vocabulary
 from la_neuron.decoding.window import decide
@@ -16,13 +18,20 @@ CAUSAL = -1  # in place of a window row's index, in the key of a random number
 
 
 class Step:
-    """Causal rows for `tokens`, from position `start`, and then perhaps a window."""
+    """One request's rows in a pass: a causal row for each of `tokens`, from position `start`, and then its windows.
 
-    def __init__(self, start: int, tokens: list[int], window: bool, samples: bool = True) -> None:
-        self.start, self.tokens, self.window = start, tokens, window
-        self.samples = samples  # false of a prefill chunk that is not the last
-        self.rows = len(tokens) + WINDOW * window
-        self.keys = start + self.rows
+    `windows` are the positions that each window predicts from, and `reads` those of the causal rows that are sampled.
+    A prefill chunk that is not the last has neither.
+    """
+
+    def __init__(
+        self, start: int, tokens: list[int], windows: tuple[int, ...] = (), reads: range = range(0), saved: float = 0
+    ) -> None:
+        self.start, self.tokens, self.windows, self.reads = start, tokens, windows, reads
+        self.steps_saved = saved  # that its drafted units are expected to save
+        self.end = start + len(tokens)
+        self.rows = len(tokens) + WINDOW * len(windows)
+        self.logit_rows = len(reads) + WINDOW * len(windows)
 
 
 class Committed(NamedTuple):
@@ -32,17 +41,17 @@ class Committed(NamedTuple):
     alternatives: tuple[tuple[int, float], ...] = ()
 
 
-class DraftToken(NamedTuple):
-    """A token of speculative decoding, which a causal row of the next pass verifies."""
-
-    token: int
-    row: LogitRow | None = None  # the window row that it came from, if it was not implied by the grammar
-
-
 class Sequence:
     def __init__(
-        self, prompt: list[int], identity: bytes, settings: DecodeSettings, vocabulary: Vocabulary, cache_length: int
+        self,
+        prompt: list[int],
+        identity: bytes,
+        settings: DecodeSettings,
+        vocabulary: Vocabulary,
+        cache_length: int,
+        labels: Iterable[list[int]] = (),
     ) -> None:
+        """`labels` are the tokens of those that the answer is expected to repeat."""
         self.settings = settings
         self.tokens = list(prompt)
         self.answer: list[Committed] = []
@@ -51,14 +60,15 @@ class Sequence:
         self.stop_reason: StopReason | None = None
         self.stats = Stats(requests=1, prompt_tokens=len(prompt))
         self._prompt_length = len(prompt)
-        self._full_at = cache_length - STEP_ROWS
+        self._cache_length = cache_length
         self._markup = vocabulary.markup
         self._vocabulary = vocabulary
         self._guard = LoopGuard(self._markup) if settings.guards else None
         self._random_key = b"%d:%s" % (settings.seed, identity)
         self._slow = settings.generation_mode == "slow"
         self._causal = self._slow  # one token at a time: slow mode, or a fall-back of hybrid mode
-        self._drafts: list[DraftToken] = []
+        self._drafts: list[DraftToken] = []  # the rest of the current unit
+        self._drafter = LabelDrafter(labels, self._markup)
 
     @cached_property
     def _seen(self) -> SeenTokens:
@@ -71,62 +81,83 @@ class Sequence:
         self.stats.prefix_tokens_saved += cached
         self.stats.add_time("queue", waited)
 
+    def rewind(self, cached: int) -> None:
+        """Before its first pass, gives up the end of the prefix that it started with."""
+        self.stats.prefix_tokens_saved -= self.cached - cached
+        self.cached = cached
+
     def next_chunk(self, max_rows: int) -> Step:
-        """The next step, or as much of what is pending as those rows hold."""
-        step = self.next_step()
-        if step.rows <= max_rows:
-            return step
-        length = min(max_rows, len(self.tokens) - 1 - step.start)
-        return Step(step.start, step.tokens[:length], window=False, samples=False)
+        """As much of what is pending as those rows hold, short of the last token."""
+        return Step(self.cached, self.tokens[self.cached : min(self.cached + max_rows, len(self.tokens) - 1)])
 
     def next_step(self) -> Step:
+        """The plain step: what is pending, the rest of the current unit, and at most one window."""
         drafted = [draft.token for draft in self._drafts]
         if self._slow:
-            window = self.settings.speculate and _ends_unit(self.tokens[self._prompt_length :] + drafted, self._markup)
+            has_window = self.settings.speculate and self._drafter.ends_unit(drafted)
         else:
-            window = not self._causal or drafted[-1:] == [self._markup.box_end]
-        return Step(self.cached, self.tokens[self.cached :] + drafted, window)
+            has_window = not self._causal or drafted[-1:] == [self._markup.box_end]
+        end = len(self.tokens) + len(drafted)
+        reads = range(len(self.tokens) - 1, end - (has_window and not self._slow))
+        return Step(self.cached, self.tokens[self.cached :] + drafted, (end,) * has_window, reads)
 
-    def advance(self, step: Step, row_from_end: Callable[[int], LogitRow]) -> None:
-        """Commits what the step's pass has shown. Rows are named by negative index."""
-        if not step.samples:
-            self.cached = step.keys
+    def look_ahead(self, step: Step) -> Iterator[Step]:
+        """Ever longer steps than that plain one. Each adds a drafted unit, and a window after it."""
+        if not self.settings.speculate or not (self._slow or step.windows):
             return
-        drafts, self._drafts = self._drafts, []
-        window_start = len(self.tokens) + len(drafts)
-        self.cached = len(self.tokens)
-        confirmed = True
-        if self._causal:
-            first = -WINDOW * step.window - len(drafts) - 1
-            confirmed = self._read_causal_rows(drafts, lambda index: row_from_end(first + index))
-        if step.window and confirmed and self.stop_reason is None:
-            window = _Window(self, window_start, row_from_end)
-            if self._slow:
-                self._drafts = draft_rest(self.tokens[window_start:], window.draft, self._markup)
-            elif not self._causal and len(self.tokens) == window_start:
-                self._read_window(window)
-        self.cached = min(self.cached, len(self.tokens) - 1)
+        for unit, probability in self._drafter.chain([draft.token for draft in self._drafts]):
+            end = step.end + len(unit)
+            if end + WINDOW > self._cache_length:
+                return
+            reads = range(step.reads.start, end) if self._slow else step.reads
+            step = Step(step.start, step.tokens + unit, (*step.windows, end), reads, step.steps_saved + probability)
+            yield step
 
-    def _read_causal_rows(self, drafts: list[DraftToken], row_at: Callable[[int], LogitRow]) -> bool:
-        """Commits verified drafts and then one more token. False if that token corrects a draft."""
-        threshold = self.settings.accept_above
-        self.stats.guesses_made += len(drafts)
-        for index, draft in enumerate([*drafts, None]):
-            if draft and draft.row and threshold is not None and draft.row.probability(draft.token) >= threshold:
-                token, row = draft.token, draft.row
+    def advance(self, step: Step, row_at: Callable[[int], LogitRow]) -> None:
+        """Runs the official loop for as long as the pass holds the rows that it needs. `row_at` counts logit rows.
+
+        A row depends only on the tokens before it. So while the answer equals the drafts, each row is the one that
+        plain decoding would have computed, and the first decision that differs from them is as good as the rest.
+        """
+        if not step.logit_rows:
+            self.cached = step.end
+            return
+        known, drafts, self._drafts = len(self.tokens), self._drafts, []
+        drafted, kept = step.tokens[known - step.start :], 0
+        firsts = range(len(step.reads), step.logit_rows, WINDOW)
+        windows = {at: _Window(self, at, row_at, first) for at, first in zip(step.windows, firsts, strict=True)}
+        while self.stop_reason is None and (at := len(self.tokens)) == known + kept:
+            if self._causal and at - 1 in step.reads:
+                self._read_causal_row(partial(row_at, at - known), drafts[kept:])
+            elif not self._causal and at in windows:
+                self._read_window(windows[at])
             else:
-                row = row_at(index)
-                token = self.distribution(row).pick(self.uniform(len(self.tokens), CAUSAL))
-            self._commit_causal(token, row)
-            if draft and token != draft.token:
-                self._drafts = _after_correction(token, drafts[index + 1 :], self._markup)
-                return False
-            if draft:
-                self.cached += 1
-                self.stats.guesses_kept += 1
-            if self.stop_reason or not self._causal:  # after a fall-back's </box>, the next unit is the window's
                 break
-        return True
+            while kept < len(drafted) and self.tokens[known + kept : known + kept + 1] == [drafted[kept]]:
+                kept += 1
+        self.stats.guesses_made += len(drafted)
+        self.stats.guesses_kept += kept
+        self.cached = min(known + kept, len(self.tokens) - 1)
+        if self.stop_reason is None:
+            self._draft_from(windows.values(), step)
+
+    def _draft_from(self, windows: Collection["_Window"], step: Step) -> None:
+        """What the pass's windows suggest beyond what they decided."""
+        reached = [window for window in windows if window.start <= self.cached]
+        if self._slow and reached:
+            self._drafts = draft_rest(self.tokens[reached[-1].start :], reached[-1].draft, self._markup)
+        for window in islice(windows, len(reached), None):
+            self._drafter.glimpse(step.tokens[: window.start - step.start], window.likeliest)
+
+    def _read_causal_row(self, read: Callable[[], LogitRow], drafts: list[DraftToken]) -> None:
+        """Commits one token. `drafts` begin with the one for its place."""
+        threshold, (token, row) = self.settings.accept_above, drafts[0] if drafts else (None, None)
+        if token is None or row is None or threshold is None or row.probability(token) < threshold:
+            row = read()
+            token = self.distribution(row).pick(self.uniform(len(self.tokens), CAUSAL))
+        self._commit_causal(token, row)
+        if drafts and token != drafts[0].token:
+            self._drafts = after_correction(token, drafts[1:], self._markup)
 
     def _commit_causal(self, token: int, row: LogitRow) -> None:
         markup = self._markup
@@ -161,6 +192,7 @@ class Sequence:
         for index, token in enumerate(tokens):
             self.tokens.append(token)
             self._seen.add(token)
+            self._drafter.add(token)
             self.answer.append(self._record(token, row_at(index)))
             loop_start = self._guard.loop_start(token) if self._guard else None
             if loop_start is not None:
@@ -171,7 +203,7 @@ class Sequence:
             self.stop_reason = "end"
         elif len(self.answer) >= self.settings.max_new_tokens:
             self.stop_reason = "max_new_tokens"
-        elif len(self.tokens) >= self._full_at:
+        elif len(self.tokens) >= self._cache_length - STEP_ROWS:
             self.stop_reason = "cache_full"
 
     def _record(self, token: int, row: LogitRow) -> Committed:
@@ -191,18 +223,18 @@ class Sequence:
 
 
 class _Window:
-    """The last six rows of a pass, each read and turned into a distribution at most once."""
+    """Six logit rows of a pass, from `first`, each read and turned into a distribution at most once."""
 
-    def __init__(self, sequence: Sequence, start: int, row_from_end: Callable[[int], LogitRow]) -> None:
+    def __init__(self, sequence: Sequence, start: int, row_at: Callable[[int], LogitRow], first: int) -> None:
         self.start = start
         self._sequence = sequence
-        self._row_from_end = row_from_end
+        self._row_at, self._first = row_at, first
         self._raw: dict[int, LogitRow] = {}
         self._distributions: dict[int, Distribution] = {}
 
     def raw(self, index: int) -> LogitRow:
         if index not in self._raw:
-            self._raw[index] = self._row_from_end(index - WINDOW)
+            self._raw[index] = self._row_at(self._first + index)
         return self._raw[index]
 
     def distribution(self, index: int) -> Distribution:
@@ -210,41 +242,12 @@ class _Window:
             self._distributions[index] = self._sequence.distribution(self.raw(index))
         return self._distributions[index]
 
+    def likeliest(self, index: int) -> int:
+        return self.raw(index).likeliest
+
     def draft(self, index: int) -> DraftToken:
         row = self.raw(index)
         if self._sequence.settings.temperature and row.likeliest in row.vocabulary.markup.coordinates:
             # Drawn with the causal row's own random number, it is confirmed whenever the two rows are alike.
             return DraftToken(self.distribution(index).pick(self._sequence.uniform(self.start + index, CAUSAL)), row)
         return DraftToken(row.likeliest, row)
-
-
-def draft_rest(begun: list[int], draft_at: Callable[[int], DraftToken], markup: SpecialTokens) -> list[DraftToken]:
-    """Continues a unit whose first tokens are committed, from the rows of the window that began with it."""
-    if begun[-1] in (markup.box_end, markup.ref_end):
-        return []
-    drafts: list[DraftToken] = []
-    in_box = begun[0] == markup.box
-    for index in range(len(begun), WINDOW - 1 if in_box else WINDOW):
-        draft = draft_at(index)
-        if draft.token in (markup.null, markup.end, markup.box_end):
-            break
-        drafts.append(draft)
-        if draft.token == markup.ref_end or (in_box and draft.token == markup.none):
-            break
-    return [*drafts, DraftToken(markup.box_end)] if in_box else drafts
-
-
-def _after_correction(token: int, later: list[DraftToken], markup: SpecialTokens) -> list[DraftToken]:
-    """One wrong coordinate leaves the later ones as likely as before. A change of structure does not."""
-    if token in (markup.box_end, markup.ref_end):
-        return []
-    if token == markup.none or (token in markup.coordinates and not later):
-        return [DraftToken(markup.box_end)]
-    return later
-
-
-def _ends_unit(answer: list[int], markup: SpecialTokens) -> bool:
-    """Whether a window may start here: the model was trained on windows at the starts of units only."""
-    closers = (markup.box_end, markup.ref_end)
-    since = next((count for count, token in enumerate(reversed(answer)) if token in closers), len(answer))
-    return since % WINDOW == 0

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
@@ -17,6 +17,7 @@ from la_neuron.backends.base import Backend
 from la_neuron.decoding.sequence import Sequence, Step
 from la_neuron.engine.encoder_cache import EncoderCache
 from la_neuron.engine.kv_cache import KVCacheManager
+from la_neuron.engine.lookahead import Lookahead
 from la_neuron.engine.model_runner import Logits, ModelRunner, PassFailure, PassOutput
 from la_neuron.engine.scheduler import Batch, DecodeBatch, EngineRequest, PrefillBatch, Scheduler, VisionBatch
 from la_neuron.errors import DeviceError, LaNeuronError, RequestCancelledError, SettingsError
@@ -50,9 +51,8 @@ class Engine:
         self.failure: LaNeuronError | None = None  # once set, no more work is taken
         self._kv_cache = KVCacheManager(self.slots, plan.window_batches, plan.slot_copy)
         self._encoder_cache = EncoderCache(options.feature_cache_bytes)
-        self._scheduler = Scheduler(
-            self._kv_cache, self._encoder_cache, plan.profile.context_rows[-1], options.prompt_budget
-        )
+        lookahead = Lookahead(plan, backend.pass_cost, options.draft_rows)
+        self._scheduler = Scheduler(plan, self._kv_cache, self._encoder_cache, lookahead, options.prompt_budget)
         self._runner = ModelRunner(backend)
         self._totals = Stats()
         self._inbox: deque[Callable[[], None]] = deque()
@@ -73,9 +73,13 @@ class Engine:
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def new_sequence(self, prompt: Prompt, settings: DecodeSettings) -> Sequence:
+    def new_sequence(self, prompt: Prompt, settings: DecodeSettings, labels: Iterable[str] = ()) -> Sequence:
+        """`labels` are those that the answer is expected to repeat."""
         identity = hashlib.sha256(prompt.identity.astype("<i8").data).digest()
-        return Sequence(prompt.token_ids, identity, settings, self._runner.vocabulary, self.backend.plan.cache.length)
+        vocabulary, length = self._runner.vocabulary, self.backend.plan.cache.length
+        return Sequence(
+            prompt.token_ids, identity, settings, vocabulary, length, map(self.source.tokenizer.encode, labels)
+        )
 
     def add(self, requests: list[EngineRequest]) -> None:
         """They arrive together, so they start in the same passes."""
@@ -134,10 +138,10 @@ class Engine:
             errors = {}
         else:
             errors = self._record_tokens(batch, output)
-        on_host = time.monotonic() - started - sum(output.seconds.values())
+        on_host = time.monotonic() - started - sum(seconds for _, seconds in output.seconds)
         for stats in accounts:
             stats.add_time("host", on_host)
-            for graph, seconds in output.seconds.items():
+            for graph, seconds in output.seconds:
                 stats.add_pass(graph.name, PHASES[graph.family], seconds)
         for request in output.logits:
             if request in errors or request.sequence.stop_reason:
@@ -156,10 +160,12 @@ class Engine:
     def _record_tokens(self, batch: PrefillBatch | DecodeBatch, output: PassOutput) -> dict[EngineRequest, Exception]:
         """Advances each sequence, and returns the errors of those for which the host's own work failed."""
         errors, graph, dtype = {}, output.graph, self.backend.dtype
-        if isinstance(batch, PrefillBatch) and batch.copy_from is not None:
-            copy, request = next(iter(output.seconds)), batch.request
-            TRACE.info("%s: request %d, slot %s from slot %s", copy.name, request.number, request.slot, batch.copy_from)
         for request, step in batch.steps.items():
+            if request.copy_from is not None:
+                copy = output.seconds[0][0].name
+                TRACE.info(
+                    "%s: request %d, slot %s from slot %s", copy, request.number, request.slot, request.copy_from
+                )
             sequence, known = request.sequence, len(request.sequence.tokens)
             try:
                 sequence.advance(step, output.logits[request].row)
@@ -167,10 +173,11 @@ class Engine:
                 raise
             except Exception as error:
                 errors[request] = error
-            _count(sequence.stats, graph, 1, [step], [output.logits[request]], dtype)
+            _count(sequence.stats, graph, 1, [step], [output.logits[request].logits], dtype)
             if TRACE.isEnabledFor(logging.INFO):
                 self._trace(graph, request, step, sequence.tokens[known:])
-        _count(self._totals, graph, graph.batch, list(batch.steps.values()), list(output.logits.values()), dtype)
+        entries = list({each.logits for each in output.logits.values()})
+        _count(self._totals, graph, graph.batch, list(batch.steps.values()), entries, dtype)
         self._scheduler.update(batch)
         return errors
 
@@ -182,7 +189,7 @@ class Engine:
             self._finish(request, failure.error)
 
     def _trace(self, graph: Graph, request: EngineRequest, step: Step, committed: list[int]) -> None:
-        positions = f"{step.start}-{step.start + len(step.tokens) - 1}{' + window' if step.window else ''}"
+        positions = f"{step.start}-{step.end - 1}{' + window' * len(step.windows)}"
         where = f"{graph.name}: request {request.number}, slot {request.slot}, positions {positions}"
         TRACE.info("%s -> %r %s", where, self.source.tokenizer.decode(committed), committed)
 
@@ -259,9 +266,9 @@ def _count(stats: Stats, graph: Graph, batch: int, steps: list[Step], logits: li
     stats.rows_padded += batch * graph.rows
     stats.cache_padded += batch * graph.length
     stats.bytes_fetched += 0 if logits[0].summary is None else batch * logits[0].summary.nbytes
-    for step, each in zip(steps, logits, strict=True):
-        stats.rows_used += step.rows
-        stats.cache_used += step.start
+    stats.rows_used += sum(step.rows for step in steps)
+    stats.cache_used += sum(step.start for step in steps[: len(logits)])  # prompts in one entry share their prefix
+    for each in logits:
         if each.fetched is not None:
             stats.full_logit_fetches += 1
             stats.bytes_fetched += each.fetched.size * DTYPE_BYTES[dtype]

@@ -35,7 +35,8 @@ class KVCacheManager:
     def free(self) -> int:
         return sum(not slot.busy for slot in self._slots)
 
-    def allocate(self, prompt: Prompt, alone: bool) -> Placement:
+    def allocate(self, prompt: Prompt, alone: bool, wanted: int = 0) -> Placement:
+        """A prefix is copied if no free slot holds the prompt's first image, and `wanted` of its tokens."""
         reusable = prompt.identity[:-1]  # the last token is always run
         shared = [common_length(slot.holds, reusable) for slot in self._slots]
         free = [slot for slot in self._slots if not slot.busy]
@@ -43,7 +44,7 @@ class KVCacheManager:
         best = max(self._slots if self._can_copy else free, key=lambda slot: shared[slot.index])
         slot, copy_from = max(free, key=lambda slot: shared[slot.index]), None
         knows_image = shared[best.index] > image_start
-        if not knows_image or shared[slot.index] < min(shared[best.index], image_start + image.tokens):
+        if not knows_image or shared[slot.index] < min(shared[best.index], max(wanted, image_start + image.tokens)):
             slot = self._evict_lru(free, alone)
             copy_from = best.index if knows_image else None
         reused = shared[slot.index if copy_from is None else copy_from]

@@ -1,22 +1,22 @@
-"""Runs one batch: picks its graph, builds the graph's inputs, and calls the back end. It changes no request."""
+"""Runs one batch: picks its graph, has its inputs built, and calls the back end. It changes no request."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from la_neuron.backends.base import Backend, DecoderOutput, Inputs
-from la_neuron.checkpoint.config import WINDOW, TextConfig
 from la_neuron.checkpoint.tensors import POSITION_TABLE
 from la_neuron.decoding.sampling import LogitRow, Vocabulary
 from la_neuron.decoding.sequence import Step
+from la_neuron.engine.input_builder import BatchEntry, InputBuilder
 from la_neuron.engine.scheduler import Batch, DecodeBatch, EngineRequest, PrefillBatch, VisionBatch
 from la_neuron.errors import DeviceError, NumericalError, PassError
-from la_neuron.graphs import CacheShape, Graph
+from la_neuron.graphs import Graph
 from la_neuron.inputs.patches import PatchMaker
 from la_neuron.inputs.picture import ModelImage
 
@@ -24,7 +24,7 @@ DAMAGED_WEIGHTS = "The weights may be damaged; `la-neuron verify` compares them 
 
 
 class Logits:
-    """One request's rows of a pass. The full logits stay on the device unless a row's summary is not enough."""
+    """One batch entry's rows of a pass. The full logits stay on the device unless a row's summary is not enough."""
 
     def __init__(self, vocabulary: Vocabulary, output: DecoderOutput, summary: np.ndarray | None, index: int) -> None:
         self.summary = None if summary is None else summary[index]
@@ -37,17 +37,29 @@ class Logits:
                 self.fetched = self._output.fetch_logits(self._index)
         return self.fetched
 
+    def is_finite(self) -> bool:
+        """Any NaN or infinity shows in the summary's log-sum-exp."""
+        return bool(np.isfinite(self.full() if self.summary is None else self.summary[:, -1]).all())
+
     def row(self, index: int) -> LogitRow:
         summary = None if self.summary is None else self.summary[index]
         return LogitRow(self._vocabulary, summary, lambda: self.full()[index])
 
 
+class RequestLogits(NamedTuple):
+    logits: Logits
+    rows: list[int]  # where its step's logit rows lie among those
+
+    def row(self, index: int) -> LogitRow:
+        return self.logits.row(self.rows[index])
+
+
 @dataclass
 class PassOutput:
     graph: Graph
-    seconds: dict[Graph, float]  # on the device: of that graph, and of a slot copy before it
+    seconds: list[tuple[Graph, float]]  # on the device: of any slot copies, and then of that graph
     features: np.ndarray | None = None
-    logits: dict[EngineRequest, Logits] = field(default_factory=dict)
+    logits: dict[EngineRequest, RequestLogits] = field(default_factory=dict)
 
 
 @dataclass
@@ -72,7 +84,9 @@ class ModelRunner:
         config = backend.source.config
         self.vocabulary = Vocabulary(config)
         self._backend = backend
-        self._patches = PatchMaker(config, backend.source.read(POSITION_TABLE).float().numpy().copy())
+        with ThreadPoolExecutor(1) as thread:  # so that no OpenMP team is left on the caller's
+            table = thread.submit(lambda: backend.source.read(POSITION_TABLE).float().numpy().copy()).result()
+        self._patches = PatchMaker(config, table)
         self._inputs = InputBuilder(config.text_config, backend.plan.cache)
         self._prepared: tuple[bytes, Inputs] | None = None
 
@@ -102,20 +116,22 @@ class ModelRunner:
         if not np.isfinite(features).all():
             raise NumericalError(f"{graph.name} gave non-finite image features (NaN or infinity). {DAMAGED_WEIGHTS}")
         features.flags.writeable = False
-        return PassOutput(graph, {graph: seconds}, features)
+        return PassOutput(graph, [(graph, seconds)], features)
 
     def _decode(self, batch: PrefillBatch | DecodeBatch, next_image: ModelImage | None) -> PassOutput | PassFailure:
-        plan, seconds = self._backend.plan, {}
+        plan, steps, seconds = self._backend.plan, list(batch.steps.values()), []
         entries = [_entry(request, step) for request, step in batch.steps.items()]
-        rows, cached = max(each.step.rows for each in entries), max(each.step.start for each in entries)
+        cached = max(step.start for step in steps)
         if isinstance(batch, PrefillBatch):
-            if batch.copy_from is not None:
-                seconds[plan.copy(cached)] = self._copy_slot(plan.copy(cached), batch.copy_from, entries[0].slot)
-            graph = plan.prefill(rows, cached)
-            inputs = self._inputs.inputs(graph, entries) | self._inputs.image_inputs(graph, batch.step, batch.features)
+            copy, copies = plan.copy(cached), zip(batch.requests, entries, strict=True)
+            seconds = [self._copy_slot(copy, r.copy_from, to.slot) for r, to in copies if r.copy_from is not None]
+            graph = plan.prefill(sum(step.rows for step in steps), cached, sum(step.logit_rows for step in steps))
+            inputs, places = self._inputs.build(graph, entries)
+            inputs |= self._inputs.image_inputs(graph, steps[0], batch.features)
         else:
-            graph = plan.decode([each.slot for each in entries], rows, cached)
-            inputs = self._inputs.inputs(graph, entries)
+            rows, logit_rows = max(step.rows for step in steps), max(step.logit_rows for step in steps)
+            graph = plan.decode([each.slot for each in entries], rows, cached, logit_rows)
+            inputs, places = self._inputs.build(graph, entries)
 
         started = time.monotonic()
         with _on_device():
@@ -126,114 +142,22 @@ class ModelRunner:
                     self._vision_inputs(next_image)
             prepared = time.monotonic()
             summary = output.wait()
-        indices = dict(zip(batch.steps, batch_rows(graph, entries), strict=True))
-        logits = {request: Logits(self.vocabulary, output, summary, index) for request, index in indices.items()}
-        # Any NaN or infinity shows in the summary's log-sum-exp.
-        spoiled = [
-            request
-            for request, each in logits.items()
-            if not np.isfinite(each.full() if each.summary is None else each.summary[:, -1]).all()
-        ]
-        seconds[graph] = time.monotonic() - prepared + launched - started
-        if spoiled:
+        by_index = {index: Logits(self.vocabulary, output, summary, index) for index, _ in places}
+        logits = {each: RequestLogits(by_index[at], rows) for each, (at, rows) in zip(batch.steps, places, strict=True)}
+        spoiled = [request for request, each in logits.items() if not each.logits.is_finite()]
+        seconds.append((graph, time.monotonic() - prepared + launched - started))
+        if spoiled:  # among prompts that share a batch entry, one's NaN spreads to all
             error = NumericalError(f"{graph.name} gave non-finite logits (NaN or infinity). {DAMAGED_WEIGHTS}")
-            return PassFailure(error, spoiled)
+            return PassFailure(error, spoiled if len(by_index) == len(entries) else [])
         return PassOutput(graph, seconds, logits=logits)
 
-    def _copy_slot(self, graph: Graph, source: int, slot: int) -> float:
+    def _copy_slot(self, graph: Graph, source: int, slot: int) -> tuple[Graph, float]:
         started = time.monotonic()
         with _on_device():
             self._backend.copy(graph, {"source": np.array([source], np.int32), "slot": np.array([slot], np.int32)})
-        return time.monotonic() - started
-
-
-class BatchEntry(NamedTuple):
-    """One request's part in a pass."""
-
-    slot: int
-    step: Step
-    temperature: float
+        return graph, time.monotonic() - started
 
 
 def _entry(request: EngineRequest, step: Step) -> BatchEntry:
     assert request.slot is not None
     return BatchEntry(request.slot, step, request.sequence.settings.sampling_temperature)
-
-
-_IDLE = BatchEntry(0, Step(0, [], window=False), 1.0)
-_NOT_KEPT = -1
-
-
-def batch_rows(graph: Graph, entries: list[BatchEntry]) -> list[int]:
-    return list(range(len(entries))) if graph.takes_slots else [entry.slot for entry in entries]
-
-
-@lru_cache(64)
-def _row_mask(rows: int, causal: int, window: bool) -> np.ndarray:
-    """Which of an entry's rows each one sees. They are padding, then the causal rows, and then perhaps a window."""
-    end = rows - WINDOW * window
-    start, mask = end - causal, np.zeros((rows, rows), np.int32)
-    mask[start:end, start:end] = np.tri(causal)
-    if window:  # its first row stands in for the last token, which the window therefore does not see
-        mask[end:, start : end - 1] = mask[end:, end:] = 1
-    return mask
-
-
-class InputBuilder:
-    """The host makes the decoder graphs' masks and indices, so the graphs know no decoding rule."""
-
-    def __init__(self, config: TextConfig, cache: CacheShape) -> None:
-        self._config = config
-        self._cache = cache
-        exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / config.head_size
-        angles = np.arange(cache.length, dtype=np.float32)[:, None] * (1 / np.float32(config.rope_theta) ** exponents)
-        self._cos, self._sin = np.cos(angles), np.sin(angles)
-        self._masks = [config.text_mask_token_id] * (WINDOW - 1)
-
-    def inputs(self, graph: Graph, entries: list[BatchEntry]) -> Inputs:
-        """Each entry is padded on the left. Only causal rows are kept in its slot; the rest go to spare positions."""
-        by_row = dict(zip(batch_rows(graph, entries), entries, strict=True))
-        batch, shape = [by_row.get(row, _IDLE) for row in range(graph.batch)], (graph.batch, graph.rows)
-        # Lists, turned into arrays once: a numpy call for each slice of each entry would cost several times as much.
-        columns: list[list[int]] = [[], [], []]
-        tokens, positions, slots = columns
-        cache_mask = np.zeros((graph.batch, graph.length), np.int32)
-        for row, (slot, step, _) in enumerate(batch):
-            cache_mask[row, : step.start] = 1
-            padding, end = graph.rows - step.rows, step.start + len(step.tokens)
-            tokens += [0] * padding + step.tokens
-            positions += (*[0] * padding, *range(step.start, end))
-            slots += [_NOT_KEPT] * padding + [slot] * len(step.tokens)
-            if step.window:
-                tokens += [step.tokens[-1], *self._masks]
-                positions += range(end - 1, end - 1 + WINDOW)
-                slots += [_NOT_KEPT] * WINDOW
-        token, position, slot_of = np.array(columns, np.int32)
-        spare_slot, spare_position = self._cache.spare_places(len(token))
-        kept, at = slot_of != _NOT_KEPT, position.reshape(shape)
-        inputs = {
-            "tokens": token.reshape(shape),
-            "cos": self._cos.take(at, axis=0),
-            "sin": self._sin.take(at, axis=0),
-            "cache_mask": cache_mask,
-            "row_mask": np.array([_row_mask(graph.rows, len(step.tokens), step.window) for _, step, _ in batch]),
-            "write_slot": np.where(kept, slot_of, spare_slot).reshape(shape),
-            "write_position": np.where(kept, position, spare_position).reshape(shape),
-            "temperature": np.array([[entry.temperature] * graph.logit_rows for entry in batch], np.float32),
-        }
-        if graph.logit_rows < graph.rows:
-            inputs["logit_rows"] = np.arange(len(token), dtype=np.int32).reshape(shape)[:, -graph.logit_rows :].copy()
-        if graph.takes_slots:
-            inputs["slot"] = np.array([entry.slot for entry in entries], np.int32)
-        return inputs
-
-    def image_inputs(self, graph: Graph, step: Step, images: Iterable[tuple[int, np.ndarray]]) -> Inputs:
-        """`images` are the start and the features of each image that this chunk touches."""
-        features = np.zeros((1, graph.rows, self._config.hidden_size), np.float32)
-        is_image = np.zeros((1, graph.rows), np.int32)
-        shift = graph.rows - step.keys  # from a position to its row
-        for start, image in images:
-            first, end = max(start, step.start), min(start + len(image), step.start + len(step.tokens))
-            features[0, first + shift : end + shift] = image[first - start : end - start]
-            is_image[0, first + shift : end + shift] = 1
-        return {"features": features, "is_image": is_image}

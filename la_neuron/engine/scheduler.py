@@ -14,8 +14,10 @@ from la_neuron.checkpoint.config import WINDOW
 from la_neuron.decoding.sequence import Sequence, Step
 from la_neuron.engine.encoder_cache import EncoderCache
 from la_neuron.engine.kv_cache import KVCacheManager
+from la_neuron.engine.lookahead import Lookahead
+from la_neuron.graphs import GraphPlan
 from la_neuron.inputs.picture import ModelImage
-from la_neuron.inputs.prompts import Prompt
+from la_neuron.inputs.prompts import Prompt, common_length
 
 _numbers = itertools.count(1)
 
@@ -48,9 +50,7 @@ class VisionBatch:
 
 
 @dataclass
-class DecodeBatch:
-    """One decode step of each of these requests."""
-
+class _DecoderBatch:
     steps: dict[EngineRequest, Step]
 
     @property
@@ -58,22 +58,15 @@ class DecodeBatch:
         return list(self.steps)
 
 
+class DecodeBatch(_DecoderBatch):
+    """One decode step of each of these requests."""
+
+
 @dataclass
-class PrefillBatch:
-    """The next chunk of one prompt. The last chunk also takes the first decode step."""
+class PrefillBatch(_DecoderBatch):
+    """The next chunk of one prompt, or the text of several that share a prefix. A last chunk also starts to decode."""
 
-    request: EngineRequest
-    step: Step
     features: list[tuple[int, np.ndarray]]  # of each image that the chunk touches, with the image's position
-    copy_from: int | None
-
-    @property
-    def steps(self) -> dict[EngineRequest, Step]:
-        return {self.request: self.step}
-
-    @property
-    def requests(self) -> list[EngineRequest]:
-        return [self.request]
 
 
 Batch = VisionBatch | PrefillBatch | DecodeBatch
@@ -83,15 +76,21 @@ class Scheduler:
     """A request waits for a slot, is prefilled, and then runs. Prefill comes first, up to `prefill_budget` tokens."""
 
     def __init__(
-        self, kv_cache: KVCacheManager, encoder_cache: EncoderCache, chunk_rows: int, prefill_budget: int
+        self,
+        plan: GraphPlan,
+        kv_cache: KVCacheManager,
+        encoder_cache: EncoderCache,
+        lookahead: Lookahead,
+        prefill_budget: int,
     ) -> None:
+        self._plan = plan
         self._kv_cache = kv_cache
         self._encoder_cache = encoder_cache
-        self._chunk_rows = chunk_rows
+        self._lookahead = lookahead
         self._prefill_budget = prefill_budget
         self._prefilled_since_decode = 0
         self._waiting = _FairQueue()
-        self._prefilling: EngineRequest | None = None  # one at a time, so that the next can reuse its prefix
+        self._prefilling: list[EngineRequest] = []  # one alone until its images are in, so that others can reuse them
         self._running: list[EngineRequest] = []
         self._deadlines: list[tuple[float, int, weakref.ref[EngineRequest]]] = []
 
@@ -113,10 +112,7 @@ class Scheduler:
         if request.slot is not None:
             self._kv_cache.release(request.slot)
             request.slot, request.features = None, {}
-            if request is self._prefilling:
-                self._prefilling = None
-            else:
-                self._running.remove(request)
+            (self._prefilling if request in self._prefilling else self._running).remove(request)
 
     def overdue(self, now: float) -> Iterator[EngineRequest]:
         while self._deadlines and (self._deadlines[0][0] <= now or self._deadlines[0][2]() is None):
@@ -127,12 +123,18 @@ class Scheduler:
     def schedule(self, now: float) -> Batch | None:
         """One pass, so that arrivals, cancellations and deadlines are seen between any two."""
         may_prefill = not self._running or self._prefilled_since_decode < self._prefill_budget
-        while may_prefill and self._prefilling is None and self._waiting and self._kv_cache.free:
-            self._admit(self._waiting.next_up(self._running), now)
+        while may_prefill and not self._prefilling and self._waiting and self._kv_cache.free:
+            request = self._admit(self._waiting.next_up(self._running), now)
+            (self._prefilling if _needs_prefill(request) else self._running).append(request)
         if may_prefill and self._prefilling:
-            return self._prefill(self._prefilling)
+            while self._waiting and self._kv_cache.free and self._join_prefill(now):
+                pass
+            return self._prefill()
         requests = [each for each in self._running if each.suspect][:1] or self._running
-        return DecodeBatch({each: each.sequence.next_step() for each in requests}) if requests else None
+        if not requests:
+            return None
+        steps = self._lookahead.decode([each.sequence for each in requests], [each.slot or 0 for each in requests])
+        return DecodeBatch(dict(zip(requests, steps, strict=True)))
 
     def next_image(self) -> ModelImage | None:
         """The image that is likely to be encoded next, which the host can prepare during a pass."""
@@ -147,11 +149,14 @@ class Scheduler:
         if isinstance(batch, DecodeBatch):
             self._prefilled_since_decode = 0
             return
-        self._prefilled_since_decode = self._prefilled_since_decode + len(batch.step.tokens) if self._running else 0
-        batch.request.copy_from = None
-        if not _needs_prefill(batch.request):
-            self._prefilling, batch.request.features = None, {}
-            self._running.append(batch.request)
+        tokens = sum(len(step.tokens) for step in batch.steps.values())
+        self._prefilled_since_decode = self._prefilled_since_decode + tokens if self._running else 0
+        for request in batch.requests:
+            request.copy_from = None
+            if not _needs_prefill(request):
+                request.features = {}
+                self._prefilling.remove(request)
+                self._running.append(request)
 
     def preempt_all(self, suspects: Iterable[EngineRequest], now: float) -> None:
         """For when the KV cache is lost. Every placed request goes to the head of the queue, and keeps its tokens."""
@@ -163,37 +168,56 @@ class Scheduler:
             self._waiting.add(request, first=True)
         self._kv_cache.forget_free()
 
-    def _admit(self, request: EngineRequest, now: float) -> None:
+    def _admit(self, request: EngineRequest, now: float, wanted: int = 0) -> EngineRequest:
         self._waiting.take(request)
-        placement = self._kv_cache.allocate(request.prompt, alone=not self._running and not self._waiting)
+        placement = self._kv_cache.allocate(request.prompt, not self._placed() and not self._waiting, wanted)
         request.slot, request.copy_from = placement.slot, placement.copy_from
         request.started_at = request.started_at or now
         request.sequence.start(placement.reused, waited=now - request.queued_at)
-        if _needs_prefill(request):
-            self._prefilling = request
-        else:
-            self._running.append(request)
+        return request
 
-    def _prefill(self, request: EngineRequest) -> VisionBatch | PrefillBatch:
-        step, features = request.sequence.next_chunk(self._chunk_rows), []
+    def _join_prefill(self, now: float) -> bool:
+        """Admits the next request to the coming prefill pass, if it needs only its own text after the same images.
+
+        A pass has one mask for the cache, so all its prompts start where the first two of them part.
+        """
+        first, request = self._prefilling[0], self._waiting.next_up(self._placed())
+        start = min(first.sequence.cached, common_length(first.prompt.identity, request.prompt.identity[:-1]))
+        group = [*self._prefilling, request]
+        if not self._plan.slot_copy or any(each.suspect or start < each.prompt.images_end for each in group):
+            return False
+        steps = [each.sequence.next_step() for each in group]
+        rows = sum(step.rows + step.start - start for step in steps)
+        in_budget = not self._running or self._prefilled_since_decode + rows <= self._prefill_budget
+        if not (in_budget and self._plan.prefill_holds(rows, sum(step.logit_rows for step in steps))):
+            return False
+        self._prefilling.append(self._admit(request, now, start))
+        for each in group:
+            each.sequence.rewind(start)
+        return True
+
+    def _prefill(self) -> VisionBatch | PrefillBatch:
+        request, features = self._prefilling[0], []
+        steps = self._lookahead.prefill([each.sequence for each in self._prefilling])
+        if steps[0].rows > (chunk_rows := self._plan.profile.context_rows[-1]):
+            steps = [request.sequence.next_chunk(chunk_rows)]
         for start, image in request.prompt.images:
-            if start < step.start + len(step.tokens) and step.start < start + image.tokens:
+            if start < steps[0].end and steps[0].start < start + image.tokens:
                 if image not in request.features:
                     if image not in self._encoder_cache:
                         return VisionBatch(image, [request])
                     request.features[image] = self._encoder_cache.get(image)
                 features.append((start, request.features[image]))
-        return PrefillBatch(request, step, features, request.copy_from)
+        return PrefillBatch(dict(zip(self._prefilling, steps, strict=True)), features)
 
     def _placed(self) -> list[EngineRequest]:
-        return [*self._running, *([self._prefilling] if self._prefilling else [])]
+        return self._running + self._prefilling
 
 
 def _needs_prefill(request: EngineRequest) -> bool:
     """Whether more is pending than a decode step carries."""
-    sequence, (start, image) = request.sequence, request.prompt.images[-1]
-    in_image = sequence.cached < start + image.tokens
-    return request.copy_from is not None or in_image or len(sequence.next_step().tokens) > WINDOW
+    in_image = request.sequence.cached < request.prompt.images_end
+    return request.copy_from is not None or in_image or len(request.sequence.next_step().tokens) > WINDOW
 
 
 class _FairQueue:

@@ -42,6 +42,11 @@ class Prompt:
     token_ids: list[int]
     images: list[tuple[int, ModelImage]]  # each with the position of its first token
 
+    @property
+    def images_end(self) -> int:
+        start, image = self.images[-1]
+        return start + image.tokens
+
     @cached_property
     def identity(self) -> np.ndarray:
         """The ids, with each image's hash in place of its tokens: equal prefixes have equal keys and values."""

@@ -1,6 +1,4 @@
-"""Rotary embedding and attention, in the plain operations that Neuron's compiler takes.
-
-The static KV cache, in the form that AWS's own ports compile.
+"""Rotary embedding, attention and the static KV cache, in the plain forms that AWS's own ports compile.
 
 One index picks a slot, and a bucket is a static slice of it. Nothing is gathered by position, which on a NeuronCore
 would be one small indirect transfer for each.
@@ -13,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from la_neuron.graphs import MAX_SCORE_BYTES, TILE, CacheShape
-from la_neuron.model.layers import Layers
 
 
 class Segment(NamedTuple):
@@ -73,10 +70,10 @@ class LayerCache(nn.Module):
 
     entries: Tensor
 
-    def __init__(self, shape: CacheShape, heads: int, head_size: int, layers: Layers) -> None:
+    def __init__(self, shape: CacheShape, heads: int, head_size: int, dtype: torch.dtype, in_place: bool) -> None:
         super().__init__()
-        self.in_place = layers.writes_in_place
-        entries = torch.zeros(shape.slots, heads, shape.positions, head_size, dtype=layers.dtype)
+        self.in_place = in_place
+        entries = torch.zeros(shape.slots, heads, shape.positions, head_size, dtype=dtype)
         self.register_buffer("entries", entries, persistent=False)
 
     def read(self, slot: Tensor | None, batch: int, length: int) -> Tensor:
@@ -93,10 +90,10 @@ class LayerCache(nn.Module):
     def write(self, places: Tensor, new: Tensor) -> None:
         """`new` is [batch · heads, rows, d]."""
         flat, new = self.entries.flatten(0, 2), new.flatten(0, 1)
-        index = places.long()[:, None].expand(new.shape)
-        if self.in_place:
-            flat.scatter_(0, index, new)
+        if self.in_place:  # not `scatter_`, which on a CPU widens a whole bfloat16 cache and narrows it again
+            flat.index_copy_(0, places.long(), new)
         else:
+            index = places.long()[:, None].expand(new.shape)
             self.entries = torch.scatter(flat, 0, index, new).reshape(self.entries.shape)
 
     def copy(self, source: Tensor, slot: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from la_neuron.checkpoint.config import ModelConfig, SpecialTokens, TextConfig
 from la_neuron.graphs import ABSENT_LOGIT, BEST_PER_GROUP, CANDIDATE_GROUPS, CacheShape, head_token_ids
-from la_neuron.model.attention import LayerCache, Segment, attend, rotate
+from la_neuron.model.attention import LayerCache, Segment, rotate
 from la_neuron.model.layers import Layers, parameter
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -45,8 +45,9 @@ class SelfAttention(nn.Module):
         outputs = layers.degree * (self.query_heads + 2 * self.key_heads) * self.head_size
         self.qkv_proj = layers.column(width, outputs, bias=True)
         self.o_proj = layers.row(width, width, bias=False)
-        self.key_cache = LayerCache(cache, self.key_heads, self.head_size, layers)
-        self.value_cache = LayerCache(cache, self.key_heads, self.head_size, layers)
+        self.attend = layers.attend_in_text
+        self.key_cache = LayerCache(cache, self.key_heads, self.head_size, layers.dtype, layers.writes_in_place)
+        self.value_cache = LayerCache(cache, self.key_heads, self.head_size, layers.dtype, layers.writes_in_place)
 
     def forward(self, x: Tensor, given: AttentionInputs) -> tuple[Tensor, KeysAndValues]:
         """Reads the cache as it was before the pass, and the pass's own rows, which it returns to be written later."""
@@ -60,7 +61,7 @@ class SelfAttention(nn.Module):
             cached_keys = self.key_cache.read(given.slot, batch, length)
             segments.append(Segment(cached_keys, self.value_cache.read(given.slot, batch, length), given.cache_mask))
         # The query heads that share a key head become rows of one product, so no key is repeated.
-        read = attend(queries.reshape(len(keys), -1, size), *segments)
+        read = self.attend(queries.reshape(len(keys), -1, size), *segments)
         return self.o_proj(read.reshape(queries.shape).transpose(1, 2).reshape(len(x), -1)), (keys, values)
 
 

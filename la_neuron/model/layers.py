@@ -1,9 +1,14 @@
-"""The layers that differ between back ends, and the factory that the model gets them from."""
+"""The layers and operations that differ between back ends, and the factory that the model gets them from."""
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from la_neuron.model.attention import Segment, attend
+
+NORM_EPSILON = 1e-5  # of the vision encoder
 WIDENED_BLOCK = 2**20  # weights widened at a time: few enough to stay in the processor's cache
 
 
@@ -90,3 +95,20 @@ class Layers:
 
     def embedding(self, tokens: int, width: int) -> nn.Module:
         return Embedding(tokens, width, self.dtype)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        centred = x.float() - x.float().mean(-1, keepdim=True)
+        normal = centred * torch.rsqrt((centred * centred).mean(-1, keepdim=True) + NORM_EPSILON)
+        return (normal * weight.float() + bias.float()).to(x.dtype)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """Its tanh form, written out because torch-neuronx replaces F.gelu."""
+        y = x.float()
+        return (0.5 * y * (1 + torch.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y * y * y)))).to(x.dtype)
+
+    def attend_in_image(self, queries: Tensor, patches: Segment) -> Tensor:
+        """Any padding follows the last patch."""
+        return attend(queries, patches)
+
+    def attend_in_text(self, queries: Tensor, *segments: Segment) -> Tensor:
+        return attend(queries, *segments)

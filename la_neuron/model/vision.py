@@ -1,40 +1,32 @@
 """MoonViT and the projector: patches in, one feature for every four patches out."""
 
-import math
-
-import torch
 from torch import Tensor, nn
 
 from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig, VisionConfig
-from la_neuron.model.attention import Segment, attend, rotate
+from la_neuron.model.attention import Segment, rotate
 from la_neuron.model.layers import Layers, parameter
-
-NORM_EPSILON = 1e-5
 
 
 class LayerNorm(nn.Module):
-    def __init__(self, width: int, dtype: torch.dtype) -> None:
+    def __init__(self, width: int, layers: Layers) -> None:
         super().__init__()
-        self.weight = parameter(width, dtype=dtype)
-        self.bias = parameter(width, dtype=dtype)
+        self.normalize = layers.layer_norm
+        self.weight = parameter(width, dtype=layers.dtype)
+        self.bias = parameter(width, dtype=layers.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        centred = x.float() - x.float().mean(-1, keepdim=True)
-        normal = centred * torch.rsqrt((centred * centred).mean(-1, keepdim=True) + NORM_EPSILON)
-        return (normal * self.weight.float() + self.bias.float()).to(x.dtype)
+        return self.normalize(x, self.weight, self.bias)
 
 
 class VisionMlp(nn.Module):
     def __init__(self, config: VisionConfig, layers: Layers) -> None:
         super().__init__()
         self.fc0 = layers.column(config.hidden_size, config.intermediate_size, bias=True)
+        self.gelu = layers.gelu
         self.fc1 = layers.row(config.intermediate_size, config.hidden_size, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        # GELU's tanh form is written out, because torch-neuronx replaces F.gelu.
-        y = self.fc0(x).float()
-        y = 0.5 * y * (1 + torch.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y * y * y)))
-        return self.fc1(y.to(x.dtype))
+        return self.fc1(self.gelu(self.fc0(x)))
 
 
 class VisionBlock(nn.Module):
@@ -42,17 +34,18 @@ class VisionBlock(nn.Module):
         super().__init__()
         width = config.hidden_size
         self.heads = config.num_attention_heads // layers.degree
-        self.norm0 = LayerNorm(width, layers.dtype)
+        self.norm0 = LayerNorm(width, layers)
         self.wqkv = layers.column(width, 3 * width, bias=True, stacked=3)
+        self.attend = layers.attend_in_image
         self.wo = layers.row(width, width, bias=True)
-        self.norm1 = LayerNorm(width, layers.dtype)
+        self.norm1 = LayerNorm(width, layers)
         self.mlp = VisionMlp(config, layers)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor) -> Tensor:
         patches = len(x)
         qkv = self.wqkv(self.norm0(x)).reshape(patches, 3, self.heads, -1).permute(1, 2, 0, 3)
         queries, keys = rotate(qkv[0], cos, sin, qkv.shape[-1] ** -0.5), rotate(qkv[1], cos, sin)
-        read = attend(queries, Segment(keys, qkv[2], visible))
+        read = self.attend(queries, Segment(keys, qkv[2], visible))
         x = x + self.wo(read.transpose(0, 1).reshape(patches, -1))
         return x + self.mlp(self.norm1(x))
 
@@ -66,9 +59,9 @@ class VisionEncoder(nn.Module):
         merged = PATCHES_PER_TOKEN * vision.hidden_size
         self.patch_projection = layers.whole(vision.patch_values, vision.hidden_size, bias=True)
         self.blocks = nn.ModuleList(VisionBlock(vision, layers) for _ in range(vision.num_hidden_layers))
-        self.final_layernorm = LayerNorm(vision.hidden_size, layers.dtype)
+        self.final_layernorm = LayerNorm(vision.hidden_size, layers)
         self.projector = nn.Sequential(
-            LayerNorm(merged, layers.dtype),
+            LayerNorm(merged, layers),
             layers.column(merged, text_width, bias=True),
             nn.GELU(),
             layers.row(text_width, text_width, bias=True),

@@ -24,7 +24,7 @@ from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 from la_neuron.settings import Settings
 from la_neuron.tasks.pipeline import AnswerReader, Completion, SubPrompt, label_groups, run_task
-from la_neuron.tasks.spec import TaskSpec
+from la_neuron.tasks.spec import TaskSpec, repeated_labels
 
 PROMPTS_AHEAD_PER_SLOT = 2  # prepared at once by one call: enough that no slot waits for the host
 
@@ -205,8 +205,9 @@ class Call:
 
     def _request(self, view: Picture, sub_prompt: SubPrompt, text_tokens: int) -> EngineRequest:
         exact = not self._settings.guards  # the official tokens need the official pixels, so no reduced JPEG decoding
-        prompt = self._prompt_builder.build(view, self._spec.wording(sub_prompt.classes), exact, text_tokens)
-        sequence = self._engine.new_sequence(prompt, self._settings)
+        wording = self._spec.wording(sub_prompt.classes)
+        prompt = self._prompt_builder.build(view, wording, exact, text_tokens)
+        sequence = self._engine.new_sequence(prompt, self._settings, repeated_labels(wording))
         return EngineRequest(prompt, sequence, self, self._on_update, self._on_detection is not None, self._deadline)
 
     def _reader(self, prompt: SubPrompt) -> AnswerReader:

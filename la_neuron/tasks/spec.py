@@ -7,7 +7,7 @@ from typing import Any, Literal
 from la_neuron.errors import PromptError, SettingsError
 from la_neuron.inputs.labels import Label, read_labels
 from la_neuron.inputs.picture import Picture, as_picture
-from la_neuron.inputs.prompts import LABEL_SEPARATOR, Wording, raw_wording
+from la_neuron.inputs.prompts import LABEL_SEPARATOR, Special, Wording, raw_wording
 from la_neuron.settings import Settings
 from la_neuron.validation import suggestion, validated
 
@@ -61,6 +61,17 @@ class TaskSpec:
     @property
     def examples(self) -> list[Picture]:
         return [part for part in self.fixed_wording or [] if isinstance(part, Picture)]
+
+
+def repeated_labels(wording: Wording) -> list[str]:
+    """What an answer will most likely repeat. It is read from the words, so that a prompt written out has them too."""
+    text = "".join(
+        part.spelling if isinstance(part, Special) else part for part in wording if not isinstance(part, Picture)
+    )
+    for task in TASKS.values():
+        if task.query in ("labels", "phrase") and text.startswith(task.opening):
+            return text.removeprefix(task.opening).removesuffix(".").split(LABEL_SEPARATOR.spelling)
+    return []
 
 
 def task_named(task: str) -> Task:

@@ -8,17 +8,23 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import psutil
 from PIL import Image
 
+from la_neuron.artifact.options import choose_build
+from la_neuron.backends.registry import open_source
+from la_neuron.checkpoint.config import RELEASE
 from la_neuron.demo import LABELS, SAMPLE_PICTURE
 from la_neuron.detector import NeuronDetector
-from la_neuron.errors import CheckpointError, LaNeuronWarning
+from la_neuron.errors import CheckpointError, LaNeuronWarning, SettingsError
 from la_neuron.inputs.picture import Picture
 from la_neuron.results.result import Result
 from la_neuron.stats import Stats
 from la_neuron.tasks.spec import TASKS, parse_settings
+from la_neuron.tools.cost import inf2_seconds
 
 COLOURED = ("red circle", "green square", "blue triangle", "yellow diamond")
 PHOTO_SIZES = ((640, 480), (448, 448), (500, 375), (320, 240), (427, 640), (640, 360), (224, 224), (800, 600))
@@ -26,6 +32,8 @@ ABSENT = (
     ("apple", "bottle", "bridge", "camera", "chair", "cloud", "door", "guitar", "hammer", "horse"),
     ("kettle", "ladder", "lamp", "pencil", "shoe", "spoon", "tent", "violin", "window"),
 )
+
+FIRST_CALL: dict[str, Any] = {"temperature": 0, "max_new_tokens": 96}  # it also pages in the code and the weights
 
 Request = tuple[Image.Image, list[str]]
 
@@ -92,6 +100,7 @@ class Timing:
     answers: list[str] = field(default_factory=list)
     boxes: int = 0
     stats: Stats = field(default_factory=Stats)
+    inf2_seconds: float = 0.0  # an estimate, for the passes that were run
 
 
 @dataclass(frozen=True)
@@ -99,17 +108,37 @@ class Run:
     description: str
     timings: list[Timing]
     peak_bytes: int
+    first_answer: float  # seconds from the start of its process to the answer for `picture`
 
 
 def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def time_model(model: str, options: dict[str, Any], trials: list[Trial]) -> Run:
-    with NeuronDetector.open(model, progress=True, **options) as detector, warnings.catch_warnings():
+def _process_age() -> float:
+    return time.time() - psutil.Process().create_time()
+
+
+def time_model(model: str, options: dict[str, Any], trials: list[Trial], rehearsed: str | None = None) -> Run:
+    opened = partial(_rehearsal, rehearsed) if rehearsed else partial(NeuronDetector.open, progress=True)
+    with opened(model, **options) as detector, warnings.catch_warnings():
         warnings.simplefilter("ignore", LaNeuronWarning)
-        detector.detect(*WORKLOADS["picture"]().requests[0], max_new_tokens=1, ask_again=False)  # pages in the code
-        return Run(repr(detector), [time_trial(detector, trial) for trial in trials], peak_bytes())
+        detector.detect(*WORKLOADS["picture"]().requests[0], **FIRST_CALL, guards=False, ask_again=False)
+        first_answer, timings = _process_age(), [time_trial(detector, trial) for trial in trials]
+        return Run(repr(detector), timings, peak_bytes(), first_answer)
+
+
+def _rehearsal(profile: str, model: str, **options: Any) -> NeuronDetector:
+    """It runs the very passes that an inf2 would: that profile's padded graphs, with lookahead at the chip's cost."""
+    from la_neuron.backends.cpu import CpuBackend
+
+    if stray := sorted(options.keys() & {"cores", "device", "max_patches"}):
+        raise SettingsError(f"--rehearse runs on the CPU with the profile's sizes, so leave out {stray[0]}")
+    source, build = open_source(model), choose_build(RELEASE, "inf2", profile)
+    backend = CpuBackend(source, options.pop("dtype", None), build.buckets, options.pop("quantize", None))
+    backend.name += f" as an inf2 with the profile {profile}"
+    backend.plan, backend.free_rows = build.plan, build.free_rows
+    return NeuronDetector(backend, **options)
 
 
 def time_trial(detector: NeuronDetector, trial: Trial) -> Timing:
@@ -136,6 +165,8 @@ def time_trial(detector: NeuronDetector, trial: Trial) -> Timing:
         timing.answers += [result.answer for result in results]
         timing.boxes += sum(map(len, results))
         timing.stats += detector.stats - before
+    named = detector.engine.backend.plan.named
+    timing.inf2_seconds = inf2_seconds({named(name): count for name, count in timing.stats.passes.items()})
     return timing
 
 
@@ -174,8 +205,9 @@ class OwnCode:
 def time_baseline(checkpoint: str, dtype: str, device: str, trials: list[Trial]) -> Run:
     with contextlib.redirect_stdout(sys.stderr):
         code = OwnCode(checkpoint, dtype, device)
-        code.answer(WORKLOADS["picture"]().requests[0], {"max_new_tokens": 1})
-        return Run(f"the code in {checkpoint}, {dtype}", [_time_trial(code, trial) for trial in trials], peak_bytes())
+        code.answer(WORKLOADS["picture"]().requests[0], FIRST_CALL)
+        first_answer, timings = _process_age(), [_time_trial(code, trial) for trial in trials]
+        return Run(f"baseline, {dtype}", timings, peak_bytes(), first_answer)
 
 
 def _time_trial(code: OwnCode, trial: Trial) -> Timing:

@@ -5,13 +5,14 @@ The times are estimates. None has been checked on a device.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
 from la_neuron.artifact.hlo import Instruction, Module, parse_hlo
 from la_neuron.artifact.manifest import Build
-from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, STEP_ROWS, WINDOW
+from la_neuron.artifact.options import choose_build
+from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, RELEASE, STEP_ROWS, WINDOW
 from la_neuron.checkpoint.tensors import EMBEDDING, HEAD, is_quantized, tensor_shapes
 from la_neuron.graphs import DTYPE_BYTES, PARTS, Graph, GraphPlan, Part
 from la_neuron.hardware import TRAINIUM2, Chip
@@ -23,6 +24,8 @@ AWS_PORT_EFFICIENCY = 0.29  # of the memory bandwidth, in AWS's port of Qwen2.5-
 VISION_OPERATIONS_PER_SECOND = 50e12
 VISION_SCORES_PER_SECOND = 28.5e9
 VISION_PARALLEL_EFFICIENCY = 0.77
+# Of an answer's passes, those that lookahead leaves. Counted on 111 published answers of the real model: 272 of 437.
+LOOKAHEAD_SHARE = 0.62
 CPU_OPERATIONS_PER_SECOND = 150e9  # two x86 cores; only the ratio of these two matters to `tune`
 CPU_BYTES_PER_SECOND = 20e9
 
@@ -106,9 +109,8 @@ class LeastCost:
         if graph.family == "copy":
             return Cost(0, cache)
         attention = 2 * rows * (2 * graph.length + rows) * text.hidden_size * text.num_hidden_layers  # causal
-        predicted = WINDOW if graph.family == "context" else rows
         return Cost(
-            graph.batch * (2 * rows * self._text + 2 * predicted * self._head + attention),
+            graph.batch * (2 * rows * self._text + 2 * graph.logit_rows * self._head + attention),
             self._weight_bytes["text"] + graph.batch * cache,
         )
 
@@ -137,16 +139,25 @@ def _vision_seconds(patches: int, cost: Cost, build: Build, chip: Chip) -> float
     return measured * slower / max(1, degree * VISION_PARALLEL_EFFICIENCY)
 
 
-def prompt_graphs(plan: GraphPlan, tokens: int, reused: int = 0) -> Iterator[Graph]:
-    """The graphs that the engine runs for a prompt whose first `reused` tokens another slot holds."""
+def prompt_graphs(plan: GraphPlan, tokens: int, reused: int = 0, prompts: int = 1) -> Iterator[Graph]:
+    """The graphs that prefill a prompt, or several whose first `reused` tokens another slot holds."""
     done, most = reused, plan.profile.context_rows[-1]
     if reused and plan.slot_copy:
-        yield plan.copy(reused)
-    while tokens - done + WINDOW > most:
+        yield from [plan.copy(reused)] * prompts
+    while (rows := tokens - done + WINDOW) > most:
         chunk = min(most, tokens - 1 - done)
-        yield plan.prefill(chunk, done)
+        yield from [plan.prefill(chunk, done)] * prompts
         done += chunk
-    yield plan.prefill(tokens - done + WINDOW, done)
+    for left in range(prompts, 0, -(most // rows)):
+        yield plan.prefill(rows * min(left, most // rows), done)
+
+
+def decode_seconds(plan: GraphPlan, seconds: Callable[[Graph], float], width: int, cached: int, steps: int) -> float:
+    """Of that many steps after the prefill's own, for `width` requests. With lookahead, if it is compiled and pays."""
+    slots = range(width)
+    plain, widest = (seconds(plan.decode(slots, rows, cached)) for rows in (STEP_ROWS, plan.widest_window(slots)))
+    passes = max(0, LOOKAHEAD_SHARE * (steps + 1) - 1) if plan.widest_window(slots) > STEP_ROWS else steps
+    return min(steps * plain, passes * widest)
 
 
 def request_seconds(
@@ -155,5 +166,12 @@ def request_seconds(
     """One request's latency alone, and its share of the time when every slot is busy."""
     slots, cached = plan.profile.slots, tokens + WINDOW * steps
     before = seconds(plan.vision(patches)) + sum(map(seconds, prompt_graphs(plan, tokens)))
-    alone, together = plan.decode([0], STEP_ROWS, cached), plan.decode(range(slots), STEP_ROWS, cached)
-    return before + steps * seconds(alone), before + steps * seconds(together) / slots
+    alone, together = (decode_seconds(plan, seconds, width, cached, steps) for width in (1, slots))
+    return before + alone, before + together / slots
+
+
+def inf2_seconds(passes: Mapping[Graph, int]) -> float:
+    """What those passes would take the real model on one inf2 chip, at the efficiency of AWS's own port."""
+    build = choose_build(RELEASE, "inf2")
+    least = LeastCost(build)
+    return sum(count * pass_seconds(graph, least.of(graph), build) for graph, count in passes.items())

@@ -3,7 +3,7 @@
 import random
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -23,7 +23,7 @@ from la_neuron.profiles import Profile
 from la_neuron.settings import Settings
 from la_neuron.tasks.pipeline import label_groups
 from la_neuron.tasks.spec import TaskSpec
-from la_neuron.tools.cost import LeastCost, pass_seconds, prompt_graphs
+from la_neuron.tools.cost import LeastCost, decode_seconds, pass_seconds, prompt_graphs
 
 AXES = ("patches", "context_rows", "cache_length")
 MAX_CONTEXT_ROWS = 1024  # a longer prefill chunk would keep running requests waiting, and is slow to compile
@@ -31,6 +31,7 @@ USUAL_ROWS = {16, 32, 64, 128, 256, 512}
 CPU_MULTIPLES = {"patches": PATCHES_PER_TOKEN, "context_rows": 16, "cache_length": 64}
 MOST_CANDIDATES = 48
 TYPICAL_STEPS = 8
+LOOKAHEAD_ROWS = 32  # the most that eight requests can each have
 WORTHWHILE = 0.002  # of the work: a graph that saves less is not worth its compile
 
 MOST_IMAGES = 500
@@ -38,11 +39,12 @@ MOST_IMAGES = 500
 
 @dataclass(frozen=True)
 class Sampled:
-    """One prompt. `reused` of its tokens come from an earlier prompt on the same image, and then so do its features."""
+    """An image's first prompt, or all its further `prompts`, which reuse its features and `reused` of its tokens."""
 
     patches: int
     tokens: int
     reused: int = 0
+    prompts: int = 1
 
 
 class Tuner:
@@ -56,14 +58,16 @@ class Tuner:
     def _graph_seconds(self, graph: Graph) -> float:
         return pass_seconds(graph, self._least.of(graph), self._build)
 
-    def _graphs(self, plan: GraphPlan, each: Sampled) -> list[Graph]:
-        vision = [] if each.reused else [plan.vision(each.patches)]
-        step = plan.decode([0], STEP_ROWS, each.tokens + WINDOW * TYPICAL_STEPS)
-        return [*vision, *prompt_graphs(plan, each.tokens, each.reused), *[step] * TYPICAL_STEPS]
+    def _total(self, plan: GraphPlan, measure: Callable[[Graph], float]) -> float:
+        def of(each: Sampled) -> float:
+            vision = [] if each.reused else [plan.vision(each.patches)]
+            before = sum(map(measure, [*vision, *prompt_graphs(plan, each.tokens, each.reused, each.prompts)]))
+            return before + decode_seconds(plan, measure, 1, each.tokens + WINDOW * TYPICAL_STEPS, TYPICAL_STEPS)
+
+        return sum(count * of(each) for each, count in self._sample.items())
 
     def _work(self, profile: Profile) -> float:
-        plan = GraphPlan(profile)
-        return sum(n * sum(map(self._seconds, self._graphs(plan, each))) for each, n in self._sample.items())
+        return self._total(GraphPlan(profile), self._seconds)
 
     def fits(self, profile: Profile) -> bool:
         """Whether that profile would take the sample's images at the same size."""
@@ -71,14 +75,8 @@ class Tuner:
 
     def padding(self, profile: Profile) -> float:
         """The operations that padding adds to the sample, as a share of those without it."""
-        padded, exact = (
-            sum(
-                n * self._least.of(graph).operations
-                for each, n in self._sample.items()
-                for graph in self._graphs(plan, each)
-            )
-            for plan in (GraphPlan(profile), UnpaddedPlan(profile))
-        )
+        plans = GraphPlan(profile), UnpaddedPlan(profile)
+        padded, exact = (self._total(plan, lambda graph: self._least.of(graph).operations) for plan in plans)
         return padded / exact - 1
 
     def best_profile(self, budget: int, slots: int, answer_tokens: int) -> Profile:
@@ -99,6 +97,7 @@ class Tuner:
             profile = self._settled(profile, candidates, budget)
             work, count = self._work(profile), _graph_count(profile)
             grown = [_with(profile, axis, size) for axis in AXES for size in candidates[axis]]
+            grown.append(_with(profile, "window_rows", LOOKAHEAD_ROWS))
             gains = {
                 each: (work - self._work(each)) / (_graph_count(each) - count)
                 for each in grown
@@ -115,7 +114,7 @@ class Tuner:
         return profile
 
     def _candidates(self, longest: int) -> dict[str, list[int]]:
-        rows = {each.tokens - each.reused + WINDOW for each in self._sample}
+        rows = {each.prompts * (each.tokens - each.reused + WINDOW) for each in self._sample}
         chunks = {-(-size // parts) for size in rows for parts in (1, 2, 3)} | USUAL_ROWS
         wanted = {
             "patches": {each.patches for each in self._sample},
@@ -174,7 +173,8 @@ def sampled_requests(build: Build, tokenizer: Tokenizer, sizes: list[Size], spec
             fitted_sizes(size, config.preprocessor.in_token_limit, profile.patches[-1], patch)[1], patch
         )
         more = patches // PATCHES_PER_TOKEN - 1
-        for index, ids in enumerate(prompts):
-            shared = common_length(prompts[0], ids[:-1]) + more if index else 0
-            sample.append(Sampled(patches, len(ids) + more, shared))
+        sample.append(Sampled(patches, len(prompts[0]) + more))
+        if further := prompts[1:]:
+            shared = min(common_length(prompts[0], ids[:-1]) for ids in further)
+            sample.append(Sampled(patches, max(map(len, further)) + more, shared + more, len(further)))
     return sample

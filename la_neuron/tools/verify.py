@@ -44,6 +44,7 @@ def real_logits(inputs: Inputs, output: DecoderOutput) -> np.ndarray:
 class Recorder(Backend):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name, backend.source, backend.plan, backend.dtype)
+        self.free_rows = backend.free_rows
         self.passes: list[Pass] = []
         self._backend = backend
 

@@ -39,7 +39,8 @@ class ScriptedBackend(Backend):
     """
 
     def __init__(self, script, before_pass=None, **profile):
-        sizes = {"patches": [1024], "context_rows": [512], "cache_length": [4096], "slots": 8} | profile
+        sizes = {"patches": [1024], "context_rows": [512], "cache_length": [4096], "slots": 8}
+        sizes |= {"window_rows": [256]} | profile
         super().__init__("scripted", tiny()[0], UnpaddedPlan(Profile(**sizes)))
         self.script = script if callable(script) else lambda *_: script
         self.before_pass = before_pass or (lambda graph, inputs: None)
@@ -67,16 +68,26 @@ class ScriptedBackend(Backend):
         self.cache[inputs["write_slot"], positions, 0] = inputs["tokens"]
         self.cache[inputs["write_slot"], positions, 1] = inputs["features"][..., 0] if "features" in inputs else 0
         logits = np.zeros((graph.batch, graph.logit_rows, self.source.config.text_config.vocab_size), np.float32)
-        for lane, slot in enumerate(inputs["slot"]):
-            is_causal = positions[lane] < self.plan.cache.length
-            length = positions[lane, is_causal].max() + 1
-            upcoming = self._upcoming(self.cache[slot, :length])
-            for row in range(-graph.logit_rows, 0):
-                if is_causal[row]:
-                    logits[lane, row, upcoming(positions[lane, row] + 1)[0]] = SURE
-                elif inputs["row_mask"][lane, row, row]:
-                    logits[lane, row, self._unit(upcoming(length))[row]] = SURE
+        for entry in range(graph.batch):
+            rows = inputs["logit_rows"][entry] % graph.rows if "logit_rows" in inputs else range(graph.rows)
+            predicted = self._predicted({name: each[entry] for name, each in inputs.items()})
+            logits[entry, range(graph.logit_rows), predicted[rows]] = SURE
         return DecoderOutput(lambda: summary_of(logits, inputs["temperature"], self.markup), logits.__getitem__)
+
+    def _predicted(self, given):
+        """The token of each row of one batch entry, in which each step is its causal rows and then its windows."""
+        slots, positions, sees = given["write_slot"], given["write_position"], given["row_mask"]
+        is_causal, predicted, upcoming = positions < self.plan.cache.length, np.zeros(len(slots), int), None
+        for row in np.flatnonzero(sees.diagonal()):
+            if is_causal[row]:
+                if not (row and is_causal[row - 1] and slots[row - 1] == slots[row]):
+                    end = positions[is_causal & (slots == slots[row])].max() + 1
+                    upcoming = self._upcoming(self.cache[slots[row], :end])
+                predicted[row] = upcoming(positions[row] + 1)[0]
+            elif is_causal[row - 1] or not sees[row, row - 1]:
+                start = given["cache_mask"].sum() + sees[row].sum() - WINDOW + 1
+                predicted[row : row + WINDOW] = self._unit(upcoming(start))
+        return predicted
 
     def _upcoming(self, entries):
         tokens = entries[:, 0].astype(int).tolist()

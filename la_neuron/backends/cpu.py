@@ -1,0 +1,151 @@
+"""The model's modules on a CPU, tuned: oneDNN's kernels on packed weights, which PyTorch ships with.
+
+A row's result depends on no other row of its pass. oneDNN sums a product's terms in the same order for any number of
+rows, int8 activations have a scale for each row, and the decoder's attention is too precise for its order to show.
+"""
+
+import math
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from la_neuron.artifact.weights import INT8_LIMIT, quantized
+from la_neuron.backends.eager import EagerBackend, EagerLayers, is_large
+from la_neuron.checkpoint.source import ModelSource
+from la_neuron.checkpoint.tensors import is_quantized
+from la_neuron.errors import DeviceError
+from la_neuron.model.attention import Segment
+from la_neuron.model.layers import NORM_EPSILON, Linear
+from la_neuron.profiles import Profile
+
+PACKED_FOR_ROWS = 512  # a hint; any number works
+ROTATED_CHANNELS = 64
+CACHED_ELEMENTS = 2**19  # worked on at a time: few enough to stay in the processor's cache
+
+
+def has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def has_bfloat16() -> bool:
+    """Its instructions, that is. Without them oneDNN emulates it, more slowly than float32."""
+    return has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS), bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
+
+
+class PackedInt8Linear(nn.Module):
+    """Multiplies int8 by int8, with a scale for each output and for each row of the input.
+
+    A trained decoder has a few channels that are far larger than the rest, and would leave those no precision. So
+    both sides are first turned by a Hadamard matrix, which spreads each channel over 64 and cancels in the product.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._channels = math.gcd(weight.shape[1], ROTATED_CHANNELS)
+        self._rotation, self._bias = _hadamard(self._channels, dtype), bias
+        integers, scale = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
+        step = max(1, CACHED_ELEMENTS // weight.shape[1])
+        for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+            integers[rows], scale[rows] = quantized(self._rotated(weight[rows].to(dtype)).float())
+        self._packed, self._scale = _pack_int8(integers), scale.flatten() / self._channels
+
+    def _rotated(self, x: Tensor) -> Tensor:
+        return self._rotation(x.reshape(-1, self._channels)).reshape(x.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, limit = self._rotated(x), _activation_limit()
+        scale = (x.abs().amax(dim=1, keepdim=True) / (limit - 1)).clamp(min=1e-20)  # less 1, to leave room for rounding
+        shifted = x.mul_(1 / scale).round_().add_(limit + 1).to(torch.uint8)
+        y = _int8_product(shifted, limit + 1, self._packed, self._scale, x.dtype).mul_(scale)
+        return y if self._bias is None else y.add_(self._bias)
+
+
+@cache
+def _hadamard(channels: int, dtype: torch.dtype) -> PackedLinear:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < channels:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    return PackedLinear(matrix.to(dtype), None)
+
+
+def _pack_int8(weight: Tensor) -> Tensor:
+    return torch.ops.onednn.qlinear_prepack(weight, [PACKED_FOR_ROWS, weight.shape[1]])
+
+
+def _int8_product(x: Tensor, zero: int, packed: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    no_zero = torch.zeros(1, dtype=torch.int64)
+    return torch.ops.onednn.qlinear_pointwise(x, 1.0, zero, packed, scale, no_zero, None, 1.0, 0, dtype, "none", [], "")
+
+
+@cache
+def _activation_limit() -> int:
+    """Without VNNI, pairs of products are summed in 16 bits, which hold them only if activations give up a bit."""
+    x, weight = torch.full((16, 64), 255, dtype=torch.uint8), torch.full((16, 64), INT8_LIMIT, dtype=torch.int8)
+    is_exact = _int8_product(x, 0, _pack_int8(weight), torch.ones(16), torch.float32)[0, 0] == 64 * 255 * INT8_LIMIT
+    return INT8_LIMIT if is_exact else INT8_LIMIT // 2
+
+
+class CpuLayers(EagerLayers):
+    def __init__(self, dtype: torch.dtype, quantize: str | None) -> None:
+        super().__init__(dtype)
+        self._attention_dtype = torch.float64 if quantize or dtype == torch.bfloat16 else torch.float32
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, weight.shape, weight, bias, NORM_EPSILON)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    def attend_in_image(self, queries: Tensor, patches: Segment) -> Tensor:
+        keys, values = (each[:, : int(patches.mask.sum())].contiguous() for each in (patches.keys, patches.values))
+        if self.dtype == torch.float32:
+            return F.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=1)[0]
+        # In bfloat16, PyTorch's fused kernel is half as fast as oneDNN's products on blocks that stay in the cache.
+        step, read = max(1, 2 * CACHED_ELEMENTS // keys.shape[1]), torch.empty_like(queries)
+        for head in range(len(queries)):
+            for rows in (slice(start, start + step) for start in range(0, queries.shape[1], step)):
+                torch.mm(torch.softmax(queries[head, rows] @ keys[head].T, dim=-1), values[head], out=read[head, rows])
+        return read
+
+    def attend_in_text(self, queries: Tensor, *segments: Segment) -> Tensor:
+        """A row's keys lie differently from one pass to another. In float64, that cannot flip a later rounding."""
+        keys, values = torch.cat([each.keys for each in segments], 1), torch.cat([each.values for each in segments], 1)
+        mask = torch.cat([each.mask.expand(-1, queries.shape[1], -1) for each in segments], dim=-1)
+        queries, keys, values = (each[None].to(self._attention_dtype) for each in (queries, keys, values))
+        return F.scaled_dot_product_attention(queries, keys, values, mask[None], scale=1)[0].to(self.dtype)
+
+
+class CpuBackend(EagerBackend):
+    def __init__(self, source: ModelSource, dtype: str | None, limits: Profile, quantize: str | None = None) -> None:
+        dtype = dtype or ("bfloat16" if is_large(source.config) and has_bfloat16() else "float32")
+        self._packs = has_onednn() and (dtype == "float32" or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        if quantize and not self._packs:
+            raise DeviceError("int8 needs an x86-64 processor with AVX2, and with AVX-512 if the dtype is bfloat16")
+        self._quantize = quantize
+        super().__init__(source, "cpu", dtype, limits)
+        self.name = f"eager (cpu, {dtype}{', int8' * bool(quantize)}{', oneDNN' * self._packs})"
+
+    def _layers(self) -> EagerLayers:
+        return CpuLayers(self._dtype, self._quantize)
+
+    def _filled(self, name: str, layer: nn.Module, stored: dict[str, Tensor]) -> nn.Module:
+        if isinstance(layer, Linear) and self._packs:
+            bias = stored["bias"].to(self._dtype, copy=True) if "bias" in stored else None
+            if self._quantize and is_quantized(f"{name}.weight"):
+                return PackedInt8Linear(stored["weight"], bias, self._dtype)
+            # For an image's many rows, packing is worth its copy only if the weights must be widened anyway.
+            is_worthwhile = name.startswith("text.") or stored["weight"].dtype != self._dtype
+            if is_worthwhile and (self._quantize or not self._keeps_narrow):
+                return PackedLinear(stored["weight"].to(self._dtype), bias)
+        return super()._filled(name, layer, stored)
