@@ -21,6 +21,8 @@ from tests.support.scripted import box, scripted
 
 DOT = Image.new("RGB", (56, 56))
 LABELS = [f"n{number}" for number in range(80)]
+CROWD = "<ref>n0</ref>" + "".join(box(9 * at, at, 9 * at + 300, 500) for at in range(60))
+CROWD += "<ref>n1</ref><box>None</box>"
 INF2 = choose_build(RELEASE, "inf2")
 
 
@@ -108,12 +110,9 @@ def test_draft_rows_is_a_requests_budget(rows):
 
 
 def test_a_crowd_soon_stops_paying_for_drafts_on_a_cpu():
-    crowd = (
-        "<ref>n0</ref>" + "".join(box(9 * at, at, 9 * at + 300, 500) for at in range(60)) + nothing_there(": n1.", 0)
-    )
     rows = []
     for budget in (12, None, 64):
-        detector = scripted(crowd, options={"draft_rows": budget})
+        detector = scripted(CROWD, options={"draft_rows": budget})
         detector.engine.backend.free_rows = None
         rows.append(detector.detect(DOT, LABELS[:2]).stats.rows_padded)
     assert rows[1] < 1.05 * rows[0] < rows[2] / 1.5
@@ -135,11 +134,8 @@ def test_absent_labels_take_little_more_than_half_the_chips_time():
 
 
 def test_a_full_queue_of_crowds_is_no_slower_on_the_chip():
-    crowd = (
-        "<ref>n0</ref>" + "".join(box(9 * at, at, 9 * at + 300, 500) for at in range(30)) + nothing_there(": n1.", 0)
-    )
     requests = [(Image.new("L", (56, 56), level), LABELS[:2]) for level in range(16)]
-    (plain, _), (ahead, _) = (on_an_inf2(crowd, rows, requests) for rows in (12, None))
+    (plain, _), (ahead, _) = (on_an_inf2(CROWD, rows, requests) for rows in (12, None))
     assert ahead <= plain
 
 

@@ -15,7 +15,7 @@ from la_neuron.backends.eager import EagerBackend, eager_profile
 from la_neuron.checkpoint.config import RELEASE
 from la_neuron.demo import LABELS
 from la_neuron.graphs import Graph, GraphPlan
-from la_neuron.profiles import load_profile
+from la_neuron.profiles import load_profile, profile_text
 from la_neuron.tasks.spec import parse_query
 from la_neuron.tools.bench import WORKLOADS
 from la_neuron.tools.cost import LeastCost, pass_seconds, prompt_graphs
@@ -130,6 +130,35 @@ def test_bench_runs_every_workload(cli, tmp_path):
     assert status == 0 and "latency p95" in out and list(figures) == [f"{name}:hybrid" for name in WORKLOADS]
     assert figures["screen:hybrid"]["vision, s"] > figures["screen-again:hybrid"]["vision, s"] == 0
     assert 0 < figures["picture:hybrid"]["first box, s"] <= figures["picture:hybrid"]["latency p50, s"]
+
+
+def test_bench_prices_the_passes_that_an_inf2_would_run(cli, tmp_path):
+    def estimate(*flags):
+        given = ["--workloads", "picture", "--repeats", "1", "--rehearse", "demo", "--json", tmp_path / "out.json"]
+        assert cli("bench", TINY, *given, *flags)[0] == 0
+        figures = json.loads((tmp_path / "out.json").read_text())["workloads"]["picture:hybrid"]
+        return figures["decoder passes"], figures["real model on an inf2, ms (estimate)"]
+
+    (passes, plain), (fewer, ahead) = estimate("--draft-rows", "12"), estimate()
+    build, step = choose_build(RELEASE, "inf2"), Graph("window", 12, 512)
+    each = 1000 * pass_seconds(step, LeastCost(build).of(step), build)
+    assert fewer < passes and plain - ahead == pytest.approx((passes - fewer) * each, rel=0.25)
+
+
+def test_plan_counts_lookahead(cli, tmp_path):
+    def slowest(profile):
+        (tmp_path / "a.toml").write_text(profile_text(profile))
+        out = cli("plan", "--target", "inf2", "--quick", "--buckets", tmp_path / "a.toml")[1]
+        return int(rows_of(out, r"inf2\.xlarge  ")[0][2].split()[-1])
+
+    default = load_profile("default")
+    assert slowest(default) < 0.85 * slowest(default.model_copy(update={"window_rows": (12,)}))
+
+
+@pytest.mark.parametrize("name", ["default", "throughput"])
+def test_a_graph_is_found_again_by_its_name(name):
+    plan = GraphPlan(load_profile(name))
+    assert [plan.named(graph.name) for graph in plan.graphs()] == plan.graphs()
 
 
 CARRIED_CODE = """

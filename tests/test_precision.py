@@ -57,10 +57,10 @@ def test_a_narrower_cpu_artifact_passes_verify(needs_xla, tmp_path, options):
     assert report.faults == [] and max(report.errors.values()) > 1e-4
 
 
-def test_weights_kept_narrow_on_a_small_host_give_float32s_answer(eager, monkeypatch):
-    monkeypatch.setattr("la_neuron.backends.eager.WIDENED_SHARE_OF_MEMORY", 0)
+def test_a_large_models_narrow_weights_give_float32s_answer(eager, monkeypatch):
+    monkeypatch.setattr("la_neuron.backends.eager.LARGE_MODEL", 0)
     monkeypatch.setattr("la_neuron.model.layers.WIDENED_BLOCK", 5000)
-    small = NeuronDetector.from_checkpoint(TINY)
+    small = NeuronDetector.from_checkpoint(TINY, dtype="float32")
     assert small.engine.backend.parts["text"].lm_head.weight.dtype == torch.bfloat16
     ours, reference = (each.detect(*sample_requests()[0]) for each in (small, eager))
     assert ours.token_ids == reference.token_ids

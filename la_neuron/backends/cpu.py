@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from la_neuron.artifact.weights import INT8_LIMIT, quantized
 from la_neuron.backends.eager import EagerBackend, EagerLayers, is_large
 from la_neuron.checkpoint.source import ModelSource
-from la_neuron.checkpoint.tensors import is_quantized
 from la_neuron.errors import DeviceError
 from la_neuron.model.attention import Segment
 from la_neuron.model.layers import NORM_EPSILON, Linear
@@ -34,13 +33,17 @@ def has_bfloat16() -> bool:
     return has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 class PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS), bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
+        return _product(x, self._packed, self._bias)
 
 
 class PackedInt8Linear(nn.Module):
@@ -142,10 +145,10 @@ class CpuBackend(EagerBackend):
     def _filled(self, name: str, layer: nn.Module, stored: dict[str, Tensor]) -> nn.Module:
         if isinstance(layer, Linear) and self._packs:
             bias = stored["bias"].to(self._dtype, copy=True) if "bias" in stored else None
-            if self._quantize and is_quantized(f"{name}.weight"):
+            if self._quantize and name.startswith(("text.", "vision.blocks.")):
                 return PackedInt8Linear(stored["weight"], bias, self._dtype)
-            # For an image's many rows, packing is worth its copy only if the weights must be widened anyway.
-            is_worthwhile = name.startswith("text.") or stored["weight"].dtype != self._dtype
-            if is_worthwhile and (self._quantize or not self._keeps_narrow):
+            if self._keeps_narrow:
+                layer.product = _product
+            elif name.startswith("text.") or stored["weight"].dtype != self._dtype:  # an image's many rows gain little
                 return PackedLinear(stored["weight"].to(self._dtype), bias)
         return super()._filled(name, layer, stored)

@@ -4,7 +4,6 @@ import math
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import torch
 from torch import Tensor, nn
 
@@ -26,7 +25,6 @@ CPU_PATCHES = 4096  # the checkpoint's own limit would keep a laptop busy for ma
 CHUNK_ROWS = 512
 LARGE_MODEL = 10**8  # parameters
 LOADING_THREADS = 2
-WIDENED_SHARE_OF_MEMORY = 0.4
 
 
 def is_large(config: ModelConfig) -> bool:
@@ -60,9 +58,8 @@ class EagerBackend(TensorBackend):
             self.free_rows = None
         dtype = dtype or ("float32" if self.device.type == "cpu" else "bfloat16")
         self._dtype = getattr(torch, dtype)
-        # Matrices that would crowd the host once widened stay as stored, and are widened piecewise when used.
-        crowded = 4 * parameter_count(source.config) > WIDENED_SHARE_OF_MEMORY * psutil.virtual_memory().total
-        self._keeps_narrow = crowded and self.device.type == "cpu" and dtype == "float32"
+        # On a CPU, a large model's matrices stay as stored, and are widened piecewise when used.
+        self._keeps_narrow = is_large(source.config) and self.device.type == "cpu" and dtype == "float32"
         super().__init__(f"eager ({self.device}, {dtype})", source, UnpaddedPlan(limits), dtype)
         try:
             self.parts = self._load()

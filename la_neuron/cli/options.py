@@ -91,7 +91,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--cores", help="for a Neuron artifact: the NeuronCores to use, such as 2-3")
     group.add_argument("--device", help="for a checkpoint: a torch device (default cpu)")
     group.add_argument("--dtype", help="for a checkpoint: float32 or bfloat16 (default: the faster on this device)")
-    group.add_argument("--quantize", choices=["int8"], help="for a checkpoint on a CPU: run the decoder in int8")
+    group.add_argument("--quantize", choices=["int8"], help="for a checkpoint on a CPU: multiply in int8")
     group.add_argument("--max-patches", type=int, help="for a checkpoint: scale images down to this many patches")
     group.add_argument("--trace", action="store_true", help="log each pass: graph, bucket, positions and tokens")
 

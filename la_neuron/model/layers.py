@@ -1,6 +1,7 @@
 """The layers and operations that differ between back ends, and the factory that the model gets them from."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,8 @@ def parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
 class Linear(nn.Module):
     """Its weight may be narrower than its input: bfloat16 weights then give float32 answers in half the memory."""
 
+    product: Callable[[Tensor, Tensor], Tensor] = staticmethod(F.linear)  # for the widened blocks
+
     def __init__(self, inputs: int, outputs: int, bias: bool, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight = parameter(outputs, inputs, dtype=dtype)
@@ -30,7 +33,7 @@ class Linear(nn.Module):
         step = max(1, WIDENED_BLOCK // self.weight.shape[1])
         y = x.new_empty(len(x), len(self.weight))
         for start in range(0, len(self.weight), step):
-            y[:, start : start + step] = F.linear(x, self.weight[start : start + step].to(x.dtype))
+            y[:, start : start + step] = self.product(x, self.weight[start : start + step].to(x.dtype))
         return y if self.bias is None else y + self.bias
 
 
