@@ -63,9 +63,7 @@ class Replaying(Backend):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name, backend.source, backend.plan)
-        self.steps: list[
-            tuple[int, float]
-        ] = []  # the requests in a step, and the seconds from its end to the next pass
+        self.steps: list[tuple[int, float]] = []  # a step's requests, and the seconds from its end to the next pass
         self._backend = backend
         self._outputs: dict[bytes, Any] = {}
         self._ended: tuple[int, float] | None = None

@@ -1,11 +1,12 @@
-"""Measures the error of int8 and bfloat16 weights in our decoder, with a real trained language model's weights.
+"""Measures the error of int8 and bfloat16 weights with real trained models: a decoder in our modules, and a ViT.
 
 python -m scripts.measure_int8
 """
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from PIL import Image
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from la_neuron import demo
 from la_neuron.artifact.weights import graph_tensor, quantized, scale_name
@@ -19,6 +20,7 @@ from la_neuron.model.decoder import Decoder
 from la_neuron.model.layers import Int8Linear, Layers, Linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Llama's decoder, which is Qwen2's without biases
+ENCODER = "facebook/dinov2-small"
 TOKENS = 384
 TEXT = (
     "The harbour was quiet in the early morning. Two fishing boats lay at the quay, and a man in a yellow coat was "
@@ -69,6 +71,21 @@ def our_logits(config: ModelConfig, theirs: dict[str, torch.Tensor], tokens: lis
     return torch.from_numpy(in_token_order(torch.cat(rows).float().numpy(), config.text_config.vocab_size))
 
 
+def vision_error() -> float:
+    """Of a trained encoder's features, with its blocks' products in int8."""
+    model = AutoModel.from_pretrained(ENCODER).float().eval()
+    pixels = torch.from_numpy(np.array(Image.open(demo.SAMPLE_PICTURE).convert("RGB").resize((224, 224))))
+    pixels = pixels.permute(2, 0, 1)[None] / 127.5 - 1
+    reference = model(pixels).last_hidden_state
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            product = PackedInt8Linear(layer.weight, layer.bias, torch.float32)
+            product.register_forward_pre_hook(lambda _, inputs: inputs[0][0])  # ours take rows with no batch
+            product.register_forward_hook(lambda _, inputs, output: output[None])
+            model.set_submodule(name, product)
+    return float((model(pixels).last_hidden_state - reference).norm() / reference.norm())
+
+
 @torch.no_grad()
 def main() -> None:
     model, base = AutoModelForCausalLM.from_pretrained(MODEL).float(), read_config(demo.CHECKPOINT)
@@ -93,6 +110,7 @@ def main() -> None:
         print(
             f"{form}: relative error {error:.2g}, same best token {agreement:.1%}, perplexity {perplexity(logits):.2f}"
         )
+    print(f"{ENCODER}, int8 arithmetic in float32: relative error of the features {vision_error():.2g}")
 
 
 if __name__ == "__main__":
