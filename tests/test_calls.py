@@ -155,6 +155,20 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     assert "get_context('spawn')" in said[0] and said[1] == "None"
 
 
+def test_a_program_may_exit_while_a_dropped_model_is_being_freed():
+    program = f"""
+import threading, time, weakref
+from la_neuron import NeuronDetector
+
+freeing, detector = threading.Event(), NeuronDetector.open({str(TINY)!r})
+detector.detect({str(SAMPLE)!r}, "circle")
+weakref.finalize(detector.engine, lambda: freeing.set() or time.sleep(2) or print("freed")).atexit = False
+del detector
+freeing.wait(30)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "freed\n"
+
+
 def test_a_callback_may_submit_but_not_wait():
     detector, submitted = scripted("<ref>circle</ref>" + box(1, 2, 3, 4)), []
     with pytest.raises(InputError, match="must not wait"):

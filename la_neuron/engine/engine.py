@@ -28,6 +28,7 @@ from la_neuron.settings import DecodeSettings, EngineOptions
 from la_neuron.stats import Stats
 
 IDLE_SECONDS = 1.0  # then the thread ends, so that a detector that nobody holds can be freed
+THREAD_NAME = "la-neuron-engine"
 
 TRACE = logging.getLogger("la_neuron.trace")  # every pass, which `--trace` turns on
 if TRACE.level == logging.NOTSET:
@@ -224,7 +225,7 @@ class Engine:
             self._changed.notify()
             if self._thread is None:
                 _awake.add(self)
-                self._thread = threading.Thread(target=self._work, name="la-neuron-engine", daemon=True)
+                self._thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
                 self._thread.start()
 
     def _work(self) -> None:
@@ -279,3 +280,6 @@ def _close_all() -> None:
     """Python aborts if it exits while a thread is inside torch."""
     for engine in list(_awake):
         engine.close()
+    for thread in threading.enumerate():
+        if thread.name == THREAD_NAME:  # one that has just gone idle may still be freeing its model
+            thread.join()
