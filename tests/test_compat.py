@@ -148,10 +148,11 @@ def test_options_that_mean_nothing_here_get_a_notice():
         listening()[0].detect(BLANK, ["cat"])
 
 
-def test_without_cuda_the_default_device_is_the_cpu(monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"dtype": "auto"}, {"dtype": "half"}])
+def test_without_cuda_the_default_device_is_the_cpu(monkeypatch, options):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.warns(LaNeuronWarning, match="no CUDA device"):
-        worker = LocateAnythingWorker(TINY)
+        worker = LocateAnythingWorker(TINY, **options)
     assert "cpu, float32" in repr(worker.detector)
 
 

@@ -75,6 +75,14 @@ def test_answers_confidences_and_stop_reasons_do_not_depend_on_the_budget(scene,
     assert essence(ahead) == essence(plain) and ahead.confidence == pytest.approx(plain.confidence, abs=1e-4)
 
 
+@pytest.mark.parametrize("mode", ["hybrid", "slow"])
+def test_unverified_drafts_do_not_depend_on_the_budget_either(mode):
+    images = [make_scene(random.Random(scene), (168, 140), 3).image for scene in range(16)]
+    chosen = {"generation_mode": mode, "temperature": 0, "accept_above": 0.3}
+    plain, ahead = (map(essence, with_budget(rows).detect_batch(images, SHAPES, **chosen)) for rows in (0, 64))
+    assert list(ahead) == list(plain)
+
+
 @pytest.mark.parametrize("mode", ["hybrid", "fast", "slow"])
 @pytest.mark.parametrize(
     "said",

@@ -107,6 +107,7 @@ def test_a_tuned_profile_pads_ordinary_photos_little():
     assert len(GraphPlan(profile).graphs()) <= 20 and tuner.fits(profile)
     assert not any(size % 128 for axis in AXES for size in getattr(profile, axis))
     assert tuner.padding(profile) <= 0.15 < tuner.padding(load_profile("default"))
+    assert tuner.seconds(profile) < tuner.seconds(load_profile("default"))
 
 
 def test_tune_writes_a_profile_that_holds_its_sample(cli, tmp_path):
@@ -117,6 +118,7 @@ def test_tune_writes_a_profile_that_holds_its_sample(cli, tmp_path):
     assert (
         status == 0 and profile.patches[-1] == 1024 and len(GraphPlan(profile).graphs()) <= 8 and "Padding adds" in out
     )
+    assert "of its time with the default profile's 29" in out
     assert (
         "need at least"
         in cli("tune", TINY, SAMPLE, "--labels", "circle", "--graphs", "2", "--out", tmp_path / "a.toml")[2]
@@ -139,7 +141,7 @@ def test_bench_prices_the_passes_that_an_inf2_would_run(cli, tmp_path):
         figures = json.loads((tmp_path / "out.json").read_text())["workloads"]["picture:hybrid"]
         return figures["decoder passes"], figures["real model on an inf2, ms (estimate)"]
 
-    (passes, plain), (fewer, ahead) = estimate("--draft-rows", "12"), estimate()
+    (passes, plain), (fewer, ahead) = estimate("--draft-rows", "0"), estimate("--dtype", "fp32")
     build, step = choose_build(RELEASE, "inf2"), Graph("window", 12, 512)
     each = 1000 * pass_seconds(step, LeastCost(build).of(step), build)
     assert fewer < passes and plain - ahead == pytest.approx((passes - fewer) * each, rel=0.25)

@@ -3,6 +3,7 @@ import pytest
 from la_neuron import ProfileError
 from la_neuron.graphs import GraphPlan
 from la_neuron.profiles import load_profile, log2_buckets, profile_text, shipped_profiles
+from tests.support.recorded import FIXTURES
 
 GOOD = "patches = [256]\ncontext_rows = [32]\ncache_length = [512]\n"
 
@@ -61,3 +62,11 @@ def test_a_bad_profile_names_its_fault(text, cause, tmp_path):
     (tmp_path / "mine.toml").write_text(text)
     with pytest.raises(ProfileError, match=cause):
         load_profile(tmp_path / "mine.toml")
+
+
+def test_a_profile_stands_for_the_shapes_that_its_stored_graphs_have():
+    """A manifest holds only the profile, so a change to these needs a new artifact format."""
+    plan = GraphPlan(load_profile(FIXTURES / "stored" / "profile-2.toml"))
+    assert (plan.cache.spare, plan.prefill(128, 0).logit_rows) == (64, 96)
+    windows = {(graph.batch, graph.rows) for graph in plan.graphs() if graph.family == "window"}
+    assert windows == {(1, 12), (1, 32), (1, 64), (4, 12), (4, 32), (4, 64), (8, 12), (8, 32)}

@@ -1,7 +1,8 @@
 """The model's modules on a CPU, tuned: oneDNN's kernels on packed weights, which PyTorch ships with.
 
-A row's result depends on no other row of its pass. oneDNN sums a product's terms in the same order for any number of
-rows, int8 activations have a scale for each row, and the decoder's attention is too precise for its order to show.
+In bfloat16 and int8, where a rounding is large, a row's result depends on no other row of its pass. oneDNN sums those
+products' terms in the same order for any number of rows, int8 activations have a scale for each row, and the decoder's
+attention is too precise for its order to show. In float32 only the last bits can move.
 """
 
 import math

@@ -212,11 +212,8 @@ def run_tune(arguments: argparse.Namespace) -> None:
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     arguments.out.write_text(profile_text(profile), encoding="utf-8")
     print(profile_text(profile))
-    print(
-        f"Wrote {arguments.out}: {len(GraphPlan(profile).graphs())} graphs. Padding adds {tuner.padding(profile):.1%}",
-        end="",
-    )
-    default = load_profile("default")
-    print(
-        f" to the operations ({tuner.padding(default):.1%} with the default profile)." if tuner.fits(default) else "."
-    )
+    print(f"Wrote {arguments.out}: {len(GraphPlan(profile).graphs())} graphs.")
+    if tuner.fits(default := load_profile("default")):
+        share, count = tuner.seconds(profile) / tuner.seconds(default), len(GraphPlan(default).graphs())
+        print(f"With them the sample takes an estimated {share:.0%} of its time with the default profile's {count}.")
+    print(f"Padding adds {tuner.padding(profile):.1%} to the operations.")

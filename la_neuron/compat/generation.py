@@ -74,7 +74,7 @@ def open_model(model: PathLike, device: object, dtype: object) -> NeuronDetector
             LaNeuronWarning,
             stacklevel=3,
         )
-        device, dtype = "cpu", None if str(dtype).endswith("16") else dtype
+        device, dtype = "cpu", "float32" if str(dtype).endswith("32") else None
     return NeuronDetector.from_checkpoint(model, str(device), dtype=dtype, max_patches=MAX_PATCHES)
 
 

@@ -105,6 +105,8 @@ class Sequence:
         """Ever longer steps than that plain one. Each adds a drafted unit, and a window after it."""
         if not self.settings.speculate or not (self._slow or step.windows):
             return
+        if self._slow and self.settings.accept_above is not None:  # a chain would verify what a window lets through
+            return
         for unit, probability in self._drafter.chain([draft.token for draft in self._drafts]):
             end = step.end + len(unit)
             if end + WINDOW > self._cache_length:

@@ -124,7 +124,8 @@ class Scheduler:
         """One pass, so that arrivals, cancellations and deadlines are seen between any two."""
         may_prefill = not self._running or self._prefilled_since_decode < self._prefill_budget
         while may_prefill and not self._prefilling and self._waiting and self._kv_cache.free:
-            request = self._admit(self._waiting.next_up(self._running), now)
+            request = self._waiting.next_up(self._running)
+            self._admit(request, now)
             (self._prefilling if _needs_prefill(request) else self._running).append(request)
         if may_prefill and self._prefilling:
             while self._waiting and self._kv_cache.free and self._join_prefill(now):
@@ -168,13 +169,12 @@ class Scheduler:
             self._waiting.add(request, first=True)
         self._kv_cache.forget_free()
 
-    def _admit(self, request: EngineRequest, now: float, wanted: int = 0) -> EngineRequest:
+    def _admit(self, request: EngineRequest, now: float, wanted: int = 0) -> None:
         self._waiting.take(request)
         placement = self._kv_cache.allocate(request.prompt, not self._placed() and not self._waiting, wanted)
         request.slot, request.copy_from = placement.slot, placement.copy_from
         request.started_at = request.started_at or now
         request.sequence.start(placement.reused, waited=now - request.queued_at)
-        return request
 
     def _join_prefill(self, now: float) -> bool:
         """Admits the next request to the coming prefill pass, if it needs only its own text after the same images.
@@ -191,7 +191,8 @@ class Scheduler:
         in_budget = not self._running or self._prefilled_since_decode + rows <= self._prefill_budget
         if not (in_budget and self._plan.prefill_holds(rows, sum(step.logit_rows for step in steps))):
             return False
-        self._prefilling.append(self._admit(request, now, start))
+        self._admit(request, now, start)
+        self._prefilling.append(request)
         for each in group:
             each.sequence.rewind(start)
         return True

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 from PIL import Image
 
+from la_neuron.artifact.manifest import checked_dtype
 from la_neuron.artifact.options import choose_build
 from la_neuron.backends.registry import open_source
 from la_neuron.checkpoint.config import RELEASE
@@ -135,7 +136,8 @@ def _rehearsal(profile: str, model: str, **options: Any) -> NeuronDetector:
     if stray := sorted(options.keys() & {"cores", "device", "max_patches"}):
         raise SettingsError(f"--rehearse runs on the CPU with the profile's sizes, so leave out {stray[0]}")
     source, build = open_source(model), choose_build(RELEASE, "inf2", profile)
-    backend = CpuBackend(source, options.pop("dtype", None), build.buckets, options.pop("quantize", None))
+    dtype = checked_dtype(options.pop("dtype")) if "dtype" in options else None
+    backend = CpuBackend(source, dtype, build.buckets, options.pop("quantize", None))
     backend.name += f" as an inf2 with the profile {profile}"
     backend.plan, backend.free_rows = build.plan, build.free_rows
     return NeuronDetector(backend, **options)

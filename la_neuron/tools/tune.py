@@ -1,4 +1,4 @@
-"""Finds the buckets that waste the least work on a sample of a user's requests, within a budget of graphs."""
+"""Finds the buckets that take the least estimated time on a sample of a user's requests, within a budget of graphs."""
 
 import random
 import warnings
@@ -32,7 +32,7 @@ CPU_MULTIPLES = {"patches": PATCHES_PER_TOKEN, "context_rows": 16, "cache_length
 MOST_CANDIDATES = 48
 TYPICAL_STEPS = 8
 LOOKAHEAD_ROWS = 32  # the most that eight requests can each have
-WORTHWHILE = 0.002  # of the work: a graph that saves less is not worth its compile
+WORTHWHILE = 0.002  # of the time: a graph that saves less is not worth its compile
 
 MOST_IMAGES = 500
 
@@ -66,7 +66,8 @@ class Tuner:
 
         return sum(count * of(each) for each, count in self._sample.items())
 
-    def _work(self, profile: Profile) -> float:
+    def seconds(self, profile: Profile) -> float:
+        """An estimate for the whole sample, one request at a time."""
         return self._total(GraphPlan(profile), self._seconds)
 
     def fits(self, profile: Profile) -> bool:
@@ -95,22 +96,22 @@ class Tuner:
         candidates = self._candidates(longest)
         while True:
             profile = self._settled(profile, candidates, budget)
-            work, count = self._work(profile), _graph_count(profile)
+            seconds, count = self.seconds(profile), _graph_count(profile)
             grown = [_with(profile, axis, size) for axis in AXES for size in candidates[axis]]
             grown.append(_with(profile, "window_rows", LOOKAHEAD_ROWS))
             gains = {
-                each: (work - self._work(each)) / (_graph_count(each) - count)
+                each: (seconds - self.seconds(each)) / (_graph_count(each) - count)
                 for each in grown
                 if count < _graph_count(each) <= budget
             }
-            if not gains or max(gains.values()) < WORTHWHILE * work:
+            if not gains or max(gains.values()) < WORTHWHILE * seconds:
                 return profile
             profile = max(gains, key=gains.__getitem__)
 
     def _settled(self, profile: Profile, candidates: dict[str, list[int]], budget: int) -> Profile:
         for axis, old in list(_movable(profile)):
             moved = [_with(profile, axis, size, instead_of=old) for size in candidates[axis]]
-            profile = min([profile, *(each for each in moved if _graph_count(each) <= budget)], key=self._work)
+            profile = min([profile, *(each for each in moved if _graph_count(each) <= budget)], key=self.seconds)
         return profile
 
     def _candidates(self, longest: int) -> dict[str, list[int]]:

@@ -44,7 +44,7 @@ def real_logits(inputs: Inputs, output: DecoderOutput) -> np.ndarray:
 class Recorder(Backend):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name, backend.source, backend.plan, backend.dtype)
-        self.free_rows = backend.free_rows
+        self.free_rows = backend.free_rows or self.free_rows  # on a CPU too, the wide graphs must get their turn
         self.passes: list[Pass] = []
         self._backend = backend
 
