@@ -12,6 +12,7 @@ from la_neuron import DeviceError, NeuronDetector, SettingsError
 from la_neuron.backends import cpu
 from la_neuron.backends.eager import EagerBackend, eager_profile
 from la_neuron.checkpoint.source import Checkpoint
+from la_neuron.model.attention import Segment, attend
 from la_neuron.tools.verify import mean_box_iou
 from tests.support.recorded import FIXTURES, GENERATIONS, ROOT, SAMPLE, SHAPES, TINY
 
@@ -55,6 +56,18 @@ def test_a_rows_result_does_not_depend_on_its_batch(options):
     assert [each.token_ids for each in together] == [each.token_ids for each in alone]
     ours, theirs = ([token.probability for each in results for token in each.tokens] for results in (together, alone))
     assert np.abs(np.subtract(ours, theirs)).max() < 1e-5
+
+
+def test_attention_in_blocks_reads_a_window_that_straddles_two():
+    torch.manual_seed(0)
+    rows, window = 2 * cpu.ATTENDING_ROWS + 5, slice(cpu.ATTENDING_ROWS - 3, cpu.ATTENDING_ROWS + 3)
+    sees = torch.ones(rows, rows).tril().bool()
+    sees[window, window] = True
+    own = Segment(*torch.randn(2, 2, rows, 8), sees.repeat(2, 3, 1))
+    cached = Segment(*torch.randn(2, 2, 9, 8), torch.arange(9) < torch.tensor([4, 9])[:, None, None])
+    queries = torch.randn(2, 3 * rows, 8)
+    read = cpu.CpuLayers(torch.float32, None).attend_in_text(queries, own, cached)
+    torch.testing.assert_close(read, attend(queries, own, cached))
 
 
 def int8_error():

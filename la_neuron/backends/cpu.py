@@ -22,6 +22,7 @@ from la_neuron.profiles import Profile
 
 PACKED_FOR_ROWS = 512  # a hint; any number works
 ROTATED_CHANNELS = 64
+ATTENDING_ROWS = 64
 CACHED_ELEMENTS = 2**19  # worked on at a time: few enough to stay in the processor's cache
 
 
@@ -124,10 +125,20 @@ class CpuLayers(EagerLayers):
 
     def attend_in_text(self, queries: Tensor, *segments: Segment) -> Tensor:
         """A row's keys lie differently from one pass to another. In float64, that cannot flip a later rounding."""
-        keys, values = torch.cat([each.keys for each in segments], 1), torch.cat([each.values for each in segments], 1)
-        mask = torch.cat([each.mask.expand(-1, queries.shape[1], -1) for each in segments], dim=-1)
-        queries, keys, values = (each[None].to(self._attention_dtype) for each in (queries, keys, values))
-        return F.scaled_dot_product_attention(queries, keys, values, mask[None], scale=1)[0].to(self.dtype)
+        rows, dtype = segments[0].keys.shape[1], self._attention_dtype
+        queries = queries.unflatten(1, (-1, rows))  # [batch · key heads, query heads a key head, rows, d]
+        # The pass's own rows go last, so that a block of a prefill can stop at the last one that it sees.
+        all_keys, all_values, masks = zip(*segments[::-1], strict=True)
+        shape = (*queries.shape[:2], -1, -1)
+        keys, values = (torch.cat(each, 1).to(dtype)[:, None].expand(shape) for each in (all_keys, all_values))
+        mask = torch.cat([each[:, None, :rows].expand(-1, -1, rows, -1) for each in masks], dim=-1)
+        read = torch.empty_like(queries)
+        for block in (slice(start, start + ATTENDING_ROWS) for start in range(0, rows, ATTENDING_ROWS)):
+            seen = slice(max(mask[:, 0, block].any(1).any(0).nonzero().flatten().tolist(), default=0) + 1)
+            read[:, :, block] = F.scaled_dot_product_attention(
+                queries[:, :, block].to(dtype), keys[:, :, seen], values[:, :, seen], mask[:, :, block, seen], scale=1
+            )
+        return read.flatten(1, 2)
 
 
 class CpuBackend(EagerBackend):
