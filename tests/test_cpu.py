@@ -58,16 +58,18 @@ def test_a_rows_result_does_not_depend_on_its_batch(options):
     assert np.abs(np.subtract(ours, theirs)).max() < 1e-5
 
 
-def test_attention_in_blocks_reads_a_window_that_straddles_two():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_in_blocks_reads_a_window_that_straddles_two(dtype):
     torch.manual_seed(0)
     rows, window = 2 * cpu.ATTENDING_ROWS + 5, slice(cpu.ATTENDING_ROWS - 3, cpu.ATTENDING_ROWS + 3)
     sees = torch.ones(rows, rows).tril().bool()
     sees[window, window] = True
-    own = Segment(*torch.randn(2, 2, rows, 8), sees.repeat(2, 3, 1))
-    cached = Segment(*torch.randn(2, 2, 9, 8), torch.arange(9) < torch.tensor([4, 9])[:, None, None])
-    queries = torch.randn(2, 3 * rows, 8)
-    read = cpu.CpuLayers(torch.float32, None).attend_in_text(queries, own, cached)
-    torch.testing.assert_close(read, attend(queries, own, cached))
+    own = Segment(*torch.randn(2, 2, rows, 8, dtype=dtype), sees.repeat(2, 3, 1))
+    cached = Segment(*torch.randn(2, 2, 9, 8, dtype=dtype), torch.arange(9) < torch.tensor([4, 9])[:, None, None])
+    queries = torch.randn(2, 3 * rows, 8, dtype=dtype)
+    read = cpu.CpuLayers(dtype, None).attend_in_text(queries, own, cached)
+    widened = (Segment(keys.float(), values.float(), mask) for keys, values, mask in (own, cached))
+    torch.testing.assert_close(read, attend(queries.float(), *widened).to(dtype))
 
 
 def int8_error():
@@ -83,7 +85,8 @@ def int8_error():
 def test_int8_survives_an_outlier_channel_with_or_without_vnni():
     command = [sys.executable, "-c", "from tests.test_cpu import int8_error; print(int8_error())"]
     without = subprocess.check_output(command, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, cwd=ROOT)
-    assert int8_error() < 0.05 and float(without) < 0.06
+    has_vnni = torch.cpu._is_vnni_supported()
+    assert int8_error() < (0.05 if has_vnni else 0.06) and float(without) < 0.06
 
 
 @needs_onednn

@@ -22,7 +22,7 @@ from la_neuron.profiles import Profile
 
 PACKED_FOR_ROWS = 512  # a hint; any number works
 ROTATED_CHANNELS = 64
-ATTENDING_ROWS = 64
+ATTENDING_ROWS = 64  # in a block of a prefill, which skips the keys that none of them sees
 CACHED_ELEMENTS = 2**19  # worked on at a time: few enough to stay in the processor's cache
 
 
@@ -134,7 +134,7 @@ class CpuLayers(EagerLayers):
         mask = torch.cat([each[:, None, :rows].expand(-1, -1, rows, -1) for each in masks], dim=-1)
         read = torch.empty_like(queries)
         for block in (slice(start, start + ATTENDING_ROWS) for start in range(0, rows, ATTENDING_ROWS)):
-            seen = slice(max(mask[:, 0, block].any(1).any(0).nonzero().flatten().tolist(), default=0) + 1)
+            seen = slice(max(mask[:, 0, block].any((0, 1)).nonzero().flatten().tolist(), default=0) + 1)
             read[:, :, block] = F.scaled_dot_product_attention(
                 queries[:, :, block].to(dtype), keys[:, :, seen], values[:, :, seen], mask[:, :, block, seen], scale=1
             )

@@ -114,4 +114,5 @@ class Layers:
         return attend(queries, patches)
 
     def attend_in_text(self, queries: Tensor, *segments: Segment) -> Tensor:
+        """The first segment is the pass's own rows, and every query head has the same mask."""
         return attend(queries, *segments)
