@@ -146,9 +146,10 @@ def test_the_token_graph_serves_a_step_that_needs_no_more(compiled):
     assert (stats.passes_of("window"), stats.passes_of("token")) == (0, stats.answer_tokens - 1)
 
 
-def test_accept_above_keeps_guesses_unchecked(eager):
+def test_accept_above_leaves_draft_tokens_unverified():
     slow = [case for case in GENERATIONS if case["settings"]["generation_mode"] == "slow"][:15]
-    checked, trusting, strict = ([answer(eager, case, accept_above=at) for case in slow] for at in (None, 0, 1))
+    with NeuronDetector.from_checkpoint(TINY, draft_rows=12) as plain:  # no lookahead, as accept_above has none
+        checked, trusting, strict = ([answer(plain, case, accept_above=at) for case in slow] for at in (None, 0, 1))
     assert [each.token_ids for each in strict] == [each.token_ids for each in checked]
     assert sum(each.stats.forward_passes for each in trusting) < sum(each.stats.forward_passes for each in checked)
 
