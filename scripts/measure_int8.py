@@ -104,6 +104,9 @@ def main() -> None:
 
     print(f"{MODEL}, {len(tokens)} tokens, against transformers in float32 (perplexity {perplexity(reference):.2f})")
     for form in (kind + dtype for kind in ("", "int8 weights in ", "int8 arithmetic in ") for dtype in DTYPE_BYTES):
+        if form == "int8 arithmetic in bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            print(f"{form}: needs AVX-512")
+            continue
         logits = our_logits(config, weights, tokens, form)
         error = float((logits - reference).square().mean().sqrt() / reference.var(dim=1).mean().sqrt())
         agreement = np.mean((logits.argmax(1) == reference.argmax(1)).numpy())
