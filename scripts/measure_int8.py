@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from la_neuron import demo
 from la_neuron.artifact.weights import graph_tensor, quantized, scale_name
-from la_neuron.backends.cpu import CpuLayers, PackedInt8Linear
+from la_neuron.backends.cpu import CpuLayers, PackedInt8Linear, can_pack
 from la_neuron.checkpoint.config import STEP_ROWS, ModelConfig, TextConfig, read_config
 from la_neuron.checkpoint.tensors import is_quantized
 from la_neuron.decoding.sequence import Step
@@ -104,7 +104,7 @@ def main() -> None:
 
     print(f"{MODEL}, {len(tokens)} tokens, against transformers in float32 (perplexity {perplexity(reference):.2f})")
     for form in (kind + dtype for kind in ("", "int8 weights in ", "int8 arithmetic in ") for dtype in DTYPE_BYTES):
-        if form == "int8 arithmetic in bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        if form == "int8 arithmetic in bfloat16" and not can_pack("bfloat16"):
             print(f"{form}: needs AVX-512")
             continue
         logits = our_logits(config, weights, tokens, form)

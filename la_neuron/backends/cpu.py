@@ -30,9 +30,13 @@ def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+def can_pack(dtype: str) -> bool:
+    return has_onednn() and (dtype == "float32" or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def has_bfloat16() -> bool:
     """Its instructions, that is. Without them oneDNN emulates it, more slowly than float32."""
-    return has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
+    return can_pack("bfloat16") and torch.cpu._is_avx512_bf16_supported()
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -144,7 +148,7 @@ class CpuLayers(EagerLayers):
 class CpuBackend(EagerBackend):
     def __init__(self, source: ModelSource, dtype: str | None, limits: Profile, quantize: str | None = None) -> None:
         dtype = dtype or ("bfloat16" if is_large(source.config) and has_bfloat16() else "float32")
-        self._packs = has_onednn() and (dtype == "float32" or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        self._packs = can_pack(dtype)
         if quantize and not self._packs:
             raise DeviceError("int8 needs an x86-64 processor with AVX2, and with AVX-512 if the dtype is bfloat16")
         self._quantize = quantize
