@@ -89,6 +89,14 @@ def _header(file: IO[bytes], name: str) -> Image.Image:
     raise failure or ImageError(f"{name} is not an image in a known format ({', '.join(FORMATS)})")
 
 
+def is_plain(source: EncodedSource, name: str) -> bool:
+    """Whether any trainer would read the file's own bytes as the very pixels that we use: then it is a JPEG or PNG."""
+    with opened(source, name) as image:
+        if image.format not in ("JPEG", "PNG") or image.mode != "RGB" or getattr(image, "is_animated", False):
+            return False
+        return image.tile[0][3] != "RGB;16B" and not image.has_transparency_data and orientation(image) is None
+
+
 def from_array(array: np.ndarray) -> Image.Image:
     """Takes [height, width] or [height, width, channels] in RGB order: 8-bit, 16-bit, boolean or float."""
     if array.ndim == 3 and array.shape[2] == 1:

@@ -99,6 +99,7 @@ class Picture:
             source = source.read()
         self.path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
         self.name = name or (str(source)[:500] if self.path else "the image")
+        self._notices: list[str] = []
         self._source = self.path or self._snapshot(source)
         self._lock = threading.RLock()
         self._upright: Image.Image | None = None
@@ -128,6 +129,11 @@ class Picture:
                     with opened(self._source, self.name) as image:
                         self._upright = upright_rgb(image)
             return self._upright
+
+    @property
+    def notices(self) -> list[str]:
+        """What the user should know about how the image was read, once it has been decoded."""
+        return list(self._notices)
 
     @property
     def size(self) -> Size:
