@@ -1,5 +1,6 @@
 """The sizes and token ids of a model: as read from a checkpoint, and those of nvidia/LocateAnything-3B."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +22,7 @@ TokenId = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 
 RELEASE_NAME = "nvidia/LocateAnything-3B"
+WEIGHT_INDEX = "model.safetensors.index.json"
 
 
 class _Section(BaseModel):
@@ -158,9 +160,55 @@ def read_config(folder: Path) -> ModelConfig:
             f"{folder} holds another model: its model_type is {data.get('model_type')!r}, not 'locateanything'. "
             "Use nvidia/LocateAnything-3B or a fine-tune of it"
         )
+    _refuse_quantized(folder, data)
+    if isinstance(data.get("text_config"), dict):
+        _refuse_other_decoder(folder, data["text_config"])
+    if (folder / WEIGHT_INDEX).exists():  # an MLX copy in bfloat16 need not differ in its config
+        places = read_json_object(folder / WEIGHT_INDEX, CheckpointError).get("weight_map")
+        refuse_mlx(folder, places if isinstance(places, dict) else [])
     preprocessor = folder / "preprocessor_config.json"
     data["preprocessor"] = read_json_object(preprocessor, CheckpointError) if preprocessor.exists() else {}
     return validated(ModelConfig, data, CheckpointError, str(path))
+
+
+def _refuse_quantized(folder: Path, data: dict[str, Any]) -> None:
+    for section in (data, data.get("text_config"), data.get("vision_config")):
+        for key in ("quantization", "quantization_config"):  # MLX writes both, and transformers the second
+            if isinstance(section, dict) and section.get(key):
+                kind = "quantized MLX" if key == "quantization" else "quantized"
+                raise CheckpointError(
+                    f"{folder} holds a {kind} copy: its config.json has {key!r}. Use the original, {RELEASE_NAME} "
+                    "or your fine-tune in bfloat16. To make that smaller, add --quantize int8"
+                )
+
+
+def _refuse_other_decoder(folder: Path, text: dict[str, Any]) -> None:
+    """Not in `TextConfig`, whose fields are stored in artifacts and compared."""
+    # The official code picks the decoder by `architectures`.
+    for key, supported in (("architectures", ["Qwen2ForCausalLM"]), ("model_type", "qwen2")):
+        if text.get(key) and text[key] != supported:
+            raise CheckpointError(
+                f"{folder} has another language model: its text_config.{key} is {text[key]!r:.60}, and only Qwen2 is "
+                f"supported. Use {RELEASE_NAME} or a fine-tune of it"
+            )
+    if text.get("causal_attn"):
+        raise CheckpointError(
+            f"{folder} was trained with causal_attn, and only windows that attend both ways are supported. "
+            "Train with --causal_attn False"
+        )
+    if text.get("block_size", WINDOW) != WINDOW:
+        raise CheckpointError(
+            f"{folder} was trained with a block_size of {text['block_size']!r:.20}, and only {WINDOW} is supported. "
+            f"Train with --block_size {WINDOW}: the official trainer's default is 4"
+        )
+
+
+def refuse_mlx(folder: Path, tensor_names: Iterable[str]) -> None:
+    if any(name.startswith("vision_tower.") for name in tensor_names):
+        raise CheckpointError(
+            f"{folder} holds an MLX copy: its vision tensors are named vision_tower.*. "
+            f"Use the original, {RELEASE_NAME} or the fine-tune that was converted"
+        )
 
 
 RELEASE = ModelConfig(

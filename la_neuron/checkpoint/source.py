@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +11,8 @@ from typing import TYPE_CHECKING
 
 import tokenizers
 
-from la_neuron.checkpoint.config import ModelConfig, read_config
+from la_neuron.checkpoint.config import WEIGHT_INDEX, ModelConfig, read_config, refuse_mlx
+from la_neuron.checkpoint.hub import PathLike, locate
 from la_neuron.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, unwrapped, with_adapter
 from la_neuron.checkpoint.tensors import (
     EMBEDDING,
@@ -32,9 +31,7 @@ from la_neuron.validation import read_json_object
 if TYPE_CHECKING:
     import torch
 
-PathLike = str | os.PathLike[str]
-
-CONFIG_FILES = ["config.json", "preprocessor_config.json"]
+CONFIG_FILES = ["config.json", "preprocessor_config.json", WEIGHT_INDEX]
 LICENCE_FILES = ["LICENSE*", "LICENCE*", "NOTICE*"]
 MODEL_FILES = ["*.json", "merges.txt", "model*.safetensors", *LICENCE_FILES]
 LICENCE_NOTICE = (
@@ -109,12 +106,14 @@ class Checkpoint(ModelSource):
     def __init__(self, location: PathLike, lora: PathLike | None = None) -> None:
         """`lora` is a PEFT adapter, in a folder or on the hub. Tensors that LoRA changes are read in float32."""
         # The config comes first, so that another model is refused before its weights are downloaded.
-        self.config = _config_of(locate(location, [*CONFIG_FILES, ADAPTER_CONFIG]))
+        config_folder = locate(location, [*CONFIG_FILES, ADAPTER_CONFIG])
+        self.config = _config_of(config_folder)
         adapter = None if lora is None else locate(lora, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
-        self.folder = locate(location, MODEL_FILES)
+        self.folder = locate(location, MODEL_FILES, beside=config_folder)
         self.name = "+".join(_name_of(each) for each in (location, lora) if each is not None)
         self._shapes = tensor_shapes(self.config)
         weights = unwrapped(list_tensors(_weight_files(self.folder)))
+        refuse_mlx(self.folder, weights.tensors)
         if self.config.text_config.tie_word_embeddings and release_name(EMBEDDING) in weights.tensors:
             weights.tensors.setdefault(release_name(HEAD), weights.tensors[release_name(EMBEDDING)])
         if adapter:
@@ -177,30 +176,8 @@ def _name_of(location: PathLike) -> str:
     return path.resolve().name if path.is_dir() else str(location)
 
 
-def locate(location: PathLike, patterns: list[str]) -> Path:
-    """The folder itself, or the local copy of a hub repository's files that match the patterns."""
-    path = Path(location).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise CheckpointError(f"{location} is a file. Give the folder that holds the model")
-    if not isinstance(location, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", location):
-        raise CheckpointError(f"there is no folder {location}. Give a model's folder, or a hub id such as org/name")
-
-    from huggingface_hub import snapshot_download
-
-    repository, _, revision = location.partition("@")
-    try:
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
-    except Exception as cause:  # the hub's errors share no base, and differ between its versions
-        reason = str(cause).strip().partition("\n")[0]
-        raise CheckpointError(
-            f"there is no folder {location}, and the Hugging Face hub did not give a model of that name: {reason}"
-        ) from None
-
-
 def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+    index = folder / WEIGHT_INDEX
     if not index.exists():
         return sorted(folder.glob("model*.safetensors")) or [folder / "model.safetensors"]
     shards = read_json_object(index, CheckpointError).get("weight_map")
