@@ -9,6 +9,7 @@ from PIL import Image
 
 from la_neuron import LaNeuronWarning, compile_model
 from la_neuron.compat import LocateAnythingWorker
+from la_neuron.compat.requests import read_request
 from la_neuron.profiles import Profile
 from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE, TINY
 from tests.support.scripted import box, scripted, tiny
@@ -111,6 +112,47 @@ def test_visual_prompts_stand_where_the_question_says():
         worker.detect_visual_prompt(wide, None, [0, 0, 9, 9], "pixels")
 
 
+@pytest.mark.parametrize(
+    ("question", "given", "expected"),
+    [
+        ("Like {visual_prompt}!", {"visual_prompt": BLANK}, "Like 2####!"),
+        ("{visual_prompt} or <visual_prompt>", {"visual_prompt": BLANK}, "{visual_prompt} or 2####"),
+        ("Find it.", {"visual_prompt": BLANK}, "Find it.\nVisual prompt: 2####"),
+        ("Like <visual_prompt>!", {"visual_prompt": BLANK, "visual_prompt_box": [0, 0, 9, 9]}, "Like 2#!3####"),
+    ],
+)
+def test_the_first_example_takes_the_marker_and_a_box_comes_first(question, given, expected):
+    worker, prompts = listening()
+    worker.predict(BLANK, question, **given)
+    assert re.sub(r"<image |><img>|</img>", "", prompts[0]).replace("<IMG_CONTEXT>", "#") == expected
+
+
+@pytest.mark.parametrize(
+    ("box_format", "corners", "region"),
+    [
+        ("normalized_1", [0.1, 0.2, 0.5, 1], (20, 20, 100, 100)),
+        ("normalized", [0.1, 0.2, 0.5, 1], (20, 20, 100, 100)),
+        ("normalized_1000", [100, 200, 101, 500], (20, 20, 21, 50)),
+        ("pixel", [30, 40, 10, 40], (30, 40, 31, 41)),
+        ("pixel", [-5, 150, 500, 160], (0, 99, 200, 100)),
+    ],
+)
+def test_a_box_is_cropped_to_at_least_one_pixel(box_format, corners, region):
+    # It is wholly transparent, and an example keeps its colours all the same.
+    image = Image.frombytes(
+        "RGBA", (200, 100), bytes(value for y in range(100) for x in range(200) for value in (x, y, 0, 0))
+    )
+    _, crop, _ = read_request(image, "<visual_prompt>", None, corners, box_format).wording
+    x, y, _ = crop.upright.getpixel((0, 0))
+    assert (x, y, x + crop.size[0], y + crop.size[1]) == region
+
+
+@pytest.mark.parametrize("corners", [[1, 2, 3], [0, 0, float("nan"), 1], [0, 0, float("inf"), 1], 5])
+def test_a_box_is_four_numbers(corners):
+    with pytest.raises(ValueError, match="visual_prompt_box should be four numbers"):
+        read_request(BLANK, "a", None, corners)
+
+
 def test_a_batch_keeps_its_order_and_shares_passes(worker):
     cases = [case for case in GENERATIONS if case["settings"] == GENERATIONS[1]["settings"]][:20]
     requests = [(Image.open(FIXTURES / case["image"]), case["prompt"]) for case in cases]
@@ -136,6 +178,7 @@ def test_the_batch_runtime_has_its_own_shape():
     assert STATS.fullmatch(first["stats"])[3] == "2"
     with pytest.raises(ValueError, match="hybrid"):
         worker.detect(BLANK, ["cat"], generation_mode="slow")
+    assert "history" in worker.detect_visual_prompt(BLANK, BLANK, generation_mode="slow")  # it leaves that runtime
 
 
 def test_options_that_mean_nothing_here_get_a_notice():

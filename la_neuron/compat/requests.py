@@ -13,12 +13,14 @@ from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning, PromptE
 from la_neuron.inputs.images import decoding, opened, orientation, refuse_oversized
 from la_neuron.inputs.picture import Picture
 from la_neuron.inputs.prompts import Wording, raw_wording
-from la_neuron.tasks.spec import TASKS, example_from_box
+from la_neuron.tasks.spec import TASKS
 from la_neuron.text_files import json_lines, text_lines
 from la_neuron.validation import suggestion
 
 PLACEHOLDER = "<visual_prompt>"
-BOX_FORMATS = {"normalized_1000": 1000, "normalized": 1, "pixel": None}  # the number that stands for a whole side
+MARKERS = (PLACEHOLDER, "{visual_prompt}")
+# The number that stands for a whole side. The official code lacks "normalized".
+BOX_FORMATS = {"normalized_1000": 1000, "normalized_1": 1, "normalized": 1, "pixel": None}
 _OPTIONAL_KEYS = ("visual_prompt", "visual_prompt_box", "visual_prompt_box_format", "replace_text")
 
 LONGEST_SIDE = 1024  # that script shrinks images to this, which the worker does not
@@ -28,6 +30,10 @@ LONGEST_SIDE = 1024  # that script shrinks images to this, which the worker does
 class OfficialRequest:
     picture: Picture
     wording: Wording
+
+    @property
+    def has_examples(self) -> bool:
+        return any(isinstance(part, Picture) for part in self.wording)
 
 
 def task_prompt(task: str, text: object = "") -> str:
@@ -62,17 +68,35 @@ def read_request(
         raise PromptError(f"a request needs a question, as text, not {question!r:.60}")
     picture = as_stored(image)
     given = visual_prompt if isinstance(visual_prompt, list | tuple) else [visual_prompt]
-    examples = [as_stored(each) for each in given if each is not None]
+    examples = [as_stored(each, on_white=False) for each in given if each is not None]
     if visual_prompt_box is not None:
-        examples.append(example_from_box(picture, visual_prompt_box, _whole_side(visual_prompt_box_format)))
+        # A PIL image may be transparent, and its crop loses that as any example does.
+        whole = as_stored(image, on_white=False) if isinstance(image, Image.Image) else picture
+        examples.insert(0, _crop(whole, visual_prompt_box, _whole_side(visual_prompt_box_format)))
     if not examples:
         if PLACEHOLDER in question:
             raise PromptError("a visual prompt needs an example: give visual_prompt or visual_prompt_box")
         return OfficialRequest(picture, raw_wording(question))
     if replace_text and replace_text not in question:
         raise PromptError(f"replace_text is {replace_text!r:.60}, which the question does not hold")
-    before, _, after = question.partition(replace_text or PLACEHOLDER)
-    return OfficialRequest(picture, [*raw_wording(before), *examples, *raw_wording(after)])
+    marker = replace_text or next((each for each in MARKERS if each in question), None)
+    before, _, after = question.partition(marker) if marker else (f"{question}\nVisual prompt: ", "", "")
+    # Only the first example takes the marker's place. The official chat template puts the others after the question.
+    return OfficialRequest(picture, [*raw_wording(before), examples[0], *raw_wording(after), *examples[1:]])
+
+
+def _crop(picture: Picture, box: Sequence[float], whole_side: int | None) -> Picture:
+    """Never empty: a box that is too thin, or outside the image, gives the nearest row or column of pixels."""
+    width, height = picture.size
+    try:
+        x1, y1, x2, y2 = (
+            round(float(value) / whole_side * side if whole_side else float(value))
+            for value, side in zip(box, (width, height) * 2, strict=True)
+        )
+    except (TypeError, ValueError, OverflowError):
+        raise PromptError(f"visual_prompt_box should be four numbers, x1, y1, x2, y2, not {box!r:.60}") from None
+    x1, y1 = min(max(x1, 0), width - 1), min(max(y1, 0), height - 1)
+    return picture.crop((x1, y1, min(max(x2, x1 + 1), width), min(max(y2, y1 + 1), height)))
 
 
 def _whole_side(box_format: str) -> int | None:
@@ -82,22 +106,22 @@ def _whole_side(box_format: str) -> int | None:
     return BOX_FORMATS[box_format]
 
 
-def as_stored(image: Any) -> Picture:
+def as_stored(image: Any, on_white: bool = True) -> Picture:
     """The official code ignores EXIF orientation, and its callers scale answers by the stored size. So this does."""
     if isinstance(image, str | os.PathLike | bytes):
         name = "the image" if isinstance(image, bytes) else str(image)
         with opened(image, name) as file:
-            return Picture(_official_pixels(file), name)
+            return Picture(_official_pixels(file, on_white), name)
     if isinstance(image, Image.Image):
         refuse_oversized(image.size, "the image")
         with decoding("the image"):
-            return Picture(_official_pixels(image))
+            return Picture(_official_pixels(image, on_white))
     return Picture(image)
 
 
-def _official_pixels(image: Image.Image) -> Image.Image:
-    """Only RGBA goes on white; any other mode is converted as it is."""
-    pixels = image.convert("RGBA" if image.mode == "RGBA" else "RGB")
+def _official_pixels(image: Image.Image, on_white: bool) -> Image.Image:
+    """Only RGBA goes on white, and not in a visual prompt's example. Anything else is converted as it is."""
+    pixels = image.convert("RGBA" if on_white and image.mode == "RGBA" else "RGB")
     if orientation(pixels) is not None:
         warnings.warn(
             "an image has an EXIF orientation, which is ignored here as in the official code. "

@@ -95,7 +95,11 @@ class LocateAnythingWorker:
     def _replies(self, requests: Iterable[OfficialRequest], values: tuple[Any, ...], verbose: bool) -> list[Reply]:
         names = ("generation_mode", "max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
         settings = official_settings(dict(zip(names, values, strict=True), seed=self.seed))
-        if self.use_batch_runtime and settings.generation_mode != "hybrid":
+        in_batch_runtime = self.use_batch_runtime
+        if in_batch_runtime:  # it takes no visual prompts, so the official worker runs a batch that has one without it
+            requests = list(requests)
+            in_batch_runtime = not any(request.has_examples for request in requests)
+        if in_batch_runtime and settings.generation_mode != "hybrid":
             raise SettingsError("use_batch_runtime is for hybrid mode only. Leave it off: batches are as fast without")
         generations = []
         with closing(generate(self.detector, requests, settings)) as outcomes:
@@ -105,7 +109,7 @@ class LocateAnythingWorker:
                 generations.append(outcome)
         if not (verbose and generations):
             return [{"answer": each.answer} for each in generations]
-        if self.use_batch_runtime:
+        if in_batch_runtime:
             stats = _printed_stats(generations)
             return [{"answer": each.answer, "stats": stats} for each in generations]
         return [
