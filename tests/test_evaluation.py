@@ -8,34 +8,16 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from la_neuron import Evaluation, InputError, LaNeuronError, LaNeuronWarning, demo, score_predictions
-from la_neuron.evaluation.cases import Case, Mask
-from la_neuron.evaluation.metrics import score
+from la_neuron.evaluation.cases import Mask
 from scripts.labelled_scenes import write_labelled_scenes
-from tests.support.folders import read_records, write_grey
+from tests.support.folders import write_grey
+from tests.support.labelled import NEAR_A, A, B, C, f1, line, scored, write_lines
 from tests.support.mutations import mutations
-from tests.support.scripted import box, scripted
+from tests.support.scripted import scripted
 
-A, B, C = [0, 0, 100, 100], [200, 0, 300, 100], [400, 0, 500, 100]
-NEAR_A = [0, 0, 100, 72]  # IoU 0.72: a hit at five of the ten thresholds
 SQUARE_MASK = {"size": [4, 4], "counts": [5, 2, 2, 2, 5]}
-
-
-def line(gt, predictions=None, **fields):
-    names = {"image_path": "1.png", "dataset_name": "set", "task_name": "common_object_detection"}
-    return names | {"gt": gt, "extracted_predictions": predictions} | fields
-
-
-def scored(*lines):
-    return score([Case.model_validate(each) for each in lines])
-
-
-def write_lines(path, *lines):
-    path.write_text("".join(json.dumps(each) + "\n" for each in lines))
-    return path
-
-
-def f1(precision, recall):
-    return 2 * precision * recall / (precision + recall)
+TRIANGLE = [0, 0, 100, 0, 0, 100]  # half of A
+POLYGONS = "task4_detect_all_in_polygon"
 
 
 @pytest.mark.parametrize(
@@ -45,7 +27,13 @@ def f1(precision, recall):
         ([line({"cat": [A]}, {"cat": [[0, 0, 100, 85]]})], 0.8),  # at the threshold is a hit
         ([line({"cat": [A]}, {})], 0),
         ([line({}, {})], 1),
+        ([line({"cat": []}, {})], 1),  # officially 0
         ([line({}, {"cat": [A]})], 0),
+        ([line({"cat": [A]}, {"cat": [None, A, "None"]})], 1),
+        ([line({"cat": [A]}, {"cat": [A, [50, 50]]})], f1(1 / 2, 1)),  # a point among boxes is a miss
+        ([line({"cat": [A]}, {"cat": [A]}), line({"cat": [A]}, {"cat": [[50, 50]]})], 0.5),
+        ([line([A], {"other": [A]}, task_name="referring_object_detection")], 1),
+        ([line({"cat": [A]}, {"dog": [A]}, task_name="referring")], 0),  # only that exact name ignores labels
         ([line({"cat": [A]}, {"cat": [A, A]})], f1(1 / 2, 1)),
         ([line({"cat": [A], "dog": [B]}, {"cat": [B], "dog": [A]})], 1),  # any label of the truth will do
         ([line({"cat": [A, B]}, {"cat": [A], "cow": [B]})], 0.5),  # other labels only lower precision
@@ -62,6 +50,16 @@ def f1(precision, recall):
         ),
         ([line({"cat": [A], "dog": [B]}, {"cat": [[50, 50], [60, 60], [250, 50]]})], f1(1 / 3, 1 / 2)),
         ([line({"gt_mask": {"cat": [SQUARE_MASK]}}, {"cat": [[1.5, 2.5], [0, 0]]})], f1(1 / 2, 1)),
+        ([line({"Cat": [[100, 100, 0, 0]]}, {"cat": [A, [100, 100]]}, task_name="pointing")], f1(1 / 2, 1)),
+        ([line({"hot dog": [A]}, {"hot_dog": [[50, 50]]}, task_name="pointing")], 0),
+        (
+            [line({"him": [A, B]}, {"man": [[50, 50]], "boy": [[250, 50]]}, task_name="pointing_referring")],
+            f1(1, 1 / 2),
+        ),
+        ([line({"cat": [TRIANGLE]}, {"cat": [[80, 80], [20, 20]]}, task_name="pointing")], f1(1 / 2, 1)),
+        ([line({"text": [TRIANGLE]}, {"text": [[0, 0, 100, 0, 0, 72]]}, task_name=POLYGONS)], 0.5),  # IoU 0.72
+        ([line({"text": [TRIANGLE]}, {"text": [A]}, task_name=POLYGONS)], 0.1),  # IoU 0.5; officially a box never hits
+        ([line({"text": [[0, 0, 9, 9, 9, 0, 0, 9]]}, {"text": [[0, 0, 9, 9]]}, task_name=POLYGONS)], 0),  # a bow tie
     ],
 )
 def test_f1_of_most_sets(lines, expected):
@@ -83,10 +81,51 @@ def test_f1_of_most_sets(lines, expected):
         ([line({"cat": [A], "dog": [B]}, {"cat": [B], "dog": [A]})], 0),
         ([line({"cat": [A]}, {"cat": [B] * 100 + [A]}, dataset_name="COCO")], 0),
         ([line({"cat": [A]}, {"cat": [B] * 100 + [A]}, dataset_name="LVIS")], f1(1 / 101, 1)),
+        # The recall ends at exactly 0.01, so the last precision that is read is the one just above a recall of 0.
+        ([line({"cat": [A] * 200}, {"cat": [A, B, A]})], f1(1, 0.01)),
+        ([line({"hot_dog": [A, B]}, {"Hot dog": [A], "hotdog": [B]})], f1(1, 1 / 2)),
     ],
 )
 def test_f1_of_coco_and_lvis(lines, expected):
     assert scored(*lines).coco_f1 == pytest.approx(expected)
+
+
+def test_of_labels_that_become_one_f1_keeps_the_last_and_warns():
+    with pytest.warns(LaNeuronWarning, match="leaves out 2 true or predicted shapes, first in 1.png"):
+        assert scored(line({"Total": [A, B], "TOTAL": [C]}, {"total": [A, C]})).f1 == pytest.approx(f1(1 / 2, 1))
+
+
+@pytest.mark.parametrize(
+    ("task", "truth", "predictions", "right"),
+    [
+        ("gui", A, {"any": [[250, 50], [100, 100]]}, True),
+        ("gui", A, {"any": [[60, 60, 130, 130]]}, True),  # its centre is inside
+        ("gui", A, {"any": [[80, 80, 130, 130]]}, False),
+        ("gui", A, {}, False),
+        ("gui", [], {"any": [[0, 0]]}, False),
+        ("hallucination", {"cat": [A]}, {"cat": []}, True),
+        ("hallucination", {}, {"cat": [A]}, False),
+    ],
+)
+def test_lines_that_are_right_or_wrong(task, truth, predictions, right):
+    scores = scored(line(truth, predictions, task_name=task))
+    assert (scores.accuracy, scores.f1, scores.coco_f1) == (right, right, None)
+
+
+def test_screenspot_predictions_are_scored_by_source_and_type(cli, tmp_path):
+    def shot(name, kind, point):
+        names = {"image_name": name, "data_type": kind, "data_source": "CAD", "instruction": "save"}
+        return names | {"gt": A, "extracted_predictions": {"save": [point]}}
+
+    hit, miss = [50, 50], [150, 50]
+    shots = [shot("a", "icon", hit), shot("b", "icon", miss), shot("c", "text", hit), shot("web_d", "text", hit)]
+    path = write_lines(tmp_path / "p.jsonl", *shots)
+    [scores] = score_predictions(path)
+    assert (scores.dataset, scores.accuracy) == ("ScreenSpot-Pro", 0.75)
+    assert scores.accuracy_by_group == {"CAD-icon": 0.5, "CAD-text": 1, "Web-text": 1}
+    assert ["CAD-icon", "50.0"] in [row.split() for row in cli("eval", path)[1].splitlines()]
+    with pytest.raises(InputError, match="line of ScreenSpot-Pro, but 'answer' is missing"):
+        Evaluation(write_lines(path, {"file_name": "a.png", "instruction": "save"}))
 
 
 def test_ap_is_what_pycocotools_gives_for_the_whole_set():
@@ -147,33 +186,13 @@ def test_no_mode_is_timed_on_another_modes_image_features(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fields", "answer", "question", "expected"),
-    [
-        ({}, box(1, 1, 9, 9) + "<ref>a</ref>" + box(1000, 1000, 500, 0), "a</c>b.", {"a": [[50, 0, 99, 49]]}),
-        ({"dataset_name": "SROIE"}, "<ref>Sum</ref>" + box(0, 0, 100, 100), "box format.", {"Sum": [[0, 0, 10, 5]]}),
-        ({"task_name": "pointing"}, box(500, 500), "Point to: a. | Point to: b.", {"a": [[50, 25]], "b": [[50, 25]]}),
-    ],
-)
-def test_predictions_are_saved_as_the_official_code_saves_them(tmp_path, fields, answer, question, expected):
-    write_grey(tmp_path / "root/1.png", 1, (100, 50))
-    labelled = write_lines(tmp_path / "set.jsonl", line({"a": [A]}, categories=["a", "b"], **fields))
-    with scripted(answer) as detector:
-        evaluation = Evaluation(
-            labelled, images=tmp_path / "root", modes=["slow"], short_side=84, out=tmp_path, ask_again=False
-        )
-        evaluation.run(detector)
-    [saved] = read_records(tmp_path / "slow.jsonl")
-    assert saved["extracted_predictions"] == expected
-    assert saved["question"].endswith(question)
-    assert {"image_path", "gt", "dataset_name", "raw_response", "task_name"} < saved.keys()
-
-
-@pytest.mark.parametrize(
     ("fields", "options", "message"),
     [
         ({"categories": None}, {}, "line 1 .* has no 'categories'"),
         ({"categories": [" "]}, {}, "has no categories"),
         ({"gt": {"cat": [[1, 2, 3]]}}, {}, "four numbers"),
+        ({"gt": {"cat": [[1, 2, 3, 4, 5]]}}, {}, "a polygon"),
+        ({"task_name": "keypoint"}, {}, "gives no keypoints"),
         ({"gt": {"cat": [{"size": [4, 4], "counts": [3]}]}}, {}, "do not add up"),
         ({"image_path": "absent.png"}, {}, "none of the images is there"),
         ({}, {"modes": ["quick"]}, "generation_mode"),
@@ -197,6 +216,8 @@ def test_damaged_files_raise_only_our_errors(tmp_path):
         tmp_path / "set.jsonl",
         line({"cat": [A, B]}, {"cat": [NEAR_A]}, confidence={"cat": [0.5]}, categories=["cat"]),
         line({"cat": [SQUARE_MASK, {"size": [4, 4], "counts": "52203"}]}, {"cat": [[1, 1]]}, categories=["cat"]),
+        line({"cat": [TRIANGLE]}, {"cat": [A, TRIANGLE]}, categories=["cat"], task_name=POLYGONS),
+        line(A, {"cat": [[1, 1]]}, categories=["cat"], task_name="gui"),
     )
     score_predictions(path)
     refused = 0

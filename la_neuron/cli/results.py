@@ -13,7 +13,7 @@ from la_neuron.evaluation.run import EVALUATED_TASKS, MODES, Evaluation
 from la_neuron.export.run import WRITERS, export_results
 from la_neuron.export.selection import ExportOptions
 
-SHARES = {"f1": "F1", "coco_f1": "COCO F1", "ap": "AP", "ap50": "AP50"}
+SHARES = {"f1": "F1", "accuracy": "accuracy", "coco_f1": "COCO F1", "ap": "AP", "ap50": "AP50"}
 SPEEDS = {"images_per_second": "images/s", "boxes_per_second": "boxes/s"}
 
 
@@ -31,10 +31,11 @@ def run_export(arguments: argparse.Namespace) -> None:
 
 
 def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL LABELLED.jsonl [options]\n       %(prog)s PREDICTIONS.jsonl [--json]"
+    parser.usage = "%(prog)s MODEL LABELLED.jsonl [options]\n       %(prog)s PREDICTIONS.jsonl [options]"
     add_model_flags(parser)
     parser.add_argument("labelled", metavar="LABELLED.jsonl", nargs="?", help="in the official evaluation's format")
     parser.add_argument("--images", metavar="DIR", help="where image paths start (default: the file's folder)")
+    parser.add_argument("--annotations", metavar="FILE", help="COCO or LVIS JSON to score COCO F1 and AP against")
     parser.add_argument("--modes", type=_names, help=f"default {','.join(MODES)}")
     parser.add_argument("--task", choices=EVALUATED_TASKS, metavar="TASK", help="default: as the official code picks")
     parser.add_argument("--short-side", type=int, metavar="PIXELS", help="resize first; the official COCO runs use 840")
@@ -54,9 +55,9 @@ def run_eval(arguments: argparse.Namespace) -> None:
         if options:
             flag = next(iter(options)).replace("_", "-")
             raise InputError(f"--{flag} is for running a model. Give both: la-neuron eval MODEL LABELLED.jsonl")
-        scores = score_predictions(arguments.model)
+        scores = score_predictions(arguments.model, annotations=arguments.annotations)
     else:
-        evaluation = Evaluation(arguments.labelled, **options)
+        evaluation = Evaluation(arguments.labelled, annotations=arguments.annotations, **options)
         # Scaled-down images and cut-off answers are part of what is measured.
         warnings.filterwarnings("ignore", category=NoticeWarning)
         with open_detector(arguments) as detector:
@@ -78,7 +79,14 @@ def _scores_table(scores: list[Scores]) -> str:
         for each in scores
     ]
     header = [title for title in rows[0] if any(row[title] is not None for row in rows)]
-    return table(header, [["-" if row[title] is None else row[title] for title in header] for row in rows])
+    tables = [table(header, [["-" if row[title] is None else row[title] for title in header] for row in rows])]
+    grouped = [each for each in scores if each.accuracy_by_group]
+    return "\n\n".join(tables + [_groups_table(each) for each in grouped])
+
+
+def _groups_table(scores: Scores) -> str:
+    rows = [[group, _figure(share, 100)] for group, share in (scores.accuracy_by_group or {}).items()]
+    return table([", ".join(filter(None, (scores.dataset, scores.mode))), "accuracy"], rows)
 
 
 def _figure(value: float | None, scale: int) -> str | None:

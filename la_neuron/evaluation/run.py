@@ -12,30 +12,28 @@ from typing import IO, Annotated, Any
 from PIL import Image
 from pydantic import Field
 
+from la_neuron.compat.requests import as_stored
 from la_neuron.datasets.run import FAULTS_OF_THE_RUN, PICTURES_PER_SLOT
 from la_neuron.datasets.sources import resolved
 from la_neuron.datasets.storage import Location, absolute, is_file, is_remote, local_copy
 from la_neuron.detector import NeuronDetector
-from la_neuron.errors import ImageError, InputError, LaNeuronError, LaNeuronWarning, PromptError, SettingsError
-from la_neuron.evaluation.cases import Case, read_cases
-from la_neuron.evaluation.metrics import Scores, by_set, require_pycocotools, score
+from la_neuron.errors import ImageError, InputError, LaNeuronError, LaNeuronWarning, SettingsError
+from la_neuron.evaluation.cases import Case, by_set, is_pointing, read_cases
+from la_neuron.evaluation.class_metrics import require_pycocotools
+from la_neuron.evaluation.metrics import Scores, read_annotations, score
+from la_neuron.evaluation.prompts import Prompts, plan_prompts, prompt_text
 from la_neuron.files import export_file, same_file
-from la_neuron.inputs.images import open_file, refuse_oversized
+from la_neuron.inputs.images import open_file, opened, orientation, refuse_oversized
 from la_neuron.inputs.picture import Picture
-from la_neuron.inputs.prompts import Special
 from la_neuron.progress import is_interactive, progress_bar
 from la_neuron.results.result import Result
 from la_neuron.tasks.call import Call, announced, in_order
-from la_neuron.tasks.spec import TASKS, TaskSpec, parse_query, parse_settings
+from la_neuron.tasks.spec import TASKS, parse_settings
 from la_neuron.text_files import json_line
 from la_neuron.validation import Schema, suggestion, validated
 
 EVALUATED_TASKS = [name for name, task in TASKS.items() if task.query in ("labels", "phrase", None)]
-TEXT_SETS = ("TotalText", "SROIE", "IC15", "HierText")
-SINGLE_ANSWER_SETS = ("RefCOCOg_test", "RefCOCOg_val")
-
 MODES = ("fast", "hybrid", "slow")
-OFFICIAL_TOKEN_CAP = 4096
 OUR_OUTPUT_MARK = b'"confidence": {'
 
 
@@ -43,25 +41,7 @@ OUR_OUTPUT_MARK = b'"confidence": {'
 class Trial:
     case: Case
     path: str
-    task: str
-    specs: list[TaskSpec]
-
-
-def plan_trial(case: Case, path: str, task: str | None) -> Trial:
-    task = task or _official_task(case)
-    categories = list(dict.fromkeys(filter(None, case.categories or [])))
-    if task != "detect_text" and not categories:
-        raise PromptError(f"the line for {case.image_path} has no categories. Name what to find")
-    queries: list[Any] = [None] if task == "detect_text" else [categories] if task == "detect" else categories
-    return Trial(case, path, task, [parse_query(task, query) for query in queries])
-
-
-def _official_task(case: Case) -> str:
-    if case.is_pointing:
-        return "point"
-    if case.dataset_name in TEXT_SETS:
-        return "detect_text"
-    return "ground_single" if case.dataset_name in SINGLE_ANSWER_SETS else "detect"
+    prompts: Prompts
 
 
 def predict(
@@ -69,63 +49,56 @@ def predict(
 ) -> Iterator[dict[str, Any] | LaNeuronError]:
     """In order, each trial's output line, or why it has none."""
 
-    def calls() -> Iterator[tuple[tuple[int, int] | None, Call | LaNeuronError]]:
+    def calls() -> Iterator[tuple[float, Call | LaNeuronError]]:
         for trial in trials:
             try:
-                picture, size = _picture(trial.path, short_side)
+                picture, scale = _picture(trial.path, short_side)
             except ImageError as error:
-                yield from [(None, error)] * len(trial.specs)
+                yield from [(1.0, error)] * len(trial.prompts.specs)
             else:
-                yield from ((size, detector.submit(picture, spec, **settings)) for spec in trial.specs)
+                capped = {"max_new_tokens": trial.prompts.token_cap, **settings}
+                yield from ((scale, detector.submit(picture, spec, **capped)) for spec in trial.prompts.specs)
 
     with closing(in_order(calls(), PICTURES_PER_SLOT * detector.engine.slots)) as outcomes:
         for trial in trials:
-            sizes, results = zip(*islice(outcomes, len(trial.specs)), strict=True)
+            scales, results = zip(*islice(outcomes, len(trial.prompts.specs)), strict=True)
             error = next((each for each in results if isinstance(each, LaNeuronError)), None)
             if isinstance(error, FAULTS_OF_THE_RUN):
                 raise error
-            yield error or _output_line(trial, [announced(each) for each in results], sizes[0])
+            yield error or _output_line(trial, [announced(each) for each in results], scales[0])
 
 
-def _picture(path: str, short_side: int | None) -> tuple[Picture, tuple[int, int]]:
-    """And its size before any resizing."""
+def _picture(path: str, short_side: int | None) -> tuple[Picture, float]:
+    """And the factor that it was resized by. It is not turned upright, as the truth is in its stored pixels."""
     with local_copy(path) as copy, open_file(copy, path) as file:
-        picture = Picture(file, path)
-    width, height = picture.size
-    if short_side:
-        scale = short_side / min(width, height)
-        size = (max(short_side, int(width * scale)), max(short_side, int(height * scale)))
-        refuse_oversized(size, f"{path}, at that short side,")
-        picture = Picture(picture.upright.resize(size, Image.Resampling.BILINEAR), path)
-    return picture, (width, height)
+        data = file.read()
+    with opened(data, path) as image:
+        picture = Picture(data, path) if orientation(image) is None else as_stored(image)
+    if not short_side:
+        return picture, 1.0
+    scale = short_side / min(picture.size)
+    width, height = (max(short_side, int(side * scale)) for side in picture.size)
+    refuse_oversized((width, height), f"{path}, at that short side,")
+    return Picture(picture.upright.resize((width, height), Image.Resampling.BILINEAR), path), scale
 
 
-def _output_line(trial: Trial, results: list[Result], size: Any) -> dict[str, Any]:
+def _output_line(trial: Trial, results: list[Result], scale: float) -> dict[str, Any]:
     places: dict[str, list[list[float]]] = {}
     confidence: dict[str, list[float | None]] = {}
     for result in results:
         for each in result:
             # A phrase's answer is that phrase's, however the model spells it.
-            label = result.classes[0] if trial.task not in ("detect", "detect_text") else each.label
-            if label and each.is_point == (trial.task == "point"):
-                axes = zip(each.coordinates, size * 2, result.image_size * 2, strict=False)
-                places.setdefault(label, []).append([min(at * side / seen, side - 1) for at, side, seen in axes])
+            label = result.classes[0] if len(result.classes) == 1 else each.label
+            if label and len(each.coordinates) in trial.prompts.kept_lengths:
+                axes = zip(each.coordinates, result.image_size * 2, strict=False)
+                places.setdefault(label, []).append([min(at, side - 1) / scale for at, side in axes])
                 confidence.setdefault(label, []).append(each.confidence)
-    return {
-        "image_path": trial.case.image_path,
+    return trial.case.as_official_line() | {
         "extracted_predictions": places,
-        "gt": trial.case.truth_as_json(),
-        "question": " | ".join(map(_prompt, trial.specs)),
-        "dataset_name": trial.case.dataset_name,
+        "question": " | ".join(map(prompt_text, trial.prompts.specs)),
         "raw_response": "\n".join(result.answer for result in results),
-        "task_name": trial.case.task_name,
         "confidence": confidence,
     }
-
-
-def _prompt(spec: TaskSpec) -> str:
-    wording = spec.wording(list(range(len(spec.labels))))
-    return "".join(part.spelling if isinstance(part, Special) else str(part) for part in wording)
 
 
 class _Sizes(Schema):
@@ -146,22 +119,25 @@ class Evaluation:
         short_side: int | None = None,
         limit: int | None = None,
         out: Location | None = None,
+        annotations: Location | None = None,
         **settings: Any,
     ) -> None:
-        """`images` is the folder that image paths start from; left out, the file's own. `out` gets MODE.jsonl."""
+        """`images` is the folder that image paths start from; left out, the file's own. `out` gets MODE.jsonl.
+
+        `annotations` is a COCO or LVIS annotation file, which COCO F1 and AP are then scored against.
+        """
         require_pycocotools()
         self._sizes = validated(_Sizes, {"short_side": short_side, "limit": limit}, SettingsError, "evaluation")
         if task not in (None, *EVALUATED_TASKS):
             raise SettingsError(f"unknown task {task!r:.40}: {suggestion(str(task), EVALUATED_TASKS)}")
         modes = [settings["generation_mode"]] if "generation_mode" in settings else modes
         self._settings = {
-            mode: {"max_new_tokens": OFFICIAL_TOKEN_CAP, **settings, "generation_mode": mode}
-            for mode in ([modes] if isinstance(modes, str) else modes)
+            mode: {**settings, "generation_mode": mode} for mode in ([modes] if isinstance(modes, str) else modes)
         }
         root = absolute(labelled).rpartition("/")[0] if images is None else absolute(images).rstrip("/")
-        self._sets = [
-            self._trials(cases[: self._sizes.limit], root, task) for cases in by_set(read_cases(labelled, "categories"))
-        ]
+        sets = [cases[: self._sizes.limit] for cases in by_set(read_cases(labelled, "categories"))]
+        self._sets = [self._trials(cases, root, task) for cases in sets]
+        self._annotations = read_annotations(annotations, [] if task == "point" else sets)
         if out is not None and is_remote(str(out)):
             raise InputError(f"predictions are written to a local folder, not to {out}")
         self._outputs = {} if out is None else {mode: Path(absolute(out)) / f"{mode}.jsonl" for mode in self._settings}
@@ -169,11 +145,10 @@ class Evaluation:
             raise InputError(f"the predictions would replace {labelled}. Choose another folder")
 
     def _trials(self, cases: list[Case], root: str, task: str | None) -> list[Trial]:
-        # One task for a set, even where only some of its lines show that it is about pointing.
-        task = task or ("point" if any(case.is_pointing for case in cases) else None)
-        trials = [plan_trial(case, resolved(case.image_path, root), task) for case in cases]
+        pointing = is_pointing(cases)
+        trials = [Trial(case, resolved(case.image_path, root), plan_prompts(case, pointing, task)) for case in cases]
         for settings in self._settings.values():
-            parse_settings(trials[0].task, settings)
+            parse_settings(trials[0].prompts.task, settings)
         if not any(is_file(trial.path) for trial in trials):
             raise InputError(f"none of the images is there, such as {trials[0].path}. Give their folder with --images")
         return trials
@@ -213,7 +188,7 @@ class Evaluation:
         if file:
             file.writelines(map(json_line, lines))
         return replace(
-            score([Case.model_validate(line) for line in lines]),
+            score([Case.model_validate(line) for line in lines], self._annotations, whole=not self._sizes.limit),
             mode=mode,
             skipped=len(errors),
             images_per_second=len(lines) / seconds,
