@@ -2,8 +2,8 @@
 
 from la_neuron.compile import compile_model
 from la_neuron.datasets.ray_pool import RayPool
-from la_neuron.datasets.result_file import read_results
 from la_neuron.datasets.run import detect_dataset
+from la_neuron.datasets.saved import read_results
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import (
     ArtifactError,

@@ -12,6 +12,8 @@ from itertools import chain, islice
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from la_neuron.backends.base import Backend
 from la_neuron.backends.registry import holds_artifact, load_compiled, load_eager
 from la_neuron.checkpoint.source import PathLike
@@ -201,6 +203,7 @@ class NeuronDetector(TaskMethods):
 
     def _calls(self, entries: Iterable[Any], task: str, settings: Mapping[str, Any]) -> Iterator[Call | InputError]:
         """A bad entry gives its error in its place."""
+        _refuse_one_image(entries)
         parse_settings(task, settings)  # a fault that every entry shares is the batch's own
         # In a list, one object is one image. An iterator may refill one buffer with each frame, so nothing is shared.
         shared: WeakValueDictionary[object, Picture] = WeakValueDictionary()
@@ -269,8 +272,17 @@ def _parts_of(entry: Any) -> tuple[Any, Any, Mapping[str, Any]]:
     raise InputError(f"a request should be (image, query) or (image, query, settings), not {entry!r:.80}")
 
 
+def _refuse_one_image(batch: object) -> None:
+    """Many forms of one image can be iterated over, which would give its rows, lines or letters."""
+    if isinstance(batch, np.ndarray):
+        is_one = batch.dtype.kind in "biuf" and (batch.ndim < 3 or (batch.ndim == 3 and batch.shape[2] <= 4))
+    else:
+        is_one = isinstance(batch, str | bytes | bytearray | memoryview) or hasattr(batch, "read")
+    if is_one or not isinstance(batch, Iterable):
+        raise InputError("a batch takes a list of images, not one image. Put it in a list, or call detect or predict")
+
+
 def _paired(images: Iterable[Any], query: object) -> Iterable[tuple[Any, object]]:
-    if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Iterable):
-        raise InputError("a batch takes a list of images, not one image")
+    _refuse_one_image(images)
     pairs = ((image, query) for image in images)
     return list(pairs) if isinstance(images, list | tuple) else pairs

@@ -1,18 +1,20 @@
-"""Hashes of files, and atomic writes: a kill or a full disk leaves the old file or folder whole."""
+"""Hashes of files, and atomic writes: a kill, a full disk or a second writer leaves the old file or folder whole."""
 
 import ctypes
 import hashlib
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from la_neuron.errors import InputError, LaNeuronError, StorageError
 
 MARK_WITHIN_BYTES = 2**16
+NOT_THE_USERS = (".DS_Store", "Thumbs.db", "lost+found")  # a folder with only these is empty
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -47,13 +49,34 @@ def same_file(first: str, second: str) -> bool:
         return False
 
 
+def _hidden(path: Path, suffix: str) -> Path:
+    """One name for each destination, so that what a kill leaves behind is reused by the next run."""
+    return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}.{suffix}")
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`."""
-    # One name for each destination, so that what a kill leaves behind is reused by the next run.
-    temporary = path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}.writing")
+def exclusive(path: Path, wait: bool = False) -> Iterator[None]:
+    """Keeps other writers of `path` out. Unless it is to wait for them, it refuses."""
+    lock = _hidden(path, "lock")
     with failing_as(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(lock, timeout=-1 if wait else 0).acquire()
+        except Timeout:
+            raise InputError(f"another run is writing {path}. Wait for it, or choose another output") from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()  # filelock notices a lock file that is gone by the time it has locked it
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`. The caller holds `exclusive`."""
+    temporary = _hidden(path, "writing")
+    with failing_as(f"write {path}"):
         try:
             yield temporary
             _flush(temporary)
@@ -68,7 +91,7 @@ def export_file(out: Path, mark: bytes) -> Iterator[Path]:
     with failing_as(f"write {out}"):
         if out.exists() and not (out.is_file() and _is_empty_or_marked(out, mark)):
             raise InputError(f"{out} exists and is not an earlier export of this kind. Choose another file")
-    with replacing(out) as temporary:
+    with exclusive(out), replacing(out) as temporary:
         yield temporary
 
 
@@ -83,21 +106,36 @@ def _is_empty_or_marked(path: Path, mark: bytes) -> bool:
 def export_folder(out: Path) -> Iterator[Path]:
     """Not even an earlier export is replaced: people correct the labels in it."""
     with failing_as(f"write {out}"):
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise InputError(f"{out} exists and is not an empty folder. Choose a new one, or delete it")
-        home = out if out.exists() else out.parent  # an existing folder may be a mount point, or the current one
-        home.mkdir(parents=True, exist_ok=True)
-        stage = Path(tempfile.mkdtemp(prefix=".exporting-", dir=home))
-        try:
-            (temporary := stage / "export").mkdir()
-            yield temporary
-            if home == out:
-                for made in sorted(temporary.iterdir(), key=Path.is_file):  # the file that describes the set comes last
-                    made.rename(out / made.name)
-            else:
-                temporary.rename(out)
-        finally:
-            remove_folder(stage)
+        # An existing folder may be a mount point, or the current one, so it is filled and not replaced.
+        anchor = out / "export" if (is_filled := out.is_dir()) else out
+        stage, moving = _hidden(anchor, "exporting"), _hidden(anchor, "moving")
+        with exclusive(anchor):
+            _undo_export(stage, moving)
+            others = {each.name for each in out.iterdir()} if is_filled else {out.name} if out.exists() else set()
+            if others - {_hidden(anchor, "lock").name, *NOT_THE_USERS}:
+                raise InputError(f"{out} exists and is not an empty folder. Choose a new one, or delete it")
+            try:
+                stage.mkdir()
+                yield stage
+                if is_filled:
+                    made = sorted(stage.iterdir(), key=Path.is_file)  # the file that describes the set comes last
+                    moving.write_text("\n".join(each.name for each in made))
+                    for each in made:
+                        each.rename(out / each.name)
+                else:
+                    stage.rename(out)
+            finally:
+                _undo_export(stage, moving)
+
+
+def _undo_export(stage: Path, moving: Path) -> None:
+    """Removes what an unfinished export left: its stage, and whatever it had already moved out of that."""
+    if moving.exists() and stage.exists() and any(stage.iterdir()):
+        for name in filter(None, moving.read_text().split("\n")):
+            if not (stage / name).exists() and (stage.parent / name).exists():
+                (stage.parent / name).rename(stage / name)
+    moving.unlink(missing_ok=True)
+    remove_folder(stage)
 
 
 def swap_folder(new: Path, out: Path, previous: Path) -> None:

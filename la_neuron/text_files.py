@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from la_neuron.errors import InputError
 from la_neuron.files import failing_as
 
 MAX_LINE_BYTES = 256 * 2**20  # a densely tiled page makes a line of a few megabytes
+WRAPPING = re.compile(r"^```\w*$|\x1a", re.MULTILINE)  # a Markdown fence, or the mark that DOS tools end a file with
 
 
 def decode_text(data: bytes) -> str:

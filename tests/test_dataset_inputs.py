@@ -54,6 +54,7 @@ def test_globs_and_names_that_look_like_them(tmp_path):
         ("list.txt", '"b\\1.png"\r\na\\2.png', "utf-16"),
         ("list.csv", "id,Image Path\n7,b/1.png\n,\n8,a/2.png\n", "utf-8-sig"),
         ("list.csv", 'My photos\nnote;file\n"x;\ny";b/1.png\nz;a/2.png\n', "utf-8"),
+        ("list.csv", "```csv\nimage\nb/1.png\na/2.png\n```\n\x1a", "utf-8"),
         ("list.tsv", "image\tnote\nb/1.png\ta, b\na/2.png\t\n", "utf-8"),
         ("list.jsonl", '{"image_path": "b/1.png"}\n\n{"image": "a/2.png", "more": 1}', "utf-8"),
         ("list.manifest", '{"source-ref": "b/1.png"}\r{"source-ref": "./a/2.png"}\r', "utf-8"),

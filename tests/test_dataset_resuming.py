@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import shutil
 import subprocess
@@ -12,10 +13,13 @@ from la_neuron import (
     InputError,
     LaNeuronError,
     LaNeuronWarning,
+    NeuronDetector,
     StorageError,
     detect_dataset,
+    export_results,
     read_results,
 )
+from la_neuron.backends.registry import Variant, planned_variant
 from la_neuron.datasets.run import LocalRunner
 from tests.support.folders import (
     MIXED_LINES,
@@ -28,6 +32,9 @@ from tests.support.folders import (
 )
 from tests.support.killed_runs import STAGES
 from tests.support.mutations import mutations
+from tests.support.recorded import FIXTURES, SAMPLE, TINY
+
+VARIANT = Variant(layers=(1, 1), dtype="float32", quantize=None, max_patches=64)
 
 
 @pytest.fixture
@@ -72,6 +79,7 @@ def test_it_resumes_at_another_path_with_new_dates(reader, data, out, tmp_path, 
     keep_lines(out, [0, 2, 3, 6])
     out.write_bytes(out.read_bytes() + tail)
     moved = shutil.copytree(data, tmp_path / "elsewhere" / "set", copy_function=shutil.copyfile)
+    shutil.rmtree(data)
     summary = detect_dataset(reader, moved, "cat", out=out)
     assert (summary.already_done, summary.results) == (2, 5)
     assert sorted(summarised(read_records(out), moved)) == MIXED_LINES
@@ -80,7 +88,8 @@ def test_it_resumes_at_another_path_with_new_dates(reader, data, out, tmp_path, 
 def test_a_finished_run_loads_no_model_and_writes_nothing(reader, data, out):
     detect_dataset(reader, data, "cat", out=out)
     before = out.stat()
-    runner = LocalRunner(lambda: reader.engine.source.fingerprint, lambda: pytest.fail("it was loaded"))
+    saved = next(read_results(out)).origin
+    runner = LocalRunner(lambda: saved.run.weights, lambda: saved.model_variant, lambda: pytest.fail("it was loaded"))
     assert detect_dataset(runner, data, "cat", out=out, speculate=False, temperature=0.7).already_done == 5
     assert (out.stat().st_ino, out.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
@@ -131,7 +140,8 @@ def test_a_failed_file_is_tried_again_and_has_one_line(reader, out, tmp_path):
         ({"task": "point"}, "another task"),
         ({"seed": 1}, "seed was the default"),
         ({"stride": 2}, "stride was 1"),
-        ({"detector": LocalRunner(lambda: "f" * 64, None)}, "other weights"),
+        ({"detector": LocalRunner(lambda: "f" * 64, lambda: VARIANT, None)}, "other weights"),
+        ({"query": {4: "cat", 7: "dog"}}, "other ids for the classes"),
     ],
 )
 def test_a_changed_run_is_refused(reader, out, tmp_path, change, message):
@@ -141,6 +151,105 @@ def test_a_changed_run_is_refused(reader, out, tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         detect_dataset(**run | change)
     assert out.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "message"),
+    [
+        (TINY, ["--dtype", "bfloat16"], "dtype was float32 and is now bfloat16"),
+        (TINY, ["--quantize", "int8"], "quantize was None and is now int8"),
+        (TINY, ["--max-patches", 256], "max_patches was 4096 and is now 256"),
+        (FIXTURES / "stored/artifact-2-cpu", [], r"layers was (2, 3) and is now (1, 1)"),
+    ],
+)
+def test_another_variant_of_the_model_is_refused(eager, cli, out, model, flags, message):
+    detect_dataset(eager, SAMPLE, "circle", out=out)
+    assert "1 file already done" in cli("detect", TINY, SAMPLE, "--labels", "circle", "--out", out, "--slots", 1)[2]
+    status, _, errors = cli("detect", model, SAMPLE, "--labels", "circle", "--out", out, *flags)
+    assert status == 1 and message in errors
+
+
+def test_a_loaded_model_is_the_variant_that_was_planned(out):
+    options = {"dtype": "bf16", "max_patches": 66}
+    detect_dataset(NeuronDetector.open(TINY, **options), SAMPLE, "circle", out=out, max_new_tokens=1)
+    assert next(read_results(out)).origin.model_variant == planned_variant(TINY, options)
+
+
+def test_a_file_of_the_release_resumes_and_exports_under_the_ids_of_the_labels(eager, out, tmp_path):
+    line = (FIXTURES / "stored/results-1.jsonl").read_text().splitlines(keepends=True)[0]
+    out.write_text(line)
+    summary = detect_dataset(eager, SAMPLE, {3: "circle", 9: "triangle"}, out=out, temperature=0, stride=6)
+    assert summary.results == 1 and out.read_text().startswith(line)
+    export_results(out, tmp_path / "coco.json", keep_missing=True)
+    boxes = json.loads((tmp_path / "coco.json").read_text())["annotations"]
+    assert [box["category_id"] for box in boxes if box["image_id"] == 1] == [3, 9]
+
+
+def test_a_renamed_folder_with_a_changed_image_has_a_line_for_each(reader, out, tmp_path):
+    for level, name in enumerate(("1.png", "2.png", "sub/3.png"), 1):
+        write_grey(tmp_path / "a" / name, level)
+    detect_dataset(reader, tmp_path / "a", "cat", out=out)
+    write_grey((tmp_path / "a").rename(tmp_path / "b") / "sub/3.png", 7)
+    assert detect_dataset(reader, tmp_path / "b", "cat", out=out).results == 1
+    assert summarised(read_records(out), tmp_path / "b") == [
+        ("1.png", None, 1),
+        ("2.png", None, 2),
+        ("sub/3.png", None, 7),
+    ]
+
+
+def test_a_renamed_file_has_no_double_and_a_deleted_one_is_skipped(reader, out, tmp_path):
+    first, second, _ = (write_grey(tmp_path / f"a/{level}.png", level) for level in (1, 2, 3))
+    detect_dataset(reader, first.parent, "cat", out=out)
+    first.rename(first.with_name("one.png"))
+    second.unlink()
+    assert detect_dataset(reader, first.parent, "cat", out=out).results == 0
+    assert [name for name, *_ in summarised(read_records(out), first.parent)] == ["one.png", "2.png", "3.png"]
+    for name, kind in (("yolo", "yolo"), ("coco.json", None), ("drawn", "images"), ("video.mp4", None)):
+        with pytest.warns(LaNeuronWarning, match="missing or have changed: 1 .*2.png"):
+            assert export_results(out, tmp_path / name, kind) == 2
+
+
+def test_another_folders_lines_stay_as_they_are(reader, out, tmp_path):
+    write_grey(tmp_path / "a/1.png", 1)
+    (tmp_path / "a/9.png").write_text("junk")
+    detect_dataset(reader, tmp_path / "a", "cat", out=out)
+    before = out.read_bytes()
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    detect_dataset(reader, tmp_path / "b", "cat", out=out)
+    assert out.read_bytes().startswith(before) and len(read_records(out)) == 4
+
+
+def test_a_link_to_the_folder_is_the_same_folder(reader, data, out, tmp_path):
+    detect_dataset(reader, data, "cat", out=out)
+    before = out.read_bytes()
+    (tmp_path / "link").symlink_to(data)
+    assert detect_dataset(reader, tmp_path / "link", "cat", out=out).already_done == 5
+    assert out.read_bytes() == before
+
+
+def test_of_a_line_that_is_there_twice_the_later_counts(reader, data, out):
+    detect_dataset(reader, data, "cat", out=out)
+    later = out.read_text().replace('"path"', '"reviewed": true, "path"')
+    out.write_text(out.read_text() + later)
+    assert export_results(out, out.with_name("coco.json")) == len(MIXED_LINES)
+    detect_dataset(reader, data, "cat", out=out)
+    assert out.read_text() == later
+
+
+def test_a_finished_run_can_be_drawn_without_the_model(reader, data, out, tmp_path):
+    def drawn():
+        assert detect_dataset(reader, data, "cat", out=out, draw=tmp_path / "drawn").results == 0
+        return {path.name: path.stat().st_ino for path in (tmp_path / "drawn").glob("**/*.jpg")}
+
+    detect_dataset(reader, data, "cat", out=out)
+    first = drawn()
+    assert len(list((tmp_path / "drawn").glob("**/*.jpg"))) == len(MIXED_LINES) and drawn() == first
+    write_grey(data / "a/2.png", 9)
+    detect_dataset(reader, data, "cat", out=out)
+    assert [name for name, inode in drawn().items() if inode != first[name]] == ["2.png.boxes.jpg"]
+    corners = [line.result.draw().getpixel((300, 230))[0] / 20 for line in read_results(out)]
+    assert list(map(round, corners)) == [level for *_, level in summarised(read_records(out), data)]
 
 
 def test_two_runs_cannot_share_a_file(reader, data, out):

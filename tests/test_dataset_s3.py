@@ -8,7 +8,7 @@ from moto.server import ThreadedMotoServer
 
 from la_neuron import InputError, StorageError, detect_dataset, export_results
 from la_neuron.datasets.sources import list_files
-from tests.support.folders import MIXED_LINES, summarised, write_mixed_folder
+from tests.support.folders import MIXED_LINES, read_records, summarised, write_grey, write_mixed_folder
 
 DATA = "s3://photos/set"
 
@@ -47,7 +47,7 @@ def test_a_run_from_s3_to_s3_is_saved_as_it_goes_and_resumes(bucket, reader, mon
     assert detect_dataset(reader, DATA, "cat", out=out).results == 4
     assert summarised(stored(bucket, "out/r.jsonl"), DATA) == MIXED_LINES
     assert export_results(out, tmp_path / "yolo", "yolo") == 9
-    monkeypatch.setattr(s3fs.S3FileSystem, "open", lambda *_, **__: pytest.fail("a finished file was downloaded"))
+    monkeypatch.setattr(s3fs.S3FileSystem, "_get_file", lambda *_, **__: pytest.fail("a finished file was downloaded"))
     assert detect_dataset(reader, DATA, "cat", out=out).already_done == 5
 
 
@@ -67,6 +67,29 @@ def test_a_missing_object_in_a_manifest_is_a_bad_file(bucket, reader):
         f"cannot open {DATA}/absent.png: there is no such object",
         None,
     ]
+
+
+@pytest.mark.parametrize("inputs", ["s3://photos/cold", [f"s3://photos/cold/{name}.png" for name in "1234"]])
+def test_an_archived_or_forbidden_object_gets_one_error_line(bucket, reader, tmp_path, inputs):
+    image = write_grey(tmp_path / "1.png", 1).read_bytes()
+    for name in "1234":
+        bucket.put_object(Key=f"cold/{name}.png", Body=image, StorageClass="GLACIER" if name == "2" else "STANDARD")
+    deny = {"Effect": "Deny", "Principal": "*", "Action": "s3:GetObject", "Resource": "arn:aws:s3:::photos/cold/3.png"}
+    bucket.Policy().put(Policy=json.dumps({"Version": "2012-10-17", "Statement": [deny]}))
+    for _ in range(2):
+        detect_dataset(reader, inputs, "cat", out=tmp_path / "r.jsonl")
+        errors = {each["image"][-5]: each.get("error") for each in read_records(tmp_path / "r.jsonl")}
+        assert len(read_records(tmp_path / "r.jsonl")) == 4 and errors["1"] is errors["4"] is None
+        assert "archived" in errors["2"] and "denied" in errors["3"]
+
+
+def test_a_renamed_object_keeps_its_line(bucket, reader, tmp_path):
+    bucket.put_object(Key="old/1.png", Body=write_grey(tmp_path / "1.png", 1).read_bytes())
+    detect_dataset(reader, "s3://photos/old", "cat", out=tmp_path / "r.jsonl")
+    bucket.Object("new/one.png").copy_from(CopySource="photos/old/1.png")
+    bucket.Object("old/1.png").delete()
+    assert detect_dataset(reader, "s3://photos/new", "cat", out=tmp_path / "r.jsonl").already_done == 1
+    assert [each["path"] for each in read_records(tmp_path / "r.jsonl")] == ["s3://photos/new/one.png"]
 
 
 def test_missing_places_are_refused(bucket, reader):

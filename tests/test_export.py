@@ -27,7 +27,7 @@ from la_neuron import (
     read_results,
 )
 from la_neuron.datasets.result_file import Line, Origin
-from la_neuron.datasets.storage import sha256_of
+from la_neuron.files import export_file, export_folder, sha256_of
 from la_neuron.text_files import json_line
 from tests.support.folders import grey_reader, no_file_past, write_grey, write_mixed_folder
 from tests.support.media import grey_index, greys, write_pages, write_video
@@ -143,18 +143,55 @@ def test_a_set_of_one_image_still_has_both_splits_and_its_names_stay_text(tmp_pa
 def test_training_sets_leave_out_what_would_teach_wrongly(tmp_path):
     strange, flat = replace(CAT, label="cart", class_id=None), replace(CAT, coordinates=(5, 5, 5, 9))
     results = [
-        found(CAT, strange, flat, replace(CAT, confidence=0.2)),
+        found(CAT, CAT, strange, flat, replace(CAT, coordinates=(1, 1, 9, 9), confidence=0.2)),
         found(CAT, unanswered=["dog"]),
         found(CAT, classes=["cat"]),
         found(replace(CAT, coordinates=(5, 5))),
+        found(CAT, stop_reason="max_new_tokens"),
     ]
     with pytest.warns(LaNeuronWarning) as notes:
         assert export_results(write_saved(tmp_path, results), tmp_path / "yolo", "yolo", min_confidence=0.5) == 1
-    assert "left out images with unanswered labels: 2" in [str(note.message) for note in notes]
+    assert {str(note.message) for note in notes} >= {
+        "left out images with unanswered labels: 2 (--keep-unanswered lets them in)",
+        "left out images whose answer was cut off: 1 (--keep-cut-off lets them in)",
+        "left out boxes of no class that was asked for: 1 (--keep-unmatched lets them in)",
+        "left out boxes given twice: 1",
+        "left out boxes that the filters drop: 1",
+    }
     assert [path.read_text() for path in tmp_path.glob("yolo/labels/*/*")] == [
         "0 0.312500 0.446429 0.446429 0.535714\n"
     ]
     assert export_results(tmp_path / "r.jsonl", tmp_path / "coco.json") == 1
+    assert export_results(tmp_path / "r.jsonl", tmp_path / "coco.json", keep_cut_off=True) == 2
+    assert export_results(tmp_path / "r.jsonl", tmp_path / "coco.json", keep_unanswered=True, keep_unmatched=True) == 3
+    coco = COCO(tmp_path / "coco.json")
+    assert [coco.cats[each["category_id"]]["name"] for each in coco.imgToAnns[1]] == ["cat", "cart", "cat"]
+    export_results(tmp_path / "r.jsonl", tmp_path / "boxes.csv")
+    rows = list(csv.DictReader((tmp_path / "boxes.csv").read_text().splitlines()))
+    assert [row["stop_reason"] for row in rows[-2:]] == ["end", "max_new_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "names", "coco_id"),
+    [
+        ("a.txt", "owl\nunused\nelk\nunused\ncat", ["owl", "unused", "elk", "unused", "cat"], 4),
+        ("a.yaml", "names: {0: crane, 1: owl, 2: crane, 3: cat}", ["crane", "owl", "crane", "cat"], 3),
+        ("a.json", '[{"id": 3, "name": "cat"}, {"id": 1, "name": "owl"}]', ["unused", "owl", "unused", "cat"], 3),
+        ("a.txt", "owl\ncat", ["owl", "cat"], 2),
+    ],
+)
+def test_the_ids_of_the_users_file_reach_every_export(reader, tmp_path, name, text, names, coco_id):
+    (tmp_path / name).write_text(text)
+    detect_dataset(reader, write_grey(tmp_path / "1.png", 1), tmp_path / name, out=(saved := tmp_path / "r.jsonl"))
+    for out, kind in (("yolo", "yolo"), ("coco.json", None), ("boxes.csv", None)):
+        export_results(saved, tmp_path / out, kind, keep_unanswered=True)
+    [line], [row] = read_results(saved), csv.DictReader((tmp_path / "boxes.csv").read_text().splitlines())
+    assert line.result.classes[line.result.class_id[0]] == "cat" and "unused" not in line.result.classes
+    assert yaml.safe_load((tmp_path / "yolo/data.yaml").read_text())["names"] == names
+    assert next(tmp_path.glob("yolo/labels/*/*")).read_text().split()[0] == row["class_id"] == str(names.index("cat"))
+    assert line.result.to_supervision().class_id.tolist() == [names.index("cat")]
+    coco = COCO(tmp_path / "coco.json")
+    assert (coco.anns[1]["category_id"], coco.cats[coco_id]["name"]) == (coco_id, "cat")
 
 
 def test_csv_has_the_same_boxes(saved, tmp_path):
@@ -206,9 +243,39 @@ def test_moved_and_changed_images(tmp_path):
         export_results(saved, tmp_path / "yolo", "yolo")
     assert export_results(saved, tmp_path / "yolo", "yolo", images=moved) == 2
     shutil.copy(moved / "a/1.png", moved / "b/1.png")
-    with pytest.raises(InputError, match="has changed"):
-        export_results(saved, tmp_path / "again", "yolo", images=moved)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["moved", "r.jsonl", "yolo"]
+    with pytest.warns(LaNeuronWarning, match="1.png has changed"):
+        assert export_results(saved, tmp_path / "again", "yolo", images=moved) == 1
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["again", "moved", "r.jsonl", "yolo"]
+    assert export_results(saved, tmp_path / "coco.json") == 2  # with none of the images here, none is looked for
+
+
+@pytest.mark.parametrize(("name", "kind"), [("boxes.csv", None), ("new", "yolo"), ("empty", "coco")])
+def test_a_second_writer_is_refused(tmp_path, name, kind):
+    saved = write_saved(tmp_path, [found(CAT)])
+    (tmp_path / "empty").mkdir()
+    with export_folder(tmp_path / name) if kind else export_file(tmp_path / name, b"") as first:
+        (written := first / "a.txt" if kind else first).write_text("the first")
+        with pytest.raises(InputError, match="another run is writing"):
+            export_results(saved, tmp_path / name, kind)
+    assert (tmp_path / name / written.name if kind else tmp_path / name).read_text() == "the first"
+    assert not list(tmp_path.rglob(".*"))
+
+
+@pytest.mark.parametrize(("exists", "renames"), [(False, 0), (True, 0), (True, 2)])
+def test_a_killed_export_can_be_tried_again(tmp_path, exists, renames):
+    saved, out = write_saved(tmp_path, [found(CAT)]), tmp_path / "yolo"
+    if exists:
+        out.mkdir()
+    program = (
+        "import os, sys, pathlib, la_neuron\n"
+        f"fates = iter([pathlib.Path.rename] * {renames} + [lambda *_: os._exit(9)])\n"
+        "pathlib.Path.rename = lambda *paths: next(fates)(*paths)\n"
+        "la_neuron.export_results(*sys.argv[1:])"
+    )
+    assert subprocess.run([sys.executable, "-c", program, saved, out, "yolo"]).returncode == 9
+    assert export_results(saved, out, "yolo") == 1
+    assert sorted(path.name for path in out.iterdir()) == ["data.yaml", "images", "labels"]
+    assert not list(tmp_path.rglob(".*"))
 
 
 def test_only_an_earlier_export_is_replaced(tmp_path):

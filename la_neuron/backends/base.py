@@ -27,6 +27,7 @@ class Backend(ABC):
     """Called from one thread at a time. A `PassError` fails one pass; any other exception means a dead device."""
 
     survives_fork = False  # whether a process that is forked before the first pass can use it
+    quantize: str | None = None  # as it is loaded; an artifact's weights may be stored so besides
     free_rows: float | None = 200  # that an accelerator computes while it reads the weights; None on a CPU
 
     def __init__(self, name: str, source: ModelSource, plan: GraphPlan, dtype: str = "float32") -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from la_neuron.artifact.weights import INT8_LIMIT, quantized
 from la_neuron.backends.eager import EagerBackend, EagerLayers, is_large
+from la_neuron.checkpoint.config import ModelConfig
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.errors import DeviceError
 from la_neuron.model.attention import Segment
@@ -37,6 +38,10 @@ def can_pack(dtype: str) -> bool:
 def has_bfloat16() -> bool:
     """Its instructions, that is. Without them oneDNN emulates it, more slowly than float32."""
     return can_pack("bfloat16") and torch.cpu._is_avx512_bf16_supported()
+
+
+def fastest_dtype(config: ModelConfig) -> str:
+    return "bfloat16" if is_large(config) and has_bfloat16() else "float32"
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -147,21 +152,21 @@ class CpuLayers(EagerLayers):
 
 class CpuBackend(EagerBackend):
     def __init__(self, source: ModelSource, dtype: str | None, limits: Profile, quantize: str | None = None) -> None:
-        dtype = dtype or ("bfloat16" if is_large(source.config) and has_bfloat16() else "float32")
+        dtype = dtype or fastest_dtype(source.config)
         self._packs = can_pack(dtype)
         if quantize and not self._packs:
             raise DeviceError("int8 needs an x86-64 processor with AVX2, and with AVX-512 if the dtype is bfloat16")
-        self._quantize = quantize
+        self.quantize = quantize
         super().__init__(source, "cpu", dtype, limits)
         self.name = f"eager (cpu, {dtype}{', int8' * bool(quantize)}{', oneDNN' * self._packs})"
 
     def _layers(self) -> EagerLayers:
-        return CpuLayers(self._dtype, self._quantize)
+        return CpuLayers(self._dtype, self.quantize)
 
     def _filled(self, name: str, layer: nn.Module, stored: dict[str, Tensor]) -> nn.Module:
         if isinstance(layer, Linear) and self._packs:
             bias = stored["bias"].to(self._dtype, copy=True) if "bias" in stored else None
-            if self._quantize and name.startswith(("text.", "vision.blocks.")):
+            if self.quantize and name.startswith(("text.", "vision.blocks.")):
                 return PackedInt8Linear(stored["weight"], bias, self._dtype)
             if self._keeps_narrow:
                 layer.product = _product

@@ -31,12 +31,17 @@ def is_large(config: ModelConfig) -> bool:
     return parameter_count(config) > LARGE_MODEL
 
 
+def is_cpu(device: object) -> bool:
+    """By its name alone: the device may be on another machine."""
+    return str(device).partition(":")[0] == "cpu"
+
+
 class EagerLayers(Layers):
     writes_in_place = True
 
 
 def eager_profile(device: str, max_patches: int | None, slots: int | None) -> Profile:
-    on_cpu = _usable_device(device).type == "cpu"
+    on_cpu = is_cpu(device)
     if max_patches is None:
         max_patches = CPU_PATCHES if on_cpu else MAX_PATCHES
     limits = {

@@ -1,16 +1,17 @@
 """Finds and opens a model's back end. Each is imported late, as all of them bring torch."""
 
 import os
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from la_neuron.artifact.manifest import MANIFEST, Build, checked_dtype
 from la_neuron.artifact.options import CompilerOptions
 from la_neuron.artifact.store import Artifact, Stage
 from la_neuron.backends.base import Backend
-from la_neuron.checkpoint.config import ModelConfig, read_config
+from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig, read_config
 from la_neuron.checkpoint.source import (
     CONFIG_FILES,
     Checkpoint,
@@ -21,6 +22,8 @@ from la_neuron.checkpoint.source import (
     read_tokenizer,
 )
 from la_neuron.errors import ArtifactError, DeviceError, SettingsError
+from la_neuron.profiles import Profile
+from la_neuron.validation import Schema
 
 BACKENDS = {"xla": ("cpu",), "neuron": ("inf2", "trn1", "trn2")}  # with the targets that each serves
 
@@ -37,6 +40,42 @@ class Toolchain(Protocol):
         """Returns the build as it came out: a graph that the engine can do without may be left out."""
 
     def load(self, artifact: Artifact, cores: object, progress: bool) -> Backend: ...
+
+
+class Variant(Schema):
+    """What decides a model's answers besides its weights. The chip, the buckets and the slots only round otherwise."""
+
+    layers: tuple[int, int]  # of the vision encoder and the decoder
+    dtype: str
+    quantize: str | None
+    max_patches: int  # past which an image is scaled down
+
+    @classmethod
+    def of(cls, source: ModelSource, profile: Profile, dtype: str, quantize: str | None) -> "Variant":
+        config = source.config
+        return cls(
+            layers=(config.vision_config.num_hidden_layers, config.text_config.num_hidden_layers),
+            dtype=dtype,
+            quantize=quantize or (source.manifest.quantize if isinstance(source, Artifact) else None),
+            max_patches=min(
+                profile.patches[-1], PATCHES_PER_TOKEN * profile.prompt_room, config.preprocessor.in_token_limit
+            ),
+        )
+
+
+def planned_variant(location: PathLike, options: Mapping[str, Any]) -> Variant:
+    """Of `NeuronDetector.open(location, **options)`, with no model loaded."""
+    source = open_source(location)
+    if isinstance(source, Artifact):
+        return Variant.of(source, source.manifest.buckets, source.manifest.dtype, None)
+
+    from la_neuron.backends.cpu import fastest_dtype
+    from la_neuron.backends.eager import eager_profile, is_cpu
+
+    device = options.get("device", "cpu")
+    dtype = options.get("dtype") or (fastest_dtype(source.config) if is_cpu(device) else "bfloat16")
+    limits = eager_profile(device, options.get("max_patches"), None)
+    return Variant.of(source, limits, checked_dtype(dtype), options.get("quantize"))
 
 
 def toolchain(build: Build) -> Toolchain:
@@ -86,13 +125,11 @@ def load_eager(
         raise SettingsError(f"quantize should be 'int8' or None, not {quantize!r:.40}")
     source = open_source(location)
 
-    import torch
-
     from la_neuron.backends.cpu import CpuBackend
-    from la_neuron.backends.eager import EagerBackend, eager_profile
+    from la_neuron.backends.eager import EagerBackend, eager_profile, is_cpu
 
     limits = eager_profile(device, max_patches, slots)
-    if torch.device(device).type == "cpu":
+    if is_cpu(device):
         return CpuBackend(source, dtype, limits, quantize)
     if quantize:
         raise SettingsError(f"uncompiled, int8 is for the CPU and not for {device}. Leave quantize out")

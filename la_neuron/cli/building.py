@@ -12,7 +12,15 @@ from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import check_fits, choose_build, memory_per_core
 from la_neuron.backends.registry import read_model_config, read_model_tokenizer
 from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, RELEASE, RELEASE_NAME, STEP_ROWS
-from la_neuron.cli.options import add_build_flags, add_compiler_flags, given_build, given_compiler_options, image_size
+from la_neuron.cli.options import (
+    add_build_flags,
+    add_compiler_flags,
+    add_flags,
+    given,
+    given_build,
+    given_compiler_options,
+    image_size,
+)
 from la_neuron.cli.tables import result_table, table
 from la_neuron.compile import compile_model, resolve_build
 from la_neuron.demo import CHECKPOINT
@@ -22,6 +30,7 @@ from la_neuron.graphs import TILE, Graph, GraphPlan
 from la_neuron.hardware import CHIPS, INSTANCES
 from la_neuron.inputs.picture import fitted_sizes, patch_count
 from la_neuron.profiles import SHORTEST_PROMPT, Profile, load_profile, profile_text
+from la_neuron.settings import Paging
 from la_neuron.tasks.spec import parse_query
 from la_neuron.tools.cost import (
     AWS_PORT_EFFICIENCY,
@@ -176,7 +185,7 @@ def _range(ends: Iterable[float]) -> str:
 
 def add_tune_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint or an artifact; no weights are read")
-    parser.add_argument("images", metavar="IMAGE", nargs="+", help="files, folders, globs, or sizes such as 640x480")
+    parser.add_argument("images", metavar="IMAGE", nargs="+", help="whatever detect takes, or sizes such as 640x480")
     asked = "repeat it for each prompt that every image is asked"
     parser.add_argument("--labels", action="append", default=[], help=f"separated by commas; {asked}")
     parser.add_argument("--prompt", action="append", default=[], help=f"a whole prompt; {asked}")
@@ -186,6 +195,7 @@ def add_tune_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--slots", type=int, default=8, help="requests at once (default 8)")
     parser.add_argument("--answer-tokens", type=int, default=2048, help="room kept for an answer (default 2048)")
     parser.add_argument("--max-patches", type=int, default=4096, help="larger images are scaled down (default 4096)")
+    add_flags(parser, Paging)
 
 
 def run_tune(arguments: argparse.Namespace) -> None:
@@ -205,7 +215,8 @@ def run_tune(arguments: argparse.Namespace) -> None:
     }
     widest = validated(Profile, limits, SettingsError, "options")
     build = choose_build(read_model_config(arguments.model), arguments.target, widest)
-    sizes = sample_sizes(arguments.images)
+    paging = validated(Paging, given(arguments, *Paging.model_fields), SettingsError, "settings")
+    sizes = sample_sizes(arguments.images, paging)
     tuner = Tuner(build, sampled_requests(build, read_model_tokenizer(arguments.model), sizes, specs))
     profile = tuner.best_profile(arguments.graphs, widest.slots, widest.answer_tokens)
     profile = profile.model_copy(update={"description": f"Tuned for {build.target} on {len(sizes)} images"})

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from tqdm.auto import tqdm
 
-from la_neuron.backends.registry import open_source
+from la_neuron.backends.registry import open_source, planned_variant
 from la_neuron.cli.options import (
     add_flags,
     add_model_flags,
@@ -77,7 +77,9 @@ def _runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
     if arguments.ray is not None or arguments.workers is not None:
         return RayPool(arguments.model, arguments.workers, arguments.ray, **model_options(arguments))
     return LocalRunner(
-        lambda: open_source(arguments.model).fingerprint, lambda: stack.enter_context(open_detector(arguments))
+        lambda: open_source(arguments.model).fingerprint,
+        lambda: planned_variant(arguments.model, model_options(arguments)),
+        lambda: stack.enter_context(open_detector(arguments)),
     )
 
 

@@ -38,12 +38,14 @@ class Payload:
     body: bytes
     picture: Picture
     shrunk_to: Size | None
+    notices: list[str]  # of reading the image here, where the server gets its pixels and not its file
 
     def detection(self, record: Record) -> Detection:
         return self._restored(replace(Detection(**record), coordinates=tuple(record["coordinates"])))
 
     def result(self, record: Record) -> Result:
-        result = replace(Result.from_dict(record), preview=self.picture.preview())
+        result = Result.from_dict(record)
+        result = replace(result, preview=self.picture.preview(), notices=self.notices + result.notices)
         if self.shrunk_to is None:
             return result
         notice = "the image was sent as {}×{} to fit the payload limit. Boxes are still in its own {}×{} pixels"
@@ -173,26 +175,27 @@ def build_payload(
     queries = [_fields(*each, room=int(limit * EXAMPLES_SHARE / len(asked))) for each in asked]
     request = {"queries": queries, "stream": stream, "image": ""}
     picture = as_picture(image)
-    request["image"], shrunk_to = _fitted(picture, limit - len(json.dumps(request)))
+    request["image"], shrunk_to, notices = _fitted(picture, limit - len(json.dumps(request)))
     for query in queries:
         if shrunk_to and query.get("tile"):  # so that a tile still covers the same part of the scene
             query["tile"] = max(SMALLEST_TILE, round(query["tile"] * max(shrunk_to) / max(picture.size)))
-    return Payload(json.dumps(request).encode(), picture, shrunk_to)
+    return Payload(json.dumps(request).encode(), picture, shrunk_to, notices)
 
 
 def _fields(task: str, query: Any, settings: Mapping[str, Any], room: int) -> Record:
     spec, checked, key = parse_query(task, query), parse_settings(task, settings), TASKS[task].query
     if key == "labels":
-        query = spec.phrases
+        query = spec.labels_as_json
     elif key == "examples":
         query = [_fitted(example, room // len(spec.examples))[0] for example in spec.examples]
     return {"task": task, **({key: query} if key else {}), **{name: getattr(checked, name) for name in settings}}
 
 
-def _fitted(picture: Picture, characters: int) -> tuple[str, Size | None]:
-    """In base64. Untouched if that fits, else as a JPEG, and only then with fewer pixels."""
+def _fitted(picture: Picture, characters: int) -> tuple[str, Size | None, list[str]]:
+    """In base64, with the notices that the server cannot give. Untouched if that fits, else a JPEG, else smaller."""
     room = characters // 4 * 3
-    data, size = _lossless(picture), None
+    file = _own_file(picture)
+    data, size = file or _saved(picture.upright, "PNG", compress_level=1), None
     scale = min(1.0, JPEG_SIDE / max(picture.size)) if len(data) > room else 1.0
     while len(data) > room:
         if room <= 0 or size == (1, 1):
@@ -200,16 +203,17 @@ def _fitted(picture: Picture, characters: int) -> tuple[str, Size | None]:
         size = (max(1, round(picture.size[0] * scale)), max(1, round(picture.size[1] * scale)))
         data = _saved(picture.upright.resize(size, Image.Resampling.LANCZOS), "JPEG", quality=JPEG_QUALITY)
         scale *= 0.95 * math.sqrt(room / len(data))
-    return base64.b64encode(data).decode(), size if size and size != picture.size else None
+    shrunk_to = size if size != picture.size else None
+    return base64.b64encode(data).decode(), shrunk_to, [] if data is file else picture.notices
 
 
-def _lossless(picture: Picture) -> bytes:
-    """The file itself, if there is one. Not a TIFF: the server would read all its pages, and a detector reads one."""
+def _own_file(picture: Picture) -> bytes | None:
+    """Not a TIFF: the server would read all its pages, and a detector reads one."""
     if (data := picture.file_bytes()) is not None:
         with opened(data, picture.name) as header:
             if header.format != "TIFF":
                 return data
-    return _saved(picture.upright, "PNG", compress_level=1)
+    return None
 
 
 def _saved(image: Image.Image, kind: str, **options: int) -> bytes:

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from la_neuron.artifact.store import Artifact
-from la_neuron.backends.registry import holds_artifact, open_source
+from la_neuron.backends.registry import Variant, holds_artifact, open_source, planned_variant
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.datasets.result_file import Line
 from la_neuron.datasets.resume import PendingFile
@@ -58,7 +58,12 @@ class RayPool(Runner):
     def weights(self) -> str:
         return open_source(self._model).fingerprint
 
+    def variant(self) -> Variant:
+        return planned_variant(self._model, self._options)
+
     def start(self) -> None:
+        if not holds_artifact(self._model):  # or each worker would choose the fastest on its own processor
+            self._options["dtype"] = self.variant().dtype
         self._ray = require("ray", "ray", "Running on Ray")
         require("ray.data", "ray", "Running on Ray")
 

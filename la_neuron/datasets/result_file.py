@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Annotated, Any
 
-from filelock import FileLock, Timeout
 from pydantic import ConfigDict, Field, PlainValidator
 
-from la_neuron.datasets.storage import Location, absolute, is_file, is_remote, local_copy, s3
+from la_neuron.backends.registry import Variant
+from la_neuron.datasets.storage import absolute, is_file, is_remote, s3
 from la_neuron.errors import InputError, LaNeuronWarning, StorageError
-from la_neuron.files import failing_as, replacing
+from la_neuron.files import exclusive, failing_as, replacing
 from la_neuron.results.result import FORMAT_VERSION, Result
 from la_neuron.settings import Paging
-from la_neuron.text_files import json_line, json_lines, json_object, text_lines
+from la_neuron.text_files import json_line, json_object, text_lines
 from la_neuron.validation import Schema, validated
 
 LINE_START = '{"format_version": '
@@ -41,7 +41,7 @@ _Text = Annotated[str, PlainValidator(_any_text)]  # pydantic's own refuses a fi
 
 
 class RunIdentity(Schema):
-    """All that must be the same for two lines to belong in one file."""
+    """What the lines of one file share, besides their model's variant and their classes' ids."""
 
     task: str
     query: str  # a hash of the labels, the phrase or the example images
@@ -53,7 +53,7 @@ class RunIdentity(Schema):
 class Origin(Schema):
     """What a line holds besides its result."""
 
-    model_config = ConfigDict(extra="ignore")
+    model_config = ConfigDict(extra="ignore", protected_namespaces=())
 
     image: _Text
     path: _Text
@@ -65,6 +65,7 @@ class Origin(Schema):
     parts: _Count | None = None  # on a file's last page or frame: how many lines the file has
     error: _Text | None = None
     run: RunIdentity | None = None
+    model_variant: Variant | None = None  # beside `run`, in which version 0.1 allows no further key
 
     @property
     def place(self) -> dict[str, Any]:
@@ -93,7 +94,7 @@ class Line:
 
     def to_dict(self) -> dict[str, Any]:
         origin = {key: value for key, value in self.origin if value is not None}
-        run = {"run": origin.pop("run").model_dump()} if "run" in origin else {}
+        run: dict[str, Any] = {key: origin.pop(key).model_dump() for key in ("run", "model_variant") if key in origin}
         return {
             "format_version": FORMAT_VERSION,
             **origin,
@@ -123,23 +124,19 @@ def _is_torn(text: str) -> bool:
     return False
 
 
-def read_results(location: Location) -> Iterator[Line]:
-    """Lazily, the lines that `la-neuron detect --out` or `detect_dataset` wrote. It needs no model."""
-    with local_copy(absolute(location), InputError) as copy:
-        yield from read_lines(copy, str(location))
+def numbered_lines(path: Path, name: str, warn: bool = True) -> Iterator[tuple[int, Line]]:
+    for number, text in _whole_lines(path, name, warn):
+        where = f"line {number} of {name}"
+        yield number, Line.from_dict(json_object(text, where), where)
 
 
-def read_lines(path: Path, name: str, warn: bool = True) -> Iterator[Line]:
-    def whole_lines() -> Iterator[str]:
-        for number, text in enumerate(text_lines(path, name, errors="surrogateescape"), 1):
-            if not _is_torn(text):
-                yield text
-            elif warn:
-                message = f"line {number} of {name} is cut short, and is left out. Resume the run to finish it"
-                warnings.warn(message, LaNeuronWarning, stacklevel=2)
-
-    for where, record in json_lines(whole_lines(), name):
-        yield Line.from_dict(record, where)
+def _whole_lines(path: Path, name: str, warn: bool) -> Iterator[tuple[int, str]]:
+    for number, text in enumerate(text_lines(path, name, errors="surrogateescape"), 1):
+        if not _is_torn(text):
+            yield from [(number, text.strip())] if text.strip() else []
+        elif warn:
+            message = f"line {number} of {name} is cut short, and is left out. Resume the run to finish it"
+            warnings.warn(message, LaNeuronWarning, stacklevel=2)
 
 
 class LineStream:
@@ -165,9 +162,12 @@ class ResultFile(LineStream):
         self._path, self._remote = path, remote
         self._unsaved, self._next_save = False, 0.0
 
-    def saved_lines(self) -> Iterator[Line]:
+    def saved_texts(self) -> Iterator[tuple[int, str]]:
+        return _whole_lines(self._path, self.name, warn=False)
+
+    def saved_lines(self) -> Iterator[tuple[int, Line]]:
         try:
-            yield from read_lines(self._path, self.name, warn=False)
+            yield from numbered_lines(self._path, self.name, warn=False)
         except InputError as cause:
             if '"format_version"' not in next(text_lines(self._path, self.name, errors="replace")):
                 raise InputError(f"{self.name} exists and is not a result file. Choose another output file") from None
@@ -181,10 +181,10 @@ class ResultFile(LineStream):
             end = file.read()
         return not end or (end.endswith(b"\n") and b"\0" not in end)
 
-    def rewrite(self, lines: Iterable[Line]) -> None:
+    def rewrite(self, lines: Iterable[bytes]) -> None:
         with replacing(self._path) as temporary, temporary.open("wb") as file:
             temporary.chmod(self._path.stat().st_mode)
-            file.writelines(json_line(line.to_dict()) for line in lines)
+            file.writelines(lines)
         self._stream.close()
         self._stream = self._path.open("ab", buffering=0)
         self._unsaved = True
@@ -232,7 +232,7 @@ def open_output(out: str) -> Iterator[LineStream]:
             elif location.startswith(("/dev/std", "/dev/fd/")) or (Path(location).exists() and not is_file(location)):
                 output = LineStream(stack.enter_context(Path(location).open("ab", buffering=0)), out)
             else:
-                output = ResultFile(stack.enter_context(_locked(Path(location).resolve(), out)), out, None)
+                output = ResultFile(stack.enter_context(_locked(Path(location).resolve())), out, None)
         if not isinstance(output, ResultFile):
             yield output
             return
@@ -258,18 +258,12 @@ def _downloaded(location: str) -> Iterator[Path]:
 
 
 @contextmanager
-def _locked(path: Path, name: str) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock, is_new = path.with_name(f".{path.name}.lock"), not path.exists()
-    try:
-        held = FileLock(lock, timeout=0).acquire()
-    except Timeout:
-        raise InputError(f"another run is writing {name}. Wait for it, or choose another output file") from None
-    with held:
+def _locked(path: Path) -> Iterator[Path]:
+    with exclusive(path):
+        is_new = not path.exists()
         try:
             yield path
         finally:
             with suppress(OSError):
                 if is_new and path.stat().st_size == 0:
                     path.unlink()
-                lock.unlink()

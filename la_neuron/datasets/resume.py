@@ -1,33 +1,95 @@
-"""Resumes a result file. The index of a run's files is a temporary database, so memory does not grow with them."""
+"""Resumes a result file: which run it is, and which file each line is about. docs/datasets.md states the rules.
 
+The index of a run's files is a temporary database, so memory does not grow with them.
+"""
+
+import json
+import os
 import sqlite3
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
-from la_neuron.datasets.result_file import Line, Origin, ResultFile, RunIdentity, part_number
+from la_neuron.backends.registry import Variant
+from la_neuron.datasets.result_file import Line, ResultFile, RunIdentity, part_number
 from la_neuron.datasets.sources import Listed
-from la_neuron.datasets.storage import common_folder, content_hash, local_copy
+from la_neuron.datasets.storage import common_folder, content_hash, is_gone, is_remote, local_copy
 from la_neuron.errors import ImageError, InputError, LaNeuronWarning, StorageError
 from la_neuron.progress import progress_bar
+from la_neuron.text_files import json_line
 
-# Saved lines go to the file with the same bytes and the closest name, so identical files each keep their own.
-NAME_COLUMNS = ("path", "folder_and_name", "name")
+# `listed` has this run's files, and `saved` the files that the lines are about. `owner` says which one of the first a
+# saved file is. `real` is a path with the links among its folders followed.
 TABLES = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -1000;
-    CREATE TABLE listed (id INTEGER PRIMARY KEY, input, rank, image, etag, sha256, path UNIQUE, folder_and_name, name);
-    CREATE TABLE saved (id INTEGER PRIMARY KEY, parts, owner UNIQUE, etag, sha256, path, folder_and_name, name,
-                        UNIQUE (path, sha256));
-    CREATE TABLE saved_parts (saved, number, PRIMARY KEY (saved, number)) WITHOUT ROWID;
-    CREATE INDEX listed_by_name ON listed (name);
+    CREATE TABLE listed (id INTEGER PRIMARY KEY, input, rank, image, etag, sha256,
+                         path, real UNIQUE, folder_and_name, name, is_local);
+    CREATE TABLE saved (id INTEGER PRIMARY KEY, parts, owner UNIQUE, is_orphan, is_superseded, etag, sha256,
+                        path, real, folder_and_name, name, is_local, UNIQUE (real, sha256));
+    CREATE TABLE lines (number INTEGER PRIMARY KEY, saved, part, failed);
+    CREATE INDEX lines_of_a_file ON lines (saved, part);
+    CREATE INDEX listed_by_path ON listed (path);
 """
+# An orphan goes to the file with its bytes and the closest name, so identical files each keep their own line. Any
+# local file may be it under a new name, but an object in S3 is downloaded only if its name or its ETag suggests that.
+LIKENESSES = ("folder_and_name", "name", "etag", "is_local")
+UNCLAIMED = "FROM listed WHERE NOT EXISTS (SELECT 1 FROM saved WHERE owner = listed.id)"
 UNFINISHED = """
     FROM listed LEFT JOIN saved ON owner = listed.id
-    WHERE parts IS NULL OR parts > (SELECT count(*) FROM saved_parts WHERE saved_parts.saved = saved.id)
+    WHERE parts IS NULL OR parts > (SELECT count(DISTINCT part) FROM lines WHERE lines.saved = saved.id AND NOT failed)
 """
+# A line is dropped if its file has changed, if it is an error that will be tried again, or if a later line repeats it.
+DROPPED = """
+    is_superseded
+    OR failed AND (owner IS NOT NULL OR saved.real IN (SELECT real FROM listed))
+    OR owner IS NOT NULL AND lines.number < (
+        SELECT max(number) FROM lines AS same WHERE (same.saved, same.part, same.failed) = (lines.saved, lines.part, 0)
+    )
+"""
+CHANGES = f"""
+    SELECT number, ({DROPPED}) AS is_dropped, is_superseded AND NOT failed, image, listed.path, listed.etag
+    FROM lines JOIN saved ON saved.id = lines.saved LEFT JOIN listed ON listed.id = owner
+    WHERE is_dropped OR listed.real != saved.real ORDER BY number
+"""
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that decides the answers, so all that the lines of one file must share."""
+
+    identity: RunIdentity
+    variant: Variant
+    category_ids: list[int]
+
+    def stamped(self, line: Line) -> Line:
+        stamp = {"run": self.identity, "model_variant": self.variant}
+        return replace(line, origin=line.origin.model_copy(update=stamp))
+
+    def differences(self, saved: RunIdentity, line: Line) -> list[str]:
+        wanted = self.identity
+        changes = [f"another task ({saved.task})"] if saved.task != wanted.task else []
+        changes += ["other labels or another prompt"] if saved.query != wanted.query else []
+        changes += ["other weights"] if saved.weights != wanted.weights else []
+        if (saved.settings, saved.paging) != (wanted.settings, wanted.paging):
+            before, now = ({**each.settings, **each.paging.model_dump()} for each in (saved, wanted))
+            changes.append(f"other settings ({_changed(before, now)})")
+        if (variant := line.origin.model_variant) is None:  # version 0.1 recorded neither it nor the ids
+            return changes
+        if variant != self.variant:
+            changes.append(f"another variant of the model ({_changed(dict(variant), dict(self.variant))})")
+        if saved.query == wanted.query and line.result is not None and line.result.category_ids != self.category_ids:
+            changes.append("other ids for the classes")
+        return changes
+
+
+def _changed(before: dict[str, Any], now: dict[str, Any]) -> str:
+    keys = [key for key in before | now if before.get(key, ...) != now.get(key, ...)]
+    default = "the default"
+    return ", ".join(f"{key} was {before.get(key, default)} and is now {now.get(key, default)}" for key in keys)[:300]
 
 
 @dataclass(frozen=True)
@@ -51,72 +113,120 @@ class ResumeIndex:
         database.executescript(TABLES)
         self._ask = database.execute
         self._inputs = 0
+        self._real_folder = lru_cache(1024)(os.path.realpath)
 
     def add_input(self, files: Iterable[Listed], keep_order: bool) -> int:
         """Returns how many it stands for. A file that was named before is not added again."""
         self._inputs += 1
         count = 0
         for count, file in enumerate(files, 1):
-            row = (self._inputs, count if keep_order else 0, _blob(file.image), file.etag, *_names(file.path))
-            self._ask("INSERT OR IGNORE INTO listed VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?)", row)
+            row = (self._inputs, count if keep_order else 0, _blob(file.image), file.etag, *self._names(file.path))
+            self._ask("INSERT OR IGNORE INTO listed VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?)", row)
         return count
+
+    def _names(self, path: str) -> tuple[bytes, bytes, bytes, bytes, int | None]:
+        folder, _, name = path.rpartition("/")
+        is_local = not is_remote(path)
+        with suppress(ValueError):  # a saved line may hold anything
+            folder = self._real_folder(folder) if is_local and folder else folder
+        return (
+            _blob(path),
+            _blob(f"{folder}/{name}"),
+            _blob("/".join(path.split("/")[-2:])),
+            _blob(name),
+            is_local or None,  # NULL is like nothing
+        )
 
     def paths(self) -> Iterator[str]:
         return (_text(path) for (path,) in self._ask("SELECT path FROM listed"))
 
-    def add_saved(self, origin: Origin) -> None:
-        key = (_blob(origin.path), origin.sha256)
-        row = (origin.etag, origin.sha256, *_names(origin.path))
-        self._ask("INSERT OR IGNORE INTO saved VALUES (NULL, NULL, NULL, ?, ?, ?, ?, ?)", row)
-        (saved,) = self._ask("SELECT id FROM saved WHERE path = ? AND sha256 = ?", key).fetchone()
-        self._ask("INSERT OR IGNORE INTO saved_parts VALUES (?, ?)", (saved, part_number(origin.place)))
-        if origin.ends_file:
+    def add_saved(self, number: int, line: Line) -> None:
+        origin, failed = line.origin, line.result is None
+        names, sha256 = self._names(origin.path), origin.sha256 or "unknown"
+        row = (origin.etag, sha256, *names)
+        self._ask("INSERT OR IGNORE INTO saved VALUES (NULL, NULL, NULL, 0, 0, ?, ?, ?, ?, ?, ?, ?)", row)
+        saved = self._one("SELECT id FROM saved WHERE real = ? AND sha256 = ?", names[1], sha256)
+        self._ask("INSERT INTO lines VALUES (?, ?, ?, ?)", (number, saved, part_number(origin.place), failed))
+        if origin.ends_file and not failed:
             self._ask("UPDATE saved SET parts = ? WHERE id = ?", (origin.parts or 1, saved))
 
     def match_saved(self, on_file: Callable[[], object]) -> None:
         """Gives each saved file to the listed one that it is, wherever that now lies."""
-        for column in NAME_COLUMNS:
-            self._ask(f"CREATE INDEX saved_by_{column} ON saved ({column}, owner, sha256)")
-            unowned = f"FROM saved WHERE {column} = ? AND owner IS NULL"
-            listed = self._ask(f"SELECT id, {column}, path, etag, sha256 FROM listed ORDER BY id")
-            for file, name, path, etag, sha256 in listed:
-                if self._one("SELECT 1 FROM saved WHERE owner = ?", file) or not self._one(f"SELECT 1 {unowned}", name):
-                    continue
-                if sha256 is None:
-                    # An unchanged ETag spares the download.
-                    known = etag and self._one("SELECT sha256 FROM saved WHERE path = ? AND etag = ?", path, etag)
-                    sha256 = known or _sha256_or_blank(_text(path))
-                    self._ask("UPDATE listed SET sha256 = ? WHERE id = ?", (sha256, file))
-                    on_file()
-                if saved := self._one(f"SELECT id {unowned} AND sha256 = ?", name, sha256):
-                    self._ask("UPDATE saved SET owner = ? WHERE id = ?", (file, saved))
+        self._on_file = on_file
+        for (file,) in self._ask("SELECT id FROM listed WHERE real IN (SELECT real FROM saved)"):
+            in_its_place = "real = (SELECT real FROM listed WHERE id = :file)"
+            values = {"file": file, "sha256": self._sha256(file)}
+            self._ask(f"UPDATE saved SET owner = :file WHERE {in_its_place} AND sha256 = :sha256", values)
+            if values["sha256"]:  # a file that cannot be read may yet be the same
+                changed = f"{in_its_place} AND sha256 != :sha256"
+                self._ask(f"UPDATE saved SET is_orphan = 1, is_superseded = 1 WHERE {changed}", values)
+        self._find_orphans()
+        for likeness in LIKENESSES:
+            self._adopt_orphans(likeness)
+        self._follow_moved_folders()
 
-    def present_home(self, origin: Origin) -> Listed | None:
-        """The file that a saved line is now about. None if this run will write a line in its place."""
-        path, _, name = _names(origin.path)
-        if origin.error is not None:
-            superseded = self._one("SELECT 1 FROM listed WHERE name = ?", name)
-        else:
-            query = (
-                "SELECT image, listed.path, listed.etag FROM saved JOIN listed ON owner = listed.id "
-                "WHERE saved.path = ? AND saved.sha256 = ?"
-            )
-            if row := self._ask(query, (path, origin.sha256)).fetchone():
-                return _listed(*row) if row[1] != path else Listed(origin.image, origin.path, origin.etag)
-            superseded = self._one("SELECT 1 FROM listed WHERE path = ? AND sha256 != ''", path)
-        return None if superseded else Listed(origin.image, origin.path, origin.etag)
+    def _sha256(self, file: int) -> str:
+        """Empty if it cannot be read."""
+        path, etag, sha256 = self._ask("SELECT path, etag, sha256 FROM listed WHERE id = ?", (file,)).fetchone()
+        if sha256 is None:
+            # An unchanged ETag spares the download.
+            unchanged = "SELECT sha256 FROM saved WHERE real = ? AND etag = ? AND sha256 != 'unknown'"
+            sha256 = self._one(unchanged, path, etag) or _sha256_or_blank(_text(path))
+            self._ask("UPDATE listed SET sha256 = ? WHERE id = ?", (sha256, file))
+            self._on_file()
+        return sha256
+
+    def _find_orphans(self) -> None:
+        """An orphan's file is no longer at its path. S3 is asked only about those that some file might adopt."""
+        is_wanted = " OR ".join(f"{each} IN (SELECT {each} {UNCLAIMED})" for each in LIKENESSES)
+        for saved, path in self._ask(f"SELECT id, path FROM saved WHERE owner IS NULL AND ({is_wanted})"):
+            if is_gone(_text(path)):
+                self._ask("UPDATE saved SET is_orphan = 1 WHERE id = ?", (saved,))
+
+    def _adopt_orphans(self, likeness: str) -> None:
+        self._ask(f"CREATE INDEX orphans_by_{likeness} ON saved ({likeness}, sha256) WHERE is_orphan")
+        orphans = f"SELECT id FROM saved WHERE is_orphan AND {likeness} = ?"
+        for file, value in self._ask(f"SELECT id, {likeness} {UNCLAIMED} ORDER BY id"):
+            saved = self._one(orphans, value) and self._one(f"{orphans} AND sha256 = ?", value, self._sha256(file))
+            if saved:
+                self._ask("UPDATE saved SET owner = ?, is_orphan = 0, is_superseded = 0 WHERE id = ?", (file, saved))
+
+    def _follow_moved_folders(self) -> None:
+        """A file that moved with its folder and also changed is known by where its neighbours went."""
+        pairs = self._ask("SELECT saved.path, listed.path FROM saved JOIN listed ON owner = listed.id")
+        for old, new in {_moved_folder(_text(before), _text(now)) for before, now in pairs if before != now}:
+            if not old or not is_gone(old):
+                continue
+            within = "SELECT id, path FROM saved WHERE owner IS NULL AND substr(path, 1, ?) = ?"
+            for saved, path in self._ask(within, (len(_blob(old)), _blob(old))):
+                file = self._one(f"SELECT id {UNCLAIMED} AND path = ?", _blob(new + _text(path).removeprefix(old)))
+                if file and (self._sha256(file) or self._one("SELECT min(failed) FROM lines WHERE saved = ?", saved)):
+                    self._ask("UPDATE saved SET is_superseded = 1 WHERE id = ?", (saved,))
+
+    def changes(self) -> Iterator[tuple[int, bool, Listed | None]]:
+        """In order: a line's number, whether its file has changed, and the file's new place, or None to drop it."""
+        for number, is_dropped, has_changed, *home in self._ask(CHANGES):
+            yield number, has_changed, None if is_dropped else _listed(*home)
 
     def counts(self) -> tuple[int, int]:
         """Of all files, and of those that are not done."""
         return self._one("SELECT count(*) FROM listed"), self._one(f"SELECT count(*) {UNFINISHED}")
 
+    @cached_property
+    def _root(self) -> str:
+        return common_folder(*map(_text, self._ask("SELECT min(path), max(path) FROM listed").fetchone()))
+
+    def name_of(self, path: str) -> str | None:
+        """As `PendingFile.name`. None if it is not one of this run's files."""
+        listed = self._one("SELECT path FROM listed WHERE real = ?", self._names(path)[1])
+        return listed and _text(listed).removeprefix(self._root)
+
     def pending(self) -> Iterator[PendingFile]:
-        root = common_folder(*map(_text, self._ask("SELECT min(path), max(path) FROM listed").fetchone()))
         query = f"SELECT saved.id, image, listed.path, listed.etag {UNFINISHED} ORDER BY input, rank, listed.path"
         for saved, *row in self._ask(query):
             file = _listed(*row)
-            done = self._ask("SELECT number FROM saved_parts WHERE saved = ?", (saved,))
-            yield PendingFile(file, file.path.removeprefix(root), frozenset(number for (number,) in done))
+            done = self._ask("SELECT part FROM lines WHERE saved = ? AND NOT failed", (saved,))
+            yield PendingFile(file, file.path.removeprefix(self._root), frozenset(number for (number,) in done))
 
     def _one(self, query: str, *values: object) -> Any:
         row = self._ask(f"{query} LIMIT 1", values).fetchone()
@@ -131,9 +241,14 @@ def _sha256_or_blank(path: str) -> str:
         return ""
 
 
-def _names(path: str) -> tuple[bytes, bytes, bytes]:
-    parts = path.split("/")
-    return _blob(path), _blob("/".join(parts[-2:])), _blob(parts[-1])
+def _moved_folder(before: str, now: str) -> tuple[str, str]:
+    """What two paths have in front of their common end. Empty if even the names differ."""
+    old, new = before.split("/"), now.split("/")
+    if old[-1] != new[-1]:
+        return "", ""
+    while min(len(old), len(new)) > 2 and old[-1] == new[-1]:
+        del old[-1], new[-1]
+    return "/".join(old) + "/", "/".join(new) + "/"
 
 
 def _listed(image: bytes, path: bytes, etag: str | None) -> Listed:
@@ -149,55 +264,43 @@ def _text(blob: bytes) -> str:
     return blob.decode(errors="surrogatepass")
 
 
-def resume(output: ResultFile, index: ResumeIndex, identity: RunIdentity, progress: bool) -> None:
+def resume(output: ResultFile, index: ResumeIndex, run: Run, progress: bool) -> None:
     """Tells the index what is done. The file then has no torn line, and none that this run will write again."""
-    lines = 0
-    for line in output.saved_lines():
-        _refuse_other_run(line.origin.run, identity, output.name)
-        if line.result is not None and line.origin.sha256:
-            index.add_saved(line.origin)
-        lines += 1
-    with progress_bar(None, "Checking finished files", progress and lines > 0) as bar:
+    number = 0
+    for number, line in output.saved_lines():
+        _refuse_other_run(line, run, output.name)
+        index.add_saved(number, line)
+    with progress_bar(None, "Checking finished files", progress and number > 0) as bar:
         index.match_saved(bar.update)
-    if not output.can_append or any(_updated(line, index) is not line for line in output.saved_lines()):
+    if not output.can_append or any(index.changes()):
         output.rewrite(_kept_lines(output, index))
 
 
-def _refuse_other_run(saved: RunIdentity | None, wanted: RunIdentity, name: str) -> None:
-    if saved == wanted:
-        return
-    if saved is None:
+def _refuse_other_run(line: Line, run: Run, name: str) -> None:
+    if line.origin.run is None:
         raise InputError(f"{name} does not say how it was made, so it cannot be resumed. Choose another output file")
-    changes = [f"another task ({saved.task})"] if saved.task != wanted.task else []
-    changes += ["other labels or another prompt"] if saved.query != wanted.query else []
-    changes += ["other weights"] if saved.weights != wanted.weights else []
-    before, now = ({**each.settings, **each.paging.model_dump()} for each in (saved, wanted))
-    settings = [
-        f"{key} was {before.get(key, 'the default')}" for key in before | now if before.get(key) != now.get(key)
-    ]
-    changes += [f"other settings ({', '.join(settings):.300})"] if settings else []
-    raise InputError(
-        f"{name} was made with {' and '.join(changes)}. "
-        "Resume it as it was begun, choose another output file, or delete it to start again"
-    )
+    if changes := run.differences(line.origin.run, line):
+        raise InputError(
+            f"{name} was made with {' and '.join(changes)}. "
+            "Resume it as it was begun, choose another output file, or delete it to start again"
+        )
 
 
-def _kept_lines(output: ResultFile, index: ResumeIndex) -> Iterator[Line]:
-    changed = None
-    for line in output.saved_lines():
-        if updated := _updated(line, index):
-            yield updated
-        elif line.result is not None:
-            changed = line.origin.image
-    if changed:
-        message = f"files that have changed since their lines were written, such as {changed!r}, are done again"
+def _kept_lines(output: ResultFile, index: ResumeIndex) -> Iterator[bytes]:
+    """Lines are copied as text, so that they keep whatever their user has added."""
+    changes, changed_image = index.changes(), None
+    change = next(changes, None)
+    for number, text in output.saved_texts():
+        if change is None or change[0] != number:
+            yield text.encode(errors="surrogateescape") + b"\n"
+            continue
+        (_, has_changed, home), change = change, next(changes, None)
+        record = json.loads(text)
+        if home:
+            record |= home._asdict()
+            yield json_line({key: value for key, value in record.items() if (key, value) != ("etag", None)})
+        elif has_changed:
+            changed_image = record["image"]
+    if changed_image:
+        message = f"files that have changed since their lines were written, such as {changed_image!r}, are done again"
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
-
-
-def _updated(line: Line, index: ResumeIndex) -> Line | None:
-    home = index.present_home(line.origin)
-    if home is None:
-        return None
-    return (
-        line if home.path == line.origin.path else replace(line, origin=line.origin.model_copy(update=home._asdict()))
-    )

@@ -6,12 +6,14 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from la_neuron.backends.registry import Variant
+from la_neuron.datasets.drawings import draw_missing, refuse_drawing_over, save_drawing
 from la_neuron.datasets.result_file import Line, Origin, ResultFile, RunIdentity, open_output, part_number
-from la_neuron.datasets.resume import PendingFile, ResumeIndex, open_index, resume
+from la_neuron.datasets.resume import PendingFile, ResumeIndex, Run, open_index, resume
 from la_neuron.datasets.sources import is_manifest, list_files
 from la_neuron.datasets.storage import (
     Location,
@@ -19,8 +21,6 @@ from la_neuron.datasets.storage import (
     content_hash,
     is_remote,
     local_copy,
-    refuse_drawing_over,
-    save_drawing,
 )
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import (
@@ -38,7 +38,7 @@ from la_neuron.inputs.picture import Picture
 from la_neuron.progress import is_interactive, progress_bar
 from la_neuron.settings import Paging
 from la_neuron.tasks.call import Call, announced, in_order
-from la_neuron.tasks.spec import TASKS, parse_query, parse_settings
+from la_neuron.tasks.spec import TASKS, TaskSpec, parse_query, parse_settings
 from la_neuron.validation import validated
 
 HASH_LETTERS = 16
@@ -53,17 +53,17 @@ class RunSpec:
     """It names no file that holds a part of the query, so it can be sent to another machine."""
 
     task: str
-    query: Any  # {class: phrase}, text, example images, or None
+    query: Any  # parsed labels, text, example images, or None
     settings: dict[str, Any]
     paging: Paging
     draw: Path | None
 
-    def identity(self, weights: str) -> RunIdentity:
+    def as_run(self, weights: str, variant: Variant) -> Run:
         if isinstance(self.query, list):
             query: Any = [(image.size, hashlib.sha256(image.tobytes()).hexdigest()) for image in self.query]
         else:
-            query = self.query
-        return RunIdentity(
+            query = self.query.phrases if isinstance(self.query, TaskSpec) else self.query
+        identity = RunIdentity(
             task=self.task,
             query=hashlib.sha256(json.dumps(query).encode()).hexdigest()[:HASH_LETTERS],
             weights=weights[:HASH_LETTERS],
@@ -72,6 +72,8 @@ class RunSpec:
             ),
             paging=self.paging,
         )
+        classes = self.query.classes if isinstance(self.query, TaskSpec) else []
+        return Run(identity, variant, [each.id for each in classes if each.id is not None])
 
 
 def parse_run(task: str, query: Any, settings: Mapping[str, Any], draw: Location | None = None) -> RunSpec:
@@ -81,7 +83,7 @@ def parse_run(task: str, query: Any, settings: Mapping[str, Any], draw: Location
     decoding = {name: value for name, value in settings.items() if name not in paging}
     parse_settings(task, decoding)
     if TASKS[task].query == "labels":
-        query = parsed.phrases
+        query = parsed
     elif TASKS[task].query == "examples":
         query = [example.upright for example in parsed.examples]
     if draw is not None and is_remote(str(draw)):
@@ -107,6 +109,9 @@ class Runner(ABC):
         """Their fingerprint."""
 
     @abstractmethod
+    def variant(self) -> Variant: ...
+
+    @abstractmethod
     def start(self) -> None: ...
 
     @abstractmethod
@@ -114,11 +119,16 @@ class Runner(ABC):
 
 
 class LocalRunner(Runner):
-    def __init__(self, weights: Callable[[], str], load: Callable[[], NeuronDetector]) -> None:
-        self._weights, self._load = weights, load
+    def __init__(
+        self, weights: Callable[[], str], variant: Callable[[], Variant], load: Callable[[], NeuronDetector]
+    ) -> None:
+        self._weights, self._variant, self._load = weights, variant, load
 
     def weights(self) -> str:
         return self._weights()
+
+    def variant(self) -> Variant:
+        return self._variant()
 
     def start(self) -> None:
         self._detector = self._load()
@@ -152,20 +162,22 @@ def detect_dataset(
         _list_inputs(index, locations)
         _refuse_overwriting(index, locations, out, spec.draw)
         with nullcontext() if out is None else open_output(os.fspath(out)) as output:
-            identity = spec.identity(runner.weights()) if output else None
-            if identity and isinstance(output, ResultFile):
-                resume(output, index, identity, shown)
+            run = spec.as_run(runner.weights(), runner.variant()) if output else None
+            _prepare_folder(spec.draw)
+            if run and isinstance(output, ResultFile):
+                resume(output, index, run, shown)
+                if spec.draw:
+                    draw_missing((line for _, line in output.saved_lines()), index.name_of, spec.draw)
             files, left = index.counts()
             summary = Summary(files, already_done=files - left)
             if not left:
                 return summary
-            _prepare_folder(spec.draw)
             runner.start()
             lines = runner.lines(spec, index.pending(), left)
             with closing(lines), _file_bar(shown, left) as bar:
                 for line in lines:
-                    if output:
-                        output.append(replace(line, origin=line.origin.model_copy(update={"run": identity})))
+                    if output and run:
+                        output.append(run.stamped(line))
                     _count(line, summary)
                     bar.set_postfix_str(f"{summary.results} results, {summary.errors} errors", refresh=False)
                     bar.update(line.origin.ends_file)
@@ -179,7 +191,9 @@ def _as_runner(detector: NeuronDetector | Runner) -> Runner:
         return detector
     if not isinstance(detector, NeuronDetector):
         raise InputError(f"the first argument should be a NeuronDetector or a RayPool, not {type(detector).__name__}")
-    return LocalRunner(lambda: detector.engine.source.fingerprint, lambda: detector)
+    backend = detector.engine.backend
+    variant = Variant.of(backend.source, backend.plan.profile, backend.dtype, backend.quantize)
+    return LocalRunner(lambda: backend.source.fingerprint, lambda: variant, lambda: detector)
 
 
 def _list_inputs(index: ResumeIndex, locations: list[str]) -> None:
@@ -241,9 +255,10 @@ def detect_files(detector: NeuronDetector, spec: RunSpec, files: Iterable[Pendin
             if isinstance(outcome, LaNeuronError):
                 yield Line(Origin(**work.origin, error=str(outcome)), None)
                 continue
+            origin = Origin(**work.origin)
             if spec.draw and isinstance(work.picture, Picture):  # first, so that whatever has a line has its drawing
-                save_drawing(outcome.draw(work.picture), spec.draw, work.name, work.origin)
-            yield Line(Origin(**work.origin), announced(outcome))
+                save_drawing(origin, outcome, work.picture, spec.draw, work.name)
+            yield Line(origin, announced(outcome))
 
 
 def _work_in(pending: PendingFile, paging: Paging) -> Iterator[_Work]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from la_neuron.datasets.storage import DRAWING_SUFFIXES, absolute, is_file, is_remote, local_copy, s3_objects
-from la_neuron.errors import InputError
+from la_neuron.errors import InputError, StorageError
 from la_neuron.files import failing_as
-from la_neuron.text_files import json_lines, text_lines
+from la_neuron.text_files import WRAPPING, json_lines, text_lines
 
 IMAGE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .webp .tif .tiff .bmp .gif .avif .heic .heif .jp2 .ppm .pgm .pbm"
 VIDEO_SUFFIXES = ".mp4 .m4v .mov .3gp .mkv .webm .avi .mpg .mpeg .mts .m2ts .wmv .flv .ogv"
@@ -40,7 +40,7 @@ def list_files(location: str) -> Iterator[Listed]:
     path = absolute(location)
     if is_manifest(location):
         return (Listed(*entry) for entry in read_manifest(path))
-    if is_file(path):
+    if _is_input_file(path):
         return iter([Listed(location, path)])
     if is_remote(path):
         return _s3_files(path)
@@ -49,6 +49,16 @@ def list_files(location: str) -> Iterator[Listed]:
     if WILDCARD.search(location):
         return _glob_files(location)
     raise InputError(f"there is no file or folder {location}")
+
+
+def _is_input_file(path: str) -> bool:
+    """S3 refuses to describe a forbidden object. Reading it will tell whether the fault is its own."""
+    try:
+        return is_file(path)
+    except StorageError:
+        if _is_media(path) and not WILDCARD.search(path):
+            return True
+        raise
 
 
 def _is_media(name: str) -> bool:
@@ -110,14 +120,18 @@ def resolved(entry: str, folder: str) -> str:
     return next(filter(is_file, candidates), candidates[0])
 
 
+def _lines(path: Path, name: str) -> Iterator[str]:
+    return (WRAPPING.sub("", line) for line in text_lines(path, name))
+
+
 def _plain(path: Path, name: str) -> Iterator[str]:
-    for line in map(str.strip, text_lines(path, name)):
+    for line in map(str.strip, _lines(path, name)):
         if line and not line.startswith("# "):
             yield line[1:-1] if re.fullmatch('".+"', line) else line  # Windows' "Copy as path" adds the quotes
 
 
 def _json_lines(path: Path, name: str) -> Iterator[str]:
-    for where, record in json_lines(text_lines(path, name), name):
+    for where, record in json_lines(_lines(path, name), name):
         index = _path_column(list(record))
         entry = None if index is None else list(record.values())[index]
         if not isinstance(entry, str) or not entry.strip():
@@ -129,7 +143,7 @@ def _table(path: Path, name: str) -> Iterator[str]:
     try:
         delimiter, header_row, header = _header(path, name)
         column = _path_column(header) or 0
-        rows = csv.reader(text_lines(path, name), delimiter=delimiter, skipinitialspace=True, strict=False)
+        rows = csv.reader(_lines(path, name), delimiter=delimiter, skipinitialspace=True, strict=False)
         for row in islice(rows, header_row + 1, None):
             entry = row[column].strip() if column < len(row) else ""
             if "\n" in entry:
@@ -142,7 +156,7 @@ def _table(path: Path, name: str) -> Iterator[str]:
 
 def _header(path: Path, name: str) -> tuple[str, int, list[str]]:
     """The delimiter, and the first row that names a column of paths. A title may stand above it."""
-    lines = list(islice(text_lines(path, name), ROWS_ABOVE_HEADER))
+    lines = list(islice(_lines(path, name), ROWS_ABOVE_HEADER))
     found = [
         (delimiter, index, row)
         for delimiter in ",;\t|"

@@ -7,7 +7,6 @@ import errno
 import hashlib
 import io
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,11 +16,16 @@ from typing import Any
 
 from PIL import Image
 
-from la_neuron.errors import ImageError, InputError, require
-from la_neuron.files import failing_as, replacing, sha256_of
+from la_neuron.errors import ImageError, InputError, LaNeuronError, require
+from la_neuron.files import failing_as, sha256_of
 
 S3 = "s3://"
 FAULTS_OF_ONE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+FAULTS_OF_ONE_OBJECT = {  # credentials that are wrong or have expired get other codes
+    "InvalidObjectState": "it is archived. Restore it from Glacier",
+    "AccessDenied": "access to it is denied. Check its owner, the bucket's policy and its KMS key",
+    **dict.fromkeys(("KMS.DisabledException", "KMS.NotFoundException"), "its KMS key cannot be used"),
+}
 
 Location = str | os.PathLike[str]
 
@@ -64,6 +68,18 @@ def s3_objects(prefix: str) -> Iterator[tuple[str, str]]:
         token = {"ContinuationToken": page["NextContinuationToken"]}
 
 
+def is_gone(path: str) -> bool:
+    """Whether there is surely no file there, and no folder with anything in it. What cannot be asked is not gone."""
+    try:
+        if is_remote(path):
+            return next(s3_objects(path), None) is None if path.endswith("/") else not is_file(path)
+        return not any(Path(path).iterdir())
+    except FileNotFoundError:
+        return True
+    except (OSError, ValueError, LaNeuronError):
+        return False
+
+
 def is_file(path: str) -> bool:
     if not is_remote(path):
         return os.path.isfile(path)  # noqa: PTH113  (pathlib's raises on a name that is too long)
@@ -87,11 +103,14 @@ def local_copy(path: str, error: type[InputError] = ImageError) -> Iterator[Path
     with copy:
         with failing_as(f"read {path}"):
             try:
-                with s3().open(path, "rb", cache_type="none") as remote:
-                    shutil.copyfileobj(remote, copy, 2**24)
+                s3().get_file(path, copy.name)  # a GET, whose refusal has a code. That of a HEAD has none
             except FileNotFoundError:
                 raise error(f"cannot open {path}: there is no such object") from None
-            copy.flush()
+            except OSError as cause:
+                code = getattr(cause.__cause__, "response", {}).get("Error", {}).get("Code")
+                if error is not ImageError or code not in FAULTS_OF_ONE_OBJECT:
+                    raise
+                raise error(f"cannot open {path}: {FAULTS_OF_ONE_OBJECT[code]}") from None
         yield Path(copy.name)
 
 
@@ -138,21 +157,7 @@ def _safe_name(name: str) -> str:
     return f"{kept}-{hashlib.sha256(data).hexdigest()[:12]}"
 
 
-def refuse_drawing_over(path: str, folder: Path) -> None:
-    if path.endswith(DRAWING_SUFFIXES) and Path(path).resolve().is_relative_to(folder.resolve()):
-        raise InputError(f"a drawing could replace the input {path}. Draw into another folder")
-
-
-def save_drawing(drawing: Image.Image, folder: Path, name: str, place: Mapping[str, Any]) -> Path:
-    """`name` keeps its own suffix, so that 1.jpg and 1.png get a drawing each."""
-    fits = max(drawing.size) <= LONGEST_JPEG_SIDE
-    path = folder / f"{safe_path(name)}{part_suffix(place)}{DRAWING_SUFFIXES[0 if fits else 1]}"
-    with replacing(path) as temporary:
-        temporary.write_bytes(encoded(drawing, "JPEG" if fits else "PNG"))
-    return path
-
-
-def encoded(image: Image.Image, kind: str) -> bytes:
+def encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
     """Saving straight to a file, Pillow does not notice a JPEG that a full disk cuts short."""
-    image.save(buffer := io.BytesIO(), kind, quality=95, subsampling=0)
+    image.save(buffer := io.BytesIO(), kind, quality=95, subsampling=0, **options)
     return buffer.getvalue()

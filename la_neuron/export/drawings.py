@@ -9,9 +9,10 @@ from typing import Any
 
 from PIL import Image
 
-from la_neuron.datasets.storage import refuse_drawing_over, save_drawing
+from la_neuron.datasets.drawings import refuse_drawing_over, save_drawing
+from la_neuron.datasets.saved import Found
 from la_neuron.errors import InputError, require
-from la_neuron.export.selection import Found, Selection, with_sources
+from la_neuron.export.selection import Selection
 from la_neuron.files import export_file, failing_as
 from la_neuron.results.result import Result
 
@@ -22,14 +23,15 @@ TICKS_PER_SECOND = 1000
 
 
 def write_images(selection: Selection, out: Path) -> int:
-    for line in selection.lines():
-        refuse_drawing_over(line.origin.path, out)
+    for path in selection.paths():
+        refuse_drawing_over(path, out)
     with failing_as(f"write {out}"):
         out.mkdir(parents=True, exist_ok=True)
     count = 0
-    for source in with_sources(selection.results(), selection.options.images):
-        save_drawing(source.drawing(), out, selection.name_of(source.origin), source.origin.place)
+    for source in selection.with_sources(selection.results()):
+        save_drawing(source.origin, source.result, source.part.render(), out, selection.name_of(source.origin))
         count += 1
+    selection.refuse_empty(count)
     return count
 
 
@@ -39,7 +41,8 @@ def write_video(selection: Selection, out: Path) -> int:
     if container is None:
         raise InputError(f"a video's name should end in {', '.join(VIDEO_CONTAINERS)}, unlike {out}")
     av = require("av", "media", "Writing a video")
-    count, clock, stream = 0, 0, None
+    count = clock = 0
+    stream: Any = None
     with export_file(out, VIDEO_MARK.encode()) as temporary, av.open(str(temporary), "w", container) as video:
         video.metadata["comment"] = VIDEO_MARK
         durations: dict[int, int] = {}
@@ -52,8 +55,7 @@ def write_video(selection: Selection, out: Path) -> int:
             clock += durations[clock]
             _mux(video, stream.encode(frame), durations)
             count += 1
-        if stream is None:
-            raise InputError(f"every file in {selection.name} failed, so there is nothing to show")
+        selection.refuse_empty(count)
         _mux(video, stream.encode(), durations)
     return count
 
@@ -91,6 +93,6 @@ def _timed_drawings(selection: Selection) -> Iterator[tuple[Image.Image, float]]
     for found in by_file.values():
         times = sorted(origin.seconds for origin, _ in found if origin.seconds is not None)
         gaps = [later - earlier for earlier, later in pairwise(times)] or [1 / selection.options.fps]
-        sources = with_sources(found, selection.options.images)
+        sources = selection.with_sources(found)
         for source, seconds in zip(sources, chain(gaps, repeat(gaps[-1])), strict=False):
-            yield source.drawing(), seconds
+            yield source.result.draw(source.part.render()), seconds

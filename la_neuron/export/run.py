@@ -35,7 +35,6 @@ def export_results(results: Location, out: Location, format: str | None = None, 
     with local_copy(source, InputError) as copy:
         selection = Selection(copy, str(results), chosen)
         count = WRITERS[format](selection, Path(target))
-    left_out = [f"left out {reason}: {number:,}" for reason, number in selection.left_out.items()]
-    for note in (*left_out, *selection.notes):
+    for note in (*selection.report(), *selection.notes):
         warnings.warn(note, LaNeuronWarning, stacklevel=2)
     return count

@@ -1,90 +1,119 @@
-"""What an export is made from: the saved lines at the threshold asked for, and the image behind each."""
+"""What an export is made from: the saved lines that it should hold, their class ids, and the image behind each."""
 
 import hashlib
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
-from PIL import Image
 from pydantic import Field
 
-from la_neuron.datasets.result_file import Line, Origin, part_number, read_lines
-from la_neuron.datasets.storage import (
-    LONGEST_JPEG_SIDE,
-    Location,
-    absolute,
-    common_folder,
-    content_hash,
-    encoded,
-    is_file,
-    local_copy,
-    part_suffix,
-)
-from la_neuron.errors import InputError
-from la_neuron.inputs.images import opened, orientation
-from la_neuron.inputs.pages import Page, open_pages
-from la_neuron.results.boxes import Detection
-from la_neuron.results.result import Result
-from la_neuron.settings import FilterSettings, Paging
+from la_neuron.datasets.result_file import Line, Origin, numbered_lines, part_number
+from la_neuron.datasets.saved import Found, Source, same_file_as, with_sources
+from la_neuron.datasets.storage import LONGEST_JPEG_SIDE, common_folder, encoded, is_gone, is_remote, part_suffix
+from la_neuron.errors import ImageError, InputError
+from la_neuron.inputs.images import is_plain, opened
+from la_neuron.results.boxes import Detection, without_repeats
+from la_neuron.results.result import Result, numbered
+from la_neuron.settings import FilterSettings
 
 TEXT_CLASS = "text"  # what `detect_text` finds; its labels are what the text says
 
-Found = tuple[Origin, Result]
-
 TRAINABLE_FORMATS = {"JPEG": ".jpg", "PNG": ".png"}
 PHOTO_FORMATS = ("JPEG", "MPO", "HEIF", "AVIF")  # as PNG they would be ten times the size
+
+# The reasons for leaving something out that an option overrides.
+CUT_OFF = "images whose answer was cut off"
+UNANSWERED = "images with unanswered labels"
+UNMATCHED = "boxes of no class that was asked for"
+MISSING = "images that are missing or have changed"
+WAYS_IN = {CUT_OFF: "--keep-cut-off", UNANSWERED: "--keep-unanswered", UNMATCHED: "--keep-unmatched"}
 
 
 class ExportOptions(FilterSettings):
     images: str | Path | None = Field(default=None, description="the data set's folder, if it has moved")
     val_share: float = Field(default=0.2, ge=0, lt=1, description="for yolo: the share kept for validation")
     fps: float = Field(default=1.0, ge=0.01, le=240, description="for video: still images shown a second")
+    keep_cut_off: bool = Field(default=False, description="let in images whose answer was cut off")
+    keep_unanswered: bool = Field(default=False, description="let in images with labels that got no answer")
+    keep_unmatched: bool = Field(default=False, description="let in boxes of no class, as further classes")
+    keep_missing: bool = Field(default=False, description="for a COCO file: list images without looking for them")
 
 
 class Selection:
-    """Reads the file again for each pass, so that memory does not grow with it."""
+    """Reads the file again for each pass, so that it holds no results."""
 
     def __init__(self, path: Path, name: str, options: ExportOptions) -> None:
         self.options = options
         self.name = name
         self.left_out: Counter[str] = Counter()  # by reason
         self.notes: list[str] = []  # what else the user should be told
+        self.is_ascii = True
+        self.spare_categories: dict[int, str] = {}
         self._path = path
-        self.count, self.is_ascii = 0, True
         self._asked: dict[str, None] = {}
-        chosen_by_model: set[str] = set()
-        ends: list[str] = []
-        for line in read_lines(path, name):
-            self.count += 1
-            ends = [min([*ends, line.origin.path]), max([*ends, line.origin.path])]
-            result = Result((), (1, 1)) if line.result is None else line.result
-            self._asked |= dict.fromkeys(result.classes)
-            if not result.classes:
-                chosen_by_model |= {_class_name(line.origin, each) for each in result}
-            texts = [line.origin.image, line.origin.error or "", *result.unanswered, *(each.label for each in result)]
+        self._given_ids: dict[str, int] = {}
+        self._chosen_by_model: set[str] = set()
+        self._repeated: set[int] = set()  # the numbers of lines that a later one replaces
+        self._fault: ImageError | None = None
+        self._survey()
+
+    def _survey(self) -> None:
+        latest: dict[int, int] = {}
+        ends: dict[bool, list[str]] = {True: [], False: []}  # the first and last path, of absent files and the others
+        for number, line in numbered_lines(self._path, self.name):
+            origin, result = line.origin, line.result if line.result is not None else Result((), (1, 1))
+            key = hash((origin.path, origin.sha256, part_number(origin.place), line.result is None))
+            self._repeated |= {latest[key]} if key in latest else set()
+            latest[key] = number
+            paths = ends[not is_remote(origin.path) and is_gone(origin.path)]
+            paths[:] = min([*paths, origin.path]), max([*paths, origin.path])
+            self._add_classes(origin, result, number)
+            texts = [origin.image, origin.error or "", *result.unanswered, *(each.label for each in result)]
             self.is_ascii &= all(map(str.isascii, texts))
-        if not self.count:
-            raise InputError(f"{name} holds no results. Give a file that `la-neuron detect --out` wrote")
-        self.root = common_folder(*ends)
-        self.classes = [*self._asked, *sorted(chosen_by_model - set(self._asked))]
-        self._class_ids = {label: index for index, label in enumerate(self.classes)}
+        if not latest:
+            raise InputError(f"{self.name} holds no results. Give a file that `la-neuron detect --out` wrote")
+        self.count = len(latest)
+        self._has_images = bool(ends[False] or self.options.images)
+        named = ends[False] if ends[False] and not self.options.keep_missing else ends[False] + ends[True]
+        self.root = common_folder(min(named), max(named))
+        names = [*self._given_ids, *self._asked, *sorted(self._chosen_by_model)]
+        self.class_ids = numbered(names, list(self._given_ids.values()), self.spare_categories)
+
+    def _add_classes(self, origin: Origin, result: Result, number: int) -> None:
+        self._asked |= dict.fromkeys(result.classes)
+        if not result.classes or self.options.keep_unmatched:
+            self._chosen_by_model |= {_class_name(origin, each) for each in result} - {""}
+        if given := dict(zip(result.classes, result.category_ids, strict=False)):
+            if self._given_ids not in ({}, given):
+                raise InputError(f"line {number} of {self.name} gives its classes other ids. Export runs apart")
+            self._given_ids, self.spare_categories = given, result.spare_categories
+
+    @property
+    def has_given_ids(self) -> bool:
+        return bool(self._given_ids)
 
     def name_of(self, origin: Origin) -> str:
         return origin.path.removeprefix(self.root)
 
+    def paths(self) -> Iterator[str]:
+        return (line.origin.path for _, line in numbered_lines(self._path, self.name, warn=False))
+
     def lines(self) -> Iterator[Line]:
         keep = self.options
-        for line in read_lines(self._path, self.name):
-            if line.result is None:
+        for number, line in numbered_lines(self._path, self.name, warn=False):
+            if number in self._repeated:
+                self.left_out["lines that a later line repeats"] += 1
+            elif line.result is None:
                 yield line
             else:
-                yield Line(
-                    line.origin, line.result.filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou)
-                )
+                once = replace(line.result, detections=tuple(without_repeats([*line.result], line.result.image_size)))
+                kept = once.filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou)
+                self.left_out["boxes given twice"] += len(line.result) - len(once)
+                self.left_out["boxes that the filters drop"] += len(once) - len(kept)
+                yield Line(line.origin, kept)
 
     def results(self) -> Iterator[Found]:
         for line in self.lines():
@@ -94,10 +123,13 @@ class Selection:
                 yield line.origin, line.result
 
     def for_training(self) -> Iterator[Found]:
-        """Only images whose boxes are the whole truth as the model saw it. Class ids are indices into `classes`."""
+        """Only images whose boxes are the whole truth as the model saw it. Class ids are those of `class_ids`."""
+        keep, needed = self.options, self._given_ids.keys() or self._asked.keys()
         for origin, result in self.results():
-            if result.unanswered or not set(self._asked) <= set(result.classes):
-                self.left_out["images with unanswered labels"] += 1
+            if result.cut_off and not keep.keep_cut_off:
+                self.left_out[CUT_OFF] += 1
+            elif (result.unanswered or needed - set(result.classes)) and not keep.keep_unanswered:
+                self.left_out[UNANSWERED] += 1
             elif len(result.points) and not len(result.xyxy):
                 self.left_out["images with points in place of boxes"] += 1
             else:
@@ -105,9 +137,9 @@ class Selection:
                 yield origin, replace(result, detections=tuple(box for box in boxes if box))
 
     def _training_box(self, origin: Origin, result: Result, each: Detection) -> Detection | None:
-        class_id = self._class_ids.get(_class_name(origin, each))
-        if class_id is None or (result.classes and each.class_id is None):
-            self.left_out["boxes of no class that was asked for"] += 1
+        class_id = self.class_ids.get(_class_name(origin, each))
+        if class_id is None or (result.classes and each.class_id is None and not self.options.keep_unmatched):
+            self.left_out[UNMATCHED if each.label else "boxes with no label"] += 1
             return None
         place = [min(max(at, 0), side) for at, side in zip(each.coordinates, result.image_size * 2, strict=False)]
         if each.is_point or place[0] >= place[2] or place[1] >= place[3]:
@@ -115,36 +147,55 @@ class Selection:
             return None
         return replace(each, class_id=class_id, coordinates=tuple(place))
 
+    def with_sources(self, found: Iterable[Found]) -> Iterator[Source]:
+        return with_sources(found, self.options.images, self._count_missing)
+
+    def still_there(self, found: Iterable[Found]) -> Iterator[Found]:
+        """For an export that holds no images. They are looked for only if the data set is on this machine."""
+        for _, group in groupby(found, lambda each: (each[0].path, each[0].sha256)):
+            parts = list(group)
+            origin = parts[0][0]
+            try:
+                if self._has_images and not self.options.keep_missing and not is_remote(origin.path):
+                    with same_file_as(origin, self.options.images):
+                        pass
+            except ImageError as error:
+                for _ in parts:
+                    self._count_missing(error)
+            else:
+                yield from parts
+
+    def _count_missing(self, error: ImageError) -> None:
+        self.left_out[MISSING] += 1
+        self._fault = self._fault or error
+
+    def report(self) -> list[str]:
+        """What was left out, and how to let it in."""
+        advice = {reason: f" ({flag} lets them in)" for reason, flag in WAYS_IN.items()}
+        advice[MISSING] = f" (the first: {self._fault})"
+        return [f"left out {reason}: {count:,}{advice.get(reason, '')}" for reason, count in (+self.left_out).items()]
+
+    def refuse_empty(self, count: int) -> None:
+        if not count:
+            raise InputError(f"{self.name} has no image to export: {'; '.join(self.report())}")
+
 
 def _class_name(origin: Origin, detection: Detection) -> str:
     return TEXT_CLASS if origin.run and origin.run.task == "detect_text" else detection.label
 
 
-@dataclass(frozen=True)
-class Source:
-    """It can be used until the next one is asked for."""
-
-    origin: Origin
-    result: Result
-    file: Path
-    part: Page
-
-    def drawing(self) -> Image.Image:
-        return self.result.draw(self.part.render())
-
-    def save_upright(self, folder: Path, stem: str) -> Path:
-        """As a JPEG or PNG that every trainer reads with the pixels that the boxes refer to."""
-        is_photo = self.origin.frame is not None
-        if not self.origin.place:
-            with opened(self.file, self.origin.image) as image:
-                is_photo = image.format in PHOTO_FORMATS
-                plain = image.mode == "RGB" and not image.has_transparency_data and orientation(image) is None
-            if plain and image.format in TRAINABLE_FORMATS:  # outside `opened`, which would call a full disk damage
-                return Path(shutil.copyfile(self.file, folder / f"{stem}{TRAINABLE_FORMATS[image.format]}"))
-        kind = "JPEG" if is_photo and max(self.result.image_size) <= LONGEST_JPEG_SIDE else "PNG"
-        path = folder / f"{stem}{TRAINABLE_FORMATS[kind]}"
-        path.write_bytes(encoded(self.part.render(), kind))
-        return path
+def save_upright(source: Source, folder: Path, stem: str) -> Path:
+    """As a JPEG or PNG that every trainer reads with the pixels that the boxes refer to."""
+    origin, is_photo = source.origin, source.origin.frame is not None
+    if not origin.place:
+        with opened(source.file, origin.image) as image:
+            is_photo = image.format in PHOTO_FORMATS
+        if is_plain(source.file, origin.image):
+            return Path(shutil.copyfile(source.file, folder / f"{stem}{TRAINABLE_FORMATS[str(image.format)]}"))
+    kind = "JPEG" if is_photo and max(source.result.image_size) <= LONGEST_JPEG_SIDE else "PNG"
+    path = folder / f"{stem}{TRAINABLE_FORMATS[kind]}"
+    path.write_bytes(encoded(source.part.render(), kind))
+    return path
 
 
 def flat_stem(name: str, origin: Origin) -> str:
@@ -152,36 +203,3 @@ def flat_stem(name: str, origin: Origin) -> str:
     stem = "".join(letter if letter.isalnum() or letter == "-" else "_" for letter in Path(name).stem)[:40]
     digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
     return f"{stem}-{digest}{part_suffix(origin.place).replace('.', '-')}"
-
-
-def with_sources(found: Iterable[Found], moved_to: Location | None) -> Iterator[Source]:
-    for run in _runs_in_one_file(found):
-        origin = run[0][0]
-        wanted = {part_number(each.place): (each, result) for each, result in run}
-        paging = Paging(dpi=origin.run.paging.dpi) if origin.run else Paging()
-        with _same_file(origin, moved_to) as file, open_pages(file, paging, origin.image) as parts:
-            for part in parts:
-                if part_number(part.place) in wanted:
-                    yield Source(*wanted.pop(part_number(part.place)), file, part)
-                if not wanted:
-                    break
-        if wanted:
-            raise InputError(f"there is a result for {next(iter(wanted.values()))[0].title}, but no such page or frame")
-
-
-def _runs_in_one_file(found: Iterable[Found]) -> Iterator[list[Found]]:
-    return (list(run) for _, run in groupby(found, lambda each: (each[0].path, each[0].sha256)))
-
-
-@contextmanager
-def _same_file(origin: Origin, moved_to: Location | None) -> Iterator[Path]:
-    names = origin.path.split("/")
-    under_root = [f"{moved_to}/{'/'.join(names[start:])}" for start in range(1, len(names))] if moved_to else []
-    problem = f"cannot find {origin.image}"
-    for candidate in filter(is_file, map(absolute, [*under_root, origin.path, origin.image])):
-        with local_copy(candidate) as copy:
-            if origin.sha256 in (None, content_hash(copy)):
-                yield copy
-                return
-        problem = f"{candidate} has changed since its result was saved"
-    raise InputError(f"{problem}. If the data set has moved, give its folder with --images")

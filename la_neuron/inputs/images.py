@@ -1,21 +1,24 @@
-"""Decodes an image of any common kind to upright 8-bit RGB."""
+"""Opens an image of any common kind, and turns its pixels to upright 8-bit RGB."""
 
 import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from la_neuron.errors import ImageError, LaNeuronError, require
+from la_neuron.inputs.containers import HEIF_BRANDS, SNIFFED_BYTES, kind_of
+from la_neuron.inputs.depth import eight_bit
+from la_neuron.inputs.repairs import PNG_SIGNATURE, jpeg_lacks_end, png_without_large_metadata
 
 MAX_PIXELS = 210_000_000  # above the largest phone cameras' 200 megapixels
 # Pillow knows more, but some of those start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
-HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+JPEG_FORMATS = ("JPEG", "MPO")
 TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,10 +28,22 @@ TURNS = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-WHITES = (255, 4095, 65535)  # 12-bit cameras and scanners store their values in 16 bits, where they would look black
-FLOAT_OVERSHOOT = 0.5  # resizing and sharpening leave floats a little outside their range
 
 EncodedSource = str | os.PathLike[str] | bytes
+
+
+class Decoded(NamedTuple):
+    image: Image.Image  # upright 8-bit RGB
+    notices: list[str]
+
+    def noting(self, notices: list[str]) -> "Decoded":
+        return Decoded(self.image, self.notices + notices)
+
+    def detached(self) -> "Decoded":
+        """With pixels of its own, and nothing of the file that they came from."""
+        image = self.image.copy()
+        image.info.clear()
+        return Decoded(image, self.notices)
 
 
 def refuse_oversized(size: tuple[int, int], name: str) -> None:
@@ -46,7 +61,7 @@ def decoding(name: str) -> Iterator[None]:
         yield
     except LaNeuronError:
         raise
-    except Image.DecompressionBombError as cause:  # Pillow's own, lower limit still holds for TIFF and GIF
+    except Image.DecompressionBombError as cause:  # Pillow's own, lower limit still holds for GIF
         raise ImageError(f"{name} is too large: {str(cause).partition(',')[0]}. Shrink or crop it") from None
     except Exception as cause:
         raise ImageError(f"{name} is a damaged image: {cause}") from None
@@ -55,10 +70,14 @@ def decoding(name: str) -> Iterator[None]:
 @contextmanager
 def opened(source: EncodedSource, name: str) -> Iterator[Image.Image]:
     """Reads the header only, and refuses an image that is too large before it is decoded."""
-    with open_file(source, name) as file, decoding(name):
-        image = _header(file if file.seekable() else io.BytesIO(file.read()), name)
-        refuse_oversized(image.size, name)
-        yield image
+    with open_seekable(source, name) as file, decoding(name):
+        yield read_header(file, name)
+
+
+@contextmanager
+def open_seekable(source: EncodedSource, name: str) -> Iterator[IO[bytes]]:
+    with open_file(source, name) as file:
+        yield file if file.seekable() else io.BytesIO(file.read())
 
 
 def open_file(source: EncodedSource, name: str) -> IO[bytes]:
@@ -70,58 +89,85 @@ def open_file(source: EncodedSource, name: str) -> IO[bytes]:
         raise ImageError(f"cannot open the image {name}: {reason}") from None
 
 
-def _header(file: IO[bytes], name: str) -> Image.Image:
+def read_header(file: IO[bytes], name: str) -> Image.Image:
     """Not `Image.open`, which calls a 108-megapixel photo an attack, by a limit that the whole process shares."""
-    start = file.read(16)
+    file.seek(0)
+    start = file.read(SNIFFED_BYTES)
     if start[4:8] == b"ftyp" and start[8:12] in HEIF_BRANDS:
         require("pillow_heif", "media", "Reading HEIC").register_heif_opener()
-    if start.startswith(b"%PDF"):
-        raise ImageError(f"{name} is a PDF, not one image. la_neuron.pages() gives its pages")
+    if start.startswith(PNG_SIGNATURE):
+        file = png_without_large_metadata(file)
     Image.init()
     failure = None
-    for read_header, accepts in (Image.OPEN[known] for known in FORMATS if known in Image.OPEN):
-        if accepts and (verdict := accepts(start)) and not isinstance(verdict, str):  # text: its codec is missing
+    for open_format, accepts in (Image.OPEN[known] for known in FORMATS if known in Image.OPEN):
+        if accepts and (verdict := accepts(start[:16])) and not isinstance(verdict, str):  # text: its codec is missing
             try:
                 file.seek(0)
-                return read_header(file, "")
+                image = open_format(file, "")
+                break
             except SyntaxError as cause:  # AVIF and HEIC share a brand, so the next may take it
                 failure = cause
-    raise failure or ImageError(f"{name} is not an image in a known format ({', '.join(FORMATS)})")
+    else:
+        if (kind := kind_of(start)) == "image":
+            raise failure or ImageError(f"{name} is not an image in a known format ({', '.join(FORMATS)})")
+        if kind != "tiff":
+            what, parts = ("a PDF", "pages") if kind == "pdf" else ("a video", "frames")
+            raise ImageError(f"{name} is {what}, not one image. la_neuron.pages() gives its {parts}")
+        image = _TiffHeader(file)
+    refuse_oversized(image.size, name)
+    return image
+
+
+def open_tiff(file: IO[bytes]) -> Any:
+    import tifffile
+
+    file.seek(0)
+    # For these makers' files, tifffile would read or make up every page's header at once.
+    return tifffile.TiffFile(file, name="image", is_lsm=False, is_ndpi=False, is_scanimage=False)
+
+
+class _TiffHeader(ImageFile.ImageFile):
+    """The size of a TIFF that Pillow cannot open, such as one of floating-point colour."""
+
+    format = "TIFF"
+
+    def _open(self) -> None:
+        assert self.fp
+        page = open_tiff(self.fp).pages[0]
+        self._mode, self._size = "RGB", (page.imagewidth, page.imagelength)
+
+    def load(self) -> None:
+        raise ImageError("Pillow cannot read this kind of TIFF. NeuronDetector and la_neuron.pages() can")
+
+
+def is_deep_colour_png(image: Any) -> bool:
+    """Or grey with alpha: Pillow keeps only the top eight bits of both. The image must not be loaded yet."""
+    return image.format == "PNG" and bool(image.tile) and image.tile[0][3] in ("RGB;16B", "RGBA;16B", "LA;16B")
 
 
 def is_plain(source: EncodedSource, name: str) -> bool:
     """Whether any trainer would read the file's own bytes as the very pixels that we use: then it is a JPEG or PNG."""
-    with opened(source, name) as image:
-        if image.format not in ("JPEG", "PNG") or image.mode != "RGB" or getattr(image, "is_animated", False):
-            return False
-        return image.tile[0][3] != "RGB;16B" and not image.has_transparency_data and orientation(image) is None
+    with open_seekable(source, name) as file, decoding(name):
+        image = read_header(file, name)
+        if image.format == "PNG":
+            is_odd = is_deep_colour_png(image) or getattr(image, "is_animated", False)
+            is_odd = is_odd or png_without_large_metadata(file) is not file
+        else:
+            is_odd = image.format != "JPEG" or jpeg_lacks_end(file)
+        return not is_odd and image.mode == "RGB" and not image.has_transparency_data and orientation(image) is None
 
 
-def from_array(array: np.ndarray) -> Image.Image:
-    """Takes [height, width] or [height, width, channels] in RGB order: 8-bit, 16-bit, boolean or float."""
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[:, :, 0]
-    if array.ndim not in (2, 3) or (array.ndim == 3 and not 1 < array.shape[2] <= 4) or array.dtype.kind not in "biuf":
+def from_array(array: np.ndarray, declared_white: int | None = None) -> Decoded:
+    """Takes [height, width] or [height, width, channels] in RGB order, of any whole or floating-point type."""
+    if array.ndim not in (2, 3) or (array.ndim == 3 and not 0 < array.shape[2] <= 4) or array.dtype.kind not in "biuf":
         raise ImageError(
             f"an image array should hold numbers as [height, width] or [height, width, 1 to 4 channels], "
             f"not {array.dtype} as {list(array.shape)}"
         )
     refuse_oversized((array.shape[1], array.shape[0]), "the array")
-    return Image.fromarray(np.array(_eight_bit(array), order="C"))
-
-
-def _eight_bit(array: np.ndarray) -> np.ndarray:
-    if array.dtype == np.uint8:
-        return array
-    least, most = float(array.min()), float(array.max())
-    is_float = array.dtype.kind == "f"
-    if array.dtype.kind in "bf" and least >= -FLOAT_OVERSHOOT and most <= 1 + FLOAT_OVERSHOOT:
-        white = 1
-    elif least >= 0 and most <= WHITES[-1]:
-        white = next(white for white in WHITES if most <= white * (1 + FLOAT_OVERSHOOT * is_float))
-    else:
-        raise ImageError(f"pixel values should lie in 0 to 1, 0 to 255 or 0 to 65535, not {least:g} to {most:g}")
-    return (array.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    pixels, notices = eight_bit(np.atleast_3d(np.asarray(array)), declared_white)
+    image = Image.fromarray(np.array(pixels[..., 0] if pixels.shape[2] == 1 else pixels, order="C"))
+    return Decoded(_rgb(image, None), notices)
 
 
 def orientation(image: Image.Image) -> Image.Transpose | None:
@@ -137,16 +183,20 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     return image.size[::-1] if sideways else image.size
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
-    """Applies EXIF orientation, and lays what is transparent on white. It may return `image` itself."""
+def upright_rgb(image: Image.Image) -> Decoded:
+    """Applies EXIF orientation, and lays what is transparent on white. It may hold `image` itself."""
     clear = _transparent_colour(image)
     image.load()  # first, as the TIFF reader turns the pixels itself
-    turn, rgb = orientation(image), _rgb(image, clear)
-    if turn is not None:
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        rgb, notices = from_array(values if clear is None else np.dstack([values, (values != clear) * np.uint8(255)]))
+    else:
+        rgb, notices = _rgb(image, clear), []
+    if (turn := orientation(image)) is not None:
         rgb = rgb.transpose(turn)
     if rgb is not image:
         rgb.info = {}  # or a crop of it would be turned again
-    return rgb
+    return Decoded(rgb, notices)
 
 
 def _transparent_colour(image: Image.Image) -> object:
@@ -161,11 +211,7 @@ def _transparent_colour(image: Image.Image) -> object:
 
 
 def _rgb(image: Image.Image, clear: object) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image)
-        grey = _eight_bit(values)
-        image = Image.fromarray(grey if clear is None else np.where(values == clear, np.uint8(255), grey))
-    elif image.has_transparency_data:
+    if image.has_transparency_data:
         if clear is not None:
             image.info["transparency"] = clear
         rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")

@@ -1,81 +1,117 @@
-"""The classes that a user asks for, as people type and save them: a list, a mapping, a string or a file."""
+"""The classes that a user asks for. Each has an id, a name and one or more phrases."""
 
-import csv
-import io
-import json
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from la_neuron.errors import PromptError
-from la_neuron.text_files import decode_text
 
 MAX_LABELS = 10_000
+MAX_ID = 2**31 - 1
+SUFFIXES = (".txt", ".names", ".csv", ".tsv", ".json", ".yaml", ".yml", ".pbtxt", ".xml")
+
+# The keys of a class's record or a table's columns, in lower case and without underscores. The first found counts.
+NAME_KEYS = ("displayname", "name", "classname", "categoryname", "labelname", "label", "class", "category", "title")
+PHRASE_KEYS = ("phrase", "phrases", "prompt", "prompts")
+ID_KEYS = ("classid", "categoryid", "labelid", "id", "index", "idx")
+
+_PLACEHOLDER = re.compile(r"unused[ _-]?\d*|n/a|\?{2,}|-+|_+(background|ignore|bg)_*|(?-i:LABEL_\d+)|", re.IGNORECASE)
 _INVISIBLE = re.compile("[\ufeff\u200b]")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
-LabelsLike = str | os.PathLike[str] | Iterable[str | tuple[str, str]] | Mapping[str, str] | Mapping[int, str]
-
-SUFFIXES = (".txt", ".names", ".csv", ".tsv", ".json", ".yaml", ".yml")
-MAX_FILE_BYTES = 4 * 2**20
-TITLE_ROWS = 10
-NAME_COLUMNS = ("name", "label", "class", "category", "classname", "names", "labels", "classes", "categories")
-PHRASE_COLUMNS = ("phrase", "prompt")
-LIST_KEYS = ("names", "labels", "classes", "categories")  # under which a larger document keeps its classes
-_WRAPPING = re.compile(r"^```\w*$|\x1a", re.MULTILINE)  # a Markdown fence, or the mark that DOS tools end a file with
-
-Pairs = list[tuple[object, object]]  # each class's name and phrase
+LabelsLike = str | os.PathLike[str] | Iterable[Any] | Mapping[str, Any] | Mapping[int, Any]
 
 
 @dataclass(frozen=True)
-class Label:
-    name: str  # what results call the class
-    phrase: str  # what the model is asked
+class Entry:
+    """A class as it was written down, not yet checked."""
+
+    name: object
+    phrases: tuple[object, ...] = ()  # none: it is asked for by its name
+    id: object = None  # none: its place is its id
+    is_real: bool = True
 
 
-def read_labels(labels: LabelsLike | None) -> list[Label]:
-    """In the order given, without stray spaces, empty entries or repeats."""
-    by_name: dict[str, Label] = {}
-    by_phrase: dict[str, Label] = {}
-    for given_name, given_phrase in _pairs(labels):
-        name = _tidy(given_name)
-        if not name:
-            continue
-        label = Label(name, _tidy("" if given_phrase is None else given_phrase) or name)
-        for other in (by_name.setdefault(name, label), by_phrase.setdefault(label.phrase, label)):
-            if other != label:
-                raise PromptError(
-                    f"each class needs one phrase of its own, but {other.name!r} asks for {other.phrase!r} "
-                    f"and {label.name!r} for {label.phrase!r}"
-                )
-        if len(by_name) > MAX_LABELS:
+@dataclass(frozen=True)
+class Category:
+    name: str  # what results call it
+    phrases: tuple[str, ...]  # what the model is asked. None for a placeholder or a repeat, which only keeps an id
+    id: int | None = None  # None in a plain list, which says nothing but an order
+
+
+def read_labels(labels: object) -> tuple[Category, ...]:
+    """From a string, a list or a mapping."""
+    if not isinstance(labels, str):
+        return categories_of(entries_of(labels))
+    if labels.lower().endswith(SUFFIXES) and "," not in labels:  # never opened: it may be a stranger's request
+        raise PromptError(f"{labels!r:.80} looks like a file. To read it, give a Path; to look for it, a list")
+    if re.match(r"\s*[\[{]\s*['\"]", labels):
+        raise PromptError(f"the labels {labels!r:.60} are a list's spelling inside a string. Write them like cat,dog")
+    return categories_of(dict.fromkeys(entries_in_text(labels)))
+
+
+def categories_of(entries: Iterable[Entry]) -> tuple[Category, ...]:
+    """In the order given. A placeholder or a repeat keeps its place, so that the ids after it do not shift."""
+    categories: list[Category] = []
+    places: dict[str, int] = {}  # of the real classes, by name
+    has_ids = False
+    for count, entry in enumerate(entries, 1):
+        if count > MAX_LABELS:
             raise PromptError(f"there are more than {MAX_LABELS:,} labels. Ask for fewer at a time")
-    if not by_name:
-        raise PromptError("no labels were given. Name at least one thing to find, such as 'cat'")
-    return list(by_name.values())
+        name, given = _tidy(entry.name), tuple(filter(None, map(_tidy, entry.phrases)))
+        is_real = entry.is_real and name and (given or not _PLACEHOLDER.fullmatch(name))
+        if entry.id is not None and categories and not has_ids:
+            _checked_id(None, categories[0].name)
+        has_ids |= entry.id is not None
+        id_ = _checked_id(entry.id, name) if has_ids else len(categories)
+        phrases = tuple(dict.fromkeys(given or [name])) if is_real else ()
+        at = places.setdefault(name, len(categories)) if is_real else len(categories)
+        if at == len(categories):
+            categories.append(Category(name, phrases, id_))
+        elif not (more := tuple(each for each in phrases if each not in categories[at].phrases)):
+            categories.append(Category(name, (), id_))
+        elif (entry.id is None and len(phrases) == 1) or id_ == categories[at].id:
+            categories[at] = replace(categories[at], phrases=categories[at].phrases + more)
+        else:
+            raise PromptError(f"the classes {categories[at].id} and {id_} are both named {name!r:.60}. Rename one")
+    return _checked(categories, has_ids)
 
 
-def _pairs(labels: object) -> Iterable[tuple[object, object]]:
-    if isinstance(labels, os.PathLike):
-        labels = labels_in_file(Path(labels))
-    elif isinstance(labels, str):
-        if labels.lower().endswith(SUFFIXES) and "," not in labels:  # never opened: it may be a stranger's request
-            raise PromptError(f"{labels!r:.80} looks like a file. To read it, give a Path; to look for it, a list")
-        labels = labels_in_text(labels)
-    if isinstance(labels, Mapping):
-        if not all(isinstance(key, int) for key in labels):
-            return labels.items()
-        labels = [labels[key] for key in sorted(labels)]  # {id: name}, as other detectors keep their classes
-    if labels is None:
-        return []
-    if isinstance(labels, bytes) or not isinstance(labels, Iterable):
-        raise PromptError(f"labels should be a list, a string, a mapping or a Path, not {type(labels).__name__}")
-    entries = sorted(labels, key=str) if isinstance(labels, Set) else labels  # class ids must not change between runs
-    return (entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, "") for entry in entries)
+def _checked(categories: list[Category], has_ids: bool) -> tuple[Category, ...]:
+    by_id: dict[int | None, Category] = {}
+    by_phrase: dict[str, Category] = {}
+    for each in categories:
+        if (other := by_id.setdefault(each.id, each)).name != each.name:
+            raise PromptError(f"{other.name!r:.60} and {each.name!r:.60} both have the id {each.id}. Change one")
+        for phrase in each.phrases:
+            if (other := by_phrase.setdefault(phrase, each)) is not each:
+                raise PromptError(
+                    f"each class needs phrases of its own, but {other.name!r:.60} and {each.name!r:.60} "
+                    f"both ask for {phrase!r:.60}"
+                )
+    real = [each for each in categories if each.phrases]
+    if not real:
+        named = next((f" but placeholders such as {each.name!r:.40}" for each in categories if each.name), "")
+        raise PromptError(f"no labels were given{named}. Name at least one thing to find, such as 'cat'")
+    if len(by_phrase) > MAX_LABELS:
+        raise PromptError(f"there are more than {MAX_LABELS:,} phrases. Ask for fewer at a time")
+    kept = [each for each in by_id.values() if each.name]
+    if has_ids or [each.id for each in real] != list(range(len(real))):
+        return tuple(kept)
+    names = {each.name for each in real}
+    return tuple(replace(each, id=None) for each in kept if each.phrases or each.name not in names)
+
+
+def _checked_id(value: object, name: str) -> int:
+    digits = re.fullmatch(r"([0-9]{1,10})([.,]0)?", str(value).strip())  # spreadsheets write 7 as 7.0
+    if not digits or int(digits[1]) > MAX_ID:
+        given = "has none" if value in (None, "") else f"has {value!r:.40}"
+        raise PromptError(f"each class's id should be a whole number from 0 to {MAX_ID:,}, but {name!r:.60} {given}")
+    return int(digits[1])
 
 
 def _tidy(text: object) -> str:
@@ -86,107 +122,61 @@ def _tidy(text: object) -> str:
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
 
 
+def entries_of(labels: object) -> Iterable[Entry]:
+    """Of {id: class}, {name: id}, {name: phrases}, or a list of classes."""
+    if labels is None:
+        return []
+    if isinstance(labels, Mapping):
+        if all(isinstance(key, Integral) for key in labels):
+            return [replace(_entry(labels[key]), id=key) for key in sorted(labels)]
+        if all(isinstance(value, Integral) for value in labels.values()):
+            return [Entry(name, id=labels[name]) for name in sorted(labels, key=labels.__getitem__)]
+        return map(_entry, labels.items())
+    if isinstance(labels, bytes) or not isinstance(labels, Iterable):
+        raise PromptError(f"labels should be a list, a string, a mapping or a Path, not {type(labels).__name__}")
+    return map(_entry, sorted(labels, key=str) if isinstance(labels, Set) else labels)  # the same ids in every run
+
+
+def _entry(item: object) -> Entry:
+    """A name; a (name, phrases); a list of phrases, of which the first is the name; or a record."""
+    if isinstance(item, tuple) and len(item) == 2:
+        return Entry(item[0], _phrases(item[1]))
+    if isinstance(item, list | tuple) and item:
+        return Entry(item[0], tuple(item) if len(item) > 1 else ())
+    if not isinstance(item, Mapping):
+        return Entry(item)
+    record = {str(key).replace("_", "").lower(): value for key, value in item.items()}
+    name, phrases, id_ = (
+        next((record[key] for key in keys if key in record), None) for keys in (NAME_KEYS, PHRASE_KEYS, ID_KEYS)
+    )
+    return Entry(name, _phrases(phrases), id_, is_real=phrases != [])
+
+
+def _phrases(given: object) -> tuple[object, ...]:
+    return tuple(given) if isinstance(given, list | tuple) else () if given is None else (given,)
+
+
 def _entry_pattern(separator: str) -> re.Pattern[str]:
-    """`name` or `name = phrase`, where either may be in double quotes."""
+    """`name` or `name = phrase`, where either may be in double quotes. `>=` and `==` are part of a name."""
     part = r'(?:[^\S\n]*["\u201c]((?:[^"\u201c\u201d\n]|"")*)["\u201d][^\S\n]*|(.*?))'
-    return re.compile(rf"{part}(?:(?<=[^\S\n])=[^\S\n]{part})?(?:{separator}|\Z)")
+    return re.compile(rf"{part}(?:(?<=[^<>!=,\n])=(?=[^=,\n]){part})?(?:{separator}|\Z)")
 
 
-_IN_A_STRING = _entry_pattern(r"[,\uff0c\u3001\n]|</c>")
-_ALONE_ON_A_LINE = _entry_pattern(r"\n")
+ALONE_ON_A_LINE = _entry_pattern(r"\n")
+_AT_COMMAS = _entry_pattern(r"[,\uff0c\u3001\n]|</c>")
+_AT_OTHER_MARKS = _entry_pattern(r"[;\uff1b\t]|\s\.(?:\s|\Z)")
+_AT_FULL_STOPS = _entry_pattern(r"\.(?:\s|\Z)")
 
 
-def labels_in_text(text: str, pattern: re.Pattern[str] = _IN_A_STRING) -> Pairs:
-    """Split at commas outside quotes. Chinese and Japanese commas and the official `</c>` separate too."""
-    return [
-        (quoted_name.replace('""', '"') or name, quoted_phrase.replace('""', '"') or phrase)
+def entries_in_text(text: str, pattern: re.Pattern[str] | None = None) -> list[Entry]:
+    """Split outside quotes at commas, of any script, or at the official `</c>`. Failing those, as other tools do."""
+    if pattern is None:
+        text = text.strip()
+        pattern = _AT_COMMAS if re.search(r"[,\uff0c\u3001\n]|</c>", text) else _AT_OTHER_MARKS
+        if pattern is not _AT_COMMAS and text.islower() and text.endswith(".") and ". " in text:
+            pattern = _AT_FULL_STOPS  # Grounding DINO's "a cat. a remote control."; sentences have capitals
+    pairs = [
+        ((quoted_name.replace('""', '"') or name).strip(), (quoted_phrase.replace('""', '"') or phrase).strip())
         for quoted_name, name, quoted_phrase, phrase in pattern.findall(text)
     ]
-
-
-def labels_in_file(path: Path) -> Pairs:
-    read = {".json": _json, ".yaml": _yaml, ".yml": _yaml, ".csv": _table, ".tsv": _table}.get(
-        path.suffix.lower(), _list
-    )
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError(f"it is over {MAX_FILE_BYTES // 2**20} MiB")
-        return read(_WRAPPING.sub("", decode_text(data)))
-    except (OSError, ValueError, RuntimeError, csv.Error) as cause:
-        raise PromptError(f"cannot read the labels in {path}: {getattr(cause, 'strerror', cause)}") from None
-
-
-def _list(text: str) -> Pairs:
-    """One label a line, commas and all. A single line is read as a string is."""
-    lines = [line.strip() for line in text.split("\n")]
-    lines = [line.rstrip(",;\t ") for line in lines if line and not re.match(r"#(\s|$)", line)]
-    return labels_in_text("\n".join(lines), _IN_A_STRING if len(lines) == 1 else _ALONE_ON_A_LINE)
-
-
-def _table(text: str) -> Pairs:
-    """A table needs a header, which says where its names are, unless it has just one row or one column."""
-    text = re.sub(r"\Asep=.\n", "", text)
-    tables = [_rows(text, delimiter) for delimiter in ",;\t|"]
-    for rows in sorted(tables, key=lambda rows: -max(map(len, rows), default=0)):
-        # The widest first, as a title above the header may say "Classes" too.
-        for at, row in sorted(enumerate(rows[: TITLE_ROWS + 1]), key=lambda each: -sum(map(bool, each[1]))):
-            header = [re.sub(r"[\s_]", "", cell).casefold() for cell in row]
-            if (name := _column(header, NAME_COLUMNS)) is not None and _is_header(at, rows):
-                phrase = _column(header, PHRASE_COLUMNS)
-                return [(_cell(each, name), _cell(each, phrase)) for each in rows[at + 1 :] if each != row]
-    rows = max(tables, key=lambda rows: min(map(len, rows), default=0))
-    filled = [[cell for cell in row if cell] for row in rows]
-    if len(rows) > 1 and any(len(row) > 1 for row in filled):
-        raise ValueError("it has several columns. Head the classes' column 'name', and that of any phrases 'phrase'")
-    return [(cell, "") for row in filled for cell in row]
-
-
-def _rows(text: str, delimiter: str) -> list[list[str]]:
-    rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    return [cells for row in rows if any(cells := [cell.strip() for cell in row]) and not cells[0].startswith("# ")]
-
-
-def _is_header(at: int, rows: list[list[str]]) -> bool:
-    """Only titles stand above a header: "label" further down a list is a label, and so it is in a lone row of them."""
-    widths = [sum(map(bool, row)) for row in rows[: at + 1]]
-    heads_something = len(rows) > at + 1 or any(cell.casefold() in ("id", *PHRASE_COLUMNS) for cell in rows[at])
-    return heads_something and all(width < widths[-1] for width in widths[:-1])
-
-
-def _column(header: list[str], names: Iterable[str]) -> int | None:
-    return next((header.index(name) for name in names if name in header), None)
-
-
-def _cell(row: list[str], column: int | None) -> str:
-    return row[column] if column is not None and column < len(row) else ""
-
-
-def _json(text: str) -> Pairs:
-    try:
-        return _document(json.loads(text))
-    except json.JSONDecodeError as cause:
-        raise ValueError(f"it is not valid JSON ({cause})") from None
-
-
-def _yaml(text: str) -> Pairs:
-    import yaml
-
-    try:
-        return _document(yaml.load(text, yaml.BaseLoader))  # it builds only text, so a class named "no" stays one
-    except yaml.YAMLError as cause:
-        raise ValueError(f"it is not valid YAML ({' '.join(str(cause).split())[:200]})") from None
-
-
-def _document(data: Any) -> Pairs:
-    """A list, a {class: phrase} or an {id: class}; alone, or inside YOLO's data.yaml or COCO's annotations."""
-    if isinstance(data, dict):
-        data = next((data[key] for key in LIST_KEYS if isinstance(data.get(key), list | dict)), data)
-    if isinstance(data, dict) and all(str(key).isdecimal() for key in data):
-        data = [data[key] for key in sorted(data, key=int)]
-    if isinstance(data, dict):
-        return list(data.items())
-    if not isinstance(data, list):
-        raise ValueError("it should hold a list of labels, or a mapping from class to phrase")
-    return [(each.get("name"), each.get("phrase")) if isinstance(each, dict) else (each, "") for each in data]
+    return [Entry(name, (phrase,) if phrase else ()) for name, phrase in pairs if name]

@@ -18,14 +18,24 @@ from PIL import Image
 
 from la_neuron.checkpoint.config import MERGE, PATCHES_PER_TOKEN, ModelConfig
 from la_neuron.errors import ImageError
-from la_neuron.inputs.images import decoding, from_array, open_file, opened, refuse_oversized, upright_rgb, upright_size
+from la_neuron.inputs.images import (
+    Decoded,
+    decoding,
+    from_array,
+    open_file,
+    opened,
+    refuse_oversized,
+    upright_rgb,
+    upright_size,
+)
+from la_neuron.inputs.stills import read_still, snapshot
 
 MAX_SIDE_PATCHES = 510  # the official code refuses 512 or more, and sides are even
 
 Size = tuple[int, int]  # width, height
 
 PREVIEW_SIDE = 512
-JPEG_FORMATS = ("JPEG", "MPO")
+JPEG_START = b"\xff\xd8"
 
 _loading = threading.Lock()  # a caller's PIL image loads lazily, which is not safe from two threads
 
@@ -99,13 +109,18 @@ class Picture:
             source = source.read()
         self.path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
         self.name = name or (str(source)[:500] if self.path else "the image")
-        self._notices: list[str] = []
-        self._source = self.path or self._snapshot(source)
-        self._lock = threading.RLock()
         self._upright: Image.Image | None = None
+        self._notices: list[str] = []
+        taken = self.path or self._snapshot(source)
+        if isinstance(taken, Decoded):
+            self._upright, self._notices = taken
+        self._source = taken.image if isinstance(taken, Decoded) else taken
+        self._lock = threading.RLock()
         self._resized: dict[tuple[tuple[Size, Size], bool], ModelImage] = {}
 
-    def _snapshot(self, source: object) -> bytes | Image.Image:
+    def _snapshot(self, source: object) -> bytes | Image.Image | Decoded:
+        if isinstance(source, Decoded):
+            return source
         if isinstance(source, bytes | bytearray | memoryview):
             return bytes(source)
         if isinstance(source, np.ndarray):
@@ -116,7 +131,7 @@ class Picture:
             )
         refuse_oversized(source.size, self.name)
         with _loading, decoding(self.name):
-            return source.copy()
+            return snapshot(source, self.name)
 
     @property
     def upright(self) -> Image.Image:
@@ -124,10 +139,9 @@ class Picture:
             if self._upright is None:
                 if isinstance(self._source, Image.Image):
                     with decoding(self.name):
-                        self._upright = upright_rgb(self._source)
+                        self._upright, self._notices = upright_rgb(self._source)
                 else:
-                    with opened(self._source, self.name) as image:
-                        self._upright = upright_rgb(image)
+                    self._upright, self._notices = read_still(self._source, self.name)
             return self._upright
 
     @property
@@ -146,8 +160,11 @@ class Picture:
             return None
         if self.path and os.path.exists(self.path) and not self.path.is_file():  # noqa: PTH110  (a pipe reads once)
             return None
+        with open_file(self._source, self.name) as file:
+            if file.read(len(JPEG_START)) != JPEG_START:
+                return None
         with opened(self._source, self.name) as image:
-            return upright_size(image) if image.format in JPEG_FORMATS else None
+            return upright_size(image)
 
     def file_bytes(self) -> bytes | None:
         if isinstance(self._source, Image.Image):
@@ -179,9 +196,7 @@ class Picture:
     def _decoded_at(self, size: Size) -> Image.Image:
         """At a half, a quarter or an eighth of the JPEG's own size: the smallest that is no smaller than `size`."""
         assert not isinstance(self._source, Image.Image)
-        with opened(self._source, self.name) as image:
-            image.draft(None, size if image.size == self.size else size[::-1])
-            return upright_rgb(image)
+        return read_still(self._source, self.name, size).image
 
     def crop(self, region: tuple[int, int, int, int]) -> Picture:
         return Picture(self.upright.crop(region), f"a part of {self.name}")

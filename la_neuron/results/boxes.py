@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 WHOLE_IMAGE_SHARE = 0.85  # of the area; the published false boxes cover from this much to all of it
+SYNONYM_IOU = 0.7  # between the boxes that two phrases of one class give for one object
+POINT_REACH = 0.06  # of the image's side. Squares that reach this far overlap that much when 2% of it apart
 
 
 @dataclass(frozen=True)
@@ -102,3 +104,22 @@ def nms(detections: list[Detection], threshold: float) -> list[Detection]:
                 rivals = group.touching(group.boxes[at])
                 alive[rivals] &= ~coincides(detections[index], group.boxes[rivals], threshold)
     return [detections[index] for index in sorted(kept)]
+
+
+def without_repeats(detections: list[Detection], image_size: tuple[int, int]) -> list[Detection]:
+    """Each object once in its class. Under one spelling only equal boxes are one object: real ones may overlap."""
+    groups = defaultdict(list)
+    distinct = {(each.label, each.coordinates): each for each in sorted(detections, key=lambda e: e.confidence or 0)}
+    for each in reversed(distinct.values()):
+        groups[each.label, each.is_point].append(each)
+    for (_, are_points), group in groups.items():
+        if len({each.spelling for each in group}) > 1:
+            reach = are_points * POINT_REACH * max(image_size) * np.array([-1, -1, 1, 1])
+            index = BoxIndex(as_boxes(group) + reach)
+            for each, box in zip(group, index.boxes, strict=True):
+                rivals = index.touching(box) if (each.label, each.coordinates) in distinct else np.zeros(0, int)
+                for rival in rivals[iou(box[None], index.boxes[rivals])[0] >= SYNONYM_IOU]:
+                    if group[rival].spelling != each.spelling:
+                        distinct.pop((each.label, group[rival].coordinates), None)
+    order = dict.fromkeys((each.label, each.coordinates) for each in detections)
+    return [distinct[key] for key in order if key in distinct]

@@ -1,14 +1,8 @@
-"""Reads boxes and points out of an answer, and maps the model's spelling of a label to the class asked for.
-
-The parser keeps every whole box and invents none, however the answer strays.
-"""
+"""Reads boxes and points out of an answer. The parser keeps every whole box and invents none, however it strays."""
 
 import math
 import re
-import unicodedata
 import warnings
-from collections.abc import Sequence
-from difflib import SequenceMatcher
 from typing import Any
 
 from la_neuron.checkpoint.config import MAX_COORDINATE
@@ -19,12 +13,6 @@ from la_neuron.stats import StopReason
 
 END = "<|im_end|>"
 _MARKUP = re.compile(r"(</?ref>|</?box>|<[0-9]{1,4}>|<null>|<\|im_end\|>)")
-
-ALIKE_WHEN_ALONE = 0.6  # a garbled word can hardly mean anything but the only label asked
-ALIKE_AMONG_OTHERS = 0.8
-CLEAR_LEAD = 0.1
-SHORTEST_GARBLED = 5  # among others, shorter words that differ by a letter are other words
-LONGEST_COMPARED = 300
 
 
 class AnswerParser:
@@ -119,44 +107,3 @@ def _checked_size(size: Any) -> tuple[int, int]:
     except (TypeError, ValueError):
         pass
     raise InputError(f"the image size should be (width, height), both at least 1, not {size!r:.60}")
-
-
-def match_label(spelling: str, phrases: Sequence[str]) -> int | None:
-    """The index of the one phrase that this spelling stands for, if there is one."""
-    for simplify in (str.strip, _without_case_or_stop, _letters, _without_article):
-        same = [index for index, phrase in enumerate(phrases) if simplify(phrase) == simplify(spelling)]
-        if same and simplify(spelling):
-            return same[0] if len(same) == 1 else None
-    if not spelling.strip():
-        return 0 if len(phrases) == 1 else None
-    letters = _letters(spelling)
-    likeness = sorted(((_likeness(letters, _letters(phrase)), at) for at, phrase in enumerate(phrases)), reverse=True)
-    if len(phrases) == 1:
-        return 0 if likeness[0][0] >= ALIKE_WHEN_ALONE else None
-    (best, index), (second, _) = likeness[:2]
-    clear = best >= ALIKE_AMONG_OTHERS and best - second >= CLEAR_LEAD and len(letters) >= SHORTEST_GARBLED
-    return index if clear else None
-
-
-def _without_case_or_stop(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().strip().removesuffix(".")
-
-
-def _letters(text: str) -> str:
-    """Marks count as letters: many scripts write their vowels with them."""
-    return "".join(each for each in _without_case_or_stop(text) if unicodedata.category(each)[0] in "LMN")
-
-
-def _without_article(text: str) -> str:
-    return _letters(re.sub(r"^(the|an?) ", "", _without_case_or_stop(text)))
-
-
-def _likeness(first: str, second: str) -> float:
-    if not (first and second) or re.findall(r"\d+", first) != re.findall(r"\d+", second):
-        return 0.0  # "gate 12" is not a garbled "gate 13"
-    shorter, longer = sorted((first, second), key=len)
-    if shorter in longer and len(shorter) < SHORTEST_GARBLED and len(longer) - len(shorter) > 1:
-        return 0.0  # a short word inside a longer one is another word: car, carpet
-    if longer.endswith(shorter) and len(longer) - len(shorter) > 1:
-        return 0.0  # what is put in front changes the meaning: unripe, no helmet
-    return SequenceMatcher(None, first[:LONGEST_COMPARED], second[:LONGEST_COMPARED], autojunk=False).ratio()

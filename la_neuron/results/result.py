@@ -5,17 +5,19 @@ from __future__ import annotations
 import io
 import json
 import math
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, overload
 
 import numpy as np
 from pydantic import ConfigDict, Field, model_validator
 
-from la_neuron.errors import InputError, LaNeuronError, require
+from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning, require
 from la_neuron.results.boxes import Detection, TokenDetail, nms
 from la_neuron.results.drawing import draw
 from la_neuron.stats import Stats, StopReason
@@ -48,8 +50,10 @@ _POINT_LISTS = {
     "spelling": "point_spellings",
 }
 _AS_THEY_ARE = ("answer", "token_ids", "stop_reason", "classes", "unanswered", "notices")
+_IDS = ("category_ids", "spare_categories")  # written only where the user gave ids
 
 _Side = Annotated[int, Field(gt=0, lt=2**31)]
+_Id = Annotated[int, Field(ge=0, lt=2**31)]
 _Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 
 
@@ -67,7 +71,9 @@ class Result:
     notices: list[str] = field(default_factory=list)
     tokens: list[TokenDetail] = field(default_factory=list)  # only with the setting `alternatives`
     stats: Stats = field(default_factory=Stats, compare=False)
-    preview: Path | Image.Image | None = field(default=None, compare=False)
+    preview: Path | Image.Image | Callable[[], Image.Image] | None = field(default=None, compare=False)
+    category_ids: list[int] = field(default_factory=list)  # the user's own id for each of `classes`, if they gave ids
+    spare_categories: dict[int, str] = field(default_factory=dict)  # their other ids: placeholders and repeated names
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "detections", tuple(sorted(self.detections, key=lambda each: each.is_point)))
@@ -162,7 +168,9 @@ class Result:
         """The detections on a copy of the image. Left out, that is the file that was read, or a small preview."""
         if image is None and self.preview is None:
             raise InputError("this result does not know its image. Pass the image to draw on")
-        return draw(self.detections, self.image_size, self.preview if image is None else image)
+        if image is None:
+            image = self.preview() if callable(self.preview) else self.preview
+        return draw(self.detections, self.image_size, image)
 
     def to_dict(self) -> dict[str, Any]:
         return to_record(vars(self))
@@ -183,9 +191,12 @@ class Result:
         return cls.from_dict(record)
 
     def to_supervision(self) -> Any:
-        """The boxes as `supervision.Detections`. A label that is no class asked for gets an id after the classes."""
+        """The boxes as `supervision.Detections`, under the user's own ids. A label of no class gets one after those."""
         supervision = require("supervision", "supervision", "Converting to supervision.Detections")
-        ids = {name: index for index, name in enumerate(dict.fromkeys([*self.classes, *self.labels]))}
+        if self._points:
+            message = f"supervision.Detections holds boxes, so the points ({len(self._points)}) are left out"
+            warnings.warn(f"{message}. They are in result.points", LaNeuronWarning, stacklevel=2)
+        ids = numbered([*self.classes, *self.labels], self.category_ids, self.spare_categories)
         return supervision.Detections(
             xyxy=self.xyxy,
             confidence=None if np.isnan(self.confidence).any() else self.confidence,
@@ -195,7 +206,7 @@ class Result:
 
     def __repr__(self) -> str:
         counts = Counter(each.label for each in self.detections)
-        found = ", ".join(f"{count} × {label[:40]!r}" for label, count in counts.most_common(8))
+        found = ", ".join(f"{times} × {label[:40]!r}" for label, times in counts.most_common(8))
         parts = [
             (found + (", ..." if len(counts) > 8 else "")) or "nothing found",
             "{}×{} image".format(*self.image_size),
@@ -213,6 +224,12 @@ class Result:
         drawing.thumbnail((NOTEBOOK_SIDE, NOTEBOOK_SIDE))
         drawing.save(buffer := io.BytesIO(), "PNG")
         return buffer.getvalue()
+
+
+def numbered(names: Iterable[str], ids: list[int], taken: Iterable[int] = ()) -> dict[str, int]:
+    """An id for each distinct name: `ids` for the first of them, and then numbers past all that are in use."""
+    further = count(max([-1, *ids, *taken]) + 1)
+    return dict(zip(dict.fromkeys(names), chain(ids, further), strict=False))
 
 
 def _confidences(detections: list[Detection]) -> np.ndarray:
@@ -243,6 +260,8 @@ class ResultRecord(Schema):
     notices: list[str]
     tokens: list[TokenDetail]
     stats: Stats
+    category_ids: list[_Id] = Field(default_factory=list)
+    spare_categories: dict[_Id, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _lists_agree(self) -> ResultRecord:
@@ -251,6 +270,8 @@ class ResultRecord(Schema):
                 raise ValueError(f"{', '.join(lists.values())} should be equally long")
         if any(id_ is not None and not 0 <= id_ < len(self.classes) for id_ in self.class_id + self.point_class_id):
             raise ValueError("a class id is outside classes")
+        if self.category_ids and not len(self.classes) == len(self.category_ids) == len(set(self.category_ids)):
+            raise ValueError("category_ids should hold an id of its own for each of classes")
         return self
 
 
@@ -260,7 +281,7 @@ def to_record(fields: dict[str, Any]) -> dict[str, Any]:
         found = [each for each in fields["detections"] if each.is_point == points]
         record |= {key: [getattr(each, name) for each in found] for name, key in lists.items()}
         record[lists["coordinates"]] = [list(each.coordinates) for each in found]
-    record |= {name: fields[name] for name in _AS_THEY_ARE}
+    record |= {name: fields[name] for name in _AS_THEY_ARE} | {name: fields[name] for name in _IDS if fields[name]}
     return record | {"tokens": [asdict(token) for token in fields["tokens"]], "stats": fields["stats"].to_dict()}
 
 
@@ -274,5 +295,5 @@ def from_record(data: object) -> dict[str, Any]:
         for lists in (_BOX_LISTS, _POINT_LISTS)
         for values in zip(*(getattr(record, key) for key in lists.values()), strict=True)
     ]
-    same = (*_AS_THEY_ARE, "image_size", "tokens", "stats")
+    same = (*_AS_THEY_ARE, *_IDS, "image_size", "tokens", "stats")
     return {"detections": tuple(detections), **{name: getattr(record, name) for name in same}}

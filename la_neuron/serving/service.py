@@ -233,5 +233,6 @@ def _hugging_face(result: Record, wanted: HuggingFaceParameters) -> Record | lis
             "box": dict(zip(("xmin", "ymin", "xmax", "ymax"), map(round, box), strict=True)),
         }
         for label, score, box in zip(result["labels"], result["confidence"], result["xyxy"], strict=True)
+        if label in result["classes"]
     ]
     return sorted(found, key=lambda each: -each["score"])[: wanted.top_k]

@@ -11,19 +11,16 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from PIL import ImageSequence
-
 from la_neuron.detector import NeuronDetector
-from la_neuron.errors import ImageError, LaNeuronError, require
-from la_neuron.inputs.images import decoding, opened
-from la_neuron.inputs.pages import POINTS_PER_INCH, SNIFFED_BYTES, Page, kind_of, open_pages
-from la_neuron.inputs.picture import Picture, Size
+from la_neuron.errors import ImageError, LaNeuronError
+from la_neuron.inputs.pages import Page, open_pages
+from la_neuron.inputs.picture import Picture
 from la_neuron.protocol import DeadlineError, Record, TooLargeError, error_record
 from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
@@ -225,7 +222,7 @@ async def _answer(
 
 def _visual_prompt(query: Query, picture: Picture) -> TaskSpec:
     examples = [Picture(example, "an example") for example in query.examples]
-    return parse_query("visual_prompt", examples + ([example_from_box(picture, query.box)] if query.box else []))
+    return parse_query("visual_prompt", ([example_from_box(picture, query.box)] if query.box else []) + examples)
 
 
 def _reported(error: Exception) -> Record:
@@ -272,15 +269,5 @@ def _pages(request: InferenceRequest, stack: ExitStack) -> list[Page]:
 
 def _cost(request: InferenceRequest, slots: int) -> Cost:
     with ExitStack() as stack:
-        pages = len(_pages(request, stack))
-    return cost_of(request, max(_page_sizes(request), key=math.prod), slots, pages)
-
-
-def _page_sizes(request: InferenceRequest) -> list[Size]:
-    if kind_of(request.image[:SNIFFED_BYTES]) == "tiff":
-        with opened(request.image, NAME) as tiff:
-            return [page.size for page in ImageSequence.Iterator(tiff)]
-    pdfium, scale = require("pypdfium2", "media", "Reading a PDF"), request.dpi / POINTS_PER_INCH
-    with decoding(NAME), closing(pdfium.PdfDocument(request.image)) as document:
-        points = [document.get_page_size(index) for index in range(len(document))]
-        return [(math.ceil(width * scale), math.ceil(height * scale)) for width, height in points]
+        sizes = [page.size for page in _pages(request, stack)]
+    return cost_of(request, max(sizes, key=math.prod), slots, len(sizes))

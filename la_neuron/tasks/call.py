@@ -161,7 +161,7 @@ class Call:
         spec, pipeline = self._spec, run_task(picture, self._spec, self._settings)
         prompts = next(pipeline)
         groups = label_groups(len(spec.labels), self._settings.labels_per_prompt)
-        longest = max(self._prompt_builder.text_tokens(picture, spec.wording(classes)) for classes in groups)
+        longest = max(self._prompt_builder.text_tokens(picture, spec.wording(labels)) for labels in groups)
         while True:
             completions = yield from self._complete(picture, prompts, longest)
             self.completions += completions
@@ -205,7 +205,7 @@ class Call:
 
     def _request(self, view: Picture, sub_prompt: SubPrompt, text_tokens: int) -> EngineRequest:
         exact = not self._settings.guards  # the official tokens need the official pixels, so no reduced JPEG decoding
-        wording = self._spec.wording(sub_prompt.classes)
+        wording = self._spec.wording(sub_prompt.labels)
         prompt = self._prompt_builder.build(view, wording, exact, text_tokens)
         sequence = self._engine.new_sequence(prompt, self._settings, repeated_labels(wording))
         return EngineRequest(prompt, sequence, self, self._on_update, self._on_detection is not None, self._deadline)

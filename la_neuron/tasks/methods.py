@@ -65,8 +65,8 @@ class TaskMethods(ABC):
         """
         picture = as_picture(image)
         examples: list[Any] = list(example) if isinstance(example, list) else [] if example is None else [example]
-        examples += [] if box is None else [example_from_box(picture, box)]
-        return self.run(picture, examples, "visual_prompt", **settings)
+        crops = [] if box is None else [example_from_box(picture, box)]
+        return self.run(picture, crops + examples, "visual_prompt", **settings)
 
 
 def collect(

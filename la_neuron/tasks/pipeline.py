@@ -14,8 +14,9 @@ from la_neuron.decoding.sequence import Committed
 from la_neuron.engine.scheduler import EngineRequest
 from la_neuron.errors import SettingsError
 from la_neuron.inputs.picture import Picture, Size
-from la_neuron.results.boxes import Detection, TokenDetail, as_boxes, coincides
-from la_neuron.results.parsing import AnswerParser, match_label
+from la_neuron.results.boxes import Detection, TokenDetail, as_boxes, coincides, without_repeats
+from la_neuron.results.matching import matching_phrases
+from la_neuron.results.parsing import AnswerParser
 from la_neuron.results.result import Result
 from la_neuron.settings import Settings
 from la_neuron.stats import Stats, StopReason
@@ -24,6 +25,7 @@ from la_neuron.tasks.tiling import Region, TileDetection, Tiling, merge_tiles, r
 
 MAX_PROMPTS = 20_000
 ECHO_IOU = 0.8
+TILES_NAMED = 3  # in a notice
 MAX_REFINED = 32  # detections, each of which costs a prompt
 LARGEST_REFINED = 0.9  # of a crop's side: a larger box might be cut by it
 
@@ -41,7 +43,7 @@ class SubPrompt:
 
     region: Region  # in the whole image's pixels
     is_part: bool
-    classes: list[int]  # indices into the call's labels
+    labels: list[int]  # indices into `TaskSpec.labels`
 
     @property
     def size(self) -> Size:
@@ -64,7 +66,7 @@ class Completion:
 
     @classmethod
     def not_run(cls, prompt: SubPrompt) -> "Completion":
-        return cls(prompt, "deadline", prompt.classes)
+        return cls(prompt, "deadline", prompt.labels)
 
 
 _Outcome = TypeVar("_Outcome")
@@ -92,18 +94,18 @@ def run_task(picture: Picture, spec: TaskSpec, settings: Settings) -> Pipeline[R
         )
     tiling = Tiling(size, settings.tile, settings.tile_overlap) if settings.tile and settings.tile < max(size) else None
     groups = label_groups(len(spec.labels), settings.labels_per_prompt)
-    prompts = [SubPrompt((0, 0, *size), False, classes) for classes in groups]
-    prompts += [SubPrompt(region, True, classes) for region in (tiling.regions if tiling else []) for classes in groups]
+    prompts = [SubPrompt((0, 0, *size), False, labels) for labels in groups]
+    prompts += [SubPrompt(region, True, labels) for region in (tiling.regions if tiling else []) for labels in groups]
     completions = (yield from retry_missing_labels(prompts)) if settings.ask_again else (yield prompts)
 
-    unanswered = {index for each in completions for index in each.unanswered}
+    unanswered = [each for each in completions if each.unanswered]  # before any crops, whose silence means nothing
     found = [detection for each in completions if not each.prompt.is_part for detection in each.detections]
     if tiling:
         found = _with_tiles(found, [each for each in completions if each.prompt.is_part], tiling, spec.task)
     elif settings.refine:
         found, of_crops = yield from refine_on_crops(completions[0], size)
         completions += of_crops
-    result = _result(picture, spec, found, completions, unanswered)
+    result = _result(picture, spec, without_repeats(found, size), completions, unanswered)
     return result.filter(settings.min_confidence, None, settings.drop_whole_image, settings.dedupe_iou)
 
 
@@ -117,13 +119,13 @@ def retry_missing_labels(prompts: list[SubPrompt]) -> Pipeline[list[Completion]]
         for (attempt, prompt), completion in zip(asked, completions, strict=True):
             again = _groups_to_retry(completion)
             attempt.append(replace(completion, unanswered=[]) if again else completion)
-            pending += [(attempt, replace(prompt, classes=classes)) for classes in again]
+            pending += [(attempt, replace(prompt, labels=labels)) for labels in again]
     return [completion for each in attempts for completion in (_without_echoes(each) if len(each) > 1 else each)]
 
 
 def _groups_to_retry(completion: Completion) -> list[list[int]]:
     """Every group is smaller than the one before it, so retrying ends."""
-    asked, left = completion.prompt.classes, completion.unanswered
+    asked, left = completion.prompt.labels, completion.unanswered
     if not left or len(asked) == 1 or completion.stop_reason == "deadline":
         return []
     return [left] if len(left) < len(asked) else [left[:1], left[1:]]
@@ -151,7 +153,7 @@ def refine_on_crops(coarse: Completion, size: Size) -> Pipeline[tuple[list[Detec
     if not extent or not (chosen := [each for each in found if _fits(each, extent)][:MAX_REFINED]):
         return found, []
     regions = [region_around(each.centre, extent, size) for each in chosen]
-    completions = yield [SubPrompt(region, True, coarse.prompt.classes) for region in regions]
+    completions = yield [SubPrompt(region, True, coarse.prompt.labels) for region in regions]
     refined = {}
     for rough, completion in zip(chosen, completions, strict=True):
         close = [each for each in completion.detections if each.class_id is not None and not each.whole_image]
@@ -181,26 +183,42 @@ def _with_tiles(overview: list[Detection], completions: list[Completion], tiling
 
 
 def _result(
-    picture: Picture, spec: TaskSpec, found: list[Detection], completions: list[Completion], unanswered: set[int]
+    picture: Picture,
+    spec: TaskSpec,
+    found: list[Detection],
+    completions: list[Completion],
+    unanswered: list[Completion],
 ) -> Result:
     stop_reason = max((each.stop_reason for each in completions), key=get_args(StopReason).index)
-    names = [spec.labels[index].name for index in sorted(unanswered)]
-    notices = _shrunk_notices([each for each in completions if each.prompt.is_part] or completions)
+    missed = {spec.labels[index].class_id for each in unanswered for index in each.unanswered}
+    names = [spec.classes[index].name for index in sorted(missed)]
+    notices = picture.notices + _shrunk_notices([each for each in completions if each.prompt.is_part] or completions)
     notices += [_CUT_OFF[stop_reason]] if stop_reason in _CUT_OFF else []
-    notices += [f"the model gave no answer for {', '.join(map(repr, names)):.300}"] if names else []
+    if names:
+        where = _where([each.prompt for each in unanswered]) if any(e.prompt.is_part for e in completions) else ""
+        notices.append(f"the model gave no answer for {', '.join(map(repr, names)):.300}{where}")
     return Result(
         tuple(found),
         picture.size,
         answer="".join(each.answer for each in completions),
         token_ids=[token for each in completions for token in each.token_ids],
         stop_reason=stop_reason,
-        classes=[label.name for label in spec.labels],
+        classes=[each.name for each in spec.classes],
         unanswered=names,
         notices=notices,
         tokens=[token for each in completions for token in each.tokens],
         stats=sum((each.stats for each in completions if each.stats), Stats()),
         preview=picture.preview(),
+        category_ids=[each.id for each in spec.classes if each.id is not None],
+        spare_categories={each.id: each.name for each in spec.categories if each.id is not None and not each.phrases},
     )
+
+
+def _where(prompts: list[SubPrompt]) -> str:
+    places = [f"the tile {each.region}" if each.is_part else "the whole image" for each in prompts]
+    places = list(dict.fromkeys(places))
+    more = f" and {len(places) - TILES_NAMED:,} more tiles" if len(places) > TILES_NAMED else ""
+    return f" in {', '.join(places[:TILES_NAMED])}{more}"
 
 
 def _shrunk_notices(closest: list[Completion]) -> list[str]:
@@ -221,10 +239,11 @@ class AnswerReader:
 
     def __init__(self, prompt: SubPrompt, spec: TaskSpec, source: ModelSource) -> None:
         special = SpecialTokens(source.config)
-        self._prompt, self._labels, self._tokenizer = prompt, spec.labels, source.tokenizer
+        self._prompt, self._spec, self._tokenizer = prompt, spec, source.tokenizer
         self._markup_ids, self._coordinates = set(special.structural) - {special.none}, special.coordinates
         self._parser = AnswerParser(prompt.size)
         self._text: list[int] = []  # decoded together, as one character may span tokens
+        self._given: set[tuple[str, tuple[float, ...]]] = set()
 
     def read(self, tokens: list[Committed]) -> list[Detection]:
         """The detections that these further tokens complete."""
@@ -238,20 +257,25 @@ class AnswerReader:
                 self._text = []
             self._parser.markup(self._tokenizer.decode([each.token]), each.support)
         found = self._parser.detections[known:]
-        classes = {spelling: self._class_of(spelling) for spelling in {each.spelling for each in found}}
-        return [self._placed(each, classes[each.spelling]) for each in found]
+        labels = {spelling: self._labels_meant(spelling) for spelling in {each.spelling for each in found}}
+        new = []
+        for placed in (self._placed(each, labels[each.spelling]) for each in found):
+            if (placed.label, placed.coordinates) not in self._given:
+                self._given.add((placed.label, placed.coordinates))
+                new.append(placed)
+        return new
 
     def completion(self, request: EngineRequest) -> Completion:
         """Call it on a fresh reader: the loop guard may have taken back tokens that were streamed."""
         sequence, image = request.sequence, request.prompt.images[0][1]
         assert sequence.stop_reason and request.ended_at
         detections, token_ids = self.read(sequence.answer), [each.token for each in sequence.answer]
-        answered = {self._class_of(spelling) for spelling in self._parser.answered}
+        answered = {index for spelling in self._parser.answered for index in self._labels_meant(spelling)}
         detailed = [(e.token, e.probability, e.alternatives) for e in sequence.answer if e.probability is not None]
         return Completion(
             self._prompt,
             sequence.stop_reason,
-            unanswered=[index for index in self._prompt.classes if index not in answered],
+            unanswered=[index for index in self._prompt.labels if index not in answered],
             detections=detections,
             answer=self._tokenizer.decode(token_ids),
             token_ids=token_ids,
@@ -262,14 +286,18 @@ class AnswerReader:
             span=(request.started_at or request.ended_at, request.ended_at),
         )
 
-    def _class_of(self, spelling: str) -> int | None:
-        classes = self._prompt.classes
-        found = match_label(spelling, [self._labels[index].phrase for index in classes]) if classes else None
-        return None if found is None else classes[found]
+    def _labels_meant(self, spelling: str) -> list[int]:
+        """Of this prompt's labels. They are all one class's, or there is none."""
+        asked, labels = self._prompt.labels, self._spec.labels
+        if TASKS[self._spec.task].query != "labels":  # one phrase has every box, whatever the model calls it
+            return asked
+        meant = [asked[at] for at in matching_phrases(spelling, [labels[index].phrase for index in asked])]
+        return meant if len({labels[index].class_id for index in meant}) == 1 else []
 
-    def _placed(self, detection: Detection, class_id: int | None) -> Detection:
-        if class_id is not None:
-            detection = replace(detection, label=self._labels[class_id].name, class_id=class_id)
+    def _placed(self, detection: Detection, labels: list[int]) -> Detection:
+        if labels:
+            class_id = self._spec.labels[labels[0]].class_id
+            detection = replace(detection, label=self._spec.classes[class_id].name, class_id=class_id)
         return detection.moved(*self._prompt.region[:2])
 
     def _detail(self, token: int, probability: float, others: tuple[tuple[int, float], ...] = ()) -> TokenDetail:

@@ -1,11 +1,15 @@
 """The table of tasks, and the parsing of a caller's query and settings."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from la_neuron.errors import PromptError, SettingsError
-from la_neuron.inputs.labels import Label, read_labels
+from la_neuron.inputs.class_files import read_class_file
+from la_neuron.inputs.labels import Category, read_labels
 from la_neuron.inputs.picture import Picture, as_picture
 from la_neuron.inputs.prompts import LABEL_SEPARATOR, Special, Wording, raw_wording
 from la_neuron.settings import Settings
@@ -39,24 +43,50 @@ TASKS = {
 }
 
 
+class Label(NamedTuple):
+    """One of a class's phrases, which is what a prompt lists."""
+
+    phrase: str
+    class_id: int  # an index into `TaskSpec.classes`
+
+
 @dataclass(frozen=True)
 class TaskSpec:
     """A task and its parsed query. `submit` takes one in place of a query, which saves parsing it for each image."""
 
     task: str
-    labels: tuple[Label, ...] = ()  # empty where the model chooses the labels
+    categories: tuple[Category, ...] = ()  # empty where the model chooses the labels
     fixed_wording: Wording | None = None
 
-    def wording(self, classes: list[int]) -> Wording:
+    @cached_property
+    def classes(self) -> list[Category]:
+        """Those that are asked for."""
+        return [each for each in self.categories if each.phrases]
+
+    @cached_property
+    def labels(self) -> list[Label]:
+        return [Label(phrase, index) for index, each in enumerate(self.classes) for phrase in each.phrases]
+
+    def wording(self, labels: list[int]) -> Wording:
         """The prompt's text, for these of the labels."""
         if self.fixed_wording is not None:
             return self.fixed_wording
-        phrases = [part for index in classes for part in (LABEL_SEPARATOR, self.labels[index].phrase)]
+        phrases = [part for index in labels for part in (LABEL_SEPARATOR, self.labels[index].phrase)]
         return [TASKS[self.task].opening, *phrases[1:], "."]
 
+    @cached_property
+    def phrases(self) -> dict[str, str | list[str]]:
+        """The classes without their ids. Result files keep a hash of this, so its form must not change."""
+        asked = {each.name: list(each.phrases) for each in self.classes}
+        listed = {each.name: asked.get(each.name, [each.name]) for each in self.categories}
+        return {name: phrases[0] if len(phrases) == 1 else phrases for name, phrases in listed.items()}
+
     @property
-    def phrases(self) -> dict[str, str]:
-        return {label.name: label.phrase for label in self.labels}
+    def labels_as_json(self) -> object:
+        """What reads back as the same classes, in a form that older servers know if that says it all."""
+        if all(each.id is None for each in self.categories):
+            return {each.name: self.phrases[each.name] for each in self.classes}
+        return [{"id": each.id, "name": each.name, "phrases": list(each.phrases)} for each in self.categories]
 
     @property
     def examples(self) -> list[Picture]:
@@ -89,7 +119,7 @@ def parse_query(task: str, query: Any) -> TaskSpec:
         return query
     kind = task_named(task).query
     if kind == "labels":
-        return TaskSpec(task, tuple(read_labels(query)))
+        return TaskSpec(task, read_class_file(Path(query)) if isinstance(query, os.PathLike) else read_labels(query))
     if kind is None:
         if query is not None:
             raise PromptError(f"{task} reads all text, and takes no labels or phrase. To find some, use ground_text")
@@ -101,7 +131,7 @@ def parse_query(task: str, query: Any) -> TaskSpec:
         raise PromptError(f"{task} needs {needed}, as text, not {query!r:.60}")
     if kind == "prompt":
         return TaskSpec(task, fixed_wording=raw_wording(query))
-    return TaskSpec(task, (Label(query.strip(), query.strip()),))
+    return TaskSpec(task, (Category(query.strip(), (query.strip(),)),))
 
 
 def parse_settings(task: str, given: Mapping[str, object]) -> Settings:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 
 import numpy as np
 
@@ -14,13 +15,13 @@ from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, STEP_RO
 from la_neuron.checkpoint.source import Tokenizer
 from la_neuron.datasets.sources import list_files
 from la_neuron.datasets.storage import local_copy
-from la_neuron.errors import ImageError, InputError, LaNeuronWarning, SettingsError
+from la_neuron.errors import ImageError, InputError, LaNeuronWarning, MissingPackageError, SettingsError
 from la_neuron.graphs import TILE, Graph, GraphPlan, UnpaddedPlan, round_up
-from la_neuron.inputs.images import opened
+from la_neuron.inputs.pages import open_pages
 from la_neuron.inputs.picture import Picture, Size, fitted_sizes, patch_count, written_size
 from la_neuron.inputs.prompts import PromptBuilder, common_length
 from la_neuron.profiles import Profile
-from la_neuron.settings import Settings
+from la_neuron.settings import Paging, Settings
 from la_neuron.tasks.pipeline import label_groups
 from la_neuron.tasks.spec import TaskSpec
 from la_neuron.tools.cost import LeastCost, decode_seconds, pass_seconds, prompt_graphs
@@ -35,6 +36,7 @@ LOOKAHEAD_ROWS = 32  # the most that eight requests can each have
 WORTHWHILE = 0.002  # of the time: a graph that saves less is not worth its compile
 
 MOST_IMAGES = 500
+MOST_PARTS_READ = 5000  # shared among the files, as a frame must be decoded to be counted
 
 
 @dataclass(frozen=True)
@@ -141,22 +143,26 @@ def _graph_count(profile: Profile) -> int:
     return len(GraphPlan(profile).graphs())
 
 
-def sample_sizes(inputs: list[str]) -> list[Size]:
-    sizes, paths = [], []
+def sample_sizes(inputs: list[str], paging: Paging) -> list[Size]:
+    """Each page and frame counts as an image, as it does in a run."""
+    written, paths = [], []
     for entry in inputs:
         if size := written_size(entry):
-            sizes.append(size)
+            written.append(size)
         else:
             paths += [listed.path for listed in list_files(entry)]
-    for path in random.Random(0).sample(paths, min(len(paths), MOST_IMAGES)):
+    chance, found = random.Random(0), []
+    for path in chance.sample(paths, min(len(paths), MOST_IMAGES)):
         try:
-            with local_copy(path) as file, opened(file, path) as image:
-                sizes.append(image.size)
-        except ImageError as error:
+            with local_copy(path) as file, open_pages(file, paging, path) as parts:
+                for part in islice(parts, min(MOST_IMAGES, max(1, MOST_PARTS_READ // len(paths)))):
+                    found.append(part.size)
+        except (ImageError, MissingPackageError) as error:
             warnings.warn(f"left out of the sample: {error}", LaNeuronWarning, stacklevel=2)
-    if not sizes:
-        raise InputError("the sample has no image that can be read")
-    return sizes
+    found = [size for size in found if min(size) > 0]  # a damaged page has none
+    if not written and not found:
+        raise InputError("the sample has no image, page or frame that can be read")
+    return written + chance.sample(found, min(len(found), MOST_IMAGES))
 
 
 def sampled_requests(build: Build, tokenizer: Tokenizer, sizes: list[Size], specs: list[TaskSpec]) -> list[Sampled]:

@@ -13,7 +13,7 @@ from tests.support.scripted import tiny
 
 # The function, and the call of it that never returns.
 STAGES = {
-    "listing": (resume, "_names", 3),
+    "listing": (resume.ResumeIndex, "_names", 3),
     "loading": (run.LocalRunner, "start", 1),
     "reading": (run, "content_hash", 5),
     "drawing": (Path, "replace", 2),
@@ -21,7 +21,7 @@ STAGES = {
     "within a line": (result_file.LineStream, "append", 2),
     "within a video": (result_file.LineStream, "append", 6),
     "before the last page": (result_file.LineStream, "append", 9),
-    "rewriting after a move": (result_file, "json_line", 4),
+    "rewriting after a move": (resume, "json_line", 4),
 }
 
 
