@@ -88,7 +88,10 @@ class QueryFields(Settings):
     task: str | None = Field(
         default=None, description=f"One of {', '.join(TASKS)}. Left out, it follows from the other keys."
     )
-    labels: Any = Field(default=None, description="For detect: a list, a comma-separated string or {class: phrase}.")
+    labels: Any = Field(
+        default=None,
+        description="For detect: a list, a comma-separated string, {class: phrases}, or a list of {id, name, phrases}.",
+    )
     phrase: str | None = Field(
         default=None, description="For point and the ground tasks. Alone, it means ground_multi."
     )

@@ -311,5 +311,5 @@ def test_a_damaged_file_is_resumed_or_refused_untouched(reader, out, tmp_path):
             refused += 1
             assert out.read_bytes() == damaged
         else:
-            assert any(record.get("path") == str(inputs[0]) for record in read_records(out))
+            assert any(line.origin.path == str(inputs[0]) for line in read_results(out))
     assert 0 < refused < 150

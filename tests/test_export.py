@@ -194,6 +194,21 @@ def test_the_ids_of_the_users_file_reach_every_export(reader, tmp_path, name, te
     assert (coco.anns[1]["category_id"], coco.cats[coco_id]["name"]) == (coco_id, "cat")
 
 
+def test_yolo_refuses_an_id_too_high_to_list_and_coco_takes_it(tmp_path):
+    results = write_saved(tmp_path, [found(CAT, category_ids=[5_000_000, 1])])
+    with pytest.raises(InputError, match="5,000,000 is too high"):
+        export_results(results, tmp_path / "yolo", "yolo")
+    export_results(results, tmp_path / "coco.json")
+    assert [each["category_id"] for each in COCO(tmp_path / "coco.json").anns.values()] == [5_000_000]
+
+
+def test_a_placeholder_that_an_older_line_asked_for_is_no_class(tmp_path):
+    older = found(CAT, classes=["cat", "unused", "dog"], unanswered=["unused"])
+    results = write_saved(tmp_path, [older, found(CAT, category_ids=[0, 2], spare_categories={1: "unused"})])
+    assert export_results(results, tmp_path / "yolo", "yolo", val_share=0) == 2
+    assert yaml.safe_load((tmp_path / "yolo/data.yaml").read_text())["names"] == ["cat", "unused", "dog"]
+
+
 def test_csv_has_the_same_boxes(saved, tmp_path):
     export_results(saved, tmp_path / "boxes.csv")
     rows = list(csv.DictReader((tmp_path / "boxes.csv").read_text().splitlines()))

@@ -111,8 +111,8 @@ def test_a_stored_profile_opens():
     }
 
 
-def test_a_stored_result_file_opens_whole(tmp_path):
-    path = STORED / "results-1.jsonl"
+@pytest.mark.parametrize("path", sorted(STORED.glob("results-*.jsonl")), ids=lambda path: path.name)
+def test_a_stored_result_file_opens_whole(tmp_path, path):
     records = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
     again = [json.loads(json.dumps(line.to_dict())) for line in read_results(path)]
     assert [{key: new[key] for key in old} for old, new in zip(records, again, strict=True)] == records

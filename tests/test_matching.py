@@ -79,9 +79,11 @@ def test_every_box_of_a_phrase_is_that_phrases(eager, task):
 
 
 def test_shortened_labels_get_their_classes(eager):
-    result = eager.detect(SAMPLE, "red circle, green square", temperature=0, ask_again=False)
-    assert set(zip(result.labels, result.class_id, strict=True)) == {("red circle", 0), ("green square", 1)}
-    assert not result.unanswered
+    result = eager.detect(SAMPLE, "red circle, green square", temperature=0)
+    assert (result.labels, result.class_id.tolist()) == (["red circle"] * 2 + ["green square"], [0, 0, 1])
+    assert result[0].spelling == "circle" and not result.unanswered
+    both = scripted(f"<ref>circle</ref>{A}<ref>square</ref>{B}").detect(SAMPLE, "red circle, green square")
+    assert both.class_id.tolist() == [0, 1]
 
 
 def test_a_phrase_of_two_sentences_is_one_class():

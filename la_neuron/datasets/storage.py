@@ -23,7 +23,7 @@ S3 = "s3://"
 FAULTS_OF_ONE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 FAULTS_OF_ONE_OBJECT = {  # credentials that are wrong or have expired get other codes
     "InvalidObjectState": "it is archived. Restore it from Glacier",
-    "AccessDenied": "access to it is denied. Check its owner, the bucket's policy and its KMS key",
+    **dict.fromkeys(("AccessDenied", "403"), "access to it is denied. Check its owner, its policy and its KMS key"),
     **dict.fromkeys(("KMS.DisabledException", "KMS.NotFoundException"), "its KMS key cannot be used"),
 }
 

@@ -79,7 +79,10 @@ class Selection:
         self._has_images = bool(ends[False] or self.options.images)
         named = ends[False] if ends[False] and not self.options.keep_missing else ends[False] + ends[True]
         self.root = common_folder(min(named), max(named))
-        names = [*self._given_ids, *self._asked, *sorted(self._chosen_by_model)]
+        # Version 0.1 asked for placeholders too.
+        self._placeholders = set(self.spare_categories.values()) - self._given_ids.keys()
+        asked = [name for name in self._asked if name not in self._placeholders]
+        names = [*self._given_ids, *asked, *sorted(self._chosen_by_model)]
         self.class_ids = numbered(names, list(self._given_ids.values()), self.spare_categories)
 
     def _add_classes(self, origin: Origin, result: Result, number: int) -> None:
@@ -126,9 +129,10 @@ class Selection:
         """Only images whose boxes are the whole truth as the model saw it. Class ids are those of `class_ids`."""
         keep, needed = self.options, self._given_ids.keys() or self._asked.keys()
         for origin, result in self.results():
+            unanswered = (set(result.unanswered) - self._placeholders) | (needed - set(result.classes))
             if result.cut_off and not keep.keep_cut_off:
                 self.left_out[CUT_OFF] += 1
-            elif (result.unanswered or needed - set(result.classes)) and not keep.keep_unanswered:
+            elif unanswered and not keep.keep_unanswered:
                 self.left_out[UNANSWERED] += 1
             elif len(result.points) and not len(result.xyxy):
                 self.left_out["images with points in place of boxes"] += 1

@@ -61,6 +61,12 @@ def test_every_task_method_answers_as_a_detector_does(client, eager):
     assert remote.draw().size == local.draw().size
 
 
+def test_ids_and_phrases_reach_the_server(client):
+    classes = [{"id": 7, "name": "tile", "phrases": ["square", "diamond"]}, {"id": 2, "name": "unused"}]
+    result = client.detect(SAMPLE, classes)
+    assert (result.labels, result.category_ids, result.spare_categories) == (["tile"] * 2, [7], {2: "unused"})
+
+
 def test_every_kind_of_image(server, eager):
     image = Image.open(SMALL).convert("RGB")
     exif = Image.Exif()

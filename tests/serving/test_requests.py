@@ -92,6 +92,9 @@ def test_the_hugging_face_shape(server, eager):
     assert list(found[0]) == ["label", "score", "box"] and list(found[0]["box"]) == ["xmin", "ymin", "xmax", "ymax"]
     assert [each["box"] for each in ask(top_k=2)] == [each["box"] for each in found[:2]]
     assert ask(threshold=1) == []
+    candidates = ["a circle.", "a square."]
+    assert "diamond" in eager.detect(SAMPLE, candidates).labels
+    assert {each["label"] for each in ask(candidate_labels=candidates)} == set(candidates)
 
 
 def test_a_bad_line_takes_only_its_own_place(server):
