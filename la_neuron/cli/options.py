@@ -61,7 +61,7 @@ def add_query_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--task", choices=TASKS, metavar="TASK", help=f"{', '.join(TASKS)} (default: follows the rest)")
     query = group.add_mutually_exclusive_group()
     query.add_argument("--labels", help="classes, separated by commas; write name=phrase to ask in other words")
-    query.add_argument("--labels-file", type=Path, metavar="FILE", help="a class list, data.yaml, COCO file or the like")
+    query.add_argument("--labels-file", type=Path, metavar="FILE", help="a class list, a data.yaml or a COCO file")
     query.add_argument("--phrase", help="for the ground_ tasks and point (default task: ground_multi)")
     query.add_argument("--prompt", help="a whole prompt that you word yourself")
     query.add_argument("--example", action="append", metavar="IMAGE", help="find things like this; may be repeated")
