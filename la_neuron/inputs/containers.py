@@ -22,7 +22,8 @@ VIDEO_SIGNATURES = {
 HEADER_BYTES = 282  # the longest of a unit, which is that of an Ogg page
 MATROSKA_SEGMENT, MATROSKA_CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
 ASF_HEADER, ASF_DATA = b"\x30\x26\xb2\x75", b"\x36\x26\xb2\x75"
-TRANSPORT_PACKETS_AT_ONCE = 4096
+PROGRAM_STREAM_END = b"\0\0\1\xb9"
+TRANSPORT_PACKETS_READ = 4096
 
 
 def kind_of(start: bytes) -> str:
@@ -47,30 +48,39 @@ def is_whole(file: IO[bytes], container: str) -> bool:
     """Whether each unit (a box, chunk, packet or page) starts where the one before it ends, and ends in the file."""
     size = file.seek(0, io.SEEK_END)
     if container == "mpegts":
-        return _is_whole_transport_stream(file)
-    at, declared_end, header = 0, 0, b""
-    while at < size:
+        return _is_whole_transport_stream(file, size)
+    at, end, was_last = 0, size, False
+    while at < end <= size:
         file.seek(at)
-        header = file.read(HEADER_BYTES)
-        length = _UNIT_LENGTHS[container](header.ljust(HEADER_BYTES, b"\0"))
-        if length is None:  # cameras append data of their own, so only a file that says where it ends may go on
-            return container in ("mov", "avi", "asf") or 0 < declared_end <= at
+        header = file.read(HEADER_BYTES).ljust(HEADER_BYTES, b"\0")
+        length = _UNIT_LENGTHS[container](header)
+        if length is None:  # cameras append data of their own, so a file may go on once it has said where it ends
+            return container in ("mov", "avi", "asf") or was_last
         if header.startswith(MATROSKA_SEGMENT) and (body := _matroska_element(header)[1]):
-            declared_end = at + length + body
+            end = at + length + body
         if header.startswith(b"RIFF") and not _is_whole_avi_list(file, at, length):
             return False
+        was_last = bool(header[5] & 4) if container == "ogg" else header.startswith(PROGRAM_STREAM_END)
         at += length
-    return at == size >= declared_end and (container != "ogg" or bool(header[5] & 4))  # Ogg flags its last page
+    return at == end <= size and (was_last or container != "ogg")
 
 
-def _is_whole_transport_stream(file: IO[bytes]) -> bool:
+def _is_whole_transport_stream(file: IO[bytes], size: int) -> bool:
+    """It declares no length, so only its last packets can show a cut."""
     file.seek(0)
     sync, length = (0, 188) if file.read(752)[::188] == b"GGGG" else (4, 192)
-    file.seek(0)
-    while packets := file.read(TRANSPORT_PACKETS_AT_ONCE * length):
-        if len(packets) % length or packets[sync::length].strip(b"G"):
-            return False
-    return True
+    file.seek(max(0, size // length - TRANSPORT_PACKETS_READ) * length)
+    tail = file.read()
+    if len(tail) % length or tail[sync::length].strip(b"G"):
+        return False
+    owed: dict[int, int] = {}  # by stream: the bytes that its latest unit declared, and has not had yet
+    for at in range(sync, len(tail), length):
+        packet = tail[at : at + 188]
+        stream, payload = (packet[1] & 0x1F) << 8 | packet[2], packet[5 + packet[4] if packet[3] & 0x20 else 4 :]
+        if packet[1] & 0x40:
+            owed[stream] = 6 + int.from_bytes(payload[4:6], "big") if payload.startswith(b"\0\0\1") else 0
+        owed[stream] = owed.get(stream, 0) - len(payload)
+    return max(owed.values(), default=0) <= 0
 
 
 def _is_whole_avi_list(file: IO[bytes], at: int, length: int) -> bool:
@@ -134,7 +144,7 @@ def _program_stream_length(header: bytes) -> int | None:
         return padding - 2 if 2 < padding < HEADER_BYTES and header[padding] == 1 else None
     if header[3] == 0xBA:
         return 14 + (header[13] & 7) if header[4] >> 6 == 1 else 12
-    return 4 if header[3] == 0xB9 else 6 + int.from_bytes(header[4:6], "big")
+    return 4 if header.startswith(PROGRAM_STREAM_END) else 6 + int.from_bytes(header[4:6], "big")
 
 
 # From a unit's first bytes, how far on the next one starts. None if they are not a unit's.

@@ -42,7 +42,7 @@ def eight_bit(values: np.ndarray, declared_white: int | None = None) -> tuple[np
     if black == 0 and white in (*USUAL_WHITES, declared_white):
         return pixels, []
     return pixels, [
-        f"the image's values were stretched to 8 bits, with {black:,.10g} as black and {white:,.10g} as white. "
+        f"the image's values were stretched to 8 bits, with {black:,.7g} as black and {white:,.7g} as white. "
         "To choose the range yourself, pass 8-bit pixels"
     ]
 
@@ -111,7 +111,7 @@ def _black_and_white(samples: _Samples) -> tuple[float, float]:
     if math.isinf(low):
         raise ImageError("pixel values should be numbers, not nan or infinity throughout")
     if low <= NO_DATA_BELOW and low < high:
-        gaps = (samples.values <= low).all(axis=2)
+        gaps = samples.values.max(axis=2) <= low
         rest = replace(samples, ignored=gaps if samples.ignored is None else gaps | samples.ignored)
         if 0 < high - (rest_low := rest.lowest()) < rest_low - low:
             samples, low = rest, rest_low

@@ -4,10 +4,11 @@ import re
 from itertools import islice
 from typing import IO, Any
 
+import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
-from la_neuron.errors import ImageError, MissingPackageError, require
+from la_neuron.errors import ImageError
 from la_neuron.inputs.containers import HEIF_SEQUENCE_BRANDS, kind_of
 from la_neuron.inputs.images import (
     JPEG_FORMATS,
@@ -43,7 +44,7 @@ def read_still(source: EncodedSource, name: str, at_least: tuple[int, int] | Non
         if image.format in JPEG_FORMATS and at_least:
             image.draft(None, at_least if image.size == upright_size(image) else at_least[::-1])
         has_more = is_animated(image) or (image.format in ANIMATED_FORMATS and start[8:12] in HEIF_SEQUENCE_BRANDS)
-        return (read_deep(image, name) or upright_rgb(image)).noting([ONE_FRAME] * has_more)
+        return (read_deep(image) or upright_rgb(image)).noting([ONE_FRAME] * has_more)
 
 
 def snapshot(image: Image.Image, name: str) -> Decoded | Image.Image:
@@ -57,7 +58,7 @@ def snapshot(image: Image.Image, name: str) -> Decoded | Image.Image:
         notices = [ONE_PAGE] * (is_first and _has_more_pages(reader))
         decoded = reader.read(reader.directory(image.tell()), name) if _is_misread_tiff(image) else None
     elif is_unread and is_first:
-        decoded = read_deep(image, name)
+        decoded = read_deep(image)
     if decoded is None and not notices:
         return image.copy()
     return (decoded or upright_rgb(image.copy())).noting(notices)
@@ -87,16 +88,16 @@ def _has_more_pages(reader: TiffReader) -> bool:
         return True
 
 
-def read_deep(image: Any, name: str) -> Decoded | None:
+def read_deep(image: Any) -> Decoded | None:
     """From the file behind an image that is not loaded yet. None where Pillow itself gives the file's values."""
     if is_deep_colour_png(image):
-        values = require("imagecodecs", "media", f"Reading {name}, a 16-bit colour PNG,").png_decode(_bytes(image.fp))
+        values = imagecodecs.png_decode(_bytes(image.fp))
         image.fp.seek(0)
         turn, (rgb, notices) = orientation(PngImagePlugin.PngImageFile(image.fp)), from_array(values)
         return Decoded(rgb if turn is None else rgb.transpose(turn), notices)
     if image.format == "PPM":
         return _deep_ppm(image)
-    return _deep_jpeg_2000(image, name) if image.format == "JPEG2000" else None
+    return _deep_jpeg_2000(image) if image.format == "JPEG2000" else None
 
 
 def _bytes(file: IO[bytes], start: int = 0) -> bytes:
@@ -117,15 +118,9 @@ def _deep_ppm(image: Any) -> Decoded | None:
     return from_array(values.reshape(shape), white)
 
 
-def _deep_jpeg_2000(image: Any, name: str) -> Decoded | None:
+def _deep_jpeg_2000(image: Any) -> Decoded | None:
     data = _bytes(image.fp)
     is_signed, top_bit = divmod(data[data.index(JPEG_2000_START) + JPEG_2000_DEPTH_AT], 128)
     if top_bit < 8 or image.mode == "CMYK":
         return None
-    try:
-        codecs = require("imagecodecs", "media", f"Reading {name}, a JPEG 2000 of {top_bit + 1} bits,")
-    except MissingPackageError:
-        if image.mode != "I;16" or is_signed or top_bit > 15:
-            raise
-        return from_array(np.asarray(image) >> (15 - top_bit), 2 ** (top_bit + 1) - 1)  # Pillow shifts them up
-    return from_array(codecs.jpeg2k_decode(data), None if is_signed else 2 ** (top_bit + 1) - 1)
+    return from_array(imagecodecs.jpeg2k_decode(data), None if is_signed else 2 ** (top_bit + 1) - 1)

@@ -1,4 +1,4 @@
-"""The pages of a TIFF. tifffile lists them and reads the deep ones, and Pillow reads the others."""
+"""The pages of a TIFF. tifffile lists and reads them, and Pillow converts the rarer kinds of 8 bits or fewer."""
 
 import math
 import struct
@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin
 
-from la_neuron.errors import ImageError, require
+from la_neuron.errors import ImageError
 from la_neuron.inputs import images
 from la_neuron.inputs.depth import eight_bit
 from la_neuron.inputs.images import TURNS, Decoded, decoding, from_array, open_tiff, refuse_oversized, upright_rgb
@@ -19,7 +19,7 @@ from la_neuron.inputs.images import TURNS, Decoded, decoding, from_array, open_t
 THUMBNAIL_OR_MASK = 0b101
 WHITE_IS_ZERO, GREY, RGB, PALETTE, CMYK, YCBCR = 0, 1, 2, 3, 5, 6
 PREMULTIPLIED_ALPHA, PLAIN_ALPHA = 1, 2
-JPEG_COMPRESSION = 7
+JPEGS = (6, 7)  # the old and the new compression
 COLOUR_CHANNELS = 4  # an image of more bands has a pixel limit that is lower in proportion
 
 
@@ -75,20 +75,12 @@ class TiffReader:
     def read(self, page: Any, name: str) -> Decoded:
         with self._lock, decoding(name):
             refuse_oversized(page_size(page), name)
-            is_deep = page.dtype not in (np.uint8, bool)
-            has_bands = page.photometric == GREY and page.samplesperpixel > 2
-            if not is_deep and not has_bands and (decoded := self._read_in_pillow(page)):
+            # Pillow's decompressor walks the whole list of pages for each one, so it gets only what needs it.
+            is_usual = page.bitspersample == 8 and page.photometric in (GREY, RGB) and page.compression not in JPEGS
+            if page.dtype in (np.uint8, bool) and not is_usual and (decoded := self._read_in_pillow(page)):
                 return decoded
             self._refuse_unreadable(page, name)
-            try:
-                values = np.moveaxis(page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
-            except Exception:
-                # Only imagecodecs has LZW and the like. Pillow can stand in for it where it keeps every bit.
-                if page.dtype in (np.uint16, np.float32) and page.photometric == GREY and page.samplesperpixel == 1:
-                    if self._tiff.byteorder == "<" and (decoded := self._read_in_pillow(page)):
-                        return decoded
-                require("imagecodecs", "media", f"Reading {name}, a TIFF of this depth and compression,")
-                raise
+            values = np.moveaxis(page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
             image, notices = _as_rgb(page, values.reshape(*values.shape[:2], -1))
             turn = TURNS.get(page.tags.valueof(ExifTags.Base.Orientation))
             return Decoded(image if turn is None else image.transpose(turn), notices)
@@ -109,7 +101,7 @@ class TiffReader:
         return None
 
     def _refuse_unreadable(self, page: Any, name: str) -> None:
-        is_jpeg = page.photometric == YCBCR and page.compression == JPEG_COMPRESSION
+        is_jpeg = page.photometric == YCBCR and page.compression in JPEGS
         ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
         if max(ends, default=math.inf) > self._tiff.filehandle.size or page.dtype is None:
             raise OSError("its pixels are cut short, or are of no known type")

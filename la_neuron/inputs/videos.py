@@ -7,9 +7,8 @@ from typing import IO, Any
 from PIL import Image
 
 from la_neuron.errors import ImageError, require
-from la_neuron.inputs import images
 from la_neuron.inputs.containers import is_whole
-from la_neuron.inputs.images import Decoded, from_array, refuse_oversized
+from la_neuron.inputs.images import MAX_PIXELS, Decoded, from_array, refuse_oversized
 
 # By the signs of a, b, c and d in the display matrix.
 VIDEO_TURNS = {
@@ -29,7 +28,7 @@ DAMAGED_FRAME = "this frame is damaged, and the decoder made up a part of it"
 def timed_frames(file: IO[bytes], container: str, name: str) -> Generator[tuple[Any, float], None, None]:
     """Each of PyAV's frames, with its seconds from the first. Damage raises after the frames that can be read."""
     av = require("av", "media", "Reading a video")
-    limit = {"max_pixels": str(images.MAX_PIXELS)}  # also for the frames that FFmpeg decodes to learn about the stream
+    limit = {"max_pixels": str(MAX_PIXELS)}  # also for the frames that FFmpeg decodes to learn about the stream
     # Before version 19, PyAV refuses a video whose tags are not UTF-8, unless it is told not to.
     lenient = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
     with av.open(file, "r", container, options=limit, **lenient) as video:
@@ -41,11 +40,13 @@ def timed_frames(file: IO[bytes], container: str, name: str) -> Generator[tuple[
         codec = stream.codec_context
         refuse_oversized((codec.width or 1, codec.height or 1), name)
         codec.options = limit
-        rate, start, count, is_damaged, ends_early = stream.guessed_rate or 25, None, 0, False, False
+        rate, start, count, is_damaged = stream.guessed_rate or 25, None, 0, False
         for packet in video.demux(stream):
-            # Only the last counts: where two whole transport streams were joined, one is flagged too.
-            ends_early = packet.is_corrupt if packet.size else ends_early
-            for frame in packet.decode():
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError:  # the frames after it may be sound
+                frames, is_damaged = [], True
+            for frame in frames:
                 time = float(count / rate) if frame.time is None else frame.time
                 start = time if start is None else start
                 is_damaged |= frame.is_corrupt
@@ -53,7 +54,7 @@ def timed_frames(file: IO[bytes], container: str, name: str) -> Generator[tuple[
                 yield frame, time - start
     if not count:
         raise ImageError(f"{name} is damaged: none of its frames can be decoded")
-    if is_damaged or ends_early or not is_whole(file, container):
+    if is_damaged or not is_whole(file, container):
         raise ImageError(f"{name} is damaged or cut short: frames may be missing beyond the {count:,} that were read")
 
 
