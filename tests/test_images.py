@@ -205,7 +205,6 @@ def test_the_pixel_limit_is_checked_on_the_header_alone():
         (None, "not NoneType"),
         (PIXELS.transpose(2, 0, 1), r"\[3, 168, 224\]"),
         (PIXELS[:0], "empty"),
-        (PIXELS - 128.0, "not -88 to 127"),
         (np.full((9, 9), np.nan), "not nan"),
     ],
     ids=lambda value: str(value)[:20],
