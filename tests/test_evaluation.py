@@ -26,6 +26,8 @@ POLYGONS = "task4_detect_all_in_polygon"
         ([line({"cat": [A]}, {"cat": [NEAR_A]})], 0.5),
         ([line({"cat": [A]}, {"cat": [[0, 0, 100, 85]]})], 0.8),  # at the threshold is a hit
         ([line({"cat": [A]}, {})], 0),
+        ([line({"cat": [A]}, {"cat": [A]}, data_type=3, data_source={"camera": 1})], 1),
+        ([line({"nose": [A]}, {"nose": [[50, 50]]}, task_name="keypoint")], 1),  # with true boxes it is pointing
         ([line({}, {})], 1),
         ([line({"cat": []}, {})], 1),  # officially 0
         ([line({}, {"cat": [A]})], 0),
@@ -84,6 +86,7 @@ def test_f1_of_most_sets(lines, expected):
         # The recall ends at exactly 0.01, so the last precision that is read is the one just above a recall of 0.
         ([line({"cat": [A] * 200}, {"cat": [A, B, A]})], f1(1, 0.01)),
         ([line({"hot_dog": [A, B]}, {"Hot dog": [A], "hotdog": [B]})], f1(1, 1 / 2)),
+        ([line({" cat": [A, B]}, {"cat": [A], "cat ": [B]})], 1),
     ],
 )
 def test_f1_of_coco_and_lvis(lines, expected):
@@ -192,7 +195,7 @@ def test_no_mode_is_timed_on_another_modes_image_features(tmp_path):
         ({"categories": [" "]}, {}, "has no categories"),
         ({"gt": {"cat": [[1, 2, 3]]}}, {}, "four numbers"),
         ({"gt": {"cat": [[1, 2, 3, 4, 5]]}}, {}, "a polygon"),
-        ({"task_name": "keypoint"}, {}, "gives no keypoints"),
+        ({"task_name": "keypoint", "gt": {"hand": [{"bbox": A, "keypoints": {}}]}}, {}, "gives no keypoints"),
         ({"gt": {"cat": [{"size": [4, 4], "counts": [3]}]}}, {}, "do not add up"),
         ({"image_path": "absent.png"}, {}, "none of the images is there"),
         ({}, {"modes": ["quick"]}, "generation_mode"),

@@ -1,9 +1,12 @@
 """What an evaluation asks the model, and the lines that it saves."""
 
+import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from la_neuron import Evaluation, LaNeuronWarning, score_predictions
+from la_neuron.evaluation.run import _picture
 from tests.support.folders import read_records, write_grey
 from tests.support.labelled import A, line, write_lines
 from tests.support.scripted import box, scripted
@@ -53,7 +56,10 @@ def test_the_prompt_and_the_token_cap_follow_the_data_sets_name(evaluate, datase
     assert (saved["question"], caps) == (question, {cap})
 
 
-@pytest.mark.parametrize("categories", [["a=b", "c = d"], ["two  spaces", "__background__"], ["a</c>b"], ["a.txt"]])
+@pytest.mark.parametrize(
+    "categories",
+    [["a=b", "c = d"], ["a . b", "c; d"], ["a; b"], ["n/a"], ["two  spaces", "__background__"], ["a</c>b"], ["a.txt"]],
+)
 def test_categories_reach_the_prompt_as_written(evaluate, categories):
     assert evaluate(line({}, categories=categories))[0]["question"] == f"{DETECT}{'</c>'.join(categories)}."
 
@@ -89,6 +95,23 @@ def test_exif_orientation_is_ignored(evaluate, tmp_path):
     with pytest.warns(LaNeuronWarning, match="EXIF"):
         saved, _, scores = evaluate(labelled, "<ref>a</ref>" + box(0, 0, 500, 500))
     assert (saved["extracted_predictions"], scores.f1) == ({"a": [[0, 0, 50, 25]]}, 1)
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_deep_image_with_an_orientation_is_neither_turned_nor_clipped(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    grey = np.array([[0, 50, 100], [150, 200, 255]], np.uint16)
+    Image.fromarray(grey * 257).save(tmp_path / "deep.png", exif=exif)
+    with pytest.warns(LaNeuronWarning, match="EXIF"):
+        picture, _ = _picture(str(tmp_path / "deep.png"), None)
+    assert np.asarray(picture.upright)[..., 0].tolist() == grey.tolist()
+
+
+def test_an_image_that_pillow_cannot_open_is_evaluated(evaluate, tmp_path):
+    tifffile.imwrite(tmp_path / "float.tif", np.full((50, 100, 3), 0.5, np.float32), photometric="rgb")
+    labelled = line({"a": [[0, 0, 50, 25]]}, categories=["a"], image_path="float.tif")
+    assert evaluate(labelled, "<ref>a</ref>" + box(0, 0, 500, 500))[2].f1 == 1
 
 
 def test_a_gui_line_keeps_its_bare_box(evaluate):

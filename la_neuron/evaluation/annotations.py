@@ -48,7 +48,7 @@ class Truth:
         for image, case in zip(images, cases, strict=True):
             for label, boxes in case.gt.items():
                 for box in boxes:
-                    image.boxes.setdefault(class_key(label), []).append((xywh(box), False))
+                    image.boxes.setdefault(class_key(label.strip()), []).append((xywh(box), False))
         return cls(list(zip(images, cases, strict=True)), None, "lvis" in cases[0].dataset_name.lower())
 
 

@@ -25,6 +25,8 @@ _Name = Annotated[str, StringConstraints(strip_whitespace=True)]
 
 def _true_shape(shape: Any) -> Place | Mask:
     if isinstance(shape, dict):
+        if "keypoints" in shape:
+            raise ValueError("cannot be scored: the model gives no keypoints")
         return Mask.from_coco(shape)
     is_numbers = isinstance(shape, list | tuple) and all(type(at) in (int, float) and abs(at) < 2**31 for at in shape)
     if not is_numbers or len(shape) < 4 or len(shape) % 2:
@@ -64,8 +66,8 @@ class Case(Schema):
             record = _from_screenspot(record)
         elif "extracted_predictions" in record:
             record = {"task_name": REFERRING} | record
-        if record.get("task_name") == "keypoint":
-            raise ValueError("the task 'keypoint' cannot be scored: the model gives no keypoints")
+        if record.get("dataset_name") != SCREENSPOT:  # in other lines these keys are the user's own
+            record = record | {"data_type": None, "data_source": None}
         truth, categories = record.get("gt"), record.get("categories")
         masks = (truth if isinstance(truth, dict) and "gt_mask" in truth else record).get("gt_mask")
         if isinstance(masks, dict):

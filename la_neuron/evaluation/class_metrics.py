@@ -65,7 +65,7 @@ def _by_class(truth: Truth, official: bool) -> dict[str, tuple[list[Annotation],
         if case is None:
             continue
         for label, places in case.predictions.items():
-            name = class_key(label)
+            name = class_key(label if truth.classes else label.strip())  # officially, a file's names are exact
             if _is_judged(name, image, official):
                 scores = [CONSTANT_SCORE] * len(places) if official or not case.confidence else case.confidence[label]
                 area = IGNORED_AREA if name in image.not_exhaustive else 0

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -12,7 +12,6 @@ from typing import IO, Annotated, Any
 from PIL import Image
 from pydantic import Field
 
-from la_neuron.compat.requests import as_stored
 from la_neuron.datasets.run import FAULTS_OF_THE_RUN, PICTURES_PER_SLOT
 from la_neuron.datasets.sources import resolved
 from la_neuron.datasets.storage import Location, absolute, is_file, is_remote, local_copy
@@ -23,7 +22,7 @@ from la_neuron.evaluation.class_metrics import require_pycocotools
 from la_neuron.evaluation.metrics import Scores, read_annotations, score
 from la_neuron.evaluation.prompts import Prompts, plan_prompts, prompt_text
 from la_neuron.files import export_file, same_file
-from la_neuron.inputs.images import open_file, opened, orientation, refuse_oversized
+from la_neuron.inputs.images import Decoded, open_file, opened, orientation, refuse_oversized
 from la_neuron.inputs.picture import Picture
 from la_neuron.progress import is_interactive, progress_bar
 from la_neuron.results.result import Result
@@ -35,6 +34,11 @@ from la_neuron.validation import Schema, suggestion, validated
 EVALUATED_TASKS = [name for name, task in TASKS.items() if task.query in ("labels", "phrase", None)]
 MODES = ("fast", "hybrid", "slow")
 OUR_OUTPUT_MARK = b'"confidence": {'
+# Every other turn undoes itself.
+TURNS_BACK = {
+    Image.Transpose.ROTATE_90: Image.Transpose.ROTATE_270,
+    Image.Transpose.ROTATE_270: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -71,15 +75,26 @@ def predict(
 def _picture(path: str, short_side: int | None) -> tuple[Picture, float]:
     """And the factor that it was resized by. It is not turned upright, as the truth is in its stored pixels."""
     with local_copy(path) as copy, open_file(copy, path) as file:
-        data = file.read()
-    with opened(data, path) as image:
-        picture = Picture(data, path) if orientation(image) is None else as_stored(image)
+        picture = _unturned(file.read(), path)
     if not short_side:
         return picture, 1.0
     scale = short_side / min(picture.size)
     width, height = (max(short_side, int(side * scale)) for side in picture.size)
     refuse_oversized((width, height), f"{path}, at that short side,")
-    return Picture(picture.upright.resize((width, height), Image.Resampling.BILINEAR), path), scale
+    resized = picture.upright.resize((width, height), Image.Resampling.BILINEAR)
+    return Picture(Decoded(resized, picture.notices), path), scale
+
+
+def _unturned(data: bytes, path: str) -> Picture:
+    """Read as any image is, and then turned back. Pillow itself turns a TIFF, so the official code sees it upright."""
+    picture, turn = Picture(data, path), None
+    with suppress(ImageError), opened(data, path) as image:  # another library may read what Pillow cannot
+        turn = None if image.format == "TIFF" else orientation(image)
+    if turn is None:
+        return picture
+    message = "an image has an EXIF orientation, which evaluation ignores, as the official code does"
+    warnings.warn(message, LaNeuronWarning, stacklevel=2)
+    return Picture(Decoded(picture.upright.transpose(TURNS_BACK.get(turn, turn)), picture.notices), path)
 
 
 def _output_line(trial: Trial, results: list[Result], scale: float) -> dict[str, Any]:
