@@ -209,6 +209,35 @@ def test_a_placeholder_that_an_older_line_asked_for_is_no_class(tmp_path):
     assert yaml.safe_load((tmp_path / "yolo/data.yaml").read_text())["names"] == ["cat", "unused", "dog"]
 
 
+def test_names_do_not_depend_on_which_images_are_left(tmp_path):
+    results = write_saved(tmp_path, [found(CAT)] * 2, ["train/1.png", "val/2.png"])
+    shutil.rmtree(tmp_path / "data/val")
+    export_results(results, tmp_path / "coco.json")
+    assert [each["file_name"] for each in COCO(tmp_path / "coco.json").imgs.values()] == ["train/1.png"]
+
+
+def test_joined_runs_give_an_image_all_its_boxes(eager, tmp_path):
+    for labels in ("circle,square", "diamond"):
+        detect_dataset(eager, demo.SAMPLE_PICTURE, labels, out=tmp_path / f"{labels}.jsonl")
+    (tmp_path / "all").write_text("".join(each.read_text() for each in sorted(tmp_path.glob("*.jsonl"))))
+    assert export_results(tmp_path / "all", tmp_path / "coco.json") == 1
+    assert [each["category_id"] for each in COCO(tmp_path / "coco.json").anns.values()] == [1, 1, 2, 3]
+
+
+def test_a_deleted_folders_line_does_not_double_its_copy(reader, tmp_path, monkeypatch):
+    for name in "uv":
+        write_grey(tmp_path / name / "1.png", 1)
+        monkeypatch.chdir(tmp_path / name)
+        detect_dataset(reader, "1.png", "cat", out=tmp_path / "r.jsonl")
+    shutil.rmtree(tmp_path / "u")
+    assert export_results(tmp_path / "r.jsonl", tmp_path / "yolo", "yolo") == 1
+
+
+def test_a_coco_file_of_nothing_but_cut_off_answers_is_refused(tmp_path):
+    with pytest.raises(InputError, match="--keep-cut-off"):
+        export_results(write_saved(tmp_path, [found(CAT, stop_reason="loop")]), tmp_path / "coco.json")
+
+
 def test_csv_has_the_same_boxes(saved, tmp_path):
     export_results(saved, tmp_path / "boxes.csv")
     rows = list(csv.DictReader((tmp_path / "boxes.csv").read_text().splitlines()))

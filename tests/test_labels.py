@@ -177,6 +177,15 @@ ROBOFLOW += [{"id": id_, "name": name, "supercategory": "owl"} for name, id_ in 
         ("a.txt", "10 mph\n20 mph\n", {"10 mph": None, "20 mph": None}),
         ("a.txt", "gate 1\ngate 2\n", {"gate 1": None, "gate 2": None}),
         ("a.txt", '"3 car"\n"8 truck"\n', {"3 car": None, "8 truck": None}),
+        ("a.txt", "level 1\nzone 3\n", {"level 1": None, "zone 3": None}),
+        ("a.txt", "id name\n1 owl\n2 elk\n", FROM_1),
+        ("pandas.csv", ",name\n1,owl\n7,elk\n", WITH_GAP),
+        ("a.csv", "No.,Name\n1,owl\n7,elk\n", WITH_GAP),
+        ("layout.csv", "title\ntext\n", {"title": None, "text": None}),
+        ("a.json", '{"label": ["price tag"], "box": ["carton"]}', {"label": None, "box": None}),
+        ("a.json", '[{"id": "a1", "name": "owl"}, {"id": "b2", "name": "elk"}]', PLAIN),
+        ("a.json", '[{"id": -1, "name": "x"}, {"id": 1, "name": "owl"}, {"id": 7, "name": "elk"}]', WITH_GAP),
+        ("a.yaml", "[owl, ~, elk]", {"owl": 0, "elk": 2}),
         ("digits.txt", "1\n2\n10\n", {"1": None, "2": None, "10": None}),
         ("synsets.txt", "n01621127 owl\nn02431785 elk\n", PLAIN),
         ("python.txt", "{1: 'owl',\n 7: 'elk'}", WITH_GAP),
@@ -218,6 +227,21 @@ ROBOFLOW += [{"id": id_, "name": name, "supercategory": "owl"} for name, id_ in 
 def test_each_tools_file_gives_its_real_classes_under_their_own_ids(tmp_path, name, text, expected, saved):
     (tmp_path / name).write_bytes(saved(text))
     assert ids(tmp_path / name) == expected
+
+
+def test_a_programs_repeats_and_a_typed_placeholder_shift_no_id():
+    assert ids(["owl", "owl", "", "elk"] * 6000) == PLAIN
+    assert list(ids("used, unused")) == ["used", "unused"]
+    assert list(ids("st. bernard dog.")) == ["st. bernard dog."]
+
+
+def test_a_key_that_is_there_twice_is_refused_and_a_wrong_count_told(tmp_path):
+    (path := tmp_path / "data.yaml").write_text("names: {0: owl, 1: elk, 1: fox}")
+    with pytest.raises(PromptError, match="'1' twice"):
+        ids(path)
+    path.write_text("nc: 3\nnames: [owl, elk]")
+    with pytest.warns(LaNeuronWarning, match="nc: 3, but has 2"):
+        ids(path)
 
 
 def test_ids_in_memory():

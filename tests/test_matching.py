@@ -37,6 +37,8 @@ A, NEAR_A, B = box(100, 100, 400, 400), box(110, 100, 400, 410), box(500, 500, 9
         ("", ["cat"], [0]),
         ("", ["cat", "dog"], [0, 1]),
         ("dog", ["a man with a dog", "cat"], []),
+        ("dog", ["the man who walks a dog", "cat"], []),
+        ("can", ["cane", "cat"], []),
         ("cat", ["caterpillar"], []),
         ("caterpillar", ["cat"], []),
         ("cat", ["caterpillar", "dog"], []),
@@ -105,6 +107,11 @@ def test_an_object_that_two_phrases_find_counts_once(labels_per_prompt):
         ["elk"] * 2 + ["owl"],
         [0, 0, 1],
     )
+
+
+def test_two_phrases_that_the_model_spells_alike_find_an_object_once():
+    detector = scripted(f"<ref>vest</ref>{A}{B}<ref>vest</ref>{NEAR_A}")
+    assert len(detector.detect(SAMPLE, {"steward": ["orange vest", "yellow vest"]})) == 2
 
 
 def test_points_that_two_phrases_put_close_together_are_one():

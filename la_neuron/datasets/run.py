@@ -152,7 +152,7 @@ def detect_dataset(
     """Asks one question of every image, page and frame in `inputs`, and appends a line for each to `out`.
 
     `inputs` are files, folders, globs and manifests, local or s3://. What `out` already has is not done again. A bad
-    file gets an error line. `settings` are those of any call, with `dpi` for PDFs and `stride` for videos.
+    file gets an error line. `settings` are those of any call, with `dpi` for PDFs and `stride` for frames.
     """
     spec = parse_run(task, query, settings, draw)
     runner = _as_runner(detector)

@@ -14,7 +14,7 @@ from la_neuron.errors import InputError, StorageError
 from la_neuron.files import failing_as
 from la_neuron.text_files import WRAPPING, json_lines, text_lines
 
-IMAGE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .webp .tif .tiff .bmp .gif .avif .heic .heif .jp2 .ppm .pgm .pbm"
+IMAGE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .apng .webp .tif .tiff .bmp .gif .avif .heic .heif .jp2 .ppm .pgm .pbm"
 VIDEO_SUFFIXES = ".mp4 .m4v .mov .3gp .mkv .webm .avi .mpg .mpeg .mts .m2ts .wmv .flv .ogv"
 MEDIA_SUFFIXES = (*IMAGE_SUFFIXES.split(), ".pdf", *VIDEO_SUFFIXES.split())
 WILDCARD = re.compile(r"[*?\[]")

@@ -16,7 +16,7 @@ import yaml
 from la_neuron.datasets.result_file import Line, Origin
 from la_neuron.datasets.storage import part_suffix
 from la_neuron.errors import InputError
-from la_neuron.export.selection import MISSING, Selection, flat_stem, save_upright
+from la_neuron.export.selection import CUT_OFF, MISSING, Selection, flat_stem, save_upright
 from la_neuron.files import export_file, export_folder
 from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
@@ -75,7 +75,7 @@ def _write_json(path: Path, selection: Selection, images: Iterable[tuple[str, Re
             for box in result:
                 box_id += 1
                 annotations.write(_item({"id": box_id, "image_id": image_id, **_annotation(box, names, first)}, box_id))
-        if selection.left_out[MISSING]:
+        if selection.left_out[MISSING] or selection.left_out[CUT_OFF]:
             selection.refuse_empty(image_id)
         file.write('],\n"annotations": [')
         annotations.seek(0)
@@ -161,11 +161,11 @@ def write_csv(selection: Selection, out: Path) -> int:
         # All text is quoted, or a spreadsheet that splits on semicolons would start a cell in the middle of it.
         writer = csv.DictWriter(file, COLUMNS, quoting=csv.QUOTE_NONNUMERIC)
         writer.writeheader()
-        for line in selection.lines():
+        for count, line in enumerate(selection.lines(), 1):  # noqa: B007
             writer.writerows(
                 {name: _inert(cell) for name, cell in row.items()} for row in _rows(line, selection.class_ids)
             )
-    return selection.count
+    return count
 
 
 def _rows(line: Line, class_ids: dict[str, int]) -> Iterator[dict[str, Any]]:

@@ -56,29 +56,28 @@ class Selection:
         self._asked: dict[str, None] = {}
         self._given_ids: dict[str, int] = {}
         self._chosen_by_model: set[str] = set()
+        self._last_of_image: dict[int, int] = {}  # line numbers, by `_image_key`
         self._repeated: set[int] = set()  # the numbers of lines that a later one replaces
         self._fault: ImageError | None = None
         self._survey()
 
     def _survey(self) -> None:
-        latest: dict[int, int] = {}
-        ends: dict[bool, list[str]] = {True: [], False: []}  # the first and last path, of absent files and the others
+        last_of_query: dict[int, int] = {}
+        ends: list[str] = []  # the first and the last path
+        self._has_images = bool(self.options.images)
         for number, line in numbered_lines(self._path, self.name):
             origin, result = line.origin, line.result if line.result is not None else Result((), (1, 1))
-            key = hash((origin.path, origin.sha256, part_number(origin.place), line.result is None))
-            self._repeated |= {latest[key]} if key in latest else set()
-            latest[key] = number
-            paths = ends[not is_remote(origin.path) and is_gone(origin.path)]
-            paths[:] = min([*paths, origin.path]), max([*paths, origin.path])
+            key = hash((_image_key(origin), origin.run and origin.run.query))
+            self._repeated |= {last_of_query[key]} if key in last_of_query else set()
+            last_of_query[key] = self._last_of_image[_image_key(origin)] = number
+            ends = [min([*ends, origin.path]), max([*ends, origin.path])]
+            self._has_images = self._has_images or is_remote(origin.path) or not is_gone(origin.path)
             self._add_classes(origin, result, number)
             texts = [origin.image, origin.error or "", *result.unanswered, *(each.label for each in result)]
             self.is_ascii &= all(map(str.isascii, texts))
-        if not latest:
+        if not ends:
             raise InputError(f"{self.name} holds no results. Give a file that `la-neuron detect --out` wrote")
-        self.count = len(latest)
-        self._has_images = bool(ends[False] or self.options.images)
-        named = ends[False] if ends[False] and not self.options.keep_missing else ends[False] + ends[True]
-        self.root = common_folder(min(named), max(named))
+        self.root = common_folder(*ends)
         # Version 0.1 asked for placeholders too.
         self._placeholders = set(self.spare_categories.values()) - self._given_ids.keys()
         asked = [name for name in self._asked if name not in self._placeholders]
@@ -106,17 +105,34 @@ class Selection:
 
     def lines(self) -> Iterator[Line]:
         keep = self.options
+        for line in self._one_for_each_image():
+            if line.result is None:
+                yield line
+                continue
+            once = replace(line.result, detections=tuple(without_repeats(line.result)))
+            kept = once.filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou)
+            self.left_out["boxes given twice"] += len(line.result) - len(once)
+            self.left_out["boxes that the filters drop"] += len(once) - len(kept)
+            yield Line(line.origin, kept)
+
+    def _one_for_each_image(self) -> Iterator[Line]:
+        """A file that was joined from several runs may answer several queries about an image."""
+        waiting: dict[int, Result] = {}
         for number, line in numbered_lines(self._path, self.name, warn=False):
-            if number in self._repeated:
-                self.left_out["lines that a later line repeats"] += 1
+            key = _image_key(line.origin)
+            if number in self._repeated or self._has_copy_with_a_line(line.origin):
+                self.left_out["lines that another line repeats"] += 1
             elif line.result is None:
                 yield line
             else:
-                once = replace(line.result, detections=tuple(without_repeats([*line.result], line.result.image_size)))
-                kept = once.filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou)
-                self.left_out["boxes given twice"] += len(line.result) - len(once)
-                self.left_out["boxes that the filters drop"] += len(once) - len(kept)
-                yield Line(line.origin, kept)
+                waiting[key] = _joined(waiting[key], line.result) if key in waiting else line.result
+                if number == self._last_of_image[key]:
+                    yield Line(line.origin, waiting.pop(key))
+
+    def _has_copy_with_a_line(self, origin: Origin) -> bool:
+        """Its file is gone, and looking for it from the current folder would find another line's."""
+        here = str(Path.cwd() / origin.image)
+        return here != origin.path and _image_key(origin, here) in self._last_of_image and is_gone(origin.path)
 
     def results(self) -> Iterator[Found]:
         for line in self.lines():
@@ -182,6 +198,22 @@ class Selection:
     def refuse_empty(self, count: int) -> None:
         if not count:
             raise InputError(f"{self.name} has no image to export: {'; '.join(self.report())}")
+
+
+def _image_key(origin: Origin, path: str | None = None) -> int:
+    task = origin.run and origin.run.task
+    return hash((path or origin.path, origin.sha256, part_number(origin.place), origin.error is None, task))
+
+
+def _joined(first: Result, second: Result) -> Result:
+    ids = numbered([*first.classes, *second.classes], [])
+    found = (each if each.class_id is None else replace(each, class_id=ids[each.label]) for each in (*first, *second))
+    return replace(
+        first if first.cut_off else second,
+        detections=tuple(found),
+        classes=list(ids),
+        unanswered=first.unanswered + second.unanswered,
+    )
 
 
 def _class_name(origin: Origin, detection: Detection) -> str:

@@ -28,10 +28,12 @@ from la_neuron.text_files import WRAPPING, decode_text
 MAX_TEXT_MIB = 4
 MAX_ANNOTATION_MIB = 2048  # LVIS's training file has 1,100
 TITLE_ROWS = 10
+DENSE_IDS = 0.8  # of the numbers from the lowest id to the highest. COCO uses 80 of 90
 DISTINCT_NAMES = 0.9  # beside ids. "10 mph, 20 mph" has fewer, so its numbers are part of the names
 
 LIST_KEYS = ("id2label", "names", "labels", "classes", "categories", "detection_categories", "label")
 NAME_COLUMNS = (*NAME_KEYS, "names", "labels", "classes", "categories")
+NUMBER_COLUMNS = (*ID_KEYS, "value", "number", "no", "no.", "nr", "#", "")  # pandas leaves its index unheaded
 BOX_COLUMNS = ("xmin", "x1", "bbox", "bboxx", "filename", "image", "imageid", "imagepath")
 COLOUR_COLUMNS = ("color", "colour", "r")
 # A person may mean these when typing them. In a class file they stand for what was not labelled.
@@ -58,7 +60,7 @@ _NO_LIST = "it holds no list of labels, and no mapping from class to phrase. Giv
 
 def read_class_file(path: Path) -> tuple[Category, ...]:
     try:
-        entries = _with_own_synonyms(path, _entries(path.expanduser()))
+        entries = _with_own_synonyms(path, _with_usable_ids(path, _entries(path.expanduser())))
         unlabelled = [each for each in entries if not each.phrases and UNLABELLED.fullmatch(str(each.name))]
         categories = categories_of(replace(each, is_real=False) if each in unlabelled else each for each in entries)
     except (OSError, ValueError, RuntimeError, csv.Error) as cause:
@@ -73,6 +75,14 @@ def read_class_file(path: Path) -> tuple[Category, ...]:
 
 def _warn(path: Path, message: str) -> None:
     warnings.warn(f"in {path}, {message}", LaNeuronWarning, stacklevel=2)
+
+
+def _with_usable_ids(path: Path, entries: list[Entry]) -> list[Entry]:
+    if all(isinstance(each.id, str) and any(map(str.isalpha, each.id)) for each in entries):  # a database's keys
+        return [replace(each, id=None) for each in entries]
+    if ignored := [each for each in entries if str(each.id) == "-1"]:
+        _warn(path, f"{ignored[0].name!r} has the id -1, so it is not asked for")
+    return [each for each in entries if each not in ignored]
 
 
 def _with_own_synonyms(path: Path, entries: list[Entry]) -> list[Entry]:
@@ -100,11 +110,9 @@ def _entries(path: Path) -> list[Entry]:
     text = _text(path, MAX_TEXT_MIB)
     if suffix in (".yaml", ".yml") or re.fullmatch(r"(?s)\s*(\{.*\}|\[\s*['\"].*\])\s*", text):  # or Python's spelling
         return _yaml(text)
-    if suffix in (".csv", ".tsv"):
-        return _table(text)
     if re.search(r"^\s*item\s*:?\s*\{", text, re.MULTILINE):
         return _label_map(text)
-    entries = _headed_table(text) or _list(text)
+    entries = _table(text) if suffix in (".csv", ".tsv") else _headed_table(text) or _list(text)
     if len(entries) > 1 and entries[0].id is None and re.search(r"^[^#\s].*\n\s*\n\s*[^#\s]", text, re.MULTILINE):
         _warn(path, "empty lines take no id. If one should, write 'unused' on it")
     return entries
@@ -123,6 +131,8 @@ def _list(text: str) -> list[Entry]:
     lines = [line.strip() for line in text.split("\n")]
     # labelme numbers its classes from the line after __ignore__.
     lines = [line.rstrip(",;\t ") for line in lines if line not in ("", "__ignore__") and not re.match(r"#\s|#$", line)]
+    if lines and len(words := set(map(_key, lines[0].split()))) == 2 and words & {*ID_KEYS} and words & {*NAME_KEYS}:
+        del lines[0]
     for pattern, problem in _NOT_CLASSES.items():
         if lines and all(re.search(pattern, line[:500]) for line in lines):
             raise ValueError(problem)
@@ -150,7 +160,13 @@ def _numbered(lines: list[str]) -> list[tuple[int | None, str]]:
         if any(each["gap"] != " " for each in parts):
             return list(zip(ids, names, strict=True))
         if len(set(ids)) == len(ids) and len(set(names)) >= DISTINCT_NAMES * len(names):
-            if min(ids) <= 1:
+            is_dense = len(ids) >= DENSE_IDS * (max(ids) - min(ids) + 1)
+            if min(ids) <= 1 and not is_dense and pattern is _ID_FIRST:
+                message = (
+                    f"the number in {lines[-1]!r:.60} is read as an id. If it is a part of the name, quote the line"
+                )
+                warnings.warn(message, LaNeuronWarning, stacklevel=2)
+            if min(ids) <= 1 and (is_dense or pattern is _ID_FIRST or min(ids) == 0):
                 return list(zip(ids, names, strict=True))
             if pattern is _ID_FIRST:
                 raise ValueError(
@@ -180,7 +196,11 @@ def _table(text: str) -> list[Entry]:
         return entries
     rows = max((_rows(text, delimiter) for delimiter in ",;\t|"), key=lambda rows: min(map(len, rows), default=0))
     rows = [[cell for cell in row if cell] for row in rows]
-    if rows and {_key(cell) for cell in rows[0]} <= {*ID_KEYS, *PHRASE_KEYS, *NAME_COLUMNS, *COLOUR_COLUMNS}:
+    if (
+        rows
+        and list(map(_key, rows[0])) != ["title"]
+        and {_key(cell) for cell in rows[0]} <= {*ID_KEYS, *PHRASE_KEYS, *NAME_COLUMNS, *COLOUR_COLUMNS}
+    ):
         if len(rows) > 1:
             raise ValueError("it has no column of names. Head the classes' column 'name'")
         return []
@@ -200,7 +220,7 @@ def _headed_table(text: str, single_column: bool = False) -> list[Entry]:
         for at, row in sorted(enumerate(rows[: TITLE_ROWS + 1]), key=lambda each: -sum(map(bool, each[1]))):
             header = [_key(cell) for cell in row]
             is_table = single_column or (len(row) > 1 and not any(map(str.isdecimal, row)))
-            if is_table and set(header) & set(NAME_COLUMNS) and _is_header(at, rows):
+            if is_table and header != ["title"] and set(header) & set(NAME_COLUMNS) and _is_header(at, rows):
                 return _records(header, [each for each in rows[at + 1 :] if each != row])
     return []
 
@@ -233,7 +253,7 @@ def _records(header: list[str], rows: list[list[str]]) -> list[Entry]:
     has_boxes = bool(set(header) & set(BOX_COLUMNS))  # then a row is a box, and `id` numbers the rows
     if is_code(names) and (has_boxes or not all(map(str.isdecimal, names))):
         raise ValueError("it gives its classes as codes, with no names. Give the file that names them")
-    numbers = columns(key for key in ID_KEYS if "id" in key[2:] or not has_boxes) + others
+    numbers = columns(key for key in NUMBER_COLUMNS if "id" in key[2:] or not has_boxes) + others
     ids = next((each for each in numbers if 2 * sum(cell[:1].isdecimal() for cell in each) > len(each)), None)
     phrases = [*columns(PHRASE_KEYS), [""] * len(rows)][0]
     entries = [
@@ -244,10 +264,19 @@ def _records(header: list[str], rows: list[list[str]]) -> list[Entry]:
     return list(dict.fromkeys(each for each in entries if each.name)) if has_boxes else entries
 
 
+def _record(pairs: list[tuple[Any, Any]]) -> dict[Any, Any] | None:
+    """Annotations are let go as they are parsed, or a large file would take ten times its size in memory."""
+    record = dict(pairs)
+    if "image_id" in record:
+        return None
+    if len(record) < len(pairs) and (lost := [key for key, value in pairs if record[key] != value]):
+        raise ValueError(f"it has the key {lost[0]!r:.60} twice. Change one")
+    return record
+
+
 def _json(text: str) -> list[Entry]:
     try:
-        # Annotations are let go as they are parsed, or a large file would take ten times its size in memory.
-        return _document(json.loads(text, object_hook=lambda each: None if "image_id" in each else each))
+        return _document(json.loads(text, object_pairs_hook=_record))
     except json.JSONDecodeError as cause:
         raise ValueError(f"it is not valid JSON ({cause})") from None
 
@@ -255,8 +284,13 @@ def _json(text: str) -> list[Entry]:
 def _yaml(text: str) -> list[Entry]:
     import yaml
 
+    class Loader(yaml.BaseLoader):  # it builds only text, so a class named "no" stays one
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            mapping = super().construct_mapping(node, deep)
+            return mapping if len(mapping) == len(node.value) else _record(self.construct_pairs(node))
+
     try:
-        return _document(yaml.load(text, yaml.BaseLoader))  # it builds only text, so a class named "no" stays one
+        return _document(yaml.load(text, Loader))
     except yaml.YAMLError as cause:
         raise ValueError(f"it is not valid YAML ({' '.join(str(cause).split())[:200]})") from None
 
@@ -264,6 +298,11 @@ def _yaml(text: str) -> list[Entry]:
 def _document(data: Any) -> list[Entry]:
     """The classes alone, or under a well-known key of a data set's description, a model's config or annotations."""
     while isinstance(data, dict) and (keys := [key for key in LIST_KEYS if isinstance(data.get(key), list | dict)]):
+        if keys == ["label"] and len(data) > 1 and all(map(_is_text, data.values())):  # a class of that name
+            break
+        if keys[0] == "names" and str(data.get("nc", len(data["names"]))) != str(len(data["names"])):
+            message = f"the class file says nc: {data['nc']!s:.20}, but has {len(data['names'])} names"
+            warnings.warn(message, LaNeuronWarning, stacklevel=2)
         data = data[keys[0]]
     if isinstance(data, dict):
         return list(entries_of(_mapping(data)))

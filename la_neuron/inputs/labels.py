@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from la_neuron.errors import PromptError
 
 MAX_LABELS = 10_000
+MAX_ENTRIES = 100 * MAX_LABELS  # past these, repeats count too, so an endless list is refused
 MAX_ID = 2**31 - 1
 SUFFIXES = (".txt", ".names", ".csv", ".tsv", ".json", ".yaml", ".yml", ".pbtxt", ".xml")
 
@@ -19,7 +20,7 @@ NAME_KEYS = ("displayname", "name", "classname", "categoryname", "labelname", "l
 PHRASE_KEYS = ("phrase", "phrases", "prompt", "prompts")
 ID_KEYS = ("classid", "categoryid", "labelid", "id", "index", "idx")
 
-_PLACEHOLDER = re.compile(r"unused[ _-]?\d*|n/a|\?{2,}|-+|_+(background|ignore|bg)_*|(?-i:LABEL_\d+)|", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"unused[ _-]?\d*|n/a|\?{2,}|-+|~|_+(background|ignore|bg)_*|(?-i:LABEL_\d+)|", re.IGNORECASE)
 _INVISIBLE = re.compile("[\ufeff\u200b]")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -46,12 +47,25 @@ class Category:
 def read_labels(labels: object) -> tuple[Category, ...]:
     """From a string, a list or a mapping."""
     if not isinstance(labels, str):
-        return categories_of(entries_of(labels))
+        return categories_of(_without_repeats(entries_of(labels)))
     if labels.lower().endswith(SUFFIXES) and "," not in labels:  # never opened: it may be a stranger's request
         raise PromptError(f"{labels!r:.80} looks like a file. To read it, give a Path; to look for it, a list")
-    if re.match(r"\s*[\[{]\s*['\"]", labels):
+    if re.match(r"\s*([\[{]\s*['\"]|\[[^]]*,[^]]*]\s*$)", labels):
         raise PromptError(f"the labels {labels!r:.60} are a list's spelling inside a string. Write them like cat,dog")
-    return categories_of(dict.fromkeys(entries_in_text(labels)))
+    typed = (replace(each, phrases=each.phrases or (each.name,)) for each in entries_in_text(labels))
+    return categories_of(_without_repeats(typed))  # whoever types "unused" means it
+
+
+def _without_repeats(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """A program's list is often gathered from its data. Only a named placeholder in it is there to keep a place."""
+    seen = set()
+    for count, each in enumerate(entries):
+        name = _tidy(each.name)
+        key = name, tuple(map(_tidy, each.phrases))
+        is_placed = each.id is not None or (name and not each.phrases and _PLACEHOLDER.fullmatch(name))
+        if is_placed or (name and key not in seen) or count > MAX_ENTRIES:
+            yield each
+        seen.add(key)
 
 
 def categories_of(entries: Iterable[Entry]) -> tuple[Category, ...]:
@@ -165,7 +179,7 @@ def _entry_pattern(separator: str) -> re.Pattern[str]:
 ALONE_ON_A_LINE = _entry_pattern(r"\n")
 _AT_COMMAS = _entry_pattern(r"[,\uff0c\u3001\n]|</c>")
 _AT_OTHER_MARKS = _entry_pattern(r"[;\uff1b\t]|\s\.(?:\s|\Z)")
-_AT_FULL_STOPS = _entry_pattern(r"\.(?:\s|\Z)")
+_AT_FULL_STOPS = _entry_pattern(r"(?<!\b(?:st|dr|mr))\.(?:\s|\Z)")
 
 
 def entries_in_text(text: str, pattern: re.Pattern[str] | None = None) -> list[Entry]:

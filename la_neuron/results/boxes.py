@@ -1,7 +1,7 @@
 """One detection, and the geometry of boxes: overlap, a spatial index and non-maximum suppression (NMS)."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -106,20 +106,29 @@ def nms(detections: list[Detection], threshold: float) -> list[Detection]:
     return [detections[index] for index in sorted(kept)]
 
 
-def without_repeats(detections: list[Detection], image_size: tuple[int, int]) -> list[Detection]:
-    """Each object once in its class. Under one spelling only equal boxes are one object: real ones may overlap."""
-    groups = defaultdict(list)
-    distinct = {(each.label, each.coordinates): each for each in sorted(detections, key=lambda e: e.confidence or 0)}
-    for each in reversed(distinct.values()):
+def without_repeats(detections: Iterable[Detection]) -> list[Detection]:
+    """Of equal boxes with one label, the most confident stays, in the place of the first."""
+    best: dict[tuple[str, tuple[float, ...]], Detection] = {}
+    for each in detections:
+        key = each.label, each.coordinates
+        best[key] = max(best.get(key, each), each, key=lambda rival: rival.confidence or 0)
+    return list(best.values())
+
+
+def found_twice(lists: Mapping[Detection, Hashable], image_size: tuple[int, int]) -> set[Detection]:
+    """The less confident sightings of objects that are in several of a class's lists.
+
+    Within one list, overlapping boxes are different objects.
+    """
+    groups, twice = defaultdict(list), set()
+    for each in sorted(lists, key=lambda each: -(each.confidence or 0)):
         groups[each.label, each.is_point].append(each)
     for (_, are_points), group in groups.items():
-        if len({each.spelling for each in group}) > 1:
-            reach = are_points * POINT_REACH * max(image_size) * np.array([-1, -1, 1, 1])
-            index = BoxIndex(as_boxes(group) + reach)
+        if len({lists[each] for each in group}) > 1:
+            index = BoxIndex(as_boxes(group) + are_points * POINT_REACH * max(image_size) * np.array([-1, -1, 1, 1]))
             for each, box in zip(group, index.boxes, strict=True):
-                rivals = index.touching(box) if (each.label, each.coordinates) in distinct else np.zeros(0, int)
-                for rival in rivals[iou(box[None], index.boxes[rivals])[0] >= SYNONYM_IOU]:
-                    if group[rival].spelling != each.spelling:
-                        distinct.pop((each.label, group[rival].coordinates), None)
-    order = dict.fromkeys((each.label, each.coordinates) for each in detections)
-    return [distinct[key] for key in order if key in distinct]
+                if each not in twice:
+                    near = index.touching(box)
+                    rivals = (group[at] for at in near[iou(box[None], index.boxes[near])[0] >= SYNONYM_IOU])
+                    twice |= {rival for rival in rivals if lists[rival] != lists[each]}
+    return twice

@@ -18,7 +18,7 @@ NEGATIONS = {
 }
 # What follows one of these is another thing than the phrase's own: "a man with a dog" is no dog.
 LINKS = {
-    *("with", "wearing", "holding", "carrying", "riding"),
+    *("with", "wearing", "holding", "carrying", "riding", "who", "that", "which"),
     *("on", "in", "at", "by", "near", "next", "beside", "behind", "above", "below", "under"),
 }
 _HAN = "\u3400-\u9fff"
@@ -61,7 +61,7 @@ def _without_article(text: str) -> str:
 
 
 def _singular(text: str) -> str:
-    return re.sub(r"(?<=...)e?s?$", "", _without_article(text), count=1)
+    return re.sub(r"(?<=.[sxzho])es$|(?<=..[^s])s$", "", _without_article(text), count=1)
 
 
 def _words(text: str) -> list[str]:

@@ -21,6 +21,8 @@ class AnswerParser:
     def __init__(self, image_size: tuple[int, int]) -> None:
         self.detections: list[Detection] = []
         self.answered: list[str] = []  # the labels that got a box, a point or None
+        self.lists: list[int] = []  # for each detection, how many labels were written before it
+        self._labels_written = 0
         self._size = image_size
         self._label = ""
         self._unclosed_label: list[str] | None = None
@@ -36,6 +38,7 @@ class AnswerParser:
     def markup(self, spelling: str, support: float | None = None) -> None:
         if spelling in ("<ref>", END):  # answers may be joined, and no label outlives its own
             self._label, self._unclosed_label, self._box = "", None if spelling == END else [], None
+            self._labels_written += 1
         elif spelling in ("</ref>", "<box>"):
             if self._unclosed_label is not None:
                 self._label, self._unclosed_label = "".join(self._unclosed_label).strip(), None
@@ -55,6 +58,7 @@ class AnswerParser:
         values = [value for value in box if isinstance(value, int) and value <= MAX_COORDINATE]
         if len(values) == len(box) and len(box) in (2, 4):
             self.detections.append(self._detection(values))
+            self.lists.append(self._labels_written)
         elif box not in (["None"], ["none"]):
             return
         if self.answered[-1:] != [self._label]:

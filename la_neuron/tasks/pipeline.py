@@ -4,6 +4,7 @@ A pipeline is a generator: it yields a round of prompts that may run side by sid
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar, get_args
@@ -14,7 +15,7 @@ from la_neuron.decoding.sequence import Committed
 from la_neuron.engine.scheduler import EngineRequest
 from la_neuron.errors import SettingsError
 from la_neuron.inputs.picture import Picture, Size
-from la_neuron.results.boxes import Detection, TokenDetail, as_boxes, coincides, without_repeats
+from la_neuron.results.boxes import Detection, TokenDetail, as_boxes, coincides, found_twice, without_repeats
 from la_neuron.results.matching import matching_phrases
 from la_neuron.results.parsing import AnswerParser
 from la_neuron.results.result import Result
@@ -56,6 +57,7 @@ class Completion:
     stop_reason: StopReason
     unanswered: list[int]
     detections: list[Detection] = field(default_factory=list)  # in the whole image's pixels
+    lists: dict[Detection, int] = field(default_factory=dict)  # see `AnswerParser.lists`
     answer: str = ""
     token_ids: list[int] = field(default_factory=list)
     tokens: list[TokenDetail] = field(default_factory=list)
@@ -97,6 +99,7 @@ def run_task(picture: Picture, spec: TaskSpec, settings: Settings) -> Pipeline[R
     prompts = [SubPrompt((0, 0, *size), False, labels) for labels in groups]
     prompts += [SubPrompt(region, True, labels) for region in (tiling.regions if tiling else []) for labels in groups]
     completions = (yield from retry_missing_labels(prompts)) if settings.ask_again else (yield prompts)
+    completions = _each_object_once(completions, spec)
 
     unanswered = [each for each in completions if each.unanswered]  # before any crops, whose silence means nothing
     found = [detection for each in completions if not each.prompt.is_part for detection in each.detections]
@@ -105,7 +108,7 @@ def run_task(picture: Picture, spec: TaskSpec, settings: Settings) -> Pipeline[R
     elif settings.refine:
         found, of_crops = yield from refine_on_crops(completions[0], size)
         completions += of_crops
-    result = _result(picture, spec, without_repeats(found, size), completions, unanswered)
+    result = _result(picture, spec, without_repeats(found), completions, unanswered)
     return result.filter(settings.min_confidence, None, settings.drop_whole_image, settings.dedupe_iou)
 
 
@@ -145,6 +148,21 @@ def _without_echoes(attempts: list[Completion]) -> list[Completion]:
         ]
         cleaned.append(replace(completion, detections=own))
     return cleaned
+
+
+def _each_object_once(completions: list[Completion], spec: TaskSpec) -> list[Completion]:
+    """A class that has several phrases, or that the model spells in several ways, may list an object several times."""
+    lists: dict[Region, dict[Detection, object]] = defaultdict(dict)
+    for number, completion in enumerate(completions):
+        for each in completion.detections:
+            has_phrases = each.class_id is not None and len(spec.classes[each.class_id].phrases) > 1
+            lists[completion.prompt.region][each] = (number, completion.lists[each]) if has_phrases else each.spelling
+    sizes = {each.prompt.region: each.prompt.size for each in completions}
+    twice = {region: found_twice(lists[region], size) for region, size in sizes.items()}
+    return [
+        replace(each, detections=[found for found in each.detections if found not in twice[each.prompt.region]])
+        for each in completions
+    ]
 
 
 def refine_on_crops(coarse: Completion, size: Size) -> Pipeline[tuple[list[Detection], list[Completion]]]:
@@ -244,6 +262,7 @@ class AnswerReader:
         self._parser = AnswerParser(prompt.size)
         self._text: list[int] = []  # decoded together, as one character may span tokens
         self._given: set[tuple[str, tuple[float, ...]]] = set()
+        self._lists: dict[Detection, int] = {}
 
     def read(self, tokens: list[Committed]) -> list[Detection]:
         """The detections that these further tokens complete."""
@@ -259,9 +278,11 @@ class AnswerReader:
         found = self._parser.detections[known:]
         labels = {spelling: self._labels_meant(spelling) for spelling in {each.spelling for each in found}}
         new = []
-        for placed in (self._placed(each, labels[each.spelling]) for each in found):
+        for detection, number in zip(found, self._parser.lists[known:], strict=True):
+            placed = self._placed(detection, labels[detection.spelling])
             if (placed.label, placed.coordinates) not in self._given:
                 self._given.add((placed.label, placed.coordinates))
+                self._lists[placed] = number
                 new.append(placed)
         return new
 
@@ -277,6 +298,7 @@ class AnswerReader:
             sequence.stop_reason,
             unanswered=[index for index in self._prompt.labels if index not in answered],
             detections=detections,
+            lists=self._lists,
             answer=self._tokenizer.decode(token_ids),
             token_ids=token_ids,
             tokens=[self._detail(*each) for each in detailed],
