@@ -232,7 +232,8 @@ def test_each_tools_file_gives_its_real_classes_under_their_own_ids(tmp_path, na
 def test_a_programs_repeats_and_a_typed_placeholder_shift_no_id():
     assert ids(["owl", "owl", "", "elk"] * 6000) == PLAIN
     assert list(ids("used, unused")) == ["used", "unused"]
-    assert list(ids("st. bernard dog.")) == ["st. bernard dog."]
+    assert list(ids("st. bernard dog.")) == ["st. bernard dog"]
+    assert list(ids("a=b c=d, x=1 = sign")) == ["a=b c=d", "x=1"]
 
 
 def test_a_key_that_is_there_twice_is_refused_and_a_wrong_count_told(tmp_path):

@@ -189,8 +189,11 @@ def entries_in_text(text: str, pattern: re.Pattern[str] | None = None) -> list[E
         pattern = _AT_COMMAS if re.search(r"[,\uff0c\u3001\n]|</c>", text) else _AT_OTHER_MARKS
         if pattern is not _AT_COMMAS and text.islower() and text.endswith(".") and ". " in text:
             pattern = _AT_FULL_STOPS  # Grounding DINO's "a cat. a remote control."; sentences have capitals
-    pairs = [
-        ((quoted_name.replace('""', '"') or name).strip(), (quoted_phrase.replace('""', '"') or phrase).strip())
-        for quoted_name, name, quoted_phrase, phrase in pattern.findall(text)
-    ]
+    pairs = (_name_and_phrase(*parts) for parts in pattern.findall(text))
     return [Entry(name, (phrase,) if phrase else ()) for name, phrase in pairs if name]
+
+
+def _name_and_phrase(quoted_name: str, name: str, quoted_phrase: str, phrase: str) -> tuple[str, str]:
+    if name and phrase and "=" in name + phrase:  # of several, only one between spaces parts the two
+        name, _, phrase = f"{name}={phrase}".partition(" = ")
+    return (quoted_name.replace('""', '"') or name).strip(), (quoted_phrase.replace('""', '"') or phrase).strip()
