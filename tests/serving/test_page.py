@@ -60,7 +60,7 @@ def test_a_label_that_looks_like_html_stays_text(page, server):
     page.click("button")
     page.wait_for_selector("#status:has-text('found by')")
     assert MARKUP in page.locator(".mark").all_text_contents() and MARKUP in page.text_content("#status")
-    page.fill("#query", f"{MARKUP} = a, {MARKUP} = b")
+    page.fill("#query", f"{MARKUP} = a, b = a")
     page.click("button")
     assert MARKUP in page.text_content("#status.error")
     assert (page.locator("img").count(), page.locator("b").count(), page.title()) == (1, 0, "la-neuron")
