@@ -318,7 +318,7 @@ def test_a_killed_export_can_be_tried_again(tmp_path, exists, renames):
     )
     assert subprocess.run([sys.executable, "-c", program, saved, out, "yolo"]).returncode == 9
     assert export_results(saved, out, "yolo") == 1
-    assert sorted(path.name for path in out.iterdir()) == ["data.yaml", "images", "labels"]
+    assert sorted(path.name for path in out.iterdir()) == ["data.yaml", "images", "labels", "sources.jsonl"]
     assert not list(tmp_path.rglob(".*"))
 
 

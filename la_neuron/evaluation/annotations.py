@@ -12,10 +12,10 @@ from pydantic import AliasChoices, ConfigDict, Field
 
 from la_neuron.datasets.storage import Location, absolute, local_copy
 from la_neuron.errors import InputError, LaNeuronWarning
-from la_neuron.evaluation.cases import Case
-from la_neuron.evaluation.shapes import Place
 from la_neuron.files import failing_as
 from la_neuron.text_files import decode_text
+from la_neuron.truth.cases import Case
+from la_neuron.truth.shapes import Place
 from la_neuron.validation import Schema, validated
 
 

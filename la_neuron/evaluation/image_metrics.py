@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from la_neuron.errors import LaNeuronWarning
-from la_neuron.evaluation.cases import GUI, REFERRING, Case
-from la_neuron.evaluation.shapes import centre, holds, iou
+from la_neuron.truth.cases import GUI, REFERRING, Case
+from la_neuron.truth.shapes import centre, holds, iou
 
 THRESHOLDS = np.arange(50, 100, 5) / 100
 LETTERS_ONLY_TASKS = ("common_object_detection", "long_tailed_object_detection", "dense_object_detection")

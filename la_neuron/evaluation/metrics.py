@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from la_neuron.datasets.storage import Location
 from la_neuron.errors import InputError
 from la_neuron.evaluation.annotations import AnnotationFile, Truth
-from la_neuron.evaluation.cases import REFERRING, Case, by_set, is_pointing, read_cases
 from la_neuron.evaluation.class_metrics import average_precision, class_f1
 from la_neuron.evaluation.image_metrics import ACCURACY_TASKS, accuracy, image_f1
-from la_neuron.evaluation.shapes import is_polygon
+from la_neuron.truth.cases import REFERRING, Case, by_set, is_pointing, read_cases
+from la_neuron.truth.shapes import is_polygon
 
 
 @dataclass(frozen=True)

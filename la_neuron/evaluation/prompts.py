@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from la_neuron.errors import PromptError
-from la_neuron.evaluation.cases import SCREENSPOT, Case
 from la_neuron.evaluation.image_metrics import ACCURACY_TASKS
 from la_neuron.inputs.prompts import LABEL_SEPARATOR, Special, raw_wording
 from la_neuron.tasks.spec import TASKS, TaskSpec, parse_query
+from la_neuron.truth.cases import SCREENSPOT, Case
 
 TEXT_SETS = ("TotalText", "SROIE", "IC15", "HierText")
 CLASS_BY_CLASS_POINTING_SETS = ("COCO", "LVIS_fullval", "VisDrone")

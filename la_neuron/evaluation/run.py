@@ -17,7 +17,6 @@ from la_neuron.datasets.sources import resolved
 from la_neuron.datasets.storage import Location, absolute, is_file, is_remote, local_copy
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import ImageError, InputError, LaNeuronError, LaNeuronWarning, SettingsError
-from la_neuron.evaluation.cases import Case, by_set, is_pointing, read_cases
 from la_neuron.evaluation.class_metrics import require_pycocotools
 from la_neuron.evaluation.metrics import Scores, read_annotations, score
 from la_neuron.evaluation.prompts import Prompts, plan_prompts, prompt_text
@@ -29,6 +28,7 @@ from la_neuron.results.result import Result
 from la_neuron.tasks.call import Call, announced, in_order
 from la_neuron.tasks.spec import TASKS, parse_settings
 from la_neuron.text_files import json_line
+from la_neuron.truth.cases import Case, by_set, is_pointing, read_cases
 from la_neuron.validation import Schema, suggestion, validated
 
 EVALUATED_TASKS = [name for name, task in TASKS.items() if task.query in ("labels", "phrase", None)]

@@ -23,13 +23,13 @@ TICKS_PER_SECOND = 1000
 
 
 def write_images(selection: Selection, out: Path) -> int:
-    for path in selection.paths():
-        refuse_drawing_over(path, out)
+    for origin in selection.run.origins():
+        refuse_drawing_over(origin.path, out)
     with failing_as(f"write {out}"):
         out.mkdir(parents=True, exist_ok=True)
     count = 0
     for source in selection.with_sources(selection.results()):
-        save_drawing(source.origin, source.result, source.part.render(), out, selection.name_of(source.origin))
+        save_drawing(source.origin, source.result, source.part.render(), out, selection.run.name_of(source.origin))
         count += 1
     selection.refuse_empty(count)
     return count

@@ -4,11 +4,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from la_neuron.datasets.saved_run import SavedRun
 from la_neuron.datasets.storage import Location, absolute, is_remote, local_copy
 from la_neuron.errors import InputError, LaNeuronWarning, SettingsError
-from la_neuron.export.annotations import write_coco, write_csv, write_yolo
+from la_neuron.export.coco import write_coco
 from la_neuron.export.drawings import VIDEO_CONTAINERS, write_images, write_video
 from la_neuron.export.selection import ExportOptions, Selection
+from la_neuron.export.table import write_csv
+from la_neuron.export.yolo import write_yolo
 from la_neuron.files import same_file
 from la_neuron.validation import suggestion, validated
 
@@ -33,7 +36,7 @@ def export_results(results: Location, out: Location, format: str | None = None, 
     if same_file(source, target):
         raise InputError(f"{out} is the result file itself. Choose another name")
     with local_copy(source, InputError) as copy:
-        selection = Selection(copy, str(results), chosen)
+        selection = Selection(SavedRun(copy, str(results)), chosen)
         count = WRITERS[format](selection, Path(target))
     for note in (*selection.report(), *selection.notes):
         warnings.warn(note, LaNeuronWarning, stacklevel=2)

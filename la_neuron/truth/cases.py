@@ -9,8 +9,8 @@ from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model
 
 from la_neuron.datasets.storage import Location, absolute, local_copy
 from la_neuron.errors import InputError, LaNeuronWarning
-from la_neuron.evaluation.shapes import Mask, Place
 from la_neuron.text_files import json_lines, text_lines
+from la_neuron.truth.shapes import Mask, Place
 from la_neuron.validation import Schema, validated
 
 SCREENSPOT = "ScreenSpot-Pro"  # its lines name no data set

@@ -1,0 +1,61 @@
+"""A folder export's files that stand for images, and the map from each of them back to its source."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from la_neuron.datasets.result_file import Origin
+from la_neuron.datasets.saved import Source
+from la_neuron.datasets.saved_run import SavedRun, flat_stem
+from la_neuron.datasets.storage import LONGEST_JPEG_SIDE, encoded, part_suffix
+from la_neuron.files import export_folder
+from la_neuron.inputs.images import is_plain, opened
+from la_neuron.text_files import json_line
+
+SOURCES = "sources.jsonl"
+TRAINABLE_FORMATS = {"JPEG": ".jpg", "PNG": ".png"}
+PHOTO_FORMATS = ("JPEG", "MPO", "HEIF", "AVIF")  # as PNG they would be ten times the size
+
+
+class Folder:
+    def __init__(self, path: Path, run: SavedRun, sources: IO[bytes]) -> None:
+        self.path = path
+        self._run, self._sources = run, sources
+
+    def save_image(self, source: Source, subfolder: str = "images") -> Path:
+        """As a JPEG or PNG that every tool reads with the pixels that the boxes refer to. The path is in the folder."""
+        origin = source.origin
+        stem = flat_stem(self._run.name_of(origin), part_suffix(origin.place))
+        (self.path / subfolder).mkdir(parents=True, exist_ok=True)
+        file = _save_upright(source, self.path / subfolder, stem).relative_to(self.path)
+        self.note_source(file, origin)
+        return file
+
+    def note_source(self, file: Path, origin: Origin) -> None:
+        self._sources.write(source_line(file, origin))
+
+
+def source_line(file: Path, origin: Origin) -> bytes:
+    source = {"image": origin.image, "path": origin.path, "sha256": origin.sha256}
+    return json_line({"file": file.as_posix(), **source, **origin.place})
+
+
+@contextmanager
+def new_folder(out: Path, run: SavedRun) -> Iterator[Folder]:
+    with export_folder(out) as path, (path / SOURCES).open("wb") as sources:
+        yield Folder(path, run, sources)
+
+
+def _save_upright(source: Source, folder: Path, stem: str) -> Path:
+    origin, is_photo = source.origin, source.origin.frame is not None
+    if not origin.place:
+        with opened(source.file, origin.image) as image:
+            is_photo = image.format in PHOTO_FORMATS
+        if is_plain(source.file, origin.image):
+            return Path(shutil.copyfile(source.file, folder / f"{stem}{TRAINABLE_FORMATS[str(image.format)]}"))
+    kind = "JPEG" if is_photo and max(source.result.image_size) <= LONGEST_JPEG_SIDE else "PNG"
+    path = folder / f"{stem}{TRAINABLE_FORMATS[kind]}"
+    path.write_bytes(encoded(source.part.render(), kind))
+    return path
