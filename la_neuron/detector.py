@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from la_neuron.backends.base import Backend
-from la_neuron.backends.registry import holds_artifact, load_compiled, load_eager
+from la_neuron.backends.registry import holds_artifact, load_compiled, load_eager, refuse_adapter
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.engine.engine import Engine
 from la_neuron.errors import DeviceError, InputError, LaNeuronError, SettingsError
@@ -51,6 +51,8 @@ class NeuronDetector(TaskMethods):
         **options: Any,
     ) -> None:
         """Loads what `compile_model` wrote, and prepares every graph. After that nothing compiles."""
+        if not isinstance(artifact, Backend) and holds_artifact(artifact):
+            refuse_adapter(artifact, options.pop("lora", None))
         engine_options = validated(EngineOptions, options, SettingsError, "options")
         backend = artifact if isinstance(artifact, Backend) else load_compiled(artifact, cores, progress)
         source, profile = backend.source, backend.plan.profile
@@ -70,11 +72,15 @@ class NeuronDetector(TaskMethods):
         max_patches: int | None = None,
         slots: int | None = None,
         quantize: str | None = None,
+        lora: PathLike | None = None,
         **options: Any,
     ) -> NeuronDetector:
-        """Runs a checkpoint (a folder or a hub id) with nothing compiled: tuned on a CPU, and plainly elsewhere."""
+        """Runs a checkpoint (a folder or a hub id) with nothing compiled: tuned on a CPU, and plainly elsewhere.
+
+        `lora` is a PEFT adapter (a folder or a hub id), which is merged into the weights as they load.
+        """
         validated(EngineOptions, options | {"slots": slots}, SettingsError, "options")
-        return cls(load_eager(checkpoint, device, dtype, max_patches, slots, quantize), **options)
+        return cls(load_eager(checkpoint, device, dtype, max_patches, slots, quantize, lora), **options)
 
     @classmethod
     def open(cls, model: PathLike, *, progress: bool = False, **options: Any) -> NeuronDetector:

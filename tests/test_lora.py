@@ -1,6 +1,7 @@
 """Merged weights against the same adapter applied by peft, on modules that are named as the release's."""
 
 import json
+import pickle
 import random
 import shutil
 
@@ -9,14 +10,23 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from la_neuron import CheckpointError, LaNeuronError, NeuronDetector
-from la_neuron.backends.eager import EagerBackend, eager_profile
+from la_neuron import CheckpointError, LaNeuronError, LaNeuronWarning, NeuronDetector, RayPool, SettingsError
+from la_neuron.checkpoint.config import read_config
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.checkpoint.tensors import release_name, tensor_shapes
-from tests.support.recorded import SAMPLE, SHAPES, TINY
+from la_neuron.compat import LocateAnythingWorker
+from la_neuron.datasets.ray_pool import _Worker
+from la_neuron.datasets.resume import PendingFile
+from la_neuron.datasets.run import parse_run
+from la_neuron.datasets.sources import Listed
+from tests.support.checkpoints import altered_checkpoint
+from tests.support.folders import read_records
+from tests.support.recorded import FIXTURES, SAMPLE, TINY
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+ARTIFACT = FIXTURES / "stored" / "artifact-2-cpu"
+FEW = ["--temperature", "0", "--max-new-tokens", "32"]
 LANGUAGE = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -140,13 +150,136 @@ def test_a_save_of_the_official_training_loads_as_it_is(tmp_path):
     assert_same_weights(Checkpoint(folder), model)
 
 
-def test_a_detector_runs_the_merged_weights(adapter, eager):
-    checkpoint = Checkpoint(TINY, lora=adapter)
-    with NeuronDetector(EagerBackend(checkpoint, "cpu", None, eager_profile("cpu", None, 1))) as detector:
-        ours, base = detector.detect(SAMPLE, SHAPES), eager.detect(SAMPLE, SHAPES)
-    assert checkpoint.name == "model+adapter"
-    assert ours.labels == base.labels
-    assert ours.confidence.tolist() != base.confidence.tolist()
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """An adapter that moves a circle's left edge from 480 to 481, and the whole model that peft makes of it."""
+    folder, model = tmp_path_factory.mktemp("tuned"), release_model()
+    wrapped = trained(model, target_modules=[*LANGUAGE, "lm_head"], lora_alpha=4)
+    head, edge = model.language_model.lm_head, read_config(TINY).coord_start_token_id + 480
+    head.lora_B.default.weight.data.zero_()[edge + 1, 0] = 1
+    head.lora_A.default.weight.data[0] = 2 * head.weight[edge] - head.weight[edge + 1]
+    wrapped.save_pretrained(folder / "adapter")
+    wrapped.merge_and_unload()
+    save_file(model.state_dict(), shutil.copytree(TINY, folder / "merged") / "model.safetensors")
+    return folder / "adapter", folder / "merged"
+
+
+def circles(detector):
+    with detector:
+        return detector.detect(SAMPLE, "circle", temperature=0, max_new_tokens=32).answer
+
+
+def lora_flag(lora):
+    return ["--lora", lora] if lora else []
+
+
+def by_open(model, lora, **_):
+    return circles(NeuronDetector.open(model, lora=lora))
+
+
+def by_worker(model, lora, **_):
+    return circles(LocateAnythingWorker(model, "cpu", "float32", lora=lora).detector)
+
+
+def by_detect(model, lora, cli, **_):
+    status, printed, errors = cli("detect", model, SAMPLE, "--labels", "circle", "--out", "-", *FEW, *lora_flag(lora))
+    assert status == 0, errors
+    return json.loads(printed)["answer"]
+
+
+def by_batch(model, lora, cli, **_):
+    status, printed, errors = cli(
+        "batch", "--model", model, "--image", SAMPLE, "--query=circle", *FEW, *lora_flag(lora)
+    )
+    assert status == 0, errors
+    return json.loads(printed)["raw_response"]
+
+
+def by_eval(model, lora, cli, folder, **_):
+    line = {"image_path": str(SAMPLE), "categories": ["circle"], "gt": {"circle": [[1, 1, 9, 9]]}}
+    (truth := folder / "truth.jsonl").write_text(json.dumps(line | {"dataset_name": "d", "task_name": "t"}))
+    status, _, errors = cli("eval", model, truth, "--modes", "hybrid", "--out", folder, *FEW, *lora_flag(lora))
+    assert status == 0, errors
+    return read_records(folder / "hybrid.jsonl")[0]["raw_response"]
+
+
+def by_serve(model, lora, cli, monkeypatch, **_):
+    """What a replica's process loads."""
+    placements = []
+    monkeypatch.setattr("la_neuron.serving.app.serve", lambda placement, _: placements.append(placement))
+    status, _, errors = cli("serve", model, *lora_flag(lora))
+    assert status == 0, errors
+    return circles(pickle.loads(pickle.dumps(placements[0].loaders[0]))())
+
+
+def by_ray(model, lora, monkeypatch, folder, **_):
+    """What a worker does, which may start in another folder than the driver."""
+    monkeypatch.chdir(lora.parent if lora else folder)
+    pool, spec = RayPool(model, 1, lora=lora and lora.name), parse_run("detect", "circle", {"temperature": 0})
+    monkeypatch.chdir(folder)
+    files = [PendingFile(Listed(SAMPLE.name, str(SAMPLE), None), SAMPLE.name, frozenset())]
+    (line,) = pickle.loads(_Worker(pool._model, pool._options, spec)({"files": pickle.dumps(files)})["outcomes"])
+    assert pool.weights() == Checkpoint(model, lora).fingerprint
+    return line["answer"]
+
+
+@pytest.mark.parametrize("way", [by_open, by_worker, by_detect, by_batch, by_eval, by_serve, by_ray])
+def test_an_adapter_gives_the_merged_models_answer(way, tuned, cli, monkeypatch, tmp_path_factory):
+    adapter, merged = tuned
+    ours, expected, base = (
+        way(model, lora, cli=cli, monkeypatch=monkeypatch, folder=tmp_path_factory.mktemp("way"))
+        for model, lora in [(TINY, adapter), (merged, None), (TINY, None)]
+    )
+    assert ours == expected
+    assert "<box><481>" in ours and "<box><480>" in base
+
+
+@pytest.mark.parametrize("more", [[], ["--rehearse", "demo"]])
+def test_bench_times_the_adapter(more, tuned, cli):
+    status, printed, errors = cli("bench", TINY, "--lora", tuned[0], "--workloads=picture", "--repeats=1", *FEW, *more)
+    assert status == 0 and "model+adapter" in printed, errors
+
+
+def test_a_run_resumes_only_with_its_own_adapter(tuned, adapter, cli, tmp_path):
+    command = ["detect", TINY, SAMPLE, "--labels", "circle", "--out", tmp_path / "r.jsonl", *FEW]
+    assert cli(*command, "--lora", adapter)[0] == 0
+    written = (tmp_path / "r.jsonl").read_bytes()
+    for other in (tuned[0], None):
+        status, _, errors = cli(*command, *lora_flag(other))
+        assert status == 1 and "other weights" in errors
+    assert cli(*command, "--lora", adapter.rename(tmp_path / "moved"))[0] == 0
+    assert (tmp_path / "r.jsonl").read_bytes() == written
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["detect", ARTIFACT, SAMPLE, "--labels", "circle"],
+        ["detect", ARTIFACT, SAMPLE, "--labels", "circle", "--workers", "2"],
+        ["serve", ARTIFACT],
+        ["bench", ARTIFACT],
+        ["batch", "--model", ARTIFACT, "--image", SAMPLE, "--query", "circle"],
+    ],
+)
+def test_a_command_refuses_an_adapter_for_an_artifact(command, cli):
+    status, _, errors = cli(*command, "--lora", "tuned")
+    assert status == 1 and f"--lora tuned --reuse-graphs {ARTIFACT}" in errors
+
+
+def test_weights_that_are_fixed_take_no_adapter(eager):
+    for load in (NeuronDetector, NeuronDetector.open, NeuronDetector.from_checkpoint, LocateAnythingWorker, RayPool):
+        with pytest.raises(SettingsError, match="is an artifact"):
+            load(ARTIFACT, lora="tuned")
+    with pytest.raises(SettingsError, match="has loaded its weights"):
+        LocateAnythingWorker(eager, lora="tuned")
+
+
+def test_the_official_trainers_none_token_is_pointed_out(tmp_path):
+    def as_trained(config):
+        config["none_token_id"], config["text_config"]["vocab_size"] = 6697, 7000
+
+    with pytest.warns(LaNeuronWarning, match="set it back to 4064"):
+        read_config(altered_checkpoint(tmp_path / "trained", config=as_trained))
 
 
 @pytest.mark.parametrize(
@@ -189,8 +322,10 @@ def test_weights_that_do_not_fit_are_refused(adapter, change, message):
 def test_mixing_up_an_adapter_and_a_model_is_explained(adapter):
     with pytest.raises(CheckpointError, match="--lora"):
         Checkpoint(adapter)
-    with pytest.raises(CheckpointError, match="not a PEFT adapter"):
+    with pytest.raises(CheckpointError, match=r"a whole model.*leave out --lora"):
         Checkpoint(TINY, lora=TINY)
+    with pytest.raises(CheckpointError, match="not a PEFT adapter"):
+        Checkpoint(TINY, lora=adapter.parent)
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(CheckpointError, match="safe_serialization"):
         Checkpoint(TINY, lora=adapter)

@@ -65,7 +65,7 @@ class Variant(Schema):
 
 def planned_variant(location: PathLike, options: Mapping[str, Any]) -> Variant:
     """Of `NeuronDetector.open(location, **options)`, with no model loaded."""
-    source = open_source(location)
+    source = open_source(location, options.get("lora"))
     if isinstance(source, Artifact):
         return Variant.of(source, source.manifest.buckets, source.manifest.dtype, None)
 
@@ -106,9 +106,16 @@ def read_model_tokenizer(location: PathLike) -> Tokenizer:
 def open_source(location: PathLike, lora: PathLike | None = None) -> ModelSource:
     if not holds_artifact(location):
         return Checkpoint(location, lora)
-    if lora is not None:
-        raise SettingsError(f"an adapter is merged into a checkpoint, and {location} is an artifact")
+    refuse_adapter(location, lora)
     return Artifact(location)
+
+
+def refuse_adapter(artifact: PathLike, lora: PathLike | None) -> None:
+    if lora is not None:
+        raise SettingsError(
+            f"an adapter is merged into a checkpoint, and {artifact} is an artifact. Give the checkpoint, or make a "
+            f"new artifact: la-neuron compile CHECKPOINT --lora {lora} --reuse-graphs {artifact} --out NEW"
+        )
 
 
 def load_compiled(location: PathLike, cores: object, progress: bool) -> Backend:
@@ -118,12 +125,18 @@ def load_compiled(location: PathLike, cores: object, progress: bool) -> Backend:
 
 
 def load_eager(
-    location: PathLike, device: str, dtype: object, max_patches: int | None, slots: int | None, quantize: str | None
+    location: PathLike,
+    device: str,
+    dtype: object,
+    max_patches: int | None,
+    slots: int | None,
+    quantize: str | None,
+    lora: PathLike | None = None,
 ) -> Backend:
     dtype = None if dtype is None else checked_dtype(dtype)
     if quantize not in (None, "int8"):
         raise SettingsError(f"quantize should be 'int8' or None, not {quantize!r:.40}")
-    source = open_source(location)
+    source = open_source(location, lora)
 
     from la_neuron.backends.cpu import CpuBackend
     from la_neuron.backends.eager import EagerBackend, eager_profile, is_cpu

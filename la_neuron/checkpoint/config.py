@@ -1,12 +1,13 @@
 """The sizes and token ids of a model: as read from a checkpoint, and those of nvidia/LocateAnything-3B."""
 
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from la_neuron.errors import CheckpointError
+from la_neuron.errors import CheckpointError, LaNeuronWarning
 from la_neuron.validation import read_json_object, validated
 
 WINDOW = 6  # tokens that one window predicts; the decision rules are written for this number
@@ -23,6 +24,7 @@ Positive = Annotated[float, Field(gt=0)]
 
 RELEASE_NAME = "nvidia/LocateAnything-3B"
 WEIGHT_INDEX = "model.safetensors.index.json"
+TRAINERS_NONE_TOKEN = 6697  # `none`, which the official trainer puts in every config, whatever the data spelt
 
 
 class _Section(BaseModel):
@@ -168,7 +170,16 @@ def read_config(folder: Path) -> ModelConfig:
         refuse_mlx(folder, places if isinstance(places, dict) else [])
     preprocessor = folder / "preprocessor_config.json"
     data["preprocessor"] = read_json_object(preprocessor, CheckpointError) if preprocessor.exists() else {}
-    return validated(ModelConfig, data, CheckpointError, str(path))
+    config = validated(ModelConfig, data, CheckpointError, str(path))
+    if config.none_token_id == TRAINERS_NONE_TOKEN:
+        warnings.warn(
+            f"the official trainer set none_token_id in {path} to the token 'none'. If the training data spelt it "
+            f"'None', as `la-neuron export` does, set it back to {RELEASE.none_token_id}, or answers will end at the "
+            "first absent label. See docs/fine-tuning.md",
+            LaNeuronWarning,
+            stacklevel=1,
+        )
+    return config
 
 
 def _refuse_quantized(folder: Path, data: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from la_neuron.checkpoint.hub import PathLike, locate
 from la_neuron.checkpoint.tensors import StoredTensor, list_tensors
 from la_neuron.errors import CheckpointError
 from la_neuron.validation import read_json_object, validated
@@ -106,9 +107,8 @@ def unwrapped(stored: dict[str, StoredTensor]) -> Weights:
     return Weights(tensors, _updates(factors, tensors, lambda module, rank: OFFICIAL_SCALE))
 
 
-def with_adapter(base: Weights, folder: Path) -> Weights:
+def with_adapter(base: Weights, folder: Path, config: AdapterConfig) -> Weights:
     """An adapter may also hold whole tensors (`modules_to_save`, trained biases), which replace the base's."""
-    config = _read_config(folder)
     replacements, factors = _sorted_out(list_tensors([folder / ADAPTER_WEIGHTS]))
     if not factors:
         raise CheckpointError(f"{folder / ADAPTER_WEIGHTS} holds no LoRA factors, so there is nothing to merge")
@@ -123,8 +123,18 @@ def with_adapter(base: Weights, folder: Path) -> Weights:
     return Weights(tensors, updates)
 
 
+def open_adapter(location: PathLike) -> tuple[Path, AdapterConfig]:
+    folder = locate(location, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, "config.json"])  # the last tells a whole model
+    return folder, _read_config(folder)
+
+
 def _read_config(folder: Path) -> AdapterConfig:
     path = folder / ADAPTER_CONFIG
+    if not path.is_file() and (folder / "config.json").is_file():
+        raise CheckpointError(
+            f"{folder} is a whole model, not a PEFT adapter. The official trainer saves one even for LoRA. "
+            "Give it in place of the base model, and leave out --lora"
+        )
     if not path.is_file():
         raise CheckpointError(f"{folder} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter")
     if not (folder / ADAPTER_WEIGHTS).exists():

@@ -13,7 +13,7 @@ import tokenizers
 
 from la_neuron.checkpoint.config import WEIGHT_INDEX, ModelConfig, read_config, refuse_mlx
 from la_neuron.checkpoint.hub import PathLike, locate
-from la_neuron.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, unwrapped, with_adapter
+from la_neuron.checkpoint.lora import ADAPTER_CONFIG, open_adapter, unwrapped, with_adapter
 from la_neuron.checkpoint.tensors import (
     EMBEDDING,
     HEAD,
@@ -105,10 +105,10 @@ class ModelSource(ABC):
 class Checkpoint(ModelSource):
     def __init__(self, location: PathLike, lora: PathLike | None = None) -> None:
         """`lora` is a PEFT adapter, in a folder or on the hub. Tensors that LoRA changes are read in float32."""
-        # The config comes first, so that another model is refused before its weights are downloaded.
+        # The configs come first, so that another model or a bad adapter is refused before the weights are downloaded.
         config_folder = locate(location, [*CONFIG_FILES, ADAPTER_CONFIG])
         self.config = _config_of(config_folder)
-        adapter = None if lora is None else locate(lora, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+        adapter = None if lora is None else open_adapter(lora)
         self.folder = locate(location, MODEL_FILES, beside=config_folder)
         self.name = "+".join(_name_of(each) for each in (location, lora) if each is not None)
         self._shapes = tensor_shapes(self.config)
@@ -117,7 +117,7 @@ class Checkpoint(ModelSource):
         if self.config.text_config.tie_word_embeddings and release_name(EMBEDDING) in weights.tensors:
             weights.tensors.setdefault(release_name(HEAD), weights.tensors[release_name(EMBEDDING)])
         if adapter:
-            weights = with_adapter(weights, adapter)
+            weights = with_adapter(weights, *adapter)
         self._tensors = {name: self._checked(weights.tensors, name, shape) for name, shape in self._shapes.items()}
         self._updates = weights.updates
 
@@ -166,7 +166,7 @@ class Checkpoint(ModelSource):
 def _config_of(folder: Path) -> ModelConfig:
     if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
         raise CheckpointError(
-            f"{folder} is a LoRA adapter, not a whole model. Merge it: la-neuron compile BASE_MODEL --lora {folder}"
+            f"{folder} is a LoRA adapter, not a whole model. Give its base model, and add --lora {folder}"
         )
     return read_config(folder)
 

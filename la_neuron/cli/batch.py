@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from la_neuron.cli.options import add_flags, given
+from la_neuron.cli.options import add_flags, add_lora_flag, given
 from la_neuron.cli.tables import printable
 from la_neuron.compat.generation import (
     Generation,
@@ -42,6 +42,7 @@ def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("LA_FLASH_MODEL", "nvidia/LocateAnything-3B"),
         help="an artifact, a checkpoint's folder or a hub id (default $LA_FLASH_MODEL, or nvidia/LocateAnything-3B)",
     )
+    add_lora_flag(parser)
     parser.add_argument("--out", type=Path, metavar="FILE", help="overwritten (default: standard output)")
     parser.add_argument("--batch-size", type=int, default=1, help="lines that share one stats (default 1)")
     sampling = parser.add_argument_group("sampling", "A negative --top-p or --top-k turns it off.")
@@ -64,7 +65,7 @@ def run_batch(arguments: argparse.Namespace) -> int:
         _refuse_overwriting(arguments.out, [arguments.requests, *(row.image for row in rows)])
     failed = 0
     with ExitStack() as stack:
-        detector = stack.enter_context(open_model(arguments.model, "cuda", "bfloat16"))
+        detector = stack.enter_context(open_model(arguments.model, "cuda", "bfloat16", arguments.lora))
         out = stack.enter_context(_opened(arguments.out)) if arguments.out else sys.stdout.buffer
         outcomes = stack.enter_context(closing(generate(detector, map(Row.request, rows), settings)))
         records = _records(zip(rows, outcomes, strict=True), arguments.batch_size)

@@ -16,6 +16,7 @@ from la_neuron.cli.options import (
     add_build_flags,
     add_compiler_flags,
     add_flags,
+    add_lora_flag,
     given,
     given_build,
     given_compiler_options,
@@ -82,7 +83,7 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, a hub id, or an earlier artifact")
     parser.add_argument("--out", required=True, help="the artifact's folder: new, empty, or an earlier artifact")
     add_build_flags(parser)
-    parser.add_argument("--lora", metavar="ADAPTER", help="merge this PEFT adapter into the weights")
+    add_lora_flag(parser)
     parser.add_argument("--reuse-graphs", metavar="ARTIFACT", help="take that artifact's graphs, and compile nothing")
     add_compiler_flags(parser)
 

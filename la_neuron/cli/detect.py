@@ -77,7 +77,7 @@ def _runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
     if arguments.ray is not None or arguments.workers is not None:
         return RayPool(arguments.model, arguments.workers, arguments.ray, **model_options(arguments))
     return LocalRunner(
-        lambda: open_source(arguments.model).fingerprint,
+        lambda: open_source(arguments.model, arguments.lora).fingerprint,
         lambda: planned_variant(arguments.model, model_options(arguments)),
         lambda: stack.enter_context(open_detector(arguments)),
     )

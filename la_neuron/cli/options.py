@@ -89,6 +89,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running the model")
     add_flags(group, EngineOptions, "slots", "draft_rows")
     group.add_argument("--cores", help="for a Neuron artifact: the NeuronCores to use, such as 2-3")
+    add_lora_flag(group)
     group.add_argument("--device", help="for a checkpoint: a torch device (default cpu)")
     group.add_argument("--dtype", help="for a checkpoint: float32 or bfloat16 (default: the faster on this device)")
     group.add_argument("--quantize", choices=["int8"], help="for a checkpoint on a CPU: multiply in int8")
@@ -96,9 +97,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--trace", action="store_true", help="log each pass: graph, bucket, positions and tokens")
 
 
+def add_lora_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--lora", metavar="ADAPTER", help="for a checkpoint: merge this PEFT adapter into the weights")
+
+
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `NeuronDetector.open`."""
-    return given(arguments, "slots", "draft_rows", "cores", "device", "dtype", "quantize", "max_patches")
+    return given(arguments, "slots", "draft_rows", "cores", "device", "dtype", "quantize", "max_patches", "lora")
 
 
 def start_trace(arguments: argparse.Namespace) -> None:

@@ -61,10 +61,10 @@ def notice_unused(**options: object) -> None:
         )
 
 
-def open_model(model: PathLike, device: object, dtype: object) -> NeuronDetector:
+def open_model(model: PathLike, device: object, dtype: object, lora: PathLike | None = None) -> NeuronDetector:
     """An artifact has its own device and dtype. A checkpoint is never scaled below its own patch limit."""
     if holds_artifact(model):
-        return NeuronDetector(model)
+        return NeuronDetector.open(model, lora=lora)
 
     import torch
 
@@ -75,7 +75,7 @@ def open_model(model: PathLike, device: object, dtype: object) -> NeuronDetector
             stacklevel=3,
         )
         device, dtype = "cpu", "float32" if str(dtype).endswith("32") else None
-    return NeuronDetector.from_checkpoint(model, str(device), dtype=dtype, max_patches=MAX_PATCHES)
+    return NeuronDetector.from_checkpoint(model, str(device), dtype=dtype, max_patches=MAX_PATCHES, lora=lora)
 
 
 def official_settings(given: Mapping[str, Any]) -> DecodeSettings:

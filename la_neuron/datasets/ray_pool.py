@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from la_neuron.artifact.store import Artifact
-from la_neuron.backends.registry import Variant, holds_artifact, open_source, planned_variant
+from la_neuron.backends.registry import Variant, holds_artifact, open_source, planned_variant, refuse_adapter
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.datasets.result_file import Line
 from la_neuron.datasets.resume import PendingFile
@@ -46,17 +46,21 @@ class RayPool(Runner):
             raise SettingsError(f"workers should be at least 1, not {workers}")
         if "cores" in options:
             raise SettingsError("Ray gives each worker its NeuronCores, so leave cores out")
-        self._model = absolute(model) if os.path.isdir(absolute(model)) else os.fspath(model)  # noqa: PTH112
+        self._model = _for_workers(model)
+        if options.get("lora") is not None:
+            options["lora"] = _for_workers(options["lora"])
         self._workers, self._options = workers, options
         self._address = address or os.environ.get("RAY_ADDRESS") or LOCAL
         manifest = Artifact(model).manifest if holds_artifact(model) else None
+        if manifest is not None:
+            refuse_adapter(model, options.get("lora"))
         on_neuron = manifest is not None and manifest.chip is not None
         self._cores_each = manifest.tensor_parallel if manifest and on_neuron else 0
         if workers is None and not on_neuron:
             raise SettingsError("this model does not run on NeuronCores, so say how many workers to start")
 
     def weights(self) -> str:
-        return open_source(self._model).fingerprint
+        return open_source(self._model, self._options.get("lora")).fingerprint
 
     def variant(self) -> Variant:
         return planned_variant(self._model, self._options)
@@ -118,6 +122,11 @@ class RayPool(Runner):
                 "Add nodes, or ask for fewer workers"
             )
         return self._workers or room
+
+
+def _for_workers(location: PathLike) -> str:
+    """A folder's full path, as a worker may start elsewhere. A hub id stays as it is."""
+    return absolute(location) if os.path.isdir(absolute(location)) else os.fspath(location)  # noqa: PTH112
 
 
 def start_private_ray(ray: Any, **options: Any) -> None:

@@ -18,7 +18,7 @@ import psutil
 
 from la_neuron.artifact.store import Artifact
 from la_neuron.backends.neuron.device import parse_cores, visible_cores
-from la_neuron.backends.registry import holds_artifact
+from la_neuron.backends.registry import holds_artifact, refuse_adapter
 from la_neuron.detector import NeuronDetector
 from la_neuron.engine.engine import TRACE
 from la_neuron.errors import DeviceError, SettingsError
@@ -64,6 +64,8 @@ def place_replicas(
     """`options` are those of `NeuronDetector.open`. Its `cores` are shared out between the replicas."""
     load = partial(_load, model, trace, **options)
     manifest = Artifact(model).manifest if holds_artifact(model) else None
+    if manifest is not None:
+        refuse_adapter(model, options.get("lora"))
     if manifest is None or manifest.chip is None:
         return ReplicaPlacement([load] * (replicas or 1), loads_at_once=replicas or 1)
     cores = parse_cores(options["cores"]) if "cores" in options else visible_cores(manifest.chip)

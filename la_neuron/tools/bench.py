@@ -135,7 +135,7 @@ def _rehearsal(profile: str, model: str, **options: Any) -> NeuronDetector:
 
     if stray := sorted(options.keys() & {"cores", "device", "max_patches"}):
         raise SettingsError(f"--rehearse runs on the CPU with the profile's sizes, so leave out {stray[0]}")
-    source, build = open_source(model), choose_build(RELEASE, "inf2", profile)
+    source, build = open_source(model, options.pop("lora", None)), choose_build(RELEASE, "inf2", profile)
     dtype = checked_dtype(options.pop("dtype")) if "dtype" in options else None
     backend = CpuBackend(source, dtype, build.buckets, options.pop("quantize", None))
     backend.name += f" as an inf2 with the profile {profile}"
