@@ -6,6 +6,7 @@ from pydantic import Field, StrictInt, StrictStr
 
 from la_neuron import errors
 from la_neuron.errors import InputError, LaNeuronError
+from la_neuron.results.boxes import Detection
 from la_neuron.settings import DEFAULT_DPI, Settings
 from la_neuron.tasks.spec import TASKS
 from la_neuron.validation import Schema
@@ -16,6 +17,9 @@ Record = dict[str, Any]
 
 MAX_QUERIES = 1000
 MAX_EXAMPLES = 64
+
+# Released clients fail on any other key inside `detection`, so newer fields go beside it.
+_DETECTION_KEYS = ("label", "coordinates", "confidence", "class_id", "spelling", "whole_image")
 
 
 class ServerError(LaNeuronError):
@@ -80,6 +84,16 @@ def error_from(record: Record) -> LaNeuronError:
     """A proxy's refusal names no type, so its status decides."""
     by_status = {429: BusyError, 503: UnavailableError, 413: TooLargeError}.get(record.get("status", 0), ServerError)
     return _BY_NAME.get(str(record.get("type")), by_status)(record["error"])
+
+
+def detection_record(detection: Detection) -> Record:
+    """A line of a stream."""
+    return {"detection": {key: getattr(detection, key) for key in _DETECTION_KEYS}, "certainty": detection.certainty}
+
+
+def detection_from(record: Record) -> Detection:
+    fields = {key: record["detection"][key] for key in _DETECTION_KEYS}
+    return Detection(**fields | {"coordinates": tuple(fields["coordinates"])}, certainty=record.get("certainty"))
 
 
 class QueryFields(Settings):

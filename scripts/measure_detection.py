@@ -1,6 +1,6 @@
-"""Measures tiling and confidence on generated scenes. docs/detecting.md has the figures.
+"""Measures tiling, confidence and certainty on generated scenes. docs/performance.md has the figures.
 
-python -m scripts.measure_detection [--model MODEL] [--seeds 5]
+python -m scripts.measure_detection [--model MODEL] [--seeds 5] [--pictures 500]
 """
 
 import argparse
@@ -21,6 +21,7 @@ LARGE_SCENE = (2000, 2000)
 SHAPES_IN_LARGE_SCENE = 200  # about as crowded as the small pictures
 RIGHT_IOU = 0.5
 ON_SHAPE = 0.5  # of a box's area
+RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,27 @@ def score_large_scene(detector: NeuronDetector, seed: int, **settings: Any) -> S
     return score(detector.detect(scene.image, KINDS, **settings), scene)
 
 
-def confidences(detector: NeuronDetector, pictures: int, **settings: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Those of the right boxes and of the wrong ones. Many shapes are smaller or larger than the demo model knows."""
+def is_right_point(result: Result, scene: Scene) -> np.ndarray:
+    """Each shape makes one point right at most: the first of its label inside its box."""
+    right, labels = np.zeros(len(result.points), bool), np.array(result.point_labels, str)
+    for shape in scene.shapes:
+        inside = ((result.points >= shape.box[:2]) & (result.points <= shape.box[2:])).all(axis=1)
+        right[np.flatnonzero(inside & (labels == shape.kind))[:1]] = True
+    return right
+
+
+def judged(detector: NeuronDetector, pictures: int, points: bool = False, **settings: Any) -> list[np.ndarray]:
+    """For each picture, three rows: whether each detection is right, its confidence and its certainty.
+
+    Many shapes are smaller or larger than the demo model knows. Certainty's formula was chosen on seeds 101 to 109.
+    """
     rng = random.Random(0)
     scenes = [make_scene(rng, (TILE, TILE), rng.randint(1, 6), rng.randint(20, 110)) for _ in range(pictures)]
+    if points:
+        found = ((detector.point(scene.image, scene.shapes[0].kind, **settings), scene) for scene in scenes)
+        return [np.array([is_right_point(r, scene), r.point_confidence, r.point_certainty]) for r, scene in found]
     results = detector.detect_batch([scene.image for scene in scenes], KINDS, **settings)
-    right = np.concatenate([is_right(result, scene) for result, scene in zip(results, scenes, strict=True)])
-    confidence = np.concatenate([result.confidence for result in results])
-    return confidence[right], confidence[~right]
+    return [np.array([is_right(r, scene), r.confidence, r.certainty]) for r, scene in zip(results, scenes, strict=True)]
 
 
 def ranking(right: np.ndarray, wrong: np.ndarray) -> float:
@@ -92,13 +106,34 @@ def ranking(right: np.ndarray, wrong: np.ndarray) -> float:
     return float((np.sign(right[:, None] - wrong).mean() + 1) / 2)
 
 
+def aucs(pictures: list[np.ndarray]) -> tuple[float, float, float]:
+    """That of confidence, that of certainty, and the gain."""
+    right, *scores = np.concatenate(pictures, axis=1)
+    confidence, certainty = (ranking(each[right == 1], each[right == 0]) for each in scores)
+    return confidence, certainty, certainty - confidence
+
+
+def ranking_report(pictures: list[np.ndarray]) -> str:
+    """With 95% bootstrap intervals. Whole pictures are resampled, since a picture's mistakes come together."""
+    rng = random.Random(0)
+    resampled = [aucs(rng.choices(pictures, k=len(pictures))) for _ in range(RESAMPLES)]
+    intervals = np.nanpercentile(resampled, [2.5, 97.5], axis=0).T
+    figures = zip(("confidence", "certainty", "gain"), aucs(pictures), intervals, strict=True)
+    right, *scores = np.concatenate(pictures, axis=1)
+    medians = [" and ".join(f"{np.median(each[right == kind]):.3f}" for each in scores) for kind in (1, 0)]
+    return (
+        ", ".join(f"{name} {auc:.3f} ({low:.3f} to {high:.3f})" for name, auc, (low, high) in figures)
+        + f"; {(right == 1).sum()} right, medians {medians[0]}; {(right == 0).sum()} wrong, medians {medians[1]}"
+    )
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Measures tiling and confidence on generated scenes.")
+    parser = argparse.ArgumentParser(description="Measures tiling, confidence and certainty on generated scenes.")
     parser.add_argument(
         "--model", default=demo.CHECKPOINT, help="an artifact or a checkpoint (default: the demo model)"
     )
     parser.add_argument("--seeds", type=int, default=5, help="large scenes (default 5)")
-    parser.add_argument("--pictures", type=int, default=500, help="pictures for confidence (default 500)")
+    parser.add_argument("--pictures", type=int, default=500, help="pictures for each AUC (default 500)")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", LaNeuronWarning)
     seeds = range(arguments.seeds)
@@ -107,13 +142,9 @@ def main() -> None:
         for tile in (None, TILE):
             total = sum((score_large_scene(detector, seed, tile=tile) for seed in seeds), Score())
             print("{}×{} scenes,".format(*LARGE_SCENE), f"tile={tile}:", total, flush=True)
-        for mode in ("hybrid", "fast", "slow"):
-            right, wrong = confidences(detector, arguments.pictures, generation_mode=mode)
-            print(
-                f"confidence, {mode}: AUC {ranking(right, wrong):.3f}; {len(right)} right boxes, median "
-                f"{np.median(right):.2f}; {len(wrong)} wrong, median {np.median(wrong):.2f}",
-                flush=True,
-            )
+        for points, mode in ((False, "hybrid"), (False, "fast"), (False, "slow"), (True, "hybrid")):
+            pictures = judged(detector, arguments.pictures, points, generation_mode=mode)
+            print(f"AUC, {'points' if points else 'boxes'}, {mode}: {ranking_report(pictures)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -73,6 +73,7 @@ def test_answers_confidences_and_stop_reasons_do_not_depend_on_the_budget(scene,
     plain = with_budget(0).detect(image, labels, **chosen, speculate=False)
     ahead = with_budget(rows).detect(image, labels, **chosen)
     assert essence(ahead) == essence(plain) and ahead.confidence == pytest.approx(plain.confidence, abs=1e-4)
+    assert ahead.certainty == pytest.approx(plain.certainty, abs=1e-4)
 
 
 @pytest.mark.parametrize("mode", ["hybrid", "slow"])

@@ -7,7 +7,7 @@ from PIL import Image
 from la_neuron import Detection, NeuronDetector, SettingsError
 from la_neuron.results.boxes import iou
 from la_neuron.tasks.tiling import TileDetection, Tiling, merge_tiles
-from scripts.measure_detection import TILE, confidences, ranking, score_large_scene, score_small_pictures
+from scripts.measure_detection import TILE, aucs, judged, score_large_scene, score_small_pictures
 from tests.support.recorded import TINY
 from tests.support.scripted import box, scripted
 
@@ -27,9 +27,10 @@ def test_tiles_reach_the_recall_of_small_pictures_with_no_doubles(small_buckets)
     assert score_large_scene(small_buckets, seed=0).recall < 0.1
 
 
-def test_confidence_ranks_right_boxes_above_wrong_ones(small_buckets):
-    right, wrong = confidences(small_buckets, pictures=200)
-    assert len(wrong) >= 10 and ranking(right, wrong) > 0.75
+def test_confidence_and_certainty_rank_right_boxes_above_wrong_ones(small_buckets):
+    pictures = judged(small_buckets, pictures=200)
+    confidence, certainty, _ = aucs(pictures)
+    assert sum((right == 0).sum() for right, *_ in pictures) >= 10 and certainty > confidence > 0.75
 
 
 LEFT, RIGHT = 0, 1  # tiles that share the columns from 168 to 224

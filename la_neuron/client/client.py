@@ -17,7 +17,15 @@ from la_neuron.client.transports import Transport, UrlTransport, endpoint_transp
 from la_neuron.errors import InputError, LaNeuronError, SettingsError
 from la_neuron.inputs.images import opened
 from la_neuron.inputs.picture import ImageLike, Picture, Size, as_picture
-from la_neuron.protocol import BusyError, Record, ServerError, TooLargeError, UnavailableError, error_from
+from la_neuron.protocol import (
+    BusyError,
+    Record,
+    ServerError,
+    TooLargeError,
+    UnavailableError,
+    detection_from,
+    error_from,
+)
 from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 from la_neuron.settings import SMALLEST_TILE
@@ -41,7 +49,7 @@ class Payload:
     notices: list[str]  # of reading the image here, where the server gets its pixels and not its file
 
     def detection(self, record: Record) -> Detection:
-        return self._restored(replace(Detection(**record), coordinates=tuple(record["coordinates"])))
+        return self._restored(detection_from(record))
 
     def result(self, record: Record) -> Result:
         result = Result.from_dict(record)
@@ -122,7 +130,7 @@ class Client(TaskMethods):
                 if "error" in record:
                     raise error_from(record)
                 if "detection" in record:
-                    yield payload.detection(record["detection"])
+                    yield payload.detection(record)
                 elif "result" in record:
                     result = payload.result(record["result"])
                 elif record.get("done"):

@@ -92,6 +92,9 @@ class LogitRow:
         near = self.logits[max(0, place - NEARBY) : min(place + NEARBY + 1, len(coordinates))]
         return min(1.0, sum(np.exp(near - self.log_total).tolist()))
 
+    def coordinate_probabilities(self) -> np.ndarray:
+        return np.exp(self.logits[: len(self.vocabulary.markup.coordinates)] - self.log_total)
+
     def best(self, count: int) -> list[tuple[int, float]]:
         """The likeliest tokens and their probabilities."""
         order = ranked(self.ids, self.logits, self.logits >= kth_largest(self.logits, count))[:count]

@@ -10,6 +10,7 @@ from la_neuron.checkpoint.config import STEP_ROWS, WINDOW
 from la_neuron.decoding.drafts import DraftToken, LabelDrafter, after_correction, draft_rest
 from la_neuron.decoding.guards import LoopGuard
 from la_neuron.decoding.sampling import Distribution, LogitRow, SeenTokens, Vocabulary
+from la_neuron.decoding.sharpness import SharpnessMeter
 from la_neuron.decoding.window import decide
 from la_neuron.settings import DecodeSettings
 from la_neuron.stats import Stats, StopReason
@@ -37,6 +38,7 @@ class Step:
 class Committed(NamedTuple):
     token: int
     support: float  # see `LogitRow.support`
+    sharpness: float | None = None  # of the box or point that this token closes
     probability: float | None = None  # with `alternatives`, only on request
     alternatives: tuple[tuple[int, float], ...] = ()
 
@@ -64,6 +66,7 @@ class Sequence:
         self._markup = vocabulary.markup
         self._vocabulary = vocabulary
         self._guard = LoopGuard(self._markup) if settings.guards else None
+        self._sharpness = SharpnessMeter(self._markup)
         self._random_key = b"%d:%s" % (settings.seed, identity)
         self._slow = settings.generation_mode == "slow"
         self._causal = self._slow  # one token at a time: slow mode, or a fall-back of hybrid mode
@@ -209,11 +212,11 @@ class Sequence:
             self.stop_reason = "cache_full"
 
     def _record(self, token: int, row: LogitRow) -> Committed:
-        count = self.settings.alternatives
+        count, sharpness = self.settings.alternatives, self._sharpness.add(token, row)
         if count is None:
-            return Committed(token, row.support(token))
+            return Committed(token, row.support(token), sharpness)
         others = [other for other in row.best(count + 1) if other[0] != token] if count else []
-        return Committed(token, row.support(token), row.probability(token), tuple(others[:count]))
+        return Committed(token, row.support(token), sharpness, row.probability(token), tuple(others[:count]))
 
     def distribution(self, row: LogitRow) -> Distribution:
         return Distribution(row, self.settings, self._seen)

@@ -35,7 +35,7 @@ class AnswerParser:
         elif self._unclosed_label is not None:
             self._unclosed_label.append(text)
 
-    def markup(self, spelling: str, support: float | None = None) -> None:
+    def markup(self, spelling: str, support: float | None = None, sharpness: float | None = None) -> None:
         if spelling in ("<ref>", END):  # answers may be joined, and no label outlives its own
             self._label, self._unclosed_label, self._box = "", None if spelling == END else [], None
             self._labels_written += 1
@@ -44,7 +44,7 @@ class AnswerParser:
                 self._label, self._unclosed_label = "".join(self._unclosed_label).strip(), None
             self._box, self._supports = ([] if spelling == "<box>" else None), [support]
         elif spelling == "</box>":
-            self._close_box()
+            self._close_box(sharpness)
         elif not spelling[1:-1].isdigit():
             self._box = None
         elif self._box is None:
@@ -53,27 +53,29 @@ class AnswerParser:
             self._box.append(int(spelling[1:-1]))
             self._supports.append(support)
 
-    def _close_box(self) -> None:
+    def _close_box(self, sharpness: float | None) -> None:
         box, self._box = self._box or [], None
         values = [value for value in box if isinstance(value, int) and value <= MAX_COORDINATE]
         if len(values) == len(box) and len(box) in (2, 4):
-            self.detections.append(self._detection(values))
+            self.detections.append(self._detection(values, sharpness))
             self.lists.append(self._labels_written)
         elif box not in (["None"], ["none"]):
             return
         if self.answered[-1:] != [self._label]:
             self.answered.append(self._label)
 
-    def _detection(self, values: list[int]) -> Detection:
+    def _detection(self, values: list[int], sharpness: float | None) -> Detection:
         xs, ys = sorted(values[0::2]), sorted(values[1::2])
         width, height = self._size
         corners = [(x * width / MAX_COORDINATE, y * height / MAX_COORDINATE) for x, y in zip(xs, ys, strict=True)]
+        confidence = _confidence(self._supports)
         return Detection(
             self._label,
             tuple(value for corner in corners for value in corner),
-            _confidence(self._supports),
+            confidence,
             spelling=self._label,
             whole_image=(xs[-1] - xs[0]) * (ys[-1] - ys[0]) >= WHOLE_IMAGE_SHARE * MAX_COORDINATE**2,
+            certainty=None if confidence is None or sharpness is None else confidence * sharpness,
         )
 
 

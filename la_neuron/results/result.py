@@ -41,6 +41,7 @@ _BOX_LISTS = {
     "class_id": "class_id",
     "spelling": "spellings",
     "whole_image": "whole_image",
+    "certainty": "certainty",
 }
 _POINT_LISTS = {
     "coordinates": "points",
@@ -48,6 +49,7 @@ _POINT_LISTS = {
     "confidence": "point_confidence",
     "class_id": "point_class_id",
     "spelling": "point_spellings",
+    "certainty": "point_certainty",
 }
 _AS_THEY_ARE = ("answer", "token_ids", "stop_reason", "classes", "unanswered", "notices")
 _IDS = ("category_ids", "spare_categories")  # written only where the user gave ids
@@ -55,6 +57,7 @@ _IDS = ("category_ids", "spare_categories")  # written only where the user gave 
 _Side = Annotated[int, Field(gt=0, lt=2**31)]
 _Id = Annotated[int, Field(ge=0, lt=2**31)]
 _Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
+_Share = Annotated[float, Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +99,11 @@ class Result:
 
     @property
     def confidence(self) -> np.ndarray:
-        return _confidences(self._boxes)
+        return _scores(box.confidence for box in self._boxes)
+
+    @property
+    def certainty(self) -> np.ndarray:
+        return _scores(box.certainty for box in self._boxes)
 
     @property
     def class_id(self) -> np.ndarray:
@@ -116,7 +123,11 @@ class Result:
 
     @property
     def point_confidence(self) -> np.ndarray:
-        return _confidences(self._points)
+        return _scores(point.confidence for point in self._points)
+
+    @property
+    def point_certainty(self) -> np.ndarray:
+        return _scores(point.certainty for point in self._points)
 
     @property
     def unmatched(self) -> int:
@@ -232,8 +243,8 @@ def numbered(names: Iterable[str], ids: list[int], taken: Iterable[int] = ()) ->
     return dict(zip(dict.fromkeys(names), chain(ids, further), strict=False))
 
 
-def _confidences(detections: list[Detection]) -> np.ndarray:
-    return np.array([math.nan if each.confidence is None else each.confidence for each in detections], float)
+def _scores(scores: Iterable[float | None]) -> np.ndarray:
+    return np.array([math.nan if score is None else score for score in scores], float)
 
 
 class ResultRecord(Schema):
@@ -262,12 +273,23 @@ class ResultRecord(Schema):
     stats: Stats
     category_ids: list[_Id] = Field(default_factory=list)
     spare_categories: dict[_Id, str] = Field(default_factory=dict)
+    certainty: list[_Share | None] = Field(default_factory=list)
+    point_certainty: list[_Share | None] = Field(default_factory=list)
+
+    def columns(self, lists: dict[str, str]) -> dict[str, list[Any]]:
+        """The lists by field of `Detection`."""
+        columns = {name: getattr(self, key) for name, key in lists.items()}
+        # Earlier releases wrote none, and a program written for them leaves it stale when it adds or drops a box.
+        if len(columns["certainty"]) != len(columns["coordinates"]):
+            del columns["certainty"]
+        return columns
 
     @model_validator(mode="after")
     def _lists_agree(self) -> ResultRecord:
         for lists in (_BOX_LISTS, _POINT_LISTS):
-            if len({len(getattr(self, key)) for key in lists.values()}) > 1:
-                raise ValueError(f"{', '.join(lists.values())} should be equally long")
+            given = self.columns(lists)
+            if len({len(column) for column in given.values()}) > 1:
+                raise ValueError(f"{', '.join(lists[name] for name in given)} should be equally long")
         if any(id_ is not None and not 0 <= id_ < len(self.classes) for id_ in self.class_id + self.point_class_id):
             raise ValueError("a class id is outside classes")
         if self.category_ids and not len(self.classes) == len(self.category_ids) == len(set(self.category_ids)):
@@ -291,9 +313,9 @@ def from_record(data: object) -> dict[str, Any]:
         raise InputError(f"this result has format version {version}, from a newer la-neuron. Upgrade to read it")
     record = validated(ResultRecord, data, InputError, "this is not a saved result")
     detections = [
-        Detection(**dict(zip(lists, values, strict=True)))
-        for lists in (_BOX_LISTS, _POINT_LISTS)
-        for values in zip(*(getattr(record, key) for key in lists.values()), strict=True)
+        Detection(**dict(zip(columns, values, strict=True)))
+        for columns in (record.columns(_BOX_LISTS), record.columns(_POINT_LISTS))
+        for values in zip(*columns.values(), strict=True)
     ]
     same = (*_AS_THEY_ARE, *_IDS, "image_size", "tokens", "stats")
     return {"detections": tuple(detections), **{name: getattr(record, name) for name in same}}

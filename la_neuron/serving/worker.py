@@ -21,7 +21,7 @@ from la_neuron.detector import NeuronDetector
 from la_neuron.errors import ImageError, LaNeuronError
 from la_neuron.inputs.pages import Page, open_pages
 from la_neuron.inputs.picture import Picture
-from la_neuron.protocol import DeadlineError, Record, TooLargeError, error_record
+from la_neuron.protocol import DeadlineError, Record, TooLargeError, detection_record, error_record
 from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 from la_neuron.serving.requests import Cost, InferenceRequest, Query, cost_of
@@ -194,7 +194,7 @@ async def _take_turns(
     loop = asyncio.get_running_loop()
 
     def report(place: Record, detection: Detection) -> None:  # on one of the detector's host threads
-        loop.call_soon_threadsafe(emit, {"detection": asdict(detection)} | place)
+        loop.call_soon_threadsafe(emit, detection_record(detection) | place)
 
     for place, picture in turns:
         try:

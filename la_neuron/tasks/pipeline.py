@@ -274,7 +274,7 @@ class AnswerReader:
             if self._text:
                 self._parser.text(self._tokenizer.decode(self._text))
                 self._text = []
-            self._parser.markup(self._tokenizer.decode([each.token]), each.support)
+            self._parser.markup(self._tokenizer.decode([each.token]), each.support, each.sharpness)
         found = self._parser.detections[known:]
         labels = {spelling: self._labels_meant(spelling) for spelling in {each.spelling for each in found}}
         new = []

@@ -78,8 +78,9 @@ def test_every_kind_of_image(server, eager):
 
 def test_streaming(client, eager):
     *found, result = client.stream(SAMPLE, SHAPES)
-    assert essence(result) == essence(eager.detect(SAMPLE, SHAPES))
+    assert essence(result) == essence(local := eager.detect(SAMPLE, SHAPES))
     assert found == list(result) and isinstance(found[0], Detection)
+    assert [each.certainty for each in found] == pytest.approx(local.certainty, abs=1e-4)
 
 
 def test_a_stream_that_breaks_is_an_error(front):
