@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from la_neuron.results.drawing import confidence_text
 from la_neuron.results.result import Result
 
 
@@ -20,13 +21,15 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 def result_table(result: Result) -> str:
     if not result.detections:
         return "nothing found"
+    confidences = ["" if each.confidence is None else confidence_text(each.confidence) for each in result]
+    width = max(map(len, confidences))
     rows = [
         [
             each.label,
-            "" if each.confidence is None else f"{each.confidence:.2f}",
+            confidence.ljust(width),  # the decimal points line up
             *[*(f"{value:.0f}" for value in each.coordinates), "", ""][:4],
         ]
-        for each in result
+        for each, confidence in zip(result, confidences, strict=True)
     ]
     return table(["label", "confidence", "x1", "y1", "x2", "y2"], rows)
 
