@@ -20,11 +20,12 @@ def refuse_drawing_over(path: str, folder: Path) -> None:
         raise InputError(f"a drawing could replace the input {path}. Draw into another folder")
 
 
-def save_drawing(origin: Origin, result: Result, image: ImageLike, folder: Path, name: str) -> None:
+def save_drawing(origin: Origin, result: Result, image: ImageLike, folder: Path, name: str) -> Path:
     path = _path(origin, result, folder, name)
     data = encoded(result.draw(image), "JPEG" if path.suffix == ".jpg" else "PNG", comment=_stamp(origin, result))
     with exclusive(path, wait=True), replacing(path) as temporary:
         temporary.write_bytes(data)
+    return path
 
 
 def draw_missing(lines: Iterable[Line], name_of: Callable[[str], str | None], folder: Path) -> None:
@@ -49,7 +50,8 @@ def _path(origin: Origin, result: Result, folder: Path, name: str) -> Path:
 
 def _stamp(origin: Origin, result: Result) -> bytes:
     drawn = [(each.label, [*map(float, each.coordinates)], each.confidence) for each in result]
-    return hashlib.sha256(ascii((origin.sha256, drawn)).encode()).hexdigest().encode()
+    track_ids = [each.track_id for each in result if each.track_id is not None]
+    return hashlib.sha256(ascii((origin.sha256, drawn, *track_ids)).encode()).hexdigest().encode()
 
 
 def _stamp_in(path: Path) -> bytes | None:

@@ -11,15 +11,21 @@ from PIL import Image
 
 from la_neuron.datasets.drawings import refuse_drawing_over, save_drawing
 from la_neuron.datasets.saved import Found
+from la_neuron.datasets.saved_run import SOURCES, class_name
+from la_neuron.datasets.storage import is_gone
 from la_neuron.errors import InputError, require
+from la_neuron.export.folder import source_line
 from la_neuron.export.selection import Selection
-from la_neuron.files import export_file, failing_as
+from la_neuron.files import exclusive, export_file, failing_as, replacing
+from la_neuron.results.drawing import draw_counts
 from la_neuron.results.result import Result
+from la_neuron.text_files import json_line, json_lines, text_lines
 
 VIDEO_CONTAINERS = {".mp4": "mp4", ".mov": "mov", ".mkv": "matroska"}
 VIDEO_MARK = "Annotated with la-neuron"
 LONGEST_VIDEO_SIDE = 3840
 TICKS_PER_SECOND = 1000
+SOURCE_KEYS = {"file", "image", "path", "sha256"}
 
 
 def write_images(selection: Selection, out: Path) -> int:
@@ -28,11 +34,32 @@ def write_images(selection: Selection, out: Path) -> int:
     with failing_as(f"write {out}"):
         out.mkdir(parents=True, exist_ok=True)
     count = 0
-    for source in selection.with_sources(selection.results()):
-        save_drawing(source.origin, source.result, source.part.render(), out, selection.run.name_of(source.origin))
-        count += 1
-    selection.refuse_empty(count)
+    with exclusive(out / SOURCES):
+        sources = _earlier_sources(out)
+        for source in selection.with_sources(selection.results()):
+            origin = source.origin
+            path = save_drawing(origin, source.result, source.part.render(), out, selection.run.name_of(origin))
+            file = path.relative_to(out)
+            sources[file.as_posix()] = source_line(file, origin)
+            count += 1
+        selection.refuse_empty(count)
+        with replacing(out / SOURCES) as temporary:
+            temporary.write_bytes(b"".join(sources.values()))
     return count
+
+
+def _earlier_sources(out: Path) -> dict[str, bytes]:
+    """The map's line for each drawing that an earlier export left in the folder."""
+    path, sources = out / SOURCES, {}
+    try:
+        for where, record in json_lines(text_lines(path, str(path)) if path.exists() else (), str(path)):
+            if not record.keys() >= SOURCE_KEYS or not isinstance(record["file"], str):
+                raise InputError(f"{where} does not map a file to its source")
+            if not is_gone(str(out / record["file"])):
+                sources[record["file"]] = json_line(record)
+    except InputError:
+        raise InputError(f"{path} exists and is not an earlier export's. Choose another folder") from None
+    return sources
 
 
 def write_video(selection: Selection, out: Path) -> int:
@@ -46,10 +73,13 @@ def write_video(selection: Selection, out: Path) -> int:
     with export_file(out, VIDEO_MARK.encode()) as temporary, av.open(str(temporary), "w", container) as video:
         video.metadata["comment"] = VIDEO_MARK
         durations: dict[int, int] = {}
-        for drawing, seconds in _timed_drawings(selection):
+        for drawing, seconds, counts in _timed_drawings(selection):
             stream = stream or _add_stream(av, video, drawing.size, seconds)
             codec = stream.codec_context
-            frame = av.VideoFrame.from_image(_letterboxed(drawing, codec.width, codec.height))
+            fitted = _letterboxed(drawing, codec.width, codec.height)
+            if counts:
+                draw_counts(fitted, counts)
+            frame = av.VideoFrame.from_image(fitted)
             frame.pts, frame.time_base = clock, Fraction(1, TICKS_PER_SECOND)
             durations[clock] = max(1, round(seconds * TICKS_PER_SECOND))
             clock += durations[clock]
@@ -85,8 +115,8 @@ def _add_stream(av: Any, video: Any, size: tuple[int, int], seconds: float) -> A
     return stream
 
 
-def _timed_drawings(selection: Selection) -> Iterator[tuple[Image.Image, float]]:
-    """Each drawing, and for how many seconds it is shown."""
+def _timed_drawings(selection: Selection) -> Iterator[tuple[Image.Image, float, dict[str, int]]]:
+    """Each drawing, for how many seconds it is shown, and how many objects of each class its video has had so far."""
     by_file: dict[str, list[Found]] = defaultdict(list)  # a resumed run leaves one file's frames in several places
     for origin, result in selection.results():
         by_file[origin.path].append((origin, Result(result.detections, result.image_size)))
@@ -94,5 +124,9 @@ def _timed_drawings(selection: Selection) -> Iterator[tuple[Image.Image, float]]
         times = sorted(origin.seconds for origin, _ in found if origin.seconds is not None)
         gaps = [later - earlier for earlier, later in pairwise(times)] or [1 / selection.options.fps]
         sources = selection.with_sources(found)
+        seen: dict[str, set[int]] = defaultdict(set)
         for source, seconds in zip(sources, chain(gaps, repeat(gaps[-1])), strict=False):
-            yield source.result.draw(source.part.render()), seconds
+            for each in source.result:
+                if each.track_id is not None:
+                    seen[class_name(source.origin, each)].add(each.track_id)
+            yield source.result.draw(source.part.render()), seconds, {name: len(ids) for name, ids in seen.items()}

@@ -13,7 +13,7 @@ from la_neuron.files import export_file
 COLUMNS = (
     *("image", "page", "frame", "seconds", "width", "height"),
     *("label", "class_id", "confidence", "x1", "y1", "x2", "y2", "whole_image", "unanswered", "error"),
-    "stop_reason",
+    *("stop_reason", "track_id"),
 )
 CSV_MARK = ",".join(f'"{name}"' for name in COLUMNS[: COLUMNS.index("error") + 1]).encode()  # of every release
 FORMULA_STARTS = ("=", "+", "-", "@")
@@ -48,7 +48,12 @@ def _rows(line: Line, class_ids: dict[str, int]) -> Iterator[dict[str, Any]]:
     for each in line.result:
         place = {name: round(at, 3) for name, at in zip(("x1", "y1", "x2", "y2"), each.coordinates, strict=False)}
         class_id = None if each.class_id is None else class_ids.get(each.label)
-        found = {"label": each.label, "class_id": class_id, "whole_image": int(each.whole_image)}
+        found = {
+            "label": each.label,
+            "class_id": class_id,
+            "track_id": each.track_id,
+            "whole_image": int(each.whole_image),
+        }
         yield shared | place | found | {"confidence": each.confidence and round(each.confidence, 6)}
 
 
