@@ -24,6 +24,7 @@ from la_neuron.errors import (
 )
 from la_neuron.evaluation.metrics import score_predictions
 from la_neuron.evaluation.run import Evaluation
+from la_neuron.evaluation.saved import count_results, score_results
 from la_neuron.export.run import export_results
 from la_neuron.inputs.pages import pages
 from la_neuron.results.parsing import parse_answer
@@ -53,10 +54,12 @@ __all__ = [
     "StorageError",
     "__version__",
     "compile_model",
+    "count_results",
     "detect_dataset",
     "export_results",
     "pages",
     "parse_answer",
     "read_results",
     "score_predictions",
+    "score_results",
 ]

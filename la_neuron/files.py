@@ -87,12 +87,16 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def export_file(out: Path, mark: bytes) -> Iterator[Path]:
+    refuse_replacing(out, mark)
+    with exclusive(out), replacing(out) as temporary:
+        yield temporary
+
+
+def refuse_replacing(out: Path, mark: bytes) -> None:
     """An existing file is replaced only if `mark`, near either end, shows that it is an earlier export."""
     with failing_as(f"write {out}"):
         if out.exists() and not (out.is_file() and _is_empty_or_marked(out, mark)):
             raise InputError(f"{out} exists and is not an earlier export of this kind. Choose another file")
-    with exclusive(out), replacing(out) as temporary:
-        yield temporary
 
 
 def _is_empty_or_marked(path: Path, mark: bytes) -> bool:

@@ -3,6 +3,8 @@
 import difflib
 import json
 import reprlib
+import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -48,6 +50,10 @@ def _describe(fault: Any, known_keys: list[str]) -> str:
 def suggestion(word: str, choices: list[str]) -> str:
     close = difflib.get_close_matches(word[:80], choices, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+
+
+def listed(names: Iterable[str]) -> str:
+    return textwrap.shorten(", ".join(map(repr, names)), 200, placeholder=" ...")
 
 
 def read_json_object(path: Path, error: type[LaNeuronError]) -> dict[str, Any]:

@@ -11,12 +11,12 @@ SIDES = (112, 448)  # what the demo model was trained on
 MOST_SHAPES = 5
 
 
-def write_labelled_scenes(folder: Path, count: int, seed: int = 0) -> Path:
+def write_labelled_scenes(folder: Path, count: int, seed: int = 0, most_shapes: int = MOST_SHAPES) -> Path:
     rng = random.Random(seed)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "labelled.jsonl").open("x") as file:
         for index in range(count):
-            scene = make_scene(rng, (rng.randint(*SIDES), rng.randint(*SIDES)), rng.randint(1, MOST_SHAPES))
+            scene = make_scene(rng, (rng.randint(*SIDES), rng.randint(*SIDES)), rng.randint(1, most_shapes))
             scene.image.save(folder / f"{index:05}.png")
             truth: dict[str, list[list[float]]] = {}
             for shape in scene.shapes:
@@ -30,5 +30,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--most-shapes", type=int, default=MOST_SHAPES, help="the demo model errs on crowded scenes")
     arguments = parser.parse_args()
-    print(f"Wrote {write_labelled_scenes(arguments.folder, arguments.count)}")
+    print(f"Wrote {write_labelled_scenes(arguments.folder, arguments.count, most_shapes=arguments.most_shapes)}")

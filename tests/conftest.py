@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -21,17 +22,17 @@ from tests.support.folders import grey_reader
 from tests.support.recorded import SHARED, TINY
 
 # What `make quick` leaves out: tests that compile graphs, start processes or run the model at length.
-SLOW_FIXTURES = {"needs_xla", "thin_twin", "server", "account", "killed"}
+SLOW_FIXTURES = {"needs_xla", "thin_twin", "server", "account", "killed", "browser"}
 SLOW_PARTS = (
     "serving/test_load",
     "test_replicas",
-    "test_page.",
     "dataset_ray",
     "training",
     "precision",
     "fuzzing",
     "test_bench",
 )
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
 def pytest_collection_modifyitems(items):
@@ -87,6 +88,15 @@ def thin_twin(tmp_path_factory):
     yield out
     for weights in out.glob("*.safetensors"):
         weights.unlink()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        pytest.skip("needs chromium on the PATH: apt-get install chromium")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
 
 
 @pytest.fixture

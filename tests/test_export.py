@@ -18,7 +18,6 @@ from la_neuron import (
     InputError,
     LaNeuronError,
     LaNeuronWarning,
-    Result,
     StorageError,
     demo,
     detect_dataset,
@@ -26,13 +25,12 @@ from la_neuron import (
     pages,
     read_results,
 )
-from la_neuron.datasets.result_file import Line, Origin
-from la_neuron.files import export_file, export_folder, sha256_of
-from la_neuron.text_files import json_line
+from la_neuron.files import export_file, export_folder
 from tests.support.folders import grey_reader, no_file_past, write_grey, write_mixed_folder
 from tests.support.media import grey_index, greys, write_pages, write_video
 from tests.support.mutations import mutations
 from tests.support.recorded import FIXTURES
+from tests.support.saved import found, write_saved
 
 STORED_SAMPLE = FIXTURES / "stored" / "results-1.jsonl"
 CLASSES = ["triangle", "circle", "square", "diamond"]
@@ -54,20 +52,6 @@ def saved(eager, tmp_path_factory):
     write_grey(data / "empty.webp", 11, (140, 140))
     detect_dataset(eager, data, CLASSES, out=data.parent / "r.jsonl", temperature=0, stride=2, dpi=200)
     return data.parent / "r.jsonl"
-
-
-def write_saved(folder, results, names=None):
-    """A result file for plain pictures, with whatever results a test needs."""
-    with (folder / "r.jsonl").open("wb") as file:
-        for index, result in enumerate(results):
-            path = write_grey(folder / "data" / (names[index] if names else f"{index}.png"), 1, (56 + index, 56))
-            origin = Origin(image=path.name, path=str(path), sha256=sha256_of(path))
-            file.write(json_line(Line(origin, result).to_dict()))
-    return folder / "r.jsonl"
-
-
-def found(*detections, **fields):
-    return Result(detections, (56, 56), **{"classes": ["cat", "dog"]} | fields)
 
 
 def assert_same_boxes(datasets, saved):

@@ -188,6 +188,8 @@ def run_bench(arguments: argparse.Namespace) -> int:
     compared = arguments.baseline is not None
     trials, options = _trials(arguments, compared), model_options(arguments)
     baselines = []
+    if compared and arguments.lora is not None:
+        raise SettingsError("the baseline's code cannot load an adapter, so leave out --lora or --baseline")
     if compared:
         manifest = Artifact(arguments.model).manifest if holds_artifact(arguments.model) else None
         checkpoint = arguments.baseline or (manifest.source.name if manifest else arguments.model)

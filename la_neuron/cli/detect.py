@@ -9,7 +9,6 @@ from typing import TextIO
 
 from tqdm.auto import tqdm
 
-from la_neuron.backends.registry import open_source, planned_variant
 from la_neuron.cli.options import (
     add_flags,
     add_model_flags,
@@ -18,13 +17,13 @@ from la_neuron.cli.options import (
     given,
     given_query,
     given_settings,
+    local_runner,
     model_options,
-    open_detector,
 )
 from la_neuron.cli.tables import counted, printable, result_table
 from la_neuron.datasets.ray_pool import RayPool
 from la_neuron.datasets.result_file import STANDARD_OUTPUT, Line
-from la_neuron.datasets.run import LocalRunner, Runner, Summary, detect_dataset
+from la_neuron.datasets.run import Runner, Summary, detect_dataset
 from la_neuron.errors import NoticeWarning
 from la_neuron.progress import is_interactive
 from la_neuron.settings import Paging
@@ -76,11 +75,7 @@ def run_detect(arguments: argparse.Namespace) -> int:
 def _runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
     if arguments.ray is not None or arguments.workers is not None:
         return RayPool(arguments.model, arguments.workers, arguments.ray, **model_options(arguments))
-    return LocalRunner(
-        lambda: open_source(arguments.model, arguments.lora).fingerprint,
-        lambda: planned_variant(arguments.model, model_options(arguments)),
-        lambda: stack.enter_context(open_detector(arguments)),
-    )
+    return local_runner(arguments, stack)
 
 
 class _Report:

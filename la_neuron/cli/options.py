@@ -2,11 +2,14 @@
 
 import argparse
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from la_neuron.backends.registry import open_source, planned_variant
+from la_neuron.datasets.run import LocalRunner, Runner
 from la_neuron.datasets.storage import is_file
 from la_neuron.detector import NeuronDetector
 from la_neuron.engine.engine import TRACE
@@ -36,10 +39,11 @@ def add_flags(parser: argparse._ActionsContainer, schema: type[BaseModel], *name
     for name in names or fields:
         field = fields[name]
         kind, default = field.get("anyOf", [field])[0]["type"], field["default"]
-        shown = "" if default in (None, "") else f" (default {default})"
+        shown = "" if default in (None, "", []) else f" (default {default})"
         if kind == "boolean":
             shown = " (on by default)" if default else ""
         details = SWITCH if kind == "boolean" else {"type": TYPES.get(kind), "metavar": "N" if kind in TYPES else None}
+        details = {"action": "append", "metavar": "FILE"} if kind == "array" else details
         flags = [f"--{name.replace('_', '-')}", *ALIASES.get(name, [])]
         parser.add_argument(*flags, help=field["description"] + shown, **details)
 
@@ -104,6 +108,14 @@ def add_lora_flag(parser: argparse._ActionsContainer) -> None:
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `NeuronDetector.open`."""
     return given(arguments, "slots", "draft_rows", "cores", "device", "dtype", "quantize", "max_patches", "lora")
+
+
+def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
+    return LocalRunner(
+        lambda: open_source(arguments.model, arguments.lora).fingerprint,
+        lambda: planned_variant(arguments.model, model_options(arguments)),
+        lambda: stack.enter_context(open_detector(arguments)),
+    )
 
 
 def start_trace(arguments: argparse.Namespace) -> None:

@@ -3,15 +3,17 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from la_neuron.datasets.result_file import Line, Origin, numbered_lines, part_number
-from la_neuron.datasets.storage import common_folder, is_gone, is_remote
+from la_neuron.datasets.storage import Location, absolute, common_folder, is_gone, is_remote, local_copy, opening
 from la_neuron.errors import InputError
 from la_neuron.results.boxes import Detection, without_repeats
 from la_neuron.results.result import Result, numbered
 
+SOURCES = "sources.jsonl"  # in a folder export: the map from its files back to these images
 TEXT_CLASS = "text"  # what `detect_text` finds; its labels are what the text says
 
 
@@ -26,6 +28,7 @@ class SavedRun:
         self.given_ids: dict[str, int] = {}
         self.spare_categories: dict[int, str] = {}
         self.is_ascii = True
+        self.reads_text = False
         self.has_images = False  # whether any is where its line says
         self._path = path
         self._last_of_image: dict[int, int] = {}  # line numbers, by `image_key`
@@ -52,6 +55,7 @@ class SavedRun:
             self.asked.pop(placeholder, None)  # version 0.1 asked for these too
 
     def _add_classes(self, origin: Origin, result: Result, number: int) -> None:
+        self.reads_text |= reads_text(origin)
         self.asked |= dict.fromkeys(result.classes)
         own_words = {class_name(origin, each) for each in result if each.class_id is None} - {""}
         (self.unmatched if result.classes else self.named_by_model).update(own_words)
@@ -93,6 +97,16 @@ class SavedRun:
         """Its file is gone, and looking for it from the current folder would find another line's."""
         here = str(Path.cwd() / origin.image)
         return here != origin.path and image_key(origin, here) in self._last_of_image and is_gone(origin.path)
+
+
+def holds_results(location: Location) -> bool:
+    return '"format_version"' in opening(location)
+
+
+@contextmanager
+def opened_run(results: Location, name: str | None = None) -> Iterator[SavedRun]:
+    with local_copy(absolute(results), InputError) as copy:
+        yield SavedRun(copy, name or str(results))
 
 
 def image_key(origin: Origin, path: str | None = None) -> int:

@@ -14,6 +14,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import webencodings
 from PIL import Image
 
 from la_neuron.errors import ImageError, InputError, LaNeuronError, require
@@ -30,6 +31,7 @@ FAULTS_OF_ONE_OBJECT = {  # credentials that are wrong or have expired get other
 Location = str | os.PathLike[str]
 
 DRAWING_SUFFIXES = (".boxes.jpg", ".boxes.png")  # listings pass over these, so a drawing is never taken for an input
+OPENING_BYTES = 2**20
 LONGEST_JPEG_SIDE = 65_500
 LONGEST_NAME_BYTES = 200  # leaves room for a frame's number and a suffix
 
@@ -112,6 +114,15 @@ def local_copy(path: str, error: type[InputError] = ImageError) -> Iterator[Path
                     raise
                 raise error(f"cannot open {path}: {FAULTS_OF_ONE_OBJECT[code]}") from None
         yield Path(copy.name)
+
+
+def opening(location: Location) -> str:
+    """A file's first line, or the start of a long one, to tell its format by. It is empty if there is no such file."""
+    path = absolute(location)
+    if not is_file(path):
+        return ""
+    with failing_as(f"read {location}"), s3().open(path) if is_remote(path) else Path(path).open("rb") as file:
+        return webencodings.decode(file.read(OPENING_BYTES), "utf-8")[0].lstrip().partition("\n")[0]
 
 
 def content_hash(copy: Path) -> str:

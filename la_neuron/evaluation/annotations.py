@@ -1,22 +1,16 @@
 """The truth that COCO's figures are scored against: a COCO or LVIS annotation file, or the lines' own boxes."""
 
-import json
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Annotated, Any
-
-from pydantic import AliasChoices, ConfigDict, Field
 
 from la_neuron.datasets.storage import Location, absolute, local_copy
 from la_neuron.errors import InputError, LaNeuronWarning
-from la_neuron.files import failing_as
-from la_neuron.text_files import decode_text
 from la_neuron.truth.cases import Case
+from la_neuron.truth.coco import Id, coco_document, read_json
 from la_neuron.truth.shapes import Place
-from la_neuron.validation import Schema, validated
 
 
 def class_key(label: str) -> str:
@@ -52,68 +46,28 @@ class Truth:
         return cls(list(zip(images, cases, strict=True)), None, "lvis" in cases[0].dataset_name.lower())
 
 
-_Id = int | str
-_Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
-
-
-class _Record(Schema):
-    model_config = ConfigDict(extra="ignore")
-
-
-class _Image(_Record):
-    id: _Id
-    file_name: str = Field(validation_alias=AliasChoices("file_name", "coco_url"))  # LVIS has only the address
-    neg_category_ids: list[_Id] | None = None
-    not_exhaustive_category_ids: list[_Id] = Field(default_factory=list)
-
-
-class _Annotation(_Record):
-    image_id: _Id
-    category_id: _Id
-    bbox: tuple[_Pixel, _Pixel, _Pixel, _Pixel]
-    iscrowd: bool = False
-
-
-class _Category(_Record):
-    id: _Id
-    name: str
-
-
-class _Document(_Record):
-    images: list[_Image]
-    annotations: list[_Annotation]
-    categories: list[_Category]
-
-
 class AnnotationFile:
     def __init__(self, location: Location) -> None:
         self._name = str(location)
-        document = validated(_Document, _read_json(location), InputError, f"{location} is no COCO or LVIS annotations")
-        self._is_lvis = any(image.neg_category_ids is not None for image in document.images)
+        with local_copy(absolute(location), InputError) as copy:
+            document = coco_document(read_json(copy, self._name), self._name)
+        self._is_lvis = document.is_lvis
         self._classes = {category.id: class_key(category.name) for category in document.categories}
-        self._images = {image.id: self._unboxed(image) for image in document.images}
-        if len(self._images) < len(document.images) or len(self._classes) < len(document.categories):
-            raise InputError(f"{location} gives two images, or two categories, the same id")
-        self._paths: dict[str, list[tuple[PurePosixPath, _Id]]] = defaultdict(list)  # by their last part
+        self._images: dict[Id, ImageTruth] = {}
+        self._paths: dict[str, list[tuple[PurePosixPath, Id]]] = defaultdict(list)  # by their last part
         for image in document.images:
+            absent = self._named(image.neg_category_ids or []) if self._is_lvis else None
+            self._images[image.id] = ImageTruth({}, absent, self._named(image.not_exhaustive_category_ids))
             path = _path(image.file_name)
             self._paths[path.name].append((path, image.id))
         for each in document.annotations:
-            if each.image_id not in self._images:
-                raise InputError(f"{location} has a box for the image id {each.image_id!r:.40}, but no such image")
-            boxes = self._images[each.image_id].boxes.setdefault(self._class(each.category_id), [])
+            boxes = self._images[each.image_id].boxes.setdefault(self._classes[each.category_id], [])
             boxes.append((each.bbox, each.iscrowd and not self._is_lvis))
 
-    def _unboxed(self, image: _Image) -> ImageTruth:
-        absent = frozenset(map(self._class, image.neg_category_ids or [])) if self._is_lvis else None
-        return ImageTruth({}, absent, frozenset(map(self._class, image.not_exhaustive_category_ids)))
+    def _named(self, category_ids: Sequence[Id]) -> frozenset[str]:
+        return frozenset(self._classes[each] for each in category_ids)
 
-    def _class(self, category_id: _Id) -> str:
-        if category_id not in self._classes:
-            raise InputError(f"{self._name} uses the category id {category_id!r:.40}, but has no such category")
-        return self._classes[category_id]
-
-    def image_id(self, case: Case) -> _Id:
+    def image_id(self, case: Case) -> Id:
         """By the file's name, as in the official code. Where several images have that name, by its folders too."""
         path = _path(case.image_path)
         named = self._paths.get(path.name, [])
@@ -147,15 +101,3 @@ def _path(name: str) -> PurePosixPath:
 
 def _ends_alike(first: PurePosixPath, second: PurePosixPath) -> bool:
     return all(one == other for one, other in zip(first.parts[::-1], second.parts[::-1], strict=False))
-
-
-def _read_json(location: Location) -> object:
-    def without_outlines(record: dict[str, Any]) -> dict[str, Any]:  # they are most of the file
-        record.pop("segmentation", None)
-        return record
-
-    with local_copy(absolute(location), InputError) as copy, failing_as(f"read {location}"):
-        try:
-            return json.loads(decode_text(copy.read_bytes()), object_hook=without_outlines)
-        except (ValueError, RecursionError) as cause:
-            raise InputError(f"{location} is no COCO or LVIS annotations: it is not valid JSON ({cause})") from None

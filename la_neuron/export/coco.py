@@ -1,8 +1,9 @@
-"""Boxes as a COCO file, or as a folder with the images too."""
+"""Boxes as a COCO file, or as a folder with the images too: ours, or the one that CVAT reads."""
 
 import json
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 
 DESCRIPTION = "Model-labelled with la-neuron"
+ZIP_MARK = b"For CVAT, from la-neuron"
 
 
 def write_coco(selection: Selection, out: Path) -> int:
@@ -28,6 +30,29 @@ def write_coco(selection: Selection, out: Path) -> int:
         return _write_json(folder.path / "annotations.json", selection, saved)
 
 
+def write_cvat(selection: Selection, out: Path) -> int:
+    """The COCO layout that CVAT imports, as a zip or a folder."""
+    if out.suffix.lower() != ".zip":
+        return _write_cvat_folder(selection, out)
+    with export_file(out, ZIP_MARK) as temporary, tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as stage:
+        count = _write_cvat_folder(selection, Path(stage))
+        with zipfile.ZipFile(temporary, "w") as archive:
+            archive.comment = ZIP_MARK
+            for file in sorted(Path(stage).rglob("*")):
+                archive.write(file, file.relative_to(stage))
+    return count
+
+
+def _write_cvat_folder(selection: Selection, out: Path) -> int:
+    with new_folder(out, selection.run) as folder:
+        (folder.path / "annotations").mkdir()
+        sources = selection.with_sources(selection.for_training())
+        saved = ((folder.save_image(each, "images/default").name, each.result) for each in sources)
+        count = _write_json(folder.path / "annotations/instances_default.json", selection, saved, may_use_zero=False)
+        selection.refuse_empty(count)
+    return count
+
+
 def _named_originals(selection: Selection) -> Iterator[tuple[str, Result]]:
     has_parts = False
     for origin, result in selection.still_there(selection.for_training()):
@@ -37,9 +62,12 @@ def _named_originals(selection: Selection) -> Iterator[tuple[str, Result]]:
         selection.notes.append("pages and frames have no image file to name. Export to a folder to have them written")
 
 
-def _write_json(path: Path, selection: Selection, images: Iterable[tuple[str, Result]]) -> int:
+def _write_json(
+    path: Path, selection: Selection, images: Iterable[tuple[str, Result]], may_use_zero: bool = True
+) -> int:
     """In ASCII, as pycocotools opens it in the system's encoding. Annotations wait in a file, not in memory."""
-    first = 0 if selection.run.given_ids else 1  # COCO counts a plain list from 1
+    # COCO counts a plain list from 1, and CVAT takes the id 0 for no class.
+    first = 0 if selection.run.given_ids and (may_use_zero or 0 not in selection.class_ids.values()) else 1
     names = {id_: name for name, id_ in selection.class_ids.items()}
     names |= {id_: name for id_, name in selection.run.spare_categories.items() if name in selection.class_ids}
     categories = [{"id": id_ + first, "name": names[id_], "supercategory": ""} for id_ in sorted(names)]
@@ -77,4 +105,5 @@ def _annotation(box: Detection, names: dict[int, str], first: int) -> dict[str, 
         "segmentation": [],
         **({} if box.confidence is None else {"score": box.confidence}),
         **({} if box.label == names[box.class_id] else {"text": box.label}),
+        **({} if box.track_id is None else {"track_id": box.track_id}),
     }

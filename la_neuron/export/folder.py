@@ -8,13 +8,12 @@ from typing import IO
 
 from la_neuron.datasets.result_file import Origin
 from la_neuron.datasets.saved import Source
-from la_neuron.datasets.saved_run import SavedRun, flat_stem
+from la_neuron.datasets.saved_run import SOURCES, SavedRun, flat_stem
 from la_neuron.datasets.storage import LONGEST_JPEG_SIDE, encoded, part_suffix
 from la_neuron.files import export_folder
 from la_neuron.inputs.images import is_plain, opened
 from la_neuron.text_files import json_line
 
-SOURCES = "sources.jsonl"
 TRAINABLE_FORMATS = {"JPEG": ".jpg", "PNG": ".png"}
 PHOTO_FORMATS = ("JPEG", "MPO", "HEIF", "AVIF")  # as PNG they would be ten times the size
 

@@ -4,23 +4,37 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from la_neuron.datasets.saved_run import SavedRun
-from la_neuron.datasets.storage import Location, absolute, is_remote, local_copy
+from la_neuron.datasets.saved_run import opened_run
+from la_neuron.datasets.storage import Location, absolute, is_remote
 from la_neuron.errors import InputError, LaNeuronWarning, SettingsError
-from la_neuron.export.coco import write_coco
+from la_neuron.export.coco import write_coco, write_cvat
 from la_neuron.export.drawings import VIDEO_CONTAINERS, write_images, write_video
+from la_neuron.export.finetune import write_locateanything
+from la_neuron.export.label_studio import write_label_studio
 from la_neuron.export.selection import ExportOptions, Selection
 from la_neuron.export.table import write_csv
+from la_neuron.export.text import write_text
 from la_neuron.export.yolo import write_yolo
 from la_neuron.files import same_file
 from la_neuron.validation import suggestion, validated
 
-WRITERS = {"coco": write_coco, "yolo": write_yolo, "csv": write_csv, "images": write_images, "video": write_video}
-FORMATS_BY_SUFFIX = {".json": "coco", ".csv": "csv"} | dict.fromkeys(VIDEO_CONTAINERS, "video")
+WRITERS = {
+    "coco": write_coco,
+    "yolo": write_yolo,
+    "locateanything": write_locateanything,
+    "label-studio": write_label_studio,
+    "cvat": write_cvat,
+    "csv": write_csv,
+    "text": write_text,
+    "images": write_images,
+    "video": write_video,
+}
+FOR_REVIEW = ("label-studio", "cvat")
+FORMATS_BY_SUFFIX = {".json": "coco", ".csv": "csv", ".txt": "text"} | dict.fromkeys(VIDEO_CONTAINERS, "video")
 
 
 def export_results(results: Location, out: Location, format: str | None = None, **options: Any) -> int:
-    """Writes saved results as `coco`, `yolo`, `csv`, `images` or `video`, and returns how many images that holds.
+    """Writes saved results in one of the formats of docs/datasets.md, and returns how many images that holds.
 
     Left out, `format` follows the suffix of `out`. What is left out is counted in a warning.
     """
@@ -35,8 +49,10 @@ def export_results(results: Location, out: Location, format: str | None = None, 
         raise InputError(f"an export is written to this machine, not to {out}. Copy it there afterwards")
     if same_file(source, target):
         raise InputError(f"{out} is the result file itself. Choose another name")
-    with local_copy(source, InputError) as copy:
-        selection = Selection(SavedRun(copy, str(results)), chosen)
+    if any(same_file(absolute(file), target) for file in chosen.corrections):
+        raise InputError(f"{out} holds the corrections. Choose another name")
+    with opened_run(results) as run:
+        selection = Selection(run, chosen, for_review=format in FOR_REVIEW)
         count = WRITERS[format](selection, Path(target))
     for note in (*selection.report(), *selection.notes):
         warnings.warn(note, LaNeuronWarning, stacklevel=2)

@@ -5,17 +5,24 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from la_neuron.datasets.result_file import Line, Origin
+from la_neuron.datasets.doubt import most_doubtful
+from la_neuron.datasets.result_file import Line, Origin, part_number
 from la_neuron.datasets.saved import Found, Source, same_file_as, with_sources
-from la_neuron.datasets.saved_run import SavedRun, class_name
+from la_neuron.datasets.saved_run import SavedRun, class_name, image_key
 from la_neuron.datasets.storage import is_remote
 from la_neuron.errors import ImageError, InputError
+from la_neuron.export.corrections import Corrections
+from la_neuron.export.thresholds import read_thresholds
+from la_neuron.export.tracking import tracked
 from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 from la_neuron.settings import FilterSettings
+from la_neuron.truth.truth_set import UNMATCHED_LABEL
+from la_neuron.validation import listed
 
 # The reasons for leaving something out that an option overrides.
 CUT_OFF = "images whose answer was cut off"
@@ -23,6 +30,10 @@ UNANSWERED = "images with unanswered labels"
 UNMATCHED = "boxes of no class that was asked for"
 MISSING = "images that are missing or have changed"
 WAYS_IN = {CUT_OFF: "--keep-cut-off", UNANSWERED: "--keep-unanswered", UNMATCHED: "--keep-unmatched"}
+
+
+def _as_list(files: object) -> object:
+    return [files] if isinstance(files, str | Path) else files or []
 
 
 class ExportOptions(FilterSettings):
@@ -34,25 +45,81 @@ class ExportOptions(FilterSettings):
     keep_unmatched: bool = Field(default=False, description="let in boxes of no class, as further classes")
     keep_missing: bool = Field(default=False, description="for a COCO file: list images without looking for them")
     track: bool = Field(default=False, description="give each object an id across a video's frames, and count them")
+    thresholds: str | Path | dict[str, Any] | None = Field(
+        default=None, description="the lowest confidence for each class: a file from `eval`, or cat=0.9,dog=0.8"
+    )
+    doubtful: Annotated[int, Field(ge=1)] | None = Field(
+        default=None, description="only the N images most worth a look"
+    )
+    corrections: Annotated[list[str | Path], BeforeValidator(_as_list)] = Field(
+        default=[], description="a labelling tool's export, whose boxes replace the model's; may be repeated"
+    )
+    only_corrected: bool = Field(default=False, description="only the images that the corrections hold")
+    image_url: str | None = Field(default=None, description="for label-studio: the address of the images' folder")
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> "ExportOptions":
+        if self.only_corrected and (self.doubtful or not self.corrections):
+            raise ValueError("only_corrected needs corrections, and cannot go with doubtful, which picks other images")
+        return self
 
 
 class Selection:
-    def __init__(self, run: SavedRun, options: ExportOptions) -> None:
+    def __init__(self, run: SavedRun, options: ExportOptions, for_review: bool = False) -> None:
+        """What is for review keeps the faulty answers that a training set leaves out."""
         self.run, self.options = run, options
         self.left_out: Counter[str] = Counter()  # by reason
-        self.notes: list[str] = []  # what else the user should be told
-        self.class_ids = run.class_ids(*sorted(run.unmatched if options.keep_unmatched else ()))
+        self._for_review = for_review or options.doubtful is not None
+        self._corrections = Corrections(options.corrections, run)
+        self.notes = list(self._corrections.notes)  # what else the user should be told
+        self.is_ascii = run.is_ascii and self._corrections.is_ascii
+        further = sorted(run.unmatched) if options.keep_unmatched else []
+        further += [UNMATCHED_LABEL] if self._for_review and run.unmatched and not further else []
+        self.class_ids = run.class_ids(*self._corrections.new_classes, *further)
+        self._thresholds = {} if options.thresholds is None else self._read_thresholds(options.thresholds)
         self._fault: ImageError | None = None
 
+    def _read_thresholds(self, given: str | Path | dict[str, Any]) -> dict[str, float]:
+        thresholds = read_thresholds(given, self.run.class_ids())
+        if lacking := [name for name in self.run.class_ids() if name not in thresholds]:
+            self.notes.append(f"there is no threshold for {listed(lacking)}, so none of those boxes is dropped by one")
+        return thresholds
+
     def lines(self) -> Iterator[Line]:
+        lines = self._filtered()
+        lines = tracked(lines, self.notes.append) if self.options.track else lines
+        if self.options.only_corrected:
+            return (line for line in lines if line.origin in self._corrections)
+        return self._doubtful(lines, self.options.doubtful) if self.options.doubtful else lines
+
+    def _filtered(self) -> Iterator[Line]:
         keep = self.options
         for line in self.run.lines(self.left_out):
-            if line.result is None:
+            origin, result = line.origin, line.result
+            if result is None:
                 yield line
-                continue
-            kept = line.result.filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou)
-            self.left_out["boxes that the filters drop"] += len(line.result) - len(kept)
-            yield Line(line.origin, kept)
+            elif origin in self._corrections:
+                yield Line(origin, self._corrections.corrected(origin, result, self.left_out))
+            else:
+                kept = replace(result, detections=tuple(each for each in result if self._is_sure(origin, each)))
+                kept = kept.filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou)
+                if not (keep.only_corrected or keep.doubtful):  # or it would count other images' boxes
+                    self.left_out["boxes that the filters drop"] += len(result) - len(kept)
+                yield Line(origin, kept)
+
+    def _is_sure(self, origin: Origin, each: Detection) -> bool:
+        return each.confidence is None or each.confidence >= self._thresholds.get(class_name(origin, each), 0)
+
+    def _doubtful(self, lines: Iterable[Line], count: int) -> Iterator[Line]:
+        """Ranked before any filter, as the boxes that it drops are the doubtful ones. A file's parts stay together."""
+        unreviewed = (line for line in self.run.lines() if line.origin not in self._corrections)
+        origins = [origin for origin, _ in most_doubtful(unreviewed, count)]
+        if not origins:
+            raise InputError(f"{self.run.name} has no image left to review")
+        keys = set(map(image_key, origins))
+        ranks = {origin.path: -rank for rank, origin in enumerate(reversed(origins))}
+        picked = [line for line in lines if image_key(line.origin) in keys]
+        return iter(sorted(picked, key=lambda line: (ranks[line.origin.path], part_number(line.origin.place))))
 
     def results(self) -> Iterator[Found]:
         for line in self.lines():
@@ -66,9 +133,9 @@ class Selection:
         keep, needed = self.options, self.run.asked.keys()
         for origin, result in self.results():
             unanswered = needed - (set(result.classes) - set(result.unanswered))
-            if result.cut_off and not keep.keep_cut_off:
+            if result.cut_off and not (keep.keep_cut_off or self._for_review):
                 self.left_out[CUT_OFF] += 1
-            elif unanswered and not keep.keep_unanswered:
+            elif unanswered and not (keep.keep_unanswered or self._for_review):
                 self.left_out[UNANSWERED] += 1
             elif len(result.points) and not len(result.xyxy) and not with_points:
                 self.left_out["images with points in place of boxes"] += 1
@@ -78,7 +145,9 @@ class Selection:
 
     def _training_box(self, origin: Origin, result: Result, each: Detection, with_points: bool) -> Detection | None:
         class_id = self.class_ids.get(class_name(origin, each))
-        if class_id is None or (result.classes and each.class_id is None and not self.options.keep_unmatched):
+        if result.classes and each.class_id is None and not self.options.keep_unmatched:
+            class_id = self.class_ids.get(UNMATCHED_LABEL)
+        if class_id is None:
             self.left_out[UNMATCHED if each.label else "boxes with no label"] += 1
             return None
         place = [min(max(at, 0), side) for at, side in zip(each.coordinates, result.image_size * 2, strict=False)]

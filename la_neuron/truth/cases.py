@@ -164,13 +164,13 @@ def by_set(cases: Sequence[Case]) -> list[list[Case]]:
     return list(sets.values())
 
 
-def read_cases(location: Location, needed: str) -> list[Case]:
+def read_cases(location: Location, needed: str | None = None) -> list[Case]:
     """`needed` is the key that every line must have: `categories` to run a model, or `extracted_predictions`."""
     cases, inverted = [], None
     with local_copy(absolute(location), InputError) as copy:
         for where, record in json_lines(text_lines(copy, str(location)), str(location)):
             case = validated(Case, record, InputError, where)
-            if getattr(case, needed) is None:
+            if needed and getattr(case, needed) is None:
                 way_out = "Add them" if needed == "categories" else "To make predictions, name a model before the file"
                 raise InputError(f"{where} has no {needed!r}. {way_out}")
             boxes = (shape for shape in case.true_shapes if isinstance(shape, tuple) and len(shape) == 4)

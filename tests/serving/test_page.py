@@ -1,28 +1,16 @@
 """The page at `/`, in real Chromium."""
 
-import shutil
-
 import pytest
 
 from tests.serving.running import encoded, scripted_server
 from tests.support.recorded import SAMPLE, SHAPES
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 MARKUP = "<img src=x onerror=document.title=1><b>x</b>"
 DROP = """encoded => {
     const data = new DataTransfer();
     data.items.add(new File([Uint8Array.from(atob(encoded), letter => letter.charCodeAt(0))], "a.png"));
     document.querySelector("#drop").dispatchEvent(new DragEvent("drop", {dataTransfer: data, bubbles: true}));
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None:
-        pytest.skip("needs chromium on the PATH: apt-get install chromium")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
 
 
 @pytest.fixture

@@ -1,0 +1,194 @@
+"""The command `eval`, which scores a model or a saved run."""
+
+import argparse
+import json
+import sys
+import warnings
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+from la_neuron.cli.options import (
+    add_flags,
+    add_model_flags,
+    add_settings_flags,
+    given,
+    given_settings,
+    local_runner,
+    open_detector,
+)
+from la_neuron.cli.tables import counted, table
+from la_neuron.datasets.saved_run import holds_results
+from la_neuron.datasets.sources import JSON_LINES
+from la_neuron.datasets.storage import absolute, is_file, opening
+from la_neuron.errors import InputError, NoticeWarning
+from la_neuron.evaluation.counting import RunCounts
+from la_neuron.evaluation.metrics import Scores, score_predictions
+from la_neuron.evaluation.run import EVALUATED_TASKS, MODES, Evaluation
+from la_neuron.evaluation.saved import ScoringOptions, count_results, score_results, scoring_options
+from la_neuron.evaluation.scoring import RunScores
+from la_neuron.evaluation.truth_run import score_model
+from la_neuron.results.drawing import confidence_text
+from la_neuron.truth.reading import is_official
+
+SHARES = {"f1": "F1", "accuracy": "accuracy", "coco_f1": "COCO F1", "ap": "AP", "ap50": "AP50"}
+SPEEDS = {"images_per_second": "images/s", "boxes_per_second": "boxes/s"}
+BY_CLASS = ("iou", "precision", "thresholds", "report")
+AS_OFFICIAL = ("annotations", "modes", "short_side")
+USAGE = """\
+%(prog)s RESULTS.jsonl [--truth TRUTH] [options]   what `detect` saved, class by class
+       %(prog)s MODEL --truth TRUTH [options]             a model, class by class
+       %(prog)s MODEL LABELLED.jsonl [options]            a model, as the official code scores it
+       %(prog)s PREDICTIONS.jsonl [options]               predictions in the official format"""
+
+
+def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = USAGE
+    add_model_flags(parser)
+    parser.add_argument("labelled", metavar="LABELLED.jsonl", nargs="?", help="in the official evaluation's format")
+    parser.add_argument("--images", metavar="DIR", help="the images' folder (default: where the files say)")
+    parser.add_argument("--task", choices=EVALUATED_TASKS, metavar="TASK", help="default: follows the truth")
+    parser.add_argument("--limit", type=int, metavar="N", help="only the first N images of each data set")
+    parser.add_argument("--out", metavar="DIR", help="save the model's answers here")
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON Lines")
+    group = parser.add_argument_group("scoring class by class")
+    group.add_argument("--truth", help="COCO, YOLO, a labelling tool's export, or the official JSON Lines")
+    add_flags(group, ScoringOptions, *BY_CLASS)
+    group = parser.add_argument_group("scoring as the official code does")
+    group.add_argument("--annotations", metavar="FILE", help="COCO or LVIS JSON to score COCO F1 and AP against")
+    group.add_argument("--modes", type=_names, help=f"default {','.join(MODES)}")
+    group.add_argument("--short-side", type=int, metavar="PIXELS", help="resize first; the official COCO runs use 840")
+    add_settings_flags(parser)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def run_eval(arguments: argparse.Namespace) -> None:
+    if arguments.truth is not None and arguments.labelled is not None:
+        raise InputError(f"both {arguments.labelled} and --truth give the truth. Leave one out")
+    truth, source = arguments.labelled or arguments.truth, arguments.model
+    # Scaled-down images and cut-off answers are part of what is measured.
+    warnings.filterwarnings("ignore", category=NoticeWarning)
+    if not (is_file(absolute(source)) or source.lower().endswith(JSON_LINES)):
+        _score_a_model(arguments, truth)
+    elif holds_results(source) or (truth is not None and not opening(source)):  # which says that it is gone or empty
+        _score_a_run(arguments, truth)
+    else:
+        _refuse(given(arguments, "truth", *BY_CLASS), f"what `la-neuron detect --out` wrote, which {source} is not")
+        _refuse(_for_a_model(arguments) | given(arguments, "images"), "running a model")
+        if truth is not None:
+            raise InputError(f"{source} is neither a model nor what `la-neuron detect --out` wrote")
+        _print_official(score_predictions(source, annotations=arguments.annotations), arguments.json)
+    for file in given(arguments, "thresholds", "report").values():
+        print(f"Wrote {file}", file=sys.stderr)
+
+
+def _for_a_model(arguments: argparse.Namespace) -> dict[str, Any]:
+    return given(arguments, "modes", "task", "short_side", "limit", "out", "lora") | given_settings(arguments)
+
+
+def _refuse(flags: dict[str, Any], purpose: str) -> None:
+    if flags:
+        raise InputError(f"--{next(iter(flags)).replace('_', '-')} is for {purpose}. See la-neuron eval --help")
+
+
+def _score_a_run(arguments: argparse.Namespace, truth: str | None) -> None:
+    _refuse(_for_a_model(arguments), "running a model")
+    _refuse(given(arguments, "annotations"), "predictions in the official format. For saved results, give --truth")
+    if truth is None:
+        _refuse(given(arguments, "iou", "precision", "thresholds"), "scoring, which needs --truth")
+        _print_counts(count_results(arguments.model, **given(arguments, "report", "images")), arguments.json)
+    else:
+        _print_scores(score_results(arguments.model, truth, **given(arguments, *BY_CLASS, "images")), arguments)
+
+
+def _score_a_model(arguments: argparse.Namespace, truth: str | None) -> None:
+    if truth is None:
+        raise InputError(f"{arguments.model} is no file of results. To score a model, give --truth too")
+    options = given(arguments, "task", "limit", "out") | given_settings(arguments)
+    if given(arguments, "truth", *BY_CLASS) or not is_official(truth):
+        _refuse(given(arguments, *AS_OFFICIAL), "the official evaluation, not for scoring class by class")
+        chosen = scoring_options(given(arguments, *BY_CLASS, "images"))
+        with ExitStack() as stack:
+            _print_scores(score_model(local_runner(arguments, stack), truth, chosen, **options), arguments)
+    else:
+        evaluation = Evaluation(truth, **options | given(arguments, "images", *AS_OFFICIAL))
+        with open_detector(arguments) as detector:
+            _print_official(evaluation.run(detector, progress=True), arguments.json)
+
+
+def _print_scores(scores: RunScores, arguments: argparse.Namespace) -> None:
+    classes = [*scores.classes, scores.total]
+    if arguments.json:
+        print("\n".join(json.dumps(asdict(each) | {"images": scores.images}) for each in classes))
+        return
+    rows = [
+        [
+            "all classes" if each.name is None else each.name,
+            f"{each.true_boxes:,}",
+            f"{each.detections:,}",
+            *_percents(each.precision, each.recall, each.f1, each.ap, each.ap50),
+            "-" if each.threshold is None else each.threshold or 0,
+            *_percents(each.precision_at_threshold, each.recall_at_threshold, each.f1_at_threshold),
+        ]
+        for each in classes
+    ]
+    rates = ["precision", "recall", "F1"]
+    goal = f"a precision of {arguments.precision:g}" if arguments.precision else "the best F1"
+    print(f"{counted(scores.images, 'image')}. The last three columns hold at the threshold for {goal}.\n")
+    print(table(["class", "true", "found", *rates, "AP", "AP50", "threshold", *rates], rows))
+
+
+def _percents(*shares: float | None) -> list[str]:
+    return [_figure(share, 100) or "-" for share in shares]
+
+
+def _print_counts(counts: RunCounts, as_json: bool) -> None:
+    if as_json:
+        print("\n".join(json.dumps(asdict(each)) for each in counts.classes))
+        return
+    rows = [
+        [each.name, f"{each.detections:,}", f"{each.images:,}"]
+        + [
+            "-" if value is None else confidence_text(value)
+            for value in (each.lowest_confidence, each.median_confidence)
+        ]
+        for each in counts.classes
+    ]
+    faults = ", ".join(f"{fault}: {count:,}" for fault, count in counts.faults.items())
+    print(f"{counted(counts.images, 'image')}{faults and f' ({faults})'}. To score them, give --truth.\n")
+    print(table(["class", "found", "images", "lowest confidence", "median confidence"], rows))
+
+
+def _print_official(scores: list[Scores], as_json: bool) -> None:
+    print("\n".join(json.dumps(asdict(each)) for each in scores) if as_json else _scores_table(scores))
+
+
+def _scores_table(scores: list[Scores]) -> str:
+    rows = [
+        {
+            "data set": each.dataset,
+            "task": each.task,
+            "mode": each.mode,
+            "images": each.images,
+            "skipped": each.skipped or None,
+            **{title: _figure(getattr(each, name), 100) for name, title in SHARES.items()},
+            **{title: _figure(getattr(each, name), 1) for name, title in SPEEDS.items()},
+        }
+        for each in scores
+    ]
+    header = [title for title in rows[0] if any(row[title] is not None for row in rows)]
+    tables = [table(header, [["-" if row[title] is None else row[title] for title in header] for row in rows])]
+    grouped = [each for each in scores if each.accuracy_by_group]
+    return "\n\n".join(tables + [_groups_table(each) for each in grouped])
+
+
+def _groups_table(scores: Scores) -> str:
+    rows = [[group, _figure(share, 100)] for group, share in (scores.accuracy_by_group or {}).items()]
+    return table([", ".join(filter(None, (scores.dataset, scores.mode))), "accuracy"], rows)
+
+
+def _figure(value: float | None, scale: int) -> str | None:
+    return None if value is None else f"{value * scale:.{2 if scale == 1 else 1}f}"

@@ -1,0 +1,21 @@
+"""The command `export`."""
+
+import argparse
+
+from la_neuron.cli.options import add_flags, given
+from la_neuron.cli.tables import counted
+from la_neuron.export.run import WRITERS, export_results
+from la_neuron.export.selection import ExportOptions
+
+
+def add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results", metavar="RESULTS", help="what `la-neuron detect --out` wrote, local or s3://")
+    parser.add_argument("--format", choices=list(WRITERS), help="default: follows a .json, .csv, .txt or .mp4 name")
+    parser.add_argument("--out", required=True, help="a file, or for a format that holds images, a folder")
+    add_flags(parser, ExportOptions)
+
+
+def run_export(arguments: argparse.Namespace) -> None:
+    options = given(arguments, *ExportOptions.model_fields)
+    count = export_results(arguments.results, arguments.out, arguments.format, **options)
+    print(f"Wrote {arguments.out}: {counted(count, 'image')}.")

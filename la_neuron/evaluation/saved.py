@@ -1,0 +1,70 @@
+"""`score_results` and `count_results`: what `la-neuron eval` does with a saved run."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from la_neuron.datasets.saved_run import SavedRun, opened_run
+from la_neuron.datasets.storage import Location, absolute, is_remote
+from la_neuron.errors import InputError, SettingsError
+from la_neuron.evaluation.counting import Counting, RunCounts
+from la_neuron.evaluation.report import REPORT_MARK, write_counts_report, write_scores_report
+from la_neuron.evaluation.scoring import RunScores, Scoring
+from la_neuron.export.thresholds import THRESHOLDS_MARK, write_thresholds
+from la_neuron.files import refuse_replacing
+from la_neuron.settings import Share
+from la_neuron.truth.reading import read_truth
+from la_neuron.truth.truth_set import TruthSet
+from la_neuron.validation import Schema, validated
+
+
+class ScoringOptions(Schema):
+    iou: Share = Field(default=0.5, description="the overlap with a true box that makes a box right")
+    precision: Share | None = Field(default=None, description="choose thresholds for this precision, not the best F1")
+    thresholds: str | Path | None = Field(default=None, description="save the thresholds to this file, for `export`")
+    report: str | Path | None = Field(default=None, description="write one HTML page to this file")
+    images: str | Path | None = Field(default=None, description="the images' folder, if they have moved")
+
+
+def scoring_options(options: dict[str, Any]) -> ScoringOptions:
+    """Refuses an output that cannot be written before the work is done."""
+    chosen = validated(ScoringOptions, options, SettingsError, "scoring")
+    for out, mark in ((chosen.report, REPORT_MARK), (chosen.thresholds, THRESHOLDS_MARK)):
+        if out is not None and is_remote(str(out)):
+            raise InputError(f"reports and thresholds are written to this machine, not to {out}")
+        if out is not None:
+            refuse_replacing(Path(absolute(out)), mark)
+    return chosen
+
+
+def score_results(results: Location, truth: Location, **options: Any) -> RunScores:
+    """Each class's precision, recall, F1, AP and best confidence threshold, on the images that `truth` holds.
+
+    The options are `iou`, `precision`, `images`, and the files to write: `thresholds` and `report`.
+    """
+    chosen = scoring_options(options)
+    with opened_run(results) as run:
+        return score_run(run, read_truth(truth, run.class_ids()), chosen)
+
+
+def score_run(run: SavedRun, truth: TruthSet, options: ScoringOptions) -> RunScores:
+    scoring = Scoring(run, truth, options.iou)
+    scores = scoring.scores(options.precision)
+    if options.thresholds is not None:
+        write_thresholds(scores.thresholds, Path(absolute(options.thresholds)))
+    if options.report is not None:
+        title, out = f"{run.name} against {truth.name}", Path(absolute(options.report))
+        write_scores_report(out, title, scoring, scores, options.precision, options.images)
+    return scores
+
+
+def count_results(results: Location, *, report: Location | None = None, images: Location | None = None) -> RunCounts:
+    """How much a run found of each class, and how confidently. `report` also shows its most doubtful images."""
+    scoring_options({"report": report, "images": images})
+    with opened_run(results) as run:
+        counting = Counting(run)
+    counts = counting.counts()
+    if report is not None:
+        write_counts_report(Path(absolute(report)), run.name, counting, counts, images)
+    return counts

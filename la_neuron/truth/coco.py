@@ -1,0 +1,104 @@
+"""COCO and LVIS annotation files."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AliasChoices, ConfigDict, Field
+
+from la_neuron.errors import InputError
+from la_neuron.files import failing_as
+from la_neuron.text_files import decode_text
+from la_neuron.truth.truth_set import TrueBox, TrueImage, TruthSet, bounds
+from la_neuron.validation import Schema, validated
+
+Id = int | str
+_Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
+
+
+class _Record(Schema):
+    model_config = ConfigDict(extra="ignore")
+
+
+class _Image(_Record):
+    id: Id
+    file_name: str = Field(validation_alias=AliasChoices("file_name", "coco_url"))  # LVIS has only the address
+    width: _Pixel | None = None
+    height: _Pixel | None = None
+    neg_category_ids: list[Id] | None = None
+    not_exhaustive_category_ids: tuple[Id, ...] = ()
+
+
+class _Annotation(NamedTuple):
+    image_id: Id
+    category_id: Id
+    bbox: tuple[_Pixel, _Pixel, _Pixel, _Pixel]
+    iscrowd: bool = False
+    text: Any = ""
+
+
+class _Category(_Record):
+    id: Id
+    name: str
+
+
+class CocoDocument(_Record):
+    images: list[_Image]
+    annotations: list[_Annotation]
+    categories: list[_Category]
+
+    @property
+    def is_lvis(self) -> bool:
+        return any(image.neg_category_ids is not None for image in self.images)
+
+
+def read_json(path: Path, name: str) -> Any:
+    """Any tool's file. COCO's annotations become tuples as they are parsed, as their outlines are most of a file."""
+
+    def lean(record: dict[str, Any]) -> object:
+        if "image_id" not in record or "category_id" not in record or "bbox" not in record:
+            return record
+        box = tuple(record["bbox"]) if isinstance(record["bbox"], list) else record["bbox"]
+        return record["image_id"], record["category_id"], box, record.get("iscrowd") or 0, record.get("text", "")
+
+    with failing_as(f"read {name}"):
+        try:
+            return json.loads(decode_text(path.read_bytes()), object_hook=lean)
+        except (ValueError, RecursionError) as cause:
+            raise InputError(f"{name} holds no annotations: it is not valid JSON ({cause})") from None
+
+
+def coco_document(data: object, name: str) -> CocoDocument:
+    document = validated(CocoDocument, data, InputError, f"{name} is no COCO or LVIS annotations")
+    images, categories = {each.id for each in document.images}, {each.id for each in document.categories}
+    if len(images) < len(document.images) or len(categories) < len(document.categories):
+        raise InputError(f"{name} gives two images, or two categories, the same id")
+    if stray := {each.image_id for each in document.annotations} - images:
+        raise InputError(f"{name} has a box for the image id {stray.pop()!r:.40}, but no such image")
+    used = {each.category_id for each in document.annotations}
+    for image in document.images:
+        used.update(image.neg_category_ids or (), image.not_exhaustive_category_ids)
+    if stray := used - categories:
+        raise InputError(f"{name} uses the category id {stray.pop()!r:.40}, but has no such category")
+    return document
+
+
+def coco_truth(document: CocoDocument) -> TruthSet:
+    """It empties the document's annotations as it goes, so that they are never held twice."""
+    names, is_lvis = {each.id: sys.intern(each.name) for each in document.categories}, document.is_lvis
+    images = {}
+    # In the order of their ids, which is how pycocotools ranks equal scores.
+    for each in sorted(document.images, key=lambda each: (isinstance(each.id, str), each.id)):
+        size = (each.width, each.height) if each.width and each.height else None
+        images[each.id] = TrueImage(each.file_name, [], size)
+    document.annotations.reverse()
+    while document.annotations:
+        image_id, category_id, (x, y, width, height), is_crowd, text = document.annotations.pop()
+        place, text = bounds((x, y, x + width, y + height)), text if isinstance(text, str) else ""
+        images[image_id].boxes.append(TrueBox(names[category_id], place, is_crowd and not is_lvis, text))
+    for each in document.images if is_lvis else []:
+        image, absent = images[each.id], (names[id_] for id_ in each.neg_category_ids or [])
+        image.judged = frozenset([*absent, *(box.label for box in image.boxes)])
+        image.not_exhaustive = frozenset(names[id_] for id_ in each.not_exhaustive_category_ids)
+    return TruthSet(list(images.values()), list(names.values()))

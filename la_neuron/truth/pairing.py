@@ -1,0 +1,147 @@
+"""Tells which of a run's images each labelled image is. docs/labelling.md states the rule."""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from la_neuron.datasets.result_file import Origin
+from la_neuron.datasets.saved_run import SavedRun, flat_stem
+from la_neuron.datasets.storage import part_suffix
+from la_neuron.errors import InputError, LaNeuronWarning
+from la_neuron.truth.truth_set import TrueImage, TruthSet
+
+MOST_FOLDERS = 16
+EXPORTED = re.compile(r"(?:.*-)?([0-9a-f]{12}(-page\d+|-frame\d+)?)", re.DOTALL)
+# What Label Studio puts before an uploaded file's name, and Roboflow after it.
+DECORATIONS = re.compile(r"^([0-9a-f]{8}(-|__))+|_[a-zA-Z]{3,4}\.rf\.[0-9a-zA-Z]{20,}$")
+
+
+class ImageRef(NamedTuple):
+    path: str
+    sha256: str | None = None
+    part: str = ""  # see `part_suffix`
+
+    @classmethod
+    def of(cls, origin: Origin) -> "ImageRef":
+        return cls(origin.path, origin.sha256, part_suffix(origin.place))
+
+
+def pair_with_run(truth: TruthSet, run: SavedRun) -> dict[ImageRef, TrueImage]:
+    sizes = {ImageRef.of(line.origin): line.result.image_size for line in run.lines() if line.result is not None}
+    pairs = pair(truth, list(sizes), f"results in {run.name}")
+    faults = {
+        "were drawn without their EXIF rotation": [ref for ref, each in pairs.items() if each.is_turned(sizes[ref])],
+        "have changed since they were exported": [ref for ref, each in pairs.items() if _has_changed(ref, each)],
+    }
+    for fault, refs in faults.items():
+        names = [pairs.pop(ref).name for ref in refs if ref in pairs]
+        _left_out(truth, names, fault, is_fatal=not pairs)
+    if resized := [each.name for ref, each in pairs.items() if each.size not in (None, sizes[ref])]:
+        message = f"{len(resized):,} images have another size in {truth.name}, such as {resized[0]!r:.100}"
+        warnings.warn(f"{message}. Their boxes are scaled to fit", LaNeuronWarning, stacklevel=2)
+    return pairs
+
+
+def _has_changed(ref: ImageRef, image: TrueImage) -> bool:
+    is_exported_copy = _exported_end(_stem(ref.path)) and _stem(ref.path) == _stem(_path_in(image.name))
+    return image.content is not None and ref.sha256 not in (None, image.content[0]) and not is_exported_copy
+
+
+def pair(truth: TruthSet, refs: list[ImageRef], kind: str) -> dict[ImageRef, TrueImage]:
+    """In the truth's order. `kind` is what messages call the refs."""
+    pairing = _Pairing(truth.images, refs)
+    ends = [_exported_end(_plain_stem(name)) for name in pairing.names]
+    if any(ends):
+        for depth in range(1, max((ref.path.count("/") for ref in refs), default=0) + 1):
+            pairing.match(ends.__getitem__, partial(_end_if_exported, depth=depth))
+    pairing.match(lambda at: truth.images[at].content, lambda ref: (ref.sha256, ref.part))
+    for true_spelling, spelling in ((str, str), (_stem, _stem), (_plain_stem, _stem)):
+        pairing.match_names(true_spelling, spelling)
+    unpaired = [at for at in range(len(truth.images)) if at not in pairing.paired]
+    unclear = [pairing.names[at] for at in unpaired if at in pairing.unclear]
+    absent = [pairing.names[at] for at in unpaired if at not in pairing.unclear]
+    _left_out(truth, unclear, f"share a name with others, and no folder tells their {kind} apart", not pairing.paired)
+    _left_out(truth, absent, f"have no {kind}", not pairing.paired)
+    return {pairing.paired[at]: truth.images[at] for at in sorted(pairing.paired)}
+
+
+def _left_out(truth: TruthSet, names: list[str], reason: str, is_fatal: bool) -> None:
+    if names:
+        message = f"{len(names):,} of the {len(truth.images):,} images in {truth.name} {reason}"
+        if is_fatal:
+            raise InputError(f"{message}, such as {names[0]!r:.100}, and no image is left")
+        warnings.warn(f"{message}, such as {names[0]!r:.100}. They are left out", LaNeuronWarning, stacklevel=3)
+
+
+class _Pairing:
+    def __init__(self, images: list[TrueImage], refs: list[ImageRef]) -> None:
+        self.names = [_path_in(each.name) for each in images]
+        self.paired: dict[int, ImageRef] = {}  # by the labelled image's index
+        self.unclear: set[int] = set()
+        self._refs = refs
+        self._folders_agree = False
+
+    def match(self, true_key: Callable[[int], Hashable], ref_key: Callable[[ImageRef], Hashable]) -> bool:
+        """Pairs what alone has a key on either side, and says whether it paired any. The key None matches nothing."""
+        if len(self.paired) == len(self.names):
+            return False
+        groups: dict[Hashable, tuple[list[int], list[ImageRef]]] = defaultdict(lambda: ([], []))
+        for at in range(len(self.names)):
+            groups[true_key(at)][0].append(at)
+        groups.pop(None, None)
+        for ref in self._refs if groups else []:
+            if (key := ref_key(ref)) in groups:
+                groups[key][1].append(ref)
+        taken, before = set(self.paired.values()), len(self.paired)
+        for images, refs in groups.values():
+            if len(images) == len(refs) == 1 and images[0] not in self.paired and refs[0] not in taken:
+                self.paired[images[0]] = refs[0]
+            elif not taken.issuperset(refs):
+                self.unclear.update(images)
+        return len(self.paired) > before
+
+    def match_names(self, true_spelling: Callable[[str], str], spelling: Callable[[str], str]) -> None:
+        """By the name and as many of its folders as agree. Once folders have agreed, they must for every image."""
+
+        def tail(path: str, spell: Callable[[str], str]) -> tuple[str, ...] | None:
+            *folders, name = path.rsplit("/", depth + 1)
+            return (*folders[len(folders) - depth :], spell(name)) if len(folders) >= depth else None
+
+        def true_key(at: int) -> Hashable:
+            is_elsewhere = not depth and self._folders_agree and "/" in self.names[at]
+            return None if is_elsewhere else tail(self.names[at], true_spelling)
+
+        def ref_key(ref: ImageRef) -> Hashable:
+            return None if ref.part and spelling is not str else tail(ref.path + ref.part, spelling)
+
+        for depth in range(min(MOST_FOLDERS, max(name.count("/") for name in self.names)), -1, -1):
+            self._folders_agree |= self.match(true_key, ref_key) and depth > 0
+
+
+def _stem(name: str) -> str:
+    name = name.rpartition("/")[2]
+    return name.rpartition(".")[0] or name
+
+
+def _plain_stem(name: str) -> str:
+    return DECORATIONS.sub("", _stem(name))
+
+
+def _exported_end(stem: str) -> str | None:
+    """Tools respell the readable start of our names, but not the hash and the part's number."""
+    return found[1] if (found := EXPORTED.fullmatch(stem)) else None
+
+
+def _end_if_exported(ref: ImageRef, depth: int) -> str | None:
+    """If an export's root was that many steps above the file."""
+    return _exported_end(flat_stem("/".join(ref.path.split("/")[-depth:]), ref.part))
+
+
+def _path_in(name: str) -> str:
+    """Label Studio's exports keep the address that it served a local file at."""
+    _, is_address, quoted = name.partition("?d=")
+    return (unquote(quoted) if is_address else name).replace("\\", "/").removeprefix("./")

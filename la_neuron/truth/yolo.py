@@ -1,0 +1,97 @@
+"""YOLO sets: a text file of boxes for each image, and the classes' names in another file."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import yaml
+
+from la_neuron.datasets.sources import list_files
+from la_neuron.errors import InputError, LaNeuronWarning
+from la_neuron.inputs.class_files import read_class_file
+from la_neuron.text_files import WRAPPING, decode_text, text_lines
+from la_neuron.truth.truth_set import TrueBox, TrueImage, TruthSet, bounds
+from la_neuron.validation import listed
+
+CLASS_FILES = ("data.yaml", "dataset.yaml", "data.yml", "*.names", "classes.txt")
+NOT_BOXES = re.compile(r"classes|labels|train|val|valid|test|readme.*", re.IGNORECASE)
+FOLDERS_ABOVE = 2  # labels/val is that far below data.yaml
+LARGEST_SHARE = 2  # a box may jut out of its image, but one in pixels is far larger
+
+
+def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
+    """`path` is the set's data.yaml, or a folder of the set. With no file of names, the ids mean `fallback_names`."""
+    folder = path if path.is_dir() else path.parent
+    class_file = _class_file(folder) if path.is_dir() else path
+    names = fallback_names
+    if class_file:
+        names = {at if each.id is None else each.id: each.name for at, each in enumerate(read_class_file(class_file))}
+    described = {}
+    if class_file and class_file.suffix in (".yaml", ".yml"):
+        described = yaml.load(WRAPPING.sub("", decode_text(class_file.read_bytes())), yaml.BaseLoader)
+        described = described if isinstance(described, dict) else {}
+    is_whole_set = class_file is not None and class_file.parent == folder
+    images = dict.fromkeys(_listed_images(folder, described)) if is_whole_set else {}
+    files = {image: _label_file(image) for image in images} or {each: each for each in _label_files(folder)}
+    truth = TruthSet(classes=list(names.values()))
+    for image, file in files.items():
+        boxes = list(_boxes(file, names, "kpt_shape" in described)) if file.exists() else []
+        truth.unread["images with no label file, which YOLO takes to hold nothing"] += not file.exists()
+        truth.images.append(TrueImage(str(image), boxes, is_relative=True))
+    if not class_file and truth.images and names:
+        message = (
+            f"{path.name} has no data.yaml or classes.txt, so its ids are taken for the run's: {listed(names.values())}"
+        )
+        warnings.warn(message, LaNeuronWarning, stacklevel=2)
+    return truth
+
+
+def _class_file(folder: Path) -> Path | None:
+    folders = [folder, folder / "labels", *folder.parents[:FOLDERS_ABOVE]]
+    return next((file for each in folders for name in CLASS_FILES for file in sorted(each.glob(name))), None)
+
+
+def _listed_images(folder: Path, described: dict[str, object]) -> Iterator[Path]:
+    """Those that are there, of the splits that data.yaml names. Roboflow's paths start with a needless `../`."""
+    for split in (described.get(key) for key in ("train", "val", "test")):
+        for entry in map(str, filter(None, split if isinstance(split, list) else [split])):
+            places = (
+                folder / str(described.get("path", "")) / entry,
+                folder / entry.removeprefix("../"),
+                folder / entry,
+            )
+            if place := next(filter(Path.exists, places), None):
+                yield from filter(Path.exists, sorted(Path(each.path) for each in list_files(str(place))))
+
+
+def _label_file(image: Path) -> Path:
+    return Path("/labels/".join(str(image).rsplit("/images/", 1))).with_suffix(".txt")
+
+
+def _label_files(folder: Path) -> list[Path]:
+    for root in (folder / "labels", _label_file(folder / "any").parent, folder):
+        files = [each for each in root.rglob("[!.]*.txt") if not NOT_BOXES.fullmatch(each.stem)]
+        if files:
+            return sorted(files)
+    return []
+
+
+def _boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> Iterator[TrueBox]:
+    for number, line in enumerate(text_lines(file, str(file)), 1):
+        if not (words := WRAPPING.sub("", line).split()) or line.startswith("#"):
+            continue
+        where = f"line {number} of {file}"
+        try:
+            class_id, *values = map(float, words)
+            if len(values) in (4, 5) or has_keypoints:  # a fifth is a confidence
+                x, y, width, height = values[:4]
+                values = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+            x1, y1, x2, y2 = bounds(values)
+        except ValueError:
+            raise InputError(f"{where} should be a class id and then a box or a polygon, not {line!r:.60}") from None
+        if max(x2, y2) > LARGEST_SHARE:
+            raise InputError(f"{where} seems to be in pixels. YOLO's numbers are shares of the image, from 0 to 1")
+        if not class_id.is_integer() or int(class_id) not in names:
+            raise InputError(f"{where} has the class id {words[0]:.20}, which has no name. Give the set's data.yaml")
+        yield TrueBox(names[int(class_id)], (x1, y1, x2, y2))
