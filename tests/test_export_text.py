@@ -103,6 +103,12 @@ def test_a_table_under_columns_and_blank_lines_between_paragraphs():
     assert reading_order(scanned(page)) == "\n\n".join(map("\n".join, parts))
 
 
+def test_wide_spaces_that_line_up_in_justified_text_are_no_gutter():
+    line = ["paragraph", "document", "reading", "between"] * 2
+    page = rows([line] * 5, (0, 115, 220, 315, 402, 517, 622, 717), 0)
+    assert reading_order(scanned(page)).splitlines() == [" ".join(line)] * 5
+
+
 def test_the_numbers_of_a_list_stay_with_their_column():
     page = rows([(f"{n}.", A[n], f"{n + 4}.", B[n]) for n in range(4)], (0, 40, 430, 470), 0)
     lines = [f"{n}. {text}" for n, text in enumerate(A[:4] + B[:4])]

@@ -157,7 +157,7 @@ def test_drawings_show_ids_and_a_video_the_counts_so_far(saved, tmp_path, monkey
     monkeypatch.setattr(drawing, "_write", lambda pen, text, *rest: (written.append(text), write(pen, text, *rest)))
     with pytest.warns(LaNeuronWarning, match="2 × 'cat'"):
         export_results(saved, tmp_path / name, kind, track=True)
-    assert [text for text in written if "#" in text] == ["cat #1 0.90"] * 2 + ["cat #2 0.9996"] * 2
+    assert [text for text in written if "#" in text] == ["#1 cat 0.90"] * 2 + ["#2 cat 0.9996"] * 2
     if kind == "video":
         assert written[1::2] == ["cat: 1", "cat: 1", "cat: 2", "cat: 2"]
         assert all(np.asarray(frame)[-12:, :30].mean() < 128 for frame in pages(tmp_path / name))

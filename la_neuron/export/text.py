@@ -27,7 +27,7 @@ EMPTY = "pages with no text"
 MISSING = "places where pages have no result"
 
 MAX_SKEW_DEGREES = 5
-MIN_COLUMN_LINES = 3
+MIN_COLUMN_LINES = 4  # the spaces of fewer justified lines often line up by chance
 MIN_PROSE_LETTERS = 20  # on a line; a CJK character counts as two
 FULL_LINE = 0.75  # of its column's width
 HEADING_SIZE = 1.3  # times the height of the text around it
@@ -35,10 +35,11 @@ HEADING_SIZE = 1.3  # times the height of the text around it
 # In heights of the text.
 GUTTER = 0.6  # a narrower gap is a space between words
 CELL_GAP = 1.5  # a wider gap within a line becomes a tab
+MARGIN = 0.3  # lines that start this close to their column's edge start at it
 MARKER_WIDTH = 2.5  # of a list's bullets or numbers
 DOUBLE_SPACING = 1.5  # the widest gap between lines that can be the usual one
 PARAGRAPH_GAP = 0.6  # beyond the usual gap between lines
-SECTION_GAP = 2.0  # likewise. Columns end at such a gap, if it is right across the page
+SECTION_GAP = 2.5  # likewise. Columns end at such a gap, if it is right across the page
 
 
 def write_text(selection: Selection, out: Path) -> int:
@@ -137,8 +138,11 @@ def reading_order(detections: Iterable[Detection]) -> str:
     is_mirrored = directions["R"] + directions["AL"] > directions["L"]
     corners = _deskewed(as_boxes(found), is_mirrored).tolist()
     boxes = [_Box(_one_line(each.label), *place) for each, place in zip(found, corners, strict=True)]
-    paragraphs = (paragraph for block in _blocks(boxes) for paragraph in _split_at_gaps(_lines(block), PARAGRAPH_GAP))
-    return "\n\n".join("\n".join(_line_text(line, is_mirrored) for line in paragraph) for paragraph in paragraphs)
+    return "\n\n".join(
+        "\n".join(_line_text(line, separator, is_mirrored) for line in paragraph)
+        for block, separator in _blocks(boxes, "\t")
+        for paragraph in _split_at_gaps(_lines(block), PARAGRAPH_GAP)
+    )
 
 
 def _deskewed(boxes: np.ndarray, is_mirrored: bool) -> np.ndarray:
@@ -164,18 +168,19 @@ def _deskewed(boxes: np.ndarray, is_mirrored: bool) -> np.ndarray:
     return turned(best if aligned_pairs(best) > 1.1 * aligned_pairs(0) + 2 else 0)  # a few line up by chance
 
 
-def _blocks(boxes: _Boxes) -> Iterator[_Boxes]:
-    """The parts that are each read line by line, in order."""
+def _blocks(boxes: _Boxes, separator: str) -> Iterator[tuple[_Boxes, str]]:
+    """The parts that are each read line by line, in order, and what a wide gap in their lines becomes."""
     across: _Boxes = []
     for bands in _split_at_gaps(_bands(boxes), SECTION_GAP):
         for section in _sections(bands):
             if columns := _columns(section):
-                yield from [across] if across else []
-                yield from (block for column in columns for block in _blocks(column))
+                yield from [(across, separator)] if across else []
+                for column in columns:
+                    yield from _blocks(column, " ")  # in a column, such a gap is most likely from justifying
                 across = []
             else:
                 across += section
-    yield from [across] if across else []
+    yield from [(across, separator)] if across else []
 
 
 def _runs(boxes: _Boxes, span: Callable[[_Box], tuple[float, float]]) -> list[_Boxes]:
@@ -206,7 +211,9 @@ def _has_gutter(boxes: _Boxes) -> bool:
 
 
 def _height(boxes: Iterable[_Box]) -> float:
-    return median(box.height for box in boxes)
+    """Of a word with tall letters: the box of one without them is much lower."""
+    heights = sorted(box.height for box in boxes)
+    return heights[3 * len(heights) // 4]
 
 
 def _width(boxes: _Boxes) -> float:
@@ -264,14 +271,21 @@ def _columns(section: _Boxes) -> list[_Boxes]:
             return []
     if markers or len(columns) < 2 or max(len(_lines(column)) for column in columns) < MIN_COLUMN_LINES:
         return []
-    gutters = (_width(first + second) - _width(first) - _width(second) for first, second in pairwise(columns))
-    return columns if max(gutters) < max(map(_width, columns)) / 2 else []
+    gutters = [_width(first + second) - _width(first) - _width(second) for first, second in pairwise(columns)]
+    is_gutter = min(map(_word_space, columns)) < min(gutters) and max(gutters) < max(map(_width, columns)) / 2
+    return columns if is_gutter else []
+
+
+def _word_space(boxes: _Boxes) -> float:
+    return median([after.left - before.right for line in _lines(boxes) for before, after in pairwise(line)] or [0])
 
 
 def _is_prose(strip: _Boxes) -> bool:
-    """Most of its lines are long, and end only where the column does."""
+    """Most of its lines are long, start at its margin, and end only where it does."""
     lines, width = _lines(strip), _width(strip)
-    full = [" ".join(box.text for box in line) for line in lines if _width(line) >= FULL_LINE * width]
+    margin = median_low(line[0].left for line in lines)
+    flush = (line for line in lines if abs(line[0].left - margin) < MARGIN * _height(line))
+    full = [" ".join(box.text for box in line) for line in flush if _width(line) >= FULL_LINE * width]
     return 2 * sum(len(text) + sum(map(_is_cjk, text)) >= MIN_PROSE_LETTERS for text in full) >= len(lines)
 
 
@@ -290,10 +304,10 @@ def _is_on(box: _Box, line: _Boxes) -> bool:
     return min(bottom, box.bottom) - max(top, box.top) > min(box.height, bottom - top) / 2
 
 
-def _line_text(line: _Boxes, is_mirrored: bool) -> str:
+def _line_text(line: _Boxes, separator: str, is_mirrored: bool) -> str:
     height = _height(line)
     cells = _runs(line, lambda box: (box.left, box.right + CELL_GAP * height))
-    return "\t".join(_joined([box.text for box in cell], is_mirrored) for cell in cells)
+    return separator.join(_joined([box.text for box in cell], is_mirrored) for cell in cells)
 
 
 def _joined(words: list[str], is_mirrored: bool) -> str:

@@ -101,7 +101,7 @@ def _short(label: str) -> str:
 def _caption(each: Detection) -> str:
     track = "" if each.track_id is None else f"#{each.track_id}"
     confidence = "" if each.confidence is None else confidence_text(each.confidence)
-    return " ".join(filter(None, (_short(each.label), track, confidence)))
+    return " ".join(filter(None, (track, _short(each.label), confidence)))
 
 
 def _write(pen: ImageDraw.ImageDraw, text: str, fill: str, corner: Sequence[float], width: int, unit: float) -> None:
