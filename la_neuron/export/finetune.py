@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +87,7 @@ def _teachable(selection: Selection, holds_out: bool) -> Iterator[Found]:
                 f"{origin.title} has the label {reserved.string!r:.80}, and the official trainer would not read its "
                 f"{reserved[0]} as text. Change that label"
             )
-        if BY_NAME not in selection.notes and not _asked_by_name(origin, result):
+        if BY_NAME not in selection.notes and not _asked_by_name(origin, selection.run.asked):
             selection.notes.append(BY_NAME)
         if reserved:
             selection.left_out["images whose text spells one of the trainer's tokens"] += 1
@@ -101,11 +101,11 @@ def _teachable(selection: Selection, holds_out: bool) -> Iterator[Found]:
             yield origin, result
 
 
-def _asked_by_name(origin: Origin, result: Result) -> bool:
+def _asked_by_name(origin: Origin, names: Iterable[str]) -> bool:
     """Of the phrases, a result file keeps only the hash that `RunSpec.as_run` makes."""
     if origin.run is None or origin.run.task != "detect":
         return True
-    plain = json.dumps({name: name for name in result.classes})
+    plain = json.dumps({name: name for name in names})
     return hashlib.sha256(plain.encode()).hexdigest().startswith(origin.run.query)
 
 
