@@ -1,6 +1,7 @@
 import math
 import random
 import textwrap
+from itertools import accumulate
 
 import pytest
 
@@ -104,9 +105,12 @@ def test_a_table_under_columns_and_blank_lines_between_paragraphs():
 
 
 def test_wide_spaces_that_line_up_in_justified_text_are_no_gutter():
-    line = ["paragraph", "document", "reading", "between"] * 2
-    page = rows([line] * 5, (0, 115, 220, 315, 402, 517, 622, 717), 0)
-    assert reading_order(scanned(page)).splitlines() == [" ".join(line)] * 5
+    odd, even = ["of", "paragraph", "document", "page"] * 2, ["document", "page", "paragraph", "of"] * 2
+    page = []
+    for row, words in enumerate([odd, even] * 3):
+        lefts = accumulate((10 * len(word) + (17 if n == 3 else 24) for n, word in enumerate(words[:-1])), initial=0)
+        page += rows([words], list(lefts), 25 * row)
+    assert reading_order(scanned(page)).splitlines() == [" ".join(odd), " ".join(even)] * 3
 
 
 def test_the_numbers_of_a_list_stay_with_their_column():
