@@ -14,7 +14,6 @@ from la_neuron import CheckpointError, LaNeuronError, LaNeuronWarning, NeuronDet
 from la_neuron.checkpoint.config import read_config
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.checkpoint.tensors import release_name, tensor_shapes
-from la_neuron.compat import LocateAnythingWorker
 from la_neuron.datasets.ray_pool import _Worker
 from la_neuron.datasets.resume import PendingFile
 from la_neuron.datasets.run import parse_run
@@ -177,10 +176,6 @@ def by_open(model, lora, **_):
     return circles(NeuronDetector.open(model, lora=lora))
 
 
-def by_worker(model, lora, **_):
-    return circles(LocateAnythingWorker(model, "cpu", "float32", lora=lora).detector)
-
-
 def by_detect(model, lora, cli, **_):
     status, printed, errors = cli("detect", model, SAMPLE, "--labels", "circle", "--out", "-", *FEW, *lora_flag(lora))
     assert status == 0, errors
@@ -223,7 +218,7 @@ def by_ray(model, lora, monkeypatch, folder, **_):
     return line["answer"]
 
 
-@pytest.mark.parametrize("way", [by_open, by_worker, by_detect, by_batch, by_eval, by_serve, by_ray])
+@pytest.mark.parametrize("way", [by_open, by_detect, by_batch, by_eval, by_serve, by_ray])
 def test_an_adapter_gives_the_merged_models_answer(way, tuned, cli, monkeypatch, tmp_path_factory):
     adapter, merged = tuned
     ours, expected, base = (
@@ -266,12 +261,10 @@ def test_a_command_refuses_an_adapter_for_an_artifact(command, cli):
     assert status == 1 and f"--lora tuned --reuse-graphs {ARTIFACT}" in errors
 
 
-def test_weights_that_are_fixed_take_no_adapter(eager):
-    for load in (NeuronDetector, NeuronDetector.open, NeuronDetector.from_checkpoint, LocateAnythingWorker, RayPool):
+def test_weights_that_are_fixed_take_no_adapter():
+    for load in (NeuronDetector, NeuronDetector.open, NeuronDetector.from_checkpoint, RayPool):
         with pytest.raises(SettingsError, match="is an artifact"):
             load(ARTIFACT, lora="tuned")
-    with pytest.raises(SettingsError, match="has loaded its weights"):
-        LocateAnythingWorker(eager, lora="tuned")
 
 
 def test_the_official_trainers_none_token_is_pointed_out(tmp_path):

@@ -25,7 +25,7 @@ Reply = dict[str, Any]
 class LocateAnythingWorker:
     """`model_path` is a checkpoint, a hub id, a compiled artifact or a `NeuronDetector`.
 
-    The same call gives the same answer. For another draw, set `worker.seed`. `lora` is a PEFT adapter to merge.
+    The same call gives the same answer. For another draw, set `worker.seed`.
     """
 
     def __init__(
@@ -39,8 +39,6 @@ class LocateAnythingWorker:
         scheduler: str = "pipeline",
         group_size: int = 0,
         strict_attn: bool = False,
-        *,
-        lora: PathLike | None = None,
     ) -> None:
         notice_unused(
             attn=attn != "la_flash" and attn,
@@ -49,11 +47,7 @@ class LocateAnythingWorker:
             group_size=group_size,
             strict_attn=strict_attn,
         )
-        if not isinstance(model_path, NeuronDetector):
-            model_path = open_model(model_path, device, dtype, lora)
-        elif lora is not None:
-            raise SettingsError("this detector has loaded its weights. Give lora to NeuronDetector.from_checkpoint")
-        self.detector = model_path
+        self.detector = model_path if isinstance(model_path, NeuronDetector) else open_model(model_path, device, dtype)
         self.use_batch_runtime = use_batch_runtime
         self.seed = 0
 
