@@ -131,6 +131,11 @@ def test_what_would_teach_something_else_is_explained(task, query, found, messag
     assert not (tmp_path / "set").exists()
 
 
+def test_images_that_are_picked_for_review_are_not_taught(tmp_path):
+    with pytest.raises(InputError, match="corrected first"):
+        exported(run(tmp_path, CAT, "cat"), doubtful=1)
+
+
 def test_held_out_images_are_truth_for_eval(scenes, cli, tmp_path):
     assert cli("export", scenes, "--format", "locateanything", "--val-share", "0.5", "--out", tmp_path)[0] == 0
     train = {line["image"] for line in read_records(tmp_path / "train.jsonl")}

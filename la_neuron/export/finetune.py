@@ -39,6 +39,8 @@ RESERVED_SPELLING = re.compile(
 
 
 def write_locateanything(selection: Selection, out: Path) -> int:
+    if selection.options.doubtful:
+        raise InputError("doubtful picks faulty answers, which would teach mistakes. Have them corrected first")
     # The trainer has no validation, and corrected images are dear, so none is held out unasked.
     val_share = selection.options.val_share if "val_share" in selection.options.model_fields_set else 0
     counts: Counter[str] = Counter()
