@@ -105,7 +105,7 @@ def test_a_table_under_columns_and_blank_lines_between_paragraphs():
 
 
 def test_wide_spaces_that_line_up_in_justified_text_are_no_gutter():
-    odd, even = ["of", "paragraph", "document", "page"] * 2, ["document", "page", "paragraph", "of"] * 2
+    odd, even = ["of", "paragraph", "document", "page"] * 2, ["paragraph", "document", "page", "of"] * 2
     page = []
     for row, words in enumerate([odd, even] * 3):
         lefts = accumulate((10 * len(word) + (17 if n == 3 else 24) for n, word in enumerate(words[:-1])), initial=0)
