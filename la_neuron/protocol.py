@@ -93,7 +93,8 @@ def detection_record(detection: Detection) -> Record:
 
 def detection_from(record: Record) -> Detection:
     fields = {key: record["detection"][key] for key in _DETECTION_KEYS}
-    return Detection(**fields | {"coordinates": tuple(fields["coordinates"])}, certainty=record.get("certainty"))
+    fields["coordinates"] = tuple(fields["coordinates"])
+    return Detection(**fields, certainty=record.get("certainty"))
 
 
 class QueryFields(Settings):
