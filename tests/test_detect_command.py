@@ -3,7 +3,7 @@ import json
 import pytest
 
 from la_neuron import Result, demo
-from la_neuron.cli import detect
+from la_neuron.cli import options
 from tests.support.folders import read_records, write_grey
 from tests.support.scripted import box, scripted
 
@@ -21,7 +21,9 @@ def answering(monkeypatch):
 
     def install(answer):
         prompts = []
-        monkeypatch.setattr(detect, "open_detector", lambda _: scripted(lambda text, _: prompts.append(text) or answer))
+        monkeypatch.setattr(
+            options, "open_detector", lambda _: scripted(lambda text, _: prompts.append(text) or answer)
+        )
         return prompts
 
     return install
@@ -104,7 +106,7 @@ def test_settings_reach_the_model_and_repeated_notices_are_counted(cli, answerin
 )
 def test_mistakes_are_refused_before_the_model_loads(cli, image, monkeypatch, arguments, message):
     monkeypatch.chdir(image.parent)
-    monkeypatch.setattr(detect, "open_detector", lambda _: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(options, "open_detector", lambda _: pytest.fail("the model was loaded"))
     status, printed, errors = cli("detect", MODEL, image, *arguments)
     assert (status, printed, errors.count("\n")) == (1, "", 1)
     assert message in errors

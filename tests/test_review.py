@@ -137,7 +137,10 @@ def test_cvats_library_imports_the_boxes_and_its_exports_come_back(tmp_path, out
 
 
 def test_label_studios_library_accepts_the_tasks_and_its_exports_come_back(tmp_path):
-    results = [found(replace(CAT, label=ODD), DOG, classes=[ODD, "dog"]), found(classes=[ODD, "dog"])]
+    results = [
+        found(replace(CAT, label=ODD), DOG, Detection("dog", (9, 9), 1, 1), classes=[ODD, "dog"]),
+        found(classes=[ODD, "dog"]),
+    ]
     saved = write_saved(tmp_path, results, ["a/50% é.png", "b/50% é.png"])
     export_results(saved, review := tmp_path / "my review", "label-studio")
     config, tasks = (review / "label_config.xml").read_text(), json.loads((review / "tasks.json").read_text())
@@ -152,7 +155,7 @@ def test_label_studios_library_accepts_the_tasks_and_its_exports_come_back(tmp_p
         converter.convert(str(tmp_path / "JSON.json"), str(tmp_path / format), format, is_dir=False)
     for export in ("JSON.json", "JSON_MIN", "COCO", "YOLO"):
         total = score_results(saved, tmp_path / export, iou=0.999).total
-        assert (total.true_boxes, total.f1) == (2, 1), export
+        assert (total.true_boxes, total.recall) == (2, 1), export
     export_results(saved, tmp_path / "served", "label-studio", image_url="http://localhost:8081/")
     assert '"http://localhost:8081/50__%C3%A9-' in (tmp_path / "served/tasks.json").read_text()
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from la_neuron import Detection, InputError, LaNeuronWarning, Result, export_results, pages
+from la_neuron import Detection, InputError, Result, export_results, pages
 from la_neuron.cli.tables import result_table
 from la_neuron.datasets.result_file import Line, Origin
 from la_neuron.errors import MissingPackageError
@@ -152,11 +152,11 @@ def test_the_csv_gains_a_last_column(saved, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "kind"), [("drawn", "images"), ("out.mp4", "video")])
-def test_drawings_show_ids_and_a_video_the_counts_so_far(saved, tmp_path, monkeypatch, name, kind):
+def test_drawings_show_ids_and_a_video_the_counts_so_far(saved, tmp_path, monkeypatch, capsys, name, kind):
     written, write = [], drawing._write
     monkeypatch.setattr(drawing, "_write", lambda pen, text, *rest: (written.append(text), write(pen, text, *rest)))
-    with pytest.warns(LaNeuronWarning, match="2 × 'cat'"):
-        export_results(saved, tmp_path / name, kind, track=True)
+    export_results(saved, tmp_path / name, kind, track=True)
+    assert capsys.readouterr().out.endswith(": 2 × 'cat'\n")
     assert [text for text in written if "#" in text] == ["#1 cat 0.90"] * 2 + ["#2 cat 0.9996"] * 2
     if kind == "video":
         assert written[1::2] == ["cat: 1", "cat: 1", "cat: 2", "cat: 2"]

@@ -3,7 +3,7 @@
 import argparse
 
 from la_neuron.cli.options import add_flags, given
-from la_neuron.cli.tables import counted
+from la_neuron.cli.tables import counted, printable
 from la_neuron.export.run import WRITERS, export_results
 from la_neuron.export.selection import ExportOptions
 
@@ -17,5 +17,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_export(arguments: argparse.Namespace) -> None:
     options = given(arguments, *ExportOptions.model_fields)
-    count = export_results(arguments.results, arguments.out, arguments.format, **options)
+    count = export_results(
+        arguments.results, arguments.out, arguments.format, on_count=lambda text: print(printable(text)), **options
+    )
     print(f"Wrote {arguments.out}: {counted(count, 'image')}.")

@@ -29,6 +29,7 @@ class SavedRun:
         self.spare_categories: dict[int, str] = {}
         self.is_ascii = True
         self.reads_text = False
+        self.boxes = self.points = 0
         self.has_images = False  # whether any is where its line says
         self._path = path
         self._last_of_image: dict[int, int] = {}  # line numbers, by `image_key`
@@ -46,6 +47,8 @@ class SavedRun:
             ends = [min([*ends, origin.path]), max([*ends, origin.path])]
             self.has_images = self.has_images or is_remote(origin.path) or not is_gone(origin.path)
             self._add_classes(origin, result, number)
+            points = sum(each.is_point for each in result)
+            self.boxes, self.points = self.boxes + len(result) - points, self.points + points
             texts = [origin.image, origin.error or "", *result.unanswered, *(each.label for each in result)]
             self.is_ascii &= all(map(str.isascii, texts))
         if not ends:

@@ -99,13 +99,16 @@ class Scoring:
         self._worst: list[tuple[int, int, Verdict]] = []
         self._ious = sorted({*AP_IOUS, iou})
         self._find, self._tallies = _shared_classes(run, truth)
-        self._points = 0
+        self._points = self._unmatched = 0
         pairs = pair_with_run(truth, run)
         order = {ref: number for number, ref in enumerate(pairs)}
         self.images = len(pairs)
         for line in run.lines():
             if line.result is not None and (ref := ImageRef.of(line.origin)) in pairs:
                 self._add(line.origin, line.result, pairs[ref], order[ref])
+        if self._unmatched:
+            message = f"boxes of no class that was asked for are not scored: {self._unmatched:,}"
+            warnings.warn(message, LaNeuronWarning, stacklevel=2)
         if self._points:
             message = f"{truth.name} marks {self._points:,} objects with points, but only boxes can be truth"
             if not any(each.true_boxes for each in self._tallies.values()):
@@ -122,6 +125,7 @@ class Scoring:
         renamed = (TrueBox(self._find(box.label) or "", *box[1:]) for box in image.boxes_on(result.image_size))
         boxes = [box for box in renamed if counts(box.label)]
         truths = [box for box in boxes if len(box.place) == 4]
+        self._unmatched += result.unmatched
         self._points += len(boxes) - len(truths)
         named = (replace(each, label=TEXT_CLASS) if class_name(origin, each) != each.label else each for each in result)
         detections = [

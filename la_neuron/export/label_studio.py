@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from la_neuron.datasets.doubt import faults_of, least_certainty
 from la_neuron.datasets.result_file import Origin
-from la_neuron.datasets.saved_run import reads_text
+from la_neuron.datasets.saved_run import SavedRun, reads_text
 from la_neuron.export.folder import new_folder
 from la_neuron.export.selection import Selection
 from la_neuron.results.result import Result
@@ -22,18 +22,18 @@ MODEL_VERSION = "la-neuron"
 def write_label_studio(selection: Selection, out: Path) -> int:
     prefix = selection.options.image_url or LOCAL_FILES + quote(bytes(out.resolve() / "images").lstrip(b"/"))
     names = {id_: name for name, id_ in selection.class_ids.items()}
-    count, has_points = 0, False
+    # A stray point among boxes is a broken box, and a second control for it would spoil Label Studio's COCO export.
+    count, is_pointing = 0, selection.run.points > selection.run.boxes
     with new_folder(out, selection.run) as folder, (folder.path / "tasks.json").open("w") as tasks:
         tasks.write("[")
-        for count, source in enumerate(selection.with_sources(selection.for_training(with_points=True)), 1):
+        for count, source in enumerate(selection.with_sources(selection.for_training(with_points=is_pointing)), 1):
             name = folder.save_image(source).name
             # Label Studio opens an s3:// address as it stands, and leaves any other to the browser.
             url = f"{prefix.rstrip('/')}/{name if prefix.startswith('s3://') else quote(name)}"
             tasks.write(("\n" if count == 1 else ",\n") + json.dumps(_task(url, source.origin, source.result, names)))
-            has_points |= bool(len(source.result.points))
         tasks.write("\n]\n")
         selection.refuse_empty(count)
-        config = _config([names[id_] for id_ in sorted(names)], has_points, selection.run.reads_text)
+        config = _config([names[id_] for id_ in sorted(names)], is_pointing, selection.run)
         (folder.path / "label_config.xml").write_text(config, encoding="utf-8", errors="xmlcharrefreplace")
     return count
 
@@ -69,12 +69,13 @@ def _regions(origin: Origin, result: Result, names: dict[int, str]) -> Iterator[
             yield region | {"from_name": "text", "type": "textarea", "value": place | {"text": [each.label]}}
 
 
-def _config(labels: list[str], has_points: bool, has_text: bool) -> str:
+def _config(labels: list[str], is_pointing: bool, run: SavedRun) -> str:
     view = ElementTree.Element("View")
-    for name, tag in {"label": "RectangleLabels", **({"point": "KeyPointLabels"} if has_points else {})}.items():
+    controls = {"label": "RectangleLabels"} if run.boxes or not is_pointing else {}
+    for name, tag in (controls | ({"point": "KeyPointLabels"} if is_pointing else {})).items():
         control = ElementTree.SubElement(view, tag, name=name, toName="image")
         control.extend(ElementTree.Element("Label", value=label) for label in labels)
-    if has_text:
+    if run.reads_text:
         shown = {"perRegion": "true", "displayMode": "region-list", "editable": "true", "maxSubmissions": "1"}
         ElementTree.SubElement(view, "TextArea", shown, name="text", toName="image")
     ElementTree.SubElement(view, "Image", name="image", value="$image", zoom="true")

@@ -1,6 +1,7 @@
 """`export_results`, which picks the format."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,18 @@ FOR_REVIEW = ("label-studio", "cvat")
 FORMATS_BY_SUFFIX = {".json": "coco", ".csv": "csv", ".txt": "text"} | dict.fromkeys(VIDEO_CONTAINERS, "video")
 
 
-def export_results(results: Location, out: Location, format: str | None = None, **options: Any) -> int:
+def export_results(
+    results: Location,
+    out: Location,
+    format: str | None = None,
+    *,
+    on_count: Callable[[str], None] = print,
+    **options: Any,
+) -> int:
     """Writes saved results in one of the formats of docs/datasets.md, and returns how many images that holds.
 
-    Left out, `format` follows the suffix of `out`. What is left out is counted in a warning.
+    Left out, `format` follows the suffix of `out`. What is left out is counted in a warning. With `track`,
+    `on_count` is given a sentence for each video that counts its distinct objects.
     """
     chosen = validated(ExportOptions, options, SettingsError, "export")
     source, target = absolute(results), absolute(out)
@@ -56,4 +65,6 @@ def export_results(results: Location, out: Location, format: str | None = None, 
         count = WRITERS[format](selection, Path(target))
     for note in (*selection.report(), *selection.notes):
         warnings.warn(note, LaNeuronWarning, stacklevel=2)
+    for sentence in selection.counts:
+        on_count(sentence)
     return count

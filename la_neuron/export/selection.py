@@ -38,7 +38,12 @@ def _as_list(files: object) -> object:
 
 class ExportOptions(FilterSettings):
     images: str | Path | None = Field(default=None, description="the data set's folder, if it has moved")
-    val_share: float = Field(default=0.2, ge=0, lt=1, description="for yolo: the share kept for validation")
+    val_share: float = Field(
+        default=0.2,
+        ge=0,
+        lt=1,
+        description="the share kept for validation; locateanything keeps none unless it is given",
+    )
     fps: float = Field(default=1.0, ge=0.01, le=240, description="for video: still images shown a second")
     keep_cut_off: bool = Field(default=False, description="let in images whose answer was cut off")
     keep_unanswered: bool = Field(default=False, description="let in images with labels that got no answer")
@@ -72,6 +77,7 @@ class Selection:
         self._for_review = for_review or options.doubtful is not None
         self._corrections = Corrections(options.corrections, run)
         self.notes = list(self._corrections.notes)  # what else the user should be told
+        self.counts: list[str] = []  # of tracked objects, in words
         self.is_ascii = run.is_ascii and self._corrections.is_ascii
         further = sorted(run.unmatched) if options.keep_unmatched else []
         further += [UNMATCHED_LABEL] if self._for_review and run.unmatched and not further else []
@@ -87,7 +93,7 @@ class Selection:
 
     def lines(self) -> Iterator[Line]:
         lines = self._filtered()
-        lines = tracked(lines, self.notes.append) if self.options.track else lines
+        lines = tracked(lines, self.counts.append) if self.options.track else lines
         if self.options.only_corrected:
             return (line for line in lines if line.origin in self._corrections)
         return self._doubtful(lines, self.options.doubtful) if self.options.doubtful else lines
@@ -137,7 +143,7 @@ class Selection:
                 self.left_out[CUT_OFF] += 1
             elif unanswered and not (keep.keep_unanswered or self._for_review):
                 self.left_out[UNANSWERED] += 1
-            elif len(result.points) and not len(result.xyxy) and not with_points:
+            elif len(result.points) and not len(result.xyxy) and not (with_points or self._for_review):
                 self.left_out["images with points in place of boxes"] += 1
             else:
                 boxes = (self._training_box(origin, result, each, with_points) for each in result)

@@ -5,6 +5,12 @@ const colours = new Map();
 let file = null;
 let running = null;
 
+// As in results/drawing.py: most confidences are above 0.995, and differ only in their nines.
+function confidenceText(confidence) {
+  const shown = confidence < 1 ? Math.min(confidence, 0.999999) : 1;
+  return [2, 3, 4, 5, 6].map((decimals) => shown.toFixed(decimals)).find((text) => text < 1) ?? "1.00";
+}
+
 function say(text, isError = false) {
   element("status").textContent = text;
   element("status").classList.toggle("error", isError);
@@ -23,7 +29,7 @@ function draw({ label, coordinates, confidence }, [width, height]) {
   Object.assign(mark.style, { left: `${x1}%`, top: `${y1}%` });
   if (coordinates.length === 4) Object.assign(mark.style, { width: `${x2 - x1}%`, height: `${y2 - y1}%` });
   caption.textContent = label;
-  row.textContent = confidence === null ? label : `${label} ${confidence.toFixed(2)}`;
+  row.textContent = confidence === null ? label : `${label} ${confidenceText(confidence)}`;
   for (const each of [mark, row]) each.style.setProperty("--colour", colours.get(label));
   mark.append(caption);
   element("marks").append(mark);
