@@ -86,16 +86,16 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def export_file(out: Path, mark: bytes) -> Iterator[Path]:
-    refuse_replacing(out, mark)
+def export_file(out: Path, *marks: bytes) -> Iterator[Path]:
+    refuse_replacing(out, *marks)
     with exclusive(out), replacing(out) as temporary:
         yield temporary
 
 
-def refuse_replacing(out: Path, mark: bytes) -> None:
-    """An existing file is replaced only if `mark`, near either end, shows that it is an earlier export."""
+def refuse_replacing(out: Path, *marks: bytes) -> None:
+    """An existing file is replaced only if `marks`, near either end, show that it is an earlier export."""
     with failing_as(f"write {out}"):
-        if out.exists() and not (out.is_file() and _is_empty_or_marked(out, mark)):
+        if out.exists() and not (out.is_file() and all(_is_empty_or_marked(out, mark) for mark in marks)):
             raise InputError(f"{out} exists and is not an earlier export of this kind. Choose another file")
 
 

@@ -55,9 +55,9 @@ def test_links(page):
 
 
 def test_pages_that_the_code_names_exist_and_all_are_listed():
-    named = {name for path in ROOT.glob("la_neuron/**/*.py") for name in re.findall(r"docs/\w+\.md", text(path))}
+    named = {name for path in ROOT.glob("la_neuron/**/*.py") for name in re.findall(r"docs/[\w-]+\.md", text(path))}
     assert named and named <= {f"docs/{page.name}" for page in PAGES[1:]} == set(
-        re.findall(r"docs/\w+\.md", text(PAGES[0]))
+        re.findall(r"docs/[\w-]+\.md", text(PAGES[0]))
     )
 
 

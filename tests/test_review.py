@@ -1,5 +1,6 @@
 """From a saved run to a labelling tool and back. The tools' own code reads what we write, and writes what we read."""
 
+import codecs
 import csv
 import json
 import shutil
@@ -206,26 +207,54 @@ def test_corrections_replace_whole_images_and_the_later_file_counts(tmp_path):
             ("1.png", ""),
             ("2.png", "cat"),
         ]
+    assert (tmp_path / "rows.csv").read_bytes().startswith(codecs.BOM_UTF8)
     assert export_results(saved, tmp_path / "set.json", corrections=[first, second], only_corrected=True) == 2
     assert [each["name"] for each in COCO(tmp_path / "set.json").cats.values()] == ["cat", "dog", "é"]
     with pytest.raises(InputError, match="holds the corrections"):
         export_results(saved, tmp_path / "set.json", corrections=tmp_path / "set.json")
-    with pytest.raises(SettingsError, match="needs corrections"):
+    with pytest.raises(SettingsError, match="needs --corrections"):
         rows(saved, only_corrected=True)
 
 
-def test_corrections_of_an_image_that_has_changed_are_not_applied(reader, tmp_path):
+def test_a_correction_teaches_nothing_as_absent_that_its_reviewer_did_not_say(tmp_path):
+    saved = write_saved(tmp_path, [found(CAT)] * 3)
+    birds = {"0.png": [("Bird", CAT.coordinates), ("bird", DOG.coordinates)]}
+    others = {"1.png": [], "2.png": [("dog", DOG.coordinates, {"iscrowd": 1})]}
+    files = [
+        write_coco(tmp_path / "1.json", birds, ["cat", "dog", "Bird", "bird"]),
+        write_coco(tmp_path / "2.json", others),
+    ]
+    with pytest.warns(LaNeuronWarning, match="unanswered labels: 1"):
+        export_results(saved, tmp_path / "set", "locateanything", corrections=files)
+    prompts = [each["conversations"][0]["value"] for each in read_records(tmp_path / "set/train.jsonl")]
+    assert [each.partition(": ")[2] for each in prompts] == ["cat</c>dog</c>Bird.", "cat</c>dog."]
+
+
+def test_a_coco_file_that_a_tool_has_saved_again_is_not_replaced(tmp_path):
+    saved, out = write_saved(tmp_path, [found(CAT)]), tmp_path / "boxes.json"
+    assert export_results(saved, out) == export_results(saved, out) == 1
+    document = json.loads(out.read_text())
+    for indent in (None, 2):
+        out.write_text(json.dumps(document, indent=indent))
+        with pytest.raises(InputError, match="not an earlier export"):
+            export_results(saved, out)
+
+
+@pytest.mark.parametrize("format", ["yolo", "cvat"])
+def test_corrections_of_an_image_that_has_changed_are_not_applied(reader, tmp_path, format):
     write_grey(tmp_path / "data/a.png", 1)
     detect_dataset(reader, tmp_path / "data", "cat", out=(saved := tmp_path / "r.jsonl"))
-    export_results(saved, tmp_path / "review", "cvat")
+    export_results(saved, tmp_path / "review", format)
+    if format == "cvat":  # CVAT hands back only the names
+        (tmp_path / "review/sources.jsonl").unlink()
     write_grey(tmp_path / "data/a.png", 2)
     detect_dataset(reader, tmp_path / "data", "cat", out=saved)
-    with pytest.raises(InputError, match="have changed since they were exported"):
+    with pytest.raises(InputError, match="have changed since the"):
         rows(saved, corrections=tmp_path / "review")
 
 
 @pytest.mark.parametrize(
-    "given", ["Cat = 0.95, dog=.6", {"cat": 0.95, "dog": None}, b'\xef\xbb\xbf{"cat": "0.95"}\r\n']
+    "given", ["Cat = 0.95, dog=.6", {"cat": 0.95, "dog": None, "owl": None}, b'\xef\xbb\xbf{"cat": "0.95"}\r\n']
 )
 def test_thresholds_however_they_are_given(tmp_path, given):
     if isinstance(given, bytes):

@@ -116,6 +116,13 @@ def test_a_threshold_has_as_few_digits_as_part_the_boxes(tmp_path):
         assert score_results(results, truth, precision=0.95).thresholds == {"cat": 0.9998, "dog": None}
 
 
+def test_a_precision_that_is_just_met_counts_and_equal_overlaps_go_to_the_later_true_box(tmp_path):
+    results = write_saved(tmp_path, [found(cat((2, 0, 22, 20)), cat((0, 0, 12, 20), 0.8), cat(THERE, 0.95))])
+    truth = write_coco(tmp_path / "t.json", {"0.png": [("cat", (0, 0, 20, 20)), ("cat", (4, 0, 24, 20))]})
+    scores = score_results(results, truth, precision=2 / 3)
+    assert (scores.total.recall, scores.thresholds["cat"]) == (1, 0)
+
+
 def test_a_point_is_right_in_a_box_and_a_page_may_have_hundreds_of_boxes(tmp_path):
     grid = [(x, y, x + 2, y + 2) for x in range(0, 54, 3) for y in range(0, 54, 3)]
     results = write_saved(
@@ -167,7 +174,9 @@ def test_a_model_is_scored_on_any_truth_as_its_saved_run_is(cli, tmp_path):
         ("r.jsonl --precision 0.9", "needs --truth"),
         ("r.jsonl --truth t.json --precision 95", "precision should be less than or equal to 1"),
         ("r.jsonl --truth t.json --temperature 0", "is for running a model"),
-        ("r.jsonl --truth t.json --report t.json", "not an earlier export"),
+        ("r.jsonl --truth t.json --report t.json", "name it .html"),
+        ("r.jsonl --truth t.json --thresholds cat=0.9", "eval chooses the thresholds"),
+        ("r.jsonl --truth t.json --device cuda", "is for running a model"),
         ("r.jsonl --truth t.json --thresholds r.jsonl", "not an earlier export"),
         ("r.jsonl --truth data", "no labelled image"),
         ("r.jsonl --truth r.jsonl", "holds the model's results"),

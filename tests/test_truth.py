@@ -10,6 +10,7 @@ from la_neuron import Detection, InputError, LaNeuronError, LaNeuronWarning, sco
 from la_neuron.truth.pairing import ImageRef, pair
 from la_neuron.truth.reading import read_truth
 from la_neuron.truth.truth_set import TrueImage, TruthSet
+from tests.support.folders import write_grey
 from tests.support.mutations import mutations
 from tests.support.saved import found, write_coco, write_saved
 
@@ -70,6 +71,51 @@ def test_yolo_ids_with_no_names_are_the_runs(results, tmp_path):
         assert score_results(results, tmp_path / "t").total.f1 == 1
 
 
+def test_a_yolo_image_with_no_label_file_is_empty_only_in_a_described_set(tmp_path):
+    root = tmp_path / "set"
+    for name in ("val/test", "val/empty", "train/other"):
+        write_grey(root / f"images/{name}.png", 1)
+    (root / "labels/val").mkdir(parents=True)
+    (root / "labels/val/test.txt").write_text("0 0.25 0.4 0.3 0.4")
+    (root / "classes.txt").write_text("cat")
+    with pytest.warns(LaNeuronWarning, match="no label file, which are left out: 1"):
+        assert boxes_in(root) == [[("cat", (20, 20, 80, 60))]]
+    (root / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [cat]")
+    for truth, count in [(root, 3), (shutil.make_archive(tmp_path / "z", "zip", root), 3), (root / "labels/val", 2)]:
+        with pytest.warns(LaNeuronWarning, match=f"takes to hold nothing: {count - 1}"):
+            assert sorted(map(len, boxes_in(truth))) == [0] * (count - 1) + [1]
+
+
+def test_cvats_coco_has_its_rotation_among_attributes(tmp_path):
+    turned = ("cat", (10, 20, 50, 30), {"attributes": {"rotation": 90.0, "text": "Tom"}})
+    truth = write_coco(tmp_path / "t.json", {"0.png": [turned]}, size=(200, 100))
+    assert boxes_in(truth) == [[("cat", (25, 5, 35, 45))]] and read_truth(truth).images[0].boxes[0].text == "Tom"
+
+
+def test_json_min_gives_one_image_for_a_task_with_two_annotations(tmp_path):
+    def row(label, day):
+        region = REGION | {key: str(at) for key, at in PLACE.items()} | {"rectanglelabels": label}
+        return {"id": 1, "image": "/a.png", "annotation_id": day, "updated_at": f"2026-01-0{day}", "label": [region]}
+
+    (path := tmp_path / "t.json").write_text(json.dumps([row("cat", 2), row(["dog"], 1)]))
+    assert boxes_in(path) == [[("cat", (20, 20, 80, 60))]]
+
+
+def test_wrong_units_are_noticed(results, tmp_path):
+    def score(bbox):
+        return score_results(
+            results, write_coco(tmp_path / "t.json", {"0.png": [("cat", (0, 0, 1, 1), {"bbox": bbox})]})
+        )
+
+    with pytest.raises(InputError, match="lies in one pixel"):
+        score([0.1, 0.2, 0.4, 0.5])
+    with pytest.warns(LaNeuronWarning, match="far outside their image"):
+        score([30, 30, 50, 50])
+    with pytest.raises(InputError, match="the bbox of an annotation for the image id 1"):
+        score([5, 10, None, 30])
+    assert score(["5", "10", "25", "30"]).total.recall == 1
+
+
 def test_label_studio_gives_what_was_submitted_last_and_never_a_prediction(tmp_path):
     def annotation(label, **more):
         return {"result": [REGION | {"value": PLACE | {"rectanglelabels": [label]} | more}]}
@@ -81,7 +127,7 @@ def test_label_studio_gives_what_was_submitted_last_and_never_a_prediction(tmp_p
         {"annotations": [], "predictions": [annotation("cat")]},
     ]
     (path := tmp_path / "t.json").write_text(json.dumps([each | {"data": {"image": "/data/a.png"}} for each in tasks]))
-    with pytest.warns(LaNeuronWarning, match="1 tasks that were skipped or have no submitted"):
+    with pytest.warns(LaNeuronWarning, match="tasks that were skipped or have no submitted annotation: 1"):
         assert boxes_in(path) == [[("cat", (20, 20, 80, 60))], [("dog", (-20, 20, 20, 80))], []]
 
 
@@ -109,17 +155,32 @@ def paired(names, paths):
         ("labels/b/1.txt", "/data/b/1.jpg"),
         ("elsewhere/2.png", "/data/a/2.png"),
         ("/data/upload/3/0a1b2c3d-3.png", "/data/a/3.png"),
+        ("/data/upload/3/0a1b2c3d-20260101-3.png", "/data/a/20260101-3.png"),
+        ("labels/4e5f6a7b__0a1b2c3d-3.txt", "/data/a/3.png"),
         ("/data/local-files/?d=photos/b%2F1.jpg", "/data/b/1.jpg"),
         ("3_png.rf.0123456789abcdef0123456789abcdef.jpg", "/data/a/3.png"),
     ],
 )
 def test_an_image_is_found_by_its_name_and_folders(name, path):
     paths = ["/data/a/1.jpg", "/data/b/1.jpg", "/data/a/2.jpg", "/data/a/2.png", "/data/a/3.png"]
-    assert paired([name], paths) == {name: path}
+    assert paired([name], [*paths, "/data/a/20260101-3.png"]) == {name: path}
+
+
+def test_folders_that_contradict_a_name_are_pointed_out_and_another_split_is_refused():
+    with pytest.warns(LaNeuronWarning, match="'camA/images/1.jpg' is taken for '/camB/images/1.jpg'"):
+        assert paired(["camA/images/1.jpg"], ["/camB/images/1.jpg"])
+    for name in ("train2017/1.jpg", "train/labels/1.txt"):
+        with pytest.raises(InputError, match="another split"):
+            paired([name], ["/set/test/images/1.jpg"])
+    assert paired(["valid/labels/1.txt"], ["/set/images/val/1.jpg"])
+    assert paired(["1.jpg", "sub/1.jpg"], ["/a/sub/1.jpg", "/a/1.jpg"]) == {
+        "1.jpg": "/a/1.jpg",
+        "sub/1.jpg": "/a/sub/1.jpg",
+    }
 
 
 def test_an_unclear_name_is_never_guessed():
-    with pytest.warns(LaNeuronWarning, match="1 of the 2 images .* share a name"):
+    with pytest.warns(LaNeuronWarning, match="1 of the 2 images .* share a name.*'/a/1.jpg', '/b/1.jpg'"):
         assert paired(["1.jpg", "2.jpg"], ["/a/1.jpg", "/b/1.jpg", "/a/2.jpg"]) == {"2.jpg": "/a/2.jpg"}
     assert paired(["val/1.jpg", "train/2.jpg"], ["/val/1.jpg", "/val/2.jpg"]) == {"val/1.jpg": "/val/1.jpg"}
     with pytest.raises(InputError, match=r"have no results, such as 'x\.jpg'"):

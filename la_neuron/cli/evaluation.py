@@ -15,6 +15,7 @@ from la_neuron.cli.options import (
     given,
     given_settings,
     local_runner,
+    model_options,
     open_detector,
 )
 from la_neuron.cli.tables import counted, table
@@ -86,7 +87,11 @@ def run_eval(arguments: argparse.Namespace) -> None:
 
 
 def _for_a_model(arguments: argparse.Namespace) -> dict[str, Any]:
-    return given(arguments, "modes", "task", "short_side", "limit", "out", "lora") | given_settings(arguments)
+    return (
+        given(arguments, "modes", "task", "short_side", "limit", "out")
+        | model_options(arguments)
+        | given_settings(arguments)
+    )
 
 
 def _refuse(flags: dict[str, Any], purpose: str) -> None:
@@ -137,7 +142,7 @@ def _print_scores(scores: RunScores, arguments: argparse.Namespace) -> None:
     ]
     rates = ["precision", "recall", "F1"]
     goal = f"a precision of {arguments.precision:g}" if arguments.precision else "the best F1"
-    print(f"{counted(scores.images, 'image')}. The last three columns hold at the threshold for {goal}.\n")
+    print(f"{counted(scores.images, 'image')}. Thresholds are for {goal}, and the last three columns apply them.\n")
     print(table(["class", "true", "found", *rates, "AP", "AP50", "threshold", *rates], rows))
 
 
@@ -157,7 +162,7 @@ def _print_counts(counts: RunCounts, as_json: bool) -> None:
         ]
         for each in counts.classes
     ]
-    faults = ", ".join(f"{fault}: {count:,}" for fault, count in counts.faults.items())
+    faults = ", ".join(f"{count:,} {fault}" for fault, count in counts.faults.items())
     print(f"{counted(counts.images, 'image')}{faults and f' ({faults})'}. To score them, give --truth.\n")
     print(table(["class", "found", "images", "lowest confidence", "median confidence"], rows))
 

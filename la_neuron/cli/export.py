@@ -10,7 +10,9 @@ from la_neuron.export.selection import ExportOptions
 
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("results", metavar="RESULTS", help="what `la-neuron detect --out` wrote, local or s3://")
-    parser.add_argument("--format", choices=list(WRITERS), help="default: follows a .json, .csv, .txt or .mp4 name")
+    parser.add_argument(
+        "--format", choices=list(WRITERS), help="default: follows a .json, .zip, .csv, .txt or .mp4 name"
+    )
     parser.add_argument("--out", required=True, help="a file, or for a format that holds images, a folder")
     add_flags(parser, ExportOptions)
 

@@ -84,4 +84,7 @@ def same_file_as(origin: Origin, moved_to: Location | None) -> Iterator[Path]:
                 yield copy
                 return
         problem = f"{candidate} has changed since its result was saved"
-    raise ImageError(f"{problem}. If the data set has moved, give its folder with --images")
+    advice = (
+        f"It is not in {moved_to} either" if moved_to else "If the data set has moved, give its folder with --images"
+    )
+    raise ImageError(f"{problem}. {advice}")

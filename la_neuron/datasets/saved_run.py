@@ -137,8 +137,11 @@ def class_name(origin: Origin, detection: Detection) -> str:
     return TEXT_CLASS if reads_text(origin) else detection.label
 
 
-def flat_stem(name: str, part: str = "") -> str:
-    """What an export calls an image: a readable start, and a hash that tells a/1.jpg from b/1.jpg and from 1.png."""
+def flat_stem(name: str, part: str = "", sha256: str | None = None) -> str:
+    """What an export calls an image: a readable start, and a hash that tells a/1.jpg from b/1.jpg and from 1.png.
+
+    With `sha256`, it also tells the file from another data set's of that name.
+    """
     stem = "".join(letter if letter.isalnum() or letter == "-" else "_" for letter in Path(name).stem)[:40]
-    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
+    digest = hashlib.sha256((name + (sha256 or "")).encode(errors="backslashreplace")).hexdigest()[:12]
     return f"{stem}-{digest}{part.replace('.', '-')}"

@@ -52,6 +52,7 @@ def write_scores_report(
 ) -> None:
     curves = {each: scoring.curve(str(each.name)) for each in scores.classes}
     commonest = sorted((each for each in curves if each.true_boxes), key=lambda each: -each.true_boxes)
+    shown = set(commonest[:MOST_CURVES])
     spread = {
         kind: sum(_histogram(curve.scores[curve.is_right == is_right]) for curve in curves.values())
         for kind, is_right in (("right", True), ("false", False))
@@ -63,7 +64,7 @@ def write_scores_report(
         scores=scores,
         iou=scoring.iou,
         precision=precision,
-        curves=[(each, zip(RECALL_LEVELS, curves[each].precisions(), strict=True)) for each in commonest[:MOST_CURVES]],
+        curves=[(each, zip(RECALL_LEVELS, curves[each].precisions(), strict=True)) for each in curves if each in shown],
         has_more_curves=len(commonest) > MOST_CURVES,
         confusions=scoring.confusions,
         confused=_most_confused(scores, scoring.confusions),

@@ -30,6 +30,10 @@ class ScoringOptions(Schema):
 def scoring_options(options: dict[str, Any]) -> ScoringOptions:
     """Refuses an output that cannot be written before the work is done."""
     chosen = validated(ScoringOptions, options, SettingsError, "scoring")
+    if "=" in Path(chosen.thresholds or "").name:
+        raise InputError("eval chooses the thresholds, and --thresholds names a file for them. `export` takes your own")
+    if Path(chosen.report or "").suffix.lower() not in ("", ".html", ".htm"):
+        raise InputError(f"the report is a web page, so name it .html, not {chosen.report}")
     for out, mark in ((chosen.report, REPORT_MARK), (chosen.thresholds, THRESHOLDS_MARK)):
         if out is not None and is_remote(str(out)):
             raise InputError(f"reports and thresholds are written to this machine, not to {out}")

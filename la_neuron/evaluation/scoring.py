@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
@@ -105,7 +106,11 @@ class Scoring:
         self.images = len(pairs)
         for line in run.lines():
             if line.result is not None and (ref := ImageRef.of(line.origin)) in pairs:
-                self._add(line.origin, line.result, pairs[ref], order[ref])
+                if ref not in order:
+                    raise InputError(
+                        f"{run.name} answers several tasks about {line.origin.title}. Score each run alone"
+                    )
+                self._add(line.origin, line.result, pairs[ref], order.pop(ref))
         if self._unmatched:
             message = f"boxes of no class that was asked for are not scored: {self._unmatched:,}"
             warnings.warn(message, LaNeuronWarning, stacklevel=2)
@@ -168,9 +173,9 @@ class Scoring:
             own_rates, own_kept = curve.rates(), curve.rates(threshold or 0)
             classes.append(ClassScores.of(name, own_rates, np.array(own_aps), threshold, own_kept))
             aps, rates, kept = aps + own_aps, rates + own_rates, kept + own_kept
-        if precision and (short := [each.name or "" for each in classes if each.detections and each.threshold is None]):
-            message = f"no threshold gives a precision of {precision:g} for {listed(short)}"
-            warnings.warn(message, LaNeuronWarning, stacklevel=2)
+        if short := [each.name or "" for each in classes if each.detections and each.threshold is None]:
+            goal = f"a precision of {precision:g}" if precision else "a right box"
+            warnings.warn(f"no threshold gives {goal} for {listed(short)}", LaNeuronWarning, stacklevel=2)
         return RunScores(self.images, classes, ClassScores.of(None, rates, np.array(aps), None, kept))
 
 
@@ -180,10 +185,7 @@ def _shared_classes(run: SavedRun, truth: TruthSet) -> tuple[Callable[[str], str
     if run.reads_text:  # some sets label a box with what it says
         find = class_finder([TEXT_CLASS])
         return find if any(map(find, labels)) else lambda _: TEXT_CLASS, {TEXT_CLASS: _Tally()}
-    classes = list(run.asked) or [
-        *run.class_ids(),
-        *(each for each in labels if not class_finder(run.class_ids())(each)),
-    ]
+    classes = list(run.asked) or [*run.class_ids(), *filterfalse(class_finder(run.class_ids()), labels)]
     find = class_finder(classes)
     known = set(map(find, labels))
     if labels and known == {None}:
@@ -191,7 +193,8 @@ def _shared_classes(run: SavedRun, truth: TruthSet) -> tuple[Callable[[str], str
             f"{truth.name} has the classes {listed(labels)}, and {run.name} has {listed(classes)}. To ask for a class "
             "in other words than its name, detect with --labels name=phrase"
         )
-    if unasked := {box.label: None for image in truth.images for box in image.boxes if find(box.label) is None}:
+    boxed = dict.fromkeys(box.label for image in truth.images for box in image.boxes)
+    if unasked := [label for label in labels if label in boxed and find(label) is None]:
         message = f"{run.name} did not look for {listed(unasked)}, so those boxes of {truth.name} are not scored"
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
     # Where a format lists no classes, one that has no box may still have been looked for.

@@ -61,7 +61,8 @@ def _image_files(truth: TruthSet, where: str, images: Location | None) -> dict[I
     root = _folder_of_set(where) if images is None else absolute(images).rstrip("/")
     named = {ImageRef(resolved(image.name, root)): image for image in truth.images}
     is_there = (ref.path.lower().endswith(MEDIA_SUFFIXES) and is_file(ref.path) for ref in named)
-    if len(named) == len(truth.images) and all(is_there):
+    is_elsewhere = images is not None and not all(ref.path.startswith(f"{root}/") for ref in named)
+    if len(named) == len(truth.images) and not is_elsewhere and all(is_there):
         return named
     try:
         return pair(truth, [ImageRef(each.path) for each in list_files(root)], f"files in {images or root}")

@@ -16,14 +16,16 @@ from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 
 DESCRIPTION = "Model-labelled with la-neuron"
+# A tool that saves corrections may keep the description, but not this spacing too.
+JSON_MARKS = (f'{{"info": {{"description": "{DESCRIPTION}"}}, "licenses": []'.encode(), b"]}\n")
 ZIP_MARK = b"For CVAT, from la-neuron"
 
 
 def write_coco(selection: Selection, out: Path) -> int:
     if out.suffix.lower() == ".json":
-        with export_file(out, DESCRIPTION.encode()) as temporary:
+        with export_file(out, *JSON_MARKS) as temporary:
             return _write_json(temporary, selection, _named_originals(selection))
-    with new_folder(out, selection.run) as folder:
+    with new_folder(out, selection) as folder:
         (folder.path / "images").mkdir()
         sources = selection.with_sources(selection.for_training())
         saved = ((folder.save_image(each).name, each.result) for each in sources)
@@ -44,7 +46,7 @@ def write_cvat(selection: Selection, out: Path) -> int:
 
 
 def _write_cvat_folder(selection: Selection, out: Path) -> int:
-    with new_folder(out, selection.run) as folder:
+    with new_folder(out, selection) as folder:
         (folder.path / "annotations").mkdir()
         sources = selection.with_sources(selection.for_training())
         saved = ((folder.save_image(each, "images/default").name, each.result) for each in sources)

@@ -44,7 +44,7 @@ def write_locateanything(selection: Selection, out: Path) -> int:
     # The trainer has no validation, and corrected images are dear, so none is held out unasked.
     val_share = selection.options.val_share if "val_share" in selection.options.model_fields_set else 0
     counts: Counter[str] = Counter()
-    with new_folder(out, selection.run) as folder:
+    with new_folder(out, selection) as folder:
         with (folder.path / TRAIN).open("wb") as train, (folder.path / VAL).open("wb") as val:
             for source in selection.with_sources(_teachable(selection, holds_out=val_share > 0)):
                 origin, result = source.origin, source.result

@@ -8,8 +8,9 @@ from typing import IO
 
 from la_neuron.datasets.result_file import Origin
 from la_neuron.datasets.saved import Source
-from la_neuron.datasets.saved_run import SOURCES, SavedRun, flat_stem
+from la_neuron.datasets.saved_run import SOURCES, flat_stem
 from la_neuron.datasets.storage import LONGEST_JPEG_SIDE, encoded, part_suffix
+from la_neuron.export.selection import Selection
 from la_neuron.files import export_folder
 from la_neuron.inputs.images import is_plain, opened
 from la_neuron.text_files import json_line
@@ -19,21 +20,19 @@ PHOTO_FORMATS = ("JPEG", "MPO", "HEIF", "AVIF")  # as PNG they would be ten time
 
 
 class Folder:
-    def __init__(self, path: Path, run: SavedRun, sources: IO[bytes]) -> None:
+    def __init__(self, path: Path, selection: Selection, sources: IO[bytes]) -> None:
         self.path = path
-        self._run, self._sources = run, sources
+        self._selection, self._sources = selection, sources
 
     def save_image(self, source: Source, subfolder: str = "images") -> Path:
         """As a JPEG or PNG that every tool reads with the pixels that the boxes refer to. The path is in the folder."""
         origin = source.origin
-        stem = flat_stem(self._run.name_of(origin), part_suffix(origin.place))
+        sha256 = origin.sha256 if self._selection.for_review else None  # a labelling tool may hand back only the name
+        stem = flat_stem(self._selection.run.name_of(origin), part_suffix(origin.place), sha256)
         (self.path / subfolder).mkdir(parents=True, exist_ok=True)
         file = _save_upright(source, self.path / subfolder, stem).relative_to(self.path)
-        self.note_source(file, origin)
-        return file
-
-    def note_source(self, file: Path, origin: Origin) -> None:
         self._sources.write(source_line(file, origin))
+        return file
 
 
 def source_line(file: Path, origin: Origin) -> bytes:
@@ -42,9 +41,9 @@ def source_line(file: Path, origin: Origin) -> bytes:
 
 
 @contextmanager
-def new_folder(out: Path, run: SavedRun) -> Iterator[Folder]:
+def new_folder(out: Path, selection: Selection) -> Iterator[Folder]:
     with export_folder(out) as path, (path / SOURCES).open("wb") as sources:
-        yield Folder(path, run, sources)
+        yield Folder(path, selection, sources)
 
 
 def _save_upright(source: Source, folder: Path, stem: str) -> Path:

@@ -24,7 +24,7 @@ def write_label_studio(selection: Selection, out: Path) -> int:
     names = {id_: name for name, id_ in selection.class_ids.items()}
     # A stray point among boxes is a broken box, and a second control for it would spoil Label Studio's COCO export.
     count, is_pointing = 0, selection.run.points > selection.run.boxes
-    with new_folder(out, selection.run) as folder, (folder.path / "tasks.json").open("w") as tasks:
+    with new_folder(out, selection) as folder, (folder.path / "tasks.json").open("w") as tasks:
         tasks.write("[")
         for count, source in enumerate(selection.with_sources(selection.for_training(with_points=is_pointing)), 1):
             name = folder.save_image(source).name
@@ -46,7 +46,7 @@ def _task(url: str, origin: Origin, result: Result, names: dict[int, str]) -> di
         "source": source,
         "sha256": origin.sha256,
         **origin.place,
-        "doubt": ", ".join(faults_of(result)),
+        "doubt": ", ".join(faults_of(result)) or "no fault",
     }
     prediction = {"model_version": MODEL_VERSION, "result": list(_regions(origin, result, names))}
     certainty = least_certainty(result)

@@ -31,7 +31,9 @@ WRITERS = {
     "video": write_video,
 }
 FOR_REVIEW = ("label-studio", "cvat")
-FORMATS_BY_SUFFIX = {".json": "coco", ".csv": "csv", ".txt": "text"} | dict.fromkeys(VIDEO_CONTAINERS, "video")
+WITH_TRACK_IDS = ("coco", "cvat", "csv", "images", "video")
+FORMATS_BY_SUFFIX = {".json": "coco", ".zip": "cvat", ".csv": "csv", ".txt": "text"}
+FORMATS_BY_SUFFIX |= dict.fromkeys(VIDEO_CONTAINERS, "video")
 
 
 def export_results(
@@ -63,6 +65,10 @@ def export_results(
     with opened_run(results) as run:
         selection = Selection(run, chosen, for_review=format in FOR_REVIEW)
         count = WRITERS[format](selection, Path(target))
+    if chosen.track and format not in WITH_TRACK_IDS:
+        selection.notes.append(f"the format {format} has no place for track ids")
+    if chosen.doubtful and format in ("yolo", "coco"):
+        selection.notes.append("these images keep their faulty answers. Have them corrected before you train on them")
     for note in (*selection.report(), *selection.notes):
         warnings.warn(note, LaNeuronWarning, stacklevel=2)
     for sentence in selection.counts:

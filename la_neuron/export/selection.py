@@ -24,6 +24,7 @@ from la_neuron.settings import FilterSettings
 from la_neuron.truth.truth_set import UNMATCHED_LABEL
 from la_neuron.validation import listed
 
+FAILED = "files or pages that failed"
 # The reasons for leaving something out that an option overrides.
 CUT_OFF = "images whose answer was cut off"
 UNANSWERED = "images with unanswered labels"
@@ -62,10 +63,16 @@ class ExportOptions(FilterSettings):
     only_corrected: bool = Field(default=False, description="only the images that the corrections hold")
     image_url: str | None = Field(default=None, description="for label-studio: the address of the images' folder")
 
+    @property
+    def picks_images(self) -> bool:
+        return self.only_corrected or self.doubtful is not None
+
     @model_validator(mode="after")
     def _can_be_met(self) -> "ExportOptions":
-        if self.only_corrected and (self.doubtful or not self.corrections):
-            raise ValueError("only_corrected needs corrections, and cannot go with doubtful, which picks other images")
+        if self.only_corrected and not self.corrections:
+            raise ValueError("--only-corrected needs --corrections")
+        if self.only_corrected and self.doubtful:
+            raise ValueError("--doubtful picks images that are not corrected, so it cannot go with --only-corrected")
         return self
 
 
@@ -74,13 +81,13 @@ class Selection:
         """What is for review keeps the faulty answers that a training set leaves out."""
         self.run, self.options = run, options
         self.left_out: Counter[str] = Counter()  # by reason
-        self._for_review = for_review or options.doubtful is not None
+        self.for_review = for_review or options.doubtful is not None
         self._corrections = Corrections(options.corrections, run)
         self.notes = list(self._corrections.notes)  # what else the user should be told
         self.counts: list[str] = []  # of tracked objects, in words
         self.is_ascii = run.is_ascii and self._corrections.is_ascii
         further = sorted(run.unmatched) if options.keep_unmatched else []
-        further += [UNMATCHED_LABEL] if self._for_review and run.unmatched and not further else []
+        further += [UNMATCHED_LABEL] if self.for_review and run.unmatched and not further else []
         self.class_ids = run.class_ids(*self._corrections.new_classes, *further)
         self._thresholds = {} if options.thresholds is None else self._read_thresholds(options.thresholds)
         self._fault: ImageError | None = None
@@ -105,11 +112,11 @@ class Selection:
             if result is None:
                 yield line
             elif origin in self._corrections:
-                yield Line(origin, self._corrections.corrected(origin, result, self.left_out))
+                yield Line(origin, self._corrections.corrected(origin, result))
             else:
                 kept = replace(result, detections=tuple(each for each in result if self._is_sure(origin, each)))
                 kept = kept.filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou)
-                if not (keep.only_corrected or keep.doubtful):  # or it would count other images' boxes
+                if not keep.picks_images:  # or it would count other images' boxes
                     self.left_out["boxes that the filters drop"] += len(result) - len(kept)
                 yield Line(origin, kept)
 
@@ -130,7 +137,7 @@ class Selection:
     def results(self) -> Iterator[Found]:
         for line in self.lines():
             if line.result is None:
-                self.left_out["files or pages that failed"] += 1
+                self.left_out[FAILED] += 1
             else:
                 yield line.origin, line.result
 
@@ -139,11 +146,11 @@ class Selection:
         keep, needed = self.options, self.run.asked.keys()
         for origin, result in self.results():
             unanswered = needed - (set(result.classes) - set(result.unanswered))
-            if result.cut_off and not (keep.keep_cut_off or self._for_review):
+            if result.cut_off and not (keep.keep_cut_off or self.for_review):
                 self.left_out[CUT_OFF] += 1
-            elif unanswered and not (keep.keep_unanswered or self._for_review):
+            elif unanswered and not (keep.keep_unanswered or self.for_review):
                 self.left_out[UNANSWERED] += 1
-            elif len(result.points) and not len(result.xyxy) and not (with_points or self._for_review):
+            elif len(result.points) and not len(result.xyxy) and not (with_points or self.for_review):
                 self.left_out["images with points in place of boxes"] += 1
             else:
                 boxes = (self._training_box(origin, result, each, with_points) for each in result)
@@ -154,7 +161,8 @@ class Selection:
         if result.classes and each.class_id is None and not self.options.keep_unmatched:
             class_id = self.class_ids.get(UNMATCHED_LABEL)
         if class_id is None:
-            self.left_out[UNMATCHED if each.label else "boxes with no label"] += 1
+            reasons = {"": "boxes with no label", UNMATCHED_LABEL: f"corrections still labelled {UNMATCHED_LABEL}"}
+            self.left_out[reasons.get(each.label, UNMATCHED)] += 1
             return None
         place = [min(max(at, 0), side) for at, side in zip(each.coordinates, result.image_size * 2, strict=False)]
         if not with_points if each.is_point else place[0] >= place[2] or place[1] >= place[3]:

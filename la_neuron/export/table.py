@@ -20,7 +20,7 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_csv(selection: Selection, out: Path) -> int:
-    encoding = "utf-8" if selection.run.is_ascii else "utf-8-sig"  # without the mark, Excel guesses a legacy encoding
+    encoding = "utf-8" if selection.is_ascii else "utf-8-sig"  # without the mark, Excel guesses a legacy encoding
     with (
         export_file(out, CSV_MARK) as temporary,
         temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,

@@ -15,13 +15,12 @@ import numpy as np
 from la_neuron.datasets.result_file import Line, part_number
 from la_neuron.datasets.saved_run import reads_text
 from la_neuron.errors import InputError
-from la_neuron.export.selection import Selection
+from la_neuron.export.selection import FAILED, Selection
 from la_neuron.files import export_file
 from la_neuron.results.boxes import Detection, as_boxes
 
 TEXT_MARK = b"Model-read with la-neuron\n"
 OTHER_TASKS = "results of tasks other than detect_text"
-FAILED = "files or pages that failed"
 CUT_OFF = "pages whose answer was cut off"
 EMPTY = "pages with no text"
 MISSING = "places where pages have no result"
@@ -53,6 +52,8 @@ def write_text(selection: Selection, out: Path) -> int:
         if line.result is not None or number not in pages:  # in joined runs, a page may have failed in only one
             pages[number] = _page(line, selection)
     pages_in_order = [page for pages in files.values() for page in _with_missing(pages)]
+    if selection.options.picks_images:
+        pages_in_order = [page for page in pages_in_order if page.fault != MISSING]
     count = sum(page.fault not in (FAILED, MISSING) for page in pages_in_order)
     if not count and selection.left_out[OTHER_TASKS]:
         raise InputError(f"{selection.run.name} holds no text. Make one with `la-neuron detect --task detect_text`")

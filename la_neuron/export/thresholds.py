@@ -31,7 +31,9 @@ def read_thresholds(given: Location | Thresholds, classes: Iterable[str]) -> dic
     classes = list(classes)
     find, thresholds = class_finder(classes), {}
     for label, value in _pairs(given):
-        if (name := find(label)) is None:
+        if (name := find(label)) is None and value is None:
+            continue
+        if name is None:
             hint = suggestion(label, classes)
             raise InputError(f"there is a threshold for {label!r:.60}, which is no class of this run: {hint:.200}")
         if name in thresholds:

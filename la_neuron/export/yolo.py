@@ -21,7 +21,7 @@ SECONDS_KEPT_TOGETHER = 10  # neighbouring frames are near copies, and would fla
 def write_yolo(selection: Selection, out: Path) -> int:
     counts: Counter[str] = Counter()
     classes = _yolo_names(selection)
-    with new_folder(out, selection.run) as folder:
+    with new_folder(out, selection) as folder:
         for split in SPLITS:
             for kind in ("images", "labels"):
                 (folder.path / kind / split).mkdir(parents=True)

@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -10,7 +12,7 @@ from pydantic import AliasChoices, ConfigDict, Field
 from la_neuron.errors import InputError
 from la_neuron.files import failing_as
 from la_neuron.text_files import decode_text
-from la_neuron.truth.truth_set import TrueBox, TrueImage, TruthSet, bounds
+from la_neuron.truth.truth_set import TrueBox, TrueImage, TruthSet, turned_bounds
 from la_neuron.validation import Schema, validated
 
 Id = int | str
@@ -36,6 +38,7 @@ class _Annotation(NamedTuple):
     bbox: tuple[_Pixel, _Pixel, _Pixel, _Pixel]
     iscrowd: bool = False
     text: Any = ""
+    rotation: _Pixel = 0
 
 
 class _Category(_Record):
@@ -59,23 +62,39 @@ def read_json(path: Path, name: str) -> Any:
     def lean(record: dict[str, Any]) -> object:
         if "image_id" not in record or "category_id" not in record or "bbox" not in record:
             return record
-        box = tuple(record["bbox"]) if isinstance(record["bbox"], list) else record["bbox"]
-        return record["image_id"], record["category_id"], box, record.get("iscrowd") or 0, record.get("text", "")
+        box, ids = record["bbox"], (record["image_id"], record["category_id"])
+        if not isinstance(box, list) or [type(at) in (int, float) for at in box] != [True] * 4:
+            box = _box_from_text(box, f"the bbox of an annotation for the image id {ids[0]!r:.40} in {name}")
+        cvats = record["attributes"] if isinstance(record.get("attributes"), dict) else {}
+        text = record.get("text") or cvats.get("text", "")
+        return *ids, tuple(box), record.get("iscrowd") or 0, text, cvats.get("rotation") or 0
 
     with failing_as(f"read {name}"):
         try:
             return json.loads(decode_text(path.read_bytes()), object_hook=lean)
+        except InputError:
+            raise
         except (ValueError, RecursionError) as cause:
             raise InputError(f"{name} holds no annotations: it is not valid JSON ({cause})") from None
+
+
+def _box_from_text(box: Any, subject: str) -> tuple[float, ...]:
+    with suppress(TypeError, ValueError, OverflowError):
+        if isinstance(box, list) and len(box) == 4:
+            return tuple(map(float, box))
+    raise InputError(f"{subject} should be four numbers, x, y, width and height, not {box!r:.60}")
 
 
 def coco_document(data: object, name: str) -> CocoDocument:
     document = validated(CocoDocument, data, InputError, f"{name} is no COCO or LVIS annotations")
     images, categories = {each.id for each in document.images}, {each.id for each in document.categories}
-    if len(images) < len(document.images) or len(categories) < len(document.categories):
-        raise InputError(f"{name} gives two images, or two categories, the same id")
+    for kind, records in (("images", document.images), ("categories", document.categories)):
+        for id_, count in Counter(each.id for each in records).most_common(1):
+            if count > 1:
+                raise InputError(f"{name} gives {count} {kind} the same id, {id_!r:.40}")
     if stray := {each.image_id for each in document.annotations} - images:
-        raise InputError(f"{name} has a box for the image id {stray.pop()!r:.40}, but no such image")
+        hint = ". One id is text and the other a number" if str(id_ := stray.pop()) in map(str, images) else ""
+        raise InputError(f"{name} has a box for the image id {id_!r:.40}, but no such image{hint}")
     used = {each.category_id for each in document.annotations}
     for image in document.images:
         used.update(image.neg_category_ids or (), image.not_exhaustive_category_ids)
@@ -94,8 +113,9 @@ def coco_truth(document: CocoDocument) -> TruthSet:
         images[each.id] = TrueImage(each.file_name, [], size)
     document.annotations.reverse()
     while document.annotations:
-        image_id, category_id, (x, y, width, height), is_crowd, text = document.annotations.pop()
-        place, text = bounds((x, y, x + width, y + height)), text if isinstance(text, str) else ""
+        image_id, category_id, (x, y, width, height), is_crowd, text, rotation = document.annotations.pop()
+        place = turned_bounds((x, y, x + width, y + height), rotation, (x + width / 2, y + height / 2))
+        text = text if isinstance(text, str) else ""
         images[image_id].boxes.append(TrueBox(names[category_id], place, is_crowd and not is_lvis, text))
     for each in document.images if is_lvis else []:
         image, absent = images[each.id], (names[id_] for id_ in each.neg_category_ids or [])

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 from la_neuron.datasets.saved_run import SOURCES, holds_results
 from la_neuron.datasets.sources import JSON_LINES, MEDIA_SUFFIXES
-from la_neuron.datasets.storage import Location, absolute, local_copy, opening, part_suffix
+from la_neuron.datasets.storage import Location, absolute, local_copy, opening, part_suffix, safe_path
 from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning
 from la_neuron.files import failing_as
 from la_neuron.text_files import json_lines, text_lines
@@ -44,7 +44,7 @@ def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -
                 else:
                     truth = _official(location) if is_official(location) else _of_file(copy, name) or TruthSet()
         _add_contents(truth, [Path(where), *Path(where).parents[:FOLDERS_ABOVE]])
-    unread = [f"{count:,} {kind}" for kind, count in (+truth.unread).items()]
+    unread = [f"{kind}: {count:,}" for kind, count in (+truth.unread).items()]
     if not truth.images:
         advice = f"only {unread[0]}" if unread else f"nor anything in a known format: {KNOWN}"
         raise InputError(f"{name} has no labelled image, {advice}")
@@ -94,7 +94,14 @@ def _of_zip(path: Path, name: str, names: Mapping[int, str]) -> TruthSet:
                 raise InputError(f"{name} holds over {MAX_UNZIPPED_GIB} GiB besides its images. Unzip it first")
             folder = Path(temporary, *["unzipped"] * (FOLDERS_ABOVE + 1))  # so that nothing above it is a stranger's
             archive.extractall(folder, members)
-            return _of_folder(folder, name, names)
+            for image in (each for each in archive.namelist() if each.lower().endswith(MEDIA_SUFFIXES)):
+                (empty := folder / safe_path(image)).parent.mkdir(parents=True, exist_ok=True)
+                empty.touch()  # in a YOLO set, an image with no label file is truth too
+            truth = _of_folder(folder, name, names)
+            for each in truth.images:
+                each.name = each.name.removeprefix(f"{folder}/")
+            _add_contents(truth, [folder, *folder.iterdir()])
+            return truth
     except (zipfile.BadZipFile, RuntimeError) as cause:
         raise InputError(f"cannot unzip {name}: {cause}") from None
 
@@ -110,8 +117,13 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
             whole.images += part.images
             whole.unread += part.unread
             whole.classes = list(dict.fromkeys((whole.classes or []) + (part.classes or []))) or None
-    whole = whole if whole.images or whole.unread else yolo_truth(folder, names)
-    _add_contents(whole, [folder])
+    if whole.images or whole.unread:
+        return whole
+    whole = yolo_truth(folder, names)
+    if not whole.images and (
+        official := [each for each in folder.glob("*.jsonl") if OFFICIAL_KEY.search(opening(each))]
+    ):
+        raise InputError(f"{name} is a folder. For the official JSON Lines, give the file, such as {official[0].name}")
     return whole
 
 

@@ -23,7 +23,7 @@ OTHER_SHAPES = "shapes with no label, or of a kind that gives no box"
 def label_studio_truth(tasks: list[dict[str, Any]]) -> TruthSet:
     """From the export that it calls JSON, or from JSON-MIN. A task's predictions are never truth."""
     truth = TruthSet()
-    for task in tasks:
+    for task in _latest_rows(tasks):
         data, regions = task.get("data", task), _regions(task)
         if regions is None:
             truth.unread["tasks that were skipped or have no submitted annotation"] += 1
@@ -34,9 +34,9 @@ def label_studio_truth(tasks: list[dict[str, Any]]) -> TruthSet:
         image = TrueImage(name, [], is_relative=True)
         image.content = (data["sha256"], part_suffix(data)) if isinstance(data.get("sha256"), str) else None
         for region in regions:
-            if region.get("original_width") and region.get("original_height"):
-                image.size = (region["original_width"], region["original_height"])
-            label = next((region[key][0] for key in LABEL_KEYS if region.get(key)), None)
+            image.size = _size(region.get("original_width"), region.get("original_height")) or image.size
+            label = next((region[key] for key in LABEL_KEYS if region.get(key)), None)
+            label = label[0] if isinstance(label, list) else label
             if isinstance(label, str) and (place := _region_place(region, image.size or (1, 1))):
                 text = region.get("text", [])
                 image.boxes.append(TrueBox(label, place, text=" ".join(text) if isinstance(text, list) else text))
@@ -44,6 +44,15 @@ def label_studio_truth(tasks: list[dict[str, Any]]) -> TruthSet:
                 truth.unread[OTHER_SHAPES] += 1
         truth.images.append(image)
     return truth
+
+
+def _latest_rows(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """JSON-MIN has a row for each annotation, and not for each task."""
+    rows: dict[object, dict[str, Any]] = {}
+    for number, row in enumerate(tasks):
+        key = (row.get("id"), row.get("image")) if "annotation_id" in row and "id" in row else number
+        rows[key] = max(row, rows.get(key, row), key=lambda each: each.get("updated_at") or "")
+    return list(rows.values())
 
 
 def _regions(task: dict[str, Any]) -> list[dict[str, Any]] | None:
@@ -68,12 +77,19 @@ def _region_place(region: dict[str, Any], size: Size) -> Place | None:
     if "x" not in region or "radiusX" in region:
         return None
     if "height" not in region:
-        return bounds((region["x"] / PERCENT, region["y"] / PERCENT))
+        return bounds([_number(region, key) / PERCENT for key in "xy"])
     x, y, width, height = (
-        region[key] * side for key, side in zip(("x", "y", "width", "height"), size * 2, strict=True)
+        _number(region, key) * side for key, side in zip(("x", "y", "width", "height"), size * 2, strict=True)
     )
-    box = turned_bounds((x, y, x + width, y + height), region.get("rotation", 0), (x, y))
+    box = turned_bounds((x, y, x + width, y + height), float(region.get("rotation") or 0), (x, y))
     return tuple(at / side / PERCENT for at, side in zip(box, size * 2, strict=True))
+
+
+def _number(region: dict[str, Any], key: str) -> float:
+    try:
+        return float(region[key])
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"a region's {key} should be a number, not {region[key]!r:.40}") from None
 
 
 def cvat_truth(root: Element) -> TruthSet:

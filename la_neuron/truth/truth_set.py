@@ -15,12 +15,13 @@ UNMATCHED_LABEL = "(unmatched)"  # what a labelling tool is given for a box of n
 Size = tuple[float, float]
 
 
+def loose(label: str) -> str:
+    """Apart from case, underscores and spacing."""
+    return " ".join(unicodedata.normalize("NFC", label).casefold().replace("_", " ").split())
+
+
 def class_finder(classes: Iterable[str]) -> Callable[[str], str | None]:
-    """Gives the class that a label names: exactly, or else apart from case, underscores and spacing."""
-
-    def loose(label: str) -> str:
-        return " ".join(unicodedata.normalize("NFC", label).casefold().replace("_", " ").split())
-
+    """Gives the class that a label names: exactly, or else loosely."""
     exact = dict.fromkeys(classes)
     alike = {loose(name): name for name in reversed(exact)}
     return cache(lambda label: label if label in exact else alike.get(loose(label)))

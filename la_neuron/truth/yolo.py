@@ -7,7 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from la_neuron.datasets.sources import list_files
+from la_neuron.datasets.sources import MEDIA_SUFFIXES, list_files
+from la_neuron.datasets.storage import opening
 from la_neuron.errors import InputError, LaNeuronWarning
 from la_neuron.inputs.class_files import read_class_file
 from la_neuron.text_files import WRAPPING, decode_text, text_lines
@@ -15,7 +16,8 @@ from la_neuron.truth.truth_set import TrueBox, TrueImage, TruthSet, bounds
 from la_neuron.validation import listed
 
 CLASS_FILES = ("data.yaml", "dataset.yaml", "data.yml", "*.names", "classes.txt")
-NOT_BOXES = re.compile(r"classes|labels|train|val|valid|test|readme.*", re.IGNORECASE)
+NOT_BOXES = re.compile(r"classes|labels|readme.*", re.IGNORECASE)
+LISTS_OF_IMAGES = ("train", "val", "valid", "test")  # unless an image is called that
 FOLDERS_ABOVE = 2  # labels/val is that far below data.yaml
 LARGEST_SHARE = 2  # a box may jut out of its image, but one in pixels is far larger
 
@@ -31,19 +33,26 @@ def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
     if class_file and class_file.suffix in (".yaml", ".yml"):
         described = yaml.load(WRAPPING.sub("", decode_text(class_file.read_bytes())), yaml.BaseLoader)
         described = described if isinstance(described, dict) else {}
-    is_whole_set = class_file is not None and class_file.parent == folder
-    images = dict.fromkeys(_listed_images(folder, described)) if is_whole_set else {}
-    files = {image: _label_file(image) for image in images} or {each: each for each in _label_files(folder)}
+    root = class_file.parent if class_file else folder
+    files = {
+        image: _label_file(image)
+        for image in _listed_images(root, described)
+        if root == folder or image.is_relative_to(folder) or _label_file(image).is_relative_to(folder)
+    }
     truth = TruthSet(classes=list(names.values()))
+    if not files:  # with no list of the set's images, they may be labelled only in part
+        images = _images_beside(label_files := _label_files(folder))
+        files = {images.pop(each, each): each for each in label_files}
+        truth.unread["images with no label file, which are left out"] = len(images)
     for image, file in files.items():
         boxes = list(_boxes(file, names, "kpt_shape" in described)) if file.exists() else []
         truth.unread["images with no label file, which YOLO takes to hold nothing"] += not file.exists()
         truth.images.append(TrueImage(str(image), boxes, is_relative=True))
     if not class_file and truth.images and names:
-        message = (
-            f"{path.name} has no data.yaml or classes.txt, so its ids are taken for the run's: {listed(names.values())}"
+        message = f"{path.name} names no classes, so its ids are taken for the run's: {listed(names.values())}"
+        warnings.warn(
+            f"{message}. If they are not, add a classes.txt with a name on each line", LaNeuronWarning, stacklevel=2
         )
-        warnings.warn(message, LaNeuronWarning, stacklevel=2)
     return truth
 
 
@@ -71,10 +80,25 @@ def _label_file(image: Path) -> Path:
 
 def _label_files(folder: Path) -> list[Path]:
     for root in (folder / "labels", _label_file(folder / "any").parent, folder):
-        files = [each for each in root.rglob("[!.]*.txt") if not NOT_BOXES.fullmatch(each.stem)]
+        files = [each for each in root.rglob("[!.]*.txt") if _holds_boxes(each)]
         if files:
             return sorted(files)
     return []
+
+
+def _holds_boxes(file: Path) -> bool:
+    if file.stem.lower() in LISTS_OF_IMAGES:
+        return bool(re.match(r"\d+\s+[\d.]+\s", opening(file)))
+    return not NOT_BOXES.fullmatch(file.stem)
+
+
+def _images_beside(label_files: list[Path]) -> dict[Path, Path]:
+    """By the label file that each would have."""
+    folders = {each.parent for each in label_files}
+    folders |= {Path("/images/".join(f"{each}/".rsplit("/labels/", 1))) for each in folders}
+    images = (each for folder in folders for each in folder.glob("[!.]*") if each.suffix.lower() in MEDIA_SUFFIXES)
+    labelled = set(label_files)
+    return {own if (own := each.with_suffix(".txt")) in labelled else _label_file(each): each for each in images}
 
 
 def _boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> Iterator[TrueBox]:
@@ -93,5 +117,6 @@ def _boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> Iterato
         if max(x2, y2) > LARGEST_SHARE:
             raise InputError(f"{where} seems to be in pixels. YOLO's numbers are shares of the image, from 0 to 1")
         if not class_id.is_integer() or int(class_id) not in names:
-            raise InputError(f"{where} has the class id {words[0]:.20}, which has no name. Give the set's data.yaml")
+            known = f"The classes have the ids {min(names)} to {max(names)}" if names else "Give the set's data.yaml"
+            raise InputError(f"{where} has the class id {words[0]:.20}, which has no name. {known}")
         yield TrueBox(names[int(class_id)], (x1, y1, x2, y2))

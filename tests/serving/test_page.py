@@ -2,6 +2,7 @@
 
 import pytest
 
+from la_neuron.results.drawing import confidence_text
 from tests.serving.running import encoded, scripted_server
 from tests.support.recorded import SAMPLE, SHAPES
 
@@ -33,6 +34,8 @@ def test_a_dropped_picture_gets_its_boxes(page, server, eager, tmp_path):
     page.screenshot(path=tmp_path / "page.png")  # docs/images/page.png is a copy
     expected, origin = eager.detect(SAMPLE, SHAPES), page.locator("#picture").bounding_box()
     assert page.locator(".mark").all_text_contents() == expected.labels
+    rows = [f"{each.label} {confidence_text(each.confidence)}" for each in expected]
+    assert page.locator("#found li").all_text_contents() == rows
     for mark, box in zip(page.locator(".mark").all(), expected.xyxy, strict=True):
         drawn = mark.bounding_box()
         left, top = drawn["x"] - origin["x"], drawn["y"] - origin["y"]
