@@ -20,7 +20,7 @@ from la_neuron import (
     read_results,
 )
 from la_neuron.backends.registry import Variant, planned_variant
-from la_neuron.datasets.run import LocalRunner
+from la_neuron.datasets.runner import LocalRunner
 from tests.support.folders import (
     MIXED_LINES,
     grey_reader,

@@ -1,10 +1,8 @@
 import json
 
-import boto3
 import pytest
 import s3fs
 from moto import settings as moto_settings
-from moto.server import ThreadedMotoServer
 
 from la_neuron import InputError, StorageError, detect_dataset, export_results
 from la_neuron.datasets.sources import list_files
@@ -14,20 +12,13 @@ DATA = "s3://photos/set"
 
 
 @pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        s3fs.S3FileSystem.clear_instance_cache()
-        bucket = boto3.Session().resource("s3").create_bucket(Bucket="photos")
-        folder = write_mixed_folder(tmp_path_factory.mktemp("set"))
-        for path in folder.rglob("*.*"):
-            bucket.put_object(Key=f"set/{path.relative_to(folder)}", Body=path.read_bytes())
-        bucket.put_object(Key="set-two/9.png", Body=b"another folder that starts alike")
-        yield bucket
-    s3fs.S3FileSystem.clear_instance_cache()
-    server.stop()
+def bucket(s3_server, tmp_path_factory):
+    bucket = s3_server.create_bucket(Bucket="photos")
+    folder = write_mixed_folder(tmp_path_factory.mktemp("set"))
+    for path in folder.rglob("*.*"):
+        bucket.put_object(Key=f"set/{path.relative_to(folder)}", Body=path.read_bytes())
+    bucket.put_object(Key="set-two/9.png", Body=b"another folder that starts alike")
+    return bucket
 
 
 def stored(bucket, key):

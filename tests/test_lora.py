@@ -16,7 +16,7 @@ from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.checkpoint.tensors import release_name, tensor_shapes
 from la_neuron.datasets.ray_pool import _Worker
 from la_neuron.datasets.resume import PendingFile
-from la_neuron.datasets.run import parse_run
+from la_neuron.datasets.runner import parse_run
 from la_neuron.datasets.sources import Listed
 from tests.support.checkpoints import altered_checkpoint
 from tests.support.folders import read_records

@@ -14,16 +14,14 @@ from la_neuron.cli.options import (
     add_model_flags,
     add_query_flags,
     add_settings_flags,
+    dataset_runner,
     given,
     given_query,
     given_settings,
-    local_runner,
-    model_options,
 )
 from la_neuron.cli.tables import counted, printable, result_table
-from la_neuron.datasets.ray_pool import RayPool
 from la_neuron.datasets.result_file import STANDARD_OUTPUT, Line
-from la_neuron.datasets.run import Runner, Summary, detect_dataset
+from la_neuron.datasets.run import Summary, detect_dataset
 from la_neuron.errors import NoticeWarning
 from la_neuron.progress import is_interactive
 from la_neuron.settings import Paging
@@ -58,7 +56,7 @@ def run_detect(arguments: argparse.Namespace) -> int:
     warnings.filterwarnings("ignore", category=NoticeWarning)
     with ExitStack() as stack:
         summary = detect_dataset(
-            _runner(arguments, stack),
+            dataset_runner(arguments, stack),
             arguments.images,
             query,
             out=arguments.out,
@@ -70,12 +68,6 @@ def run_detect(arguments: argparse.Namespace) -> int:
         )
     report.finish(summary, arguments.draw)
     return SOME_FILES_FAILED if summary.errors else 0
-
-
-def _runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
-    if arguments.ray is not None or arguments.workers is not None:
-        return RayPool(arguments.model, arguments.workers, arguments.ray, **model_options(arguments))
-    return local_runner(arguments, stack)
 
 
 class _Report:

@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from la_neuron.backends.registry import open_source, planned_variant
-from la_neuron.datasets.run import LocalRunner, Runner
+from la_neuron.datasets.ray_pool import RayPool
+from la_neuron.datasets.runner import LocalRunner, Runner
 from la_neuron.datasets.storage import is_file
 from la_neuron.detector import NeuronDetector
 from la_neuron.engine.engine import TRACE
@@ -116,6 +117,12 @@ def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
         lambda: planned_variant(arguments.model, model_options(arguments)),
         lambda: stack.enter_context(open_detector(arguments)),
     )
+
+
+def dataset_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
+    if arguments.ray is not None or arguments.workers is not None:
+        return RayPool(arguments.model, arguments.workers, arguments.ray, **model_options(arguments))
+    return local_runner(arguments, stack)
 
 
 def start_trace(arguments: argparse.Namespace) -> None:

@@ -17,7 +17,7 @@ from la_neuron.backends.registry import Variant, holds_artifact, open_source, pl
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.datasets.result_file import Line
 from la_neuron.datasets.resume import PendingFile
-from la_neuron.datasets.run import Runner, RunSpec, detect_files
+from la_neuron.datasets.runner import Runner, RunSpec, detect_files
 from la_neuron.datasets.storage import absolute
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError, require

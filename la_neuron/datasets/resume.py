@@ -16,9 +16,10 @@ from typing import Any
 from la_neuron.backends.registry import Variant
 from la_neuron.datasets.result_file import Line, ResultFile, RunIdentity, part_number
 from la_neuron.datasets.sources import Listed
-from la_neuron.datasets.storage import common_folder, content_hash, is_gone, is_remote, local_copy
+from la_neuron.datasets.storage import common_folder, content_hash, is_gone, local_copy
 from la_neuron.errors import ImageError, InputError, LaNeuronWarning, StorageError
 from la_neuron.progress import progress_bar
+from la_neuron.s3 import is_remote
 from la_neuron.text_files import json_line
 
 # `listed` has this run's files, and `saved` the files that the lines are about. `owner` says which one of the first a

@@ -1,95 +1,24 @@
 """A whole run over a data set: list the files, resume, detect, and write a line for each image, page or frame."""
 
-import hashlib
-import json
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from la_neuron.backends.registry import Variant
-from la_neuron.datasets.drawings import draw_missing, refuse_drawing_over, save_drawing
-from la_neuron.datasets.result_file import Line, Origin, ResultFile, RunIdentity, open_output, part_number
-from la_neuron.datasets.resume import PendingFile, ResumeIndex, Run, open_index, resume
+from la_neuron.datasets.drawings import draw_missing, refuse_drawing_over
+from la_neuron.datasets.result_file import Line, ResultFile, open_output
+from la_neuron.datasets.resume import ResumeIndex, open_index, resume
+from la_neuron.datasets.runner import Runner, as_runner, parse_run
 from la_neuron.datasets.sources import is_manifest, list_files
-from la_neuron.datasets.storage import (
-    Location,
-    absolute,
-    content_hash,
-    is_remote,
-    local_copy,
-)
+from la_neuron.datasets.storage import Location, absolute
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import (
-    ImageError,
     InputError,
-    LaNeuronError,
-    MissingPackageError,
-    PromptError,
-    RequestCancelledError,
-    SettingsError,
 )
 from la_neuron.files import failing_as, same_file
-from la_neuron.inputs.pages import Page, open_pages
-from la_neuron.inputs.picture import Picture
 from la_neuron.progress import is_interactive, progress_bar
-from la_neuron.settings import Paging
-from la_neuron.tasks.call import Call, announced, in_order
-from la_neuron.tasks.spec import TASKS, TaskSpec, parse_query, parse_settings
-from la_neuron.validation import validated
-
-HASH_LETTERS = 16
-SAME_TOKENS_EITHER_WAY = {"speculate"}
-
-PICTURES_PER_SLOT = 2  # each may be held decoded, and a phone photo takes 190 MB
-FAULTS_OF_THE_RUN = (PromptError, RequestCancelledError)  # every other file would meet them too
-
-
-@dataclass(frozen=True)
-class RunSpec:
-    """It names no file that holds a part of the query, so it can be sent to another machine."""
-
-    task: str
-    query: Any  # parsed labels, text, example images, or None
-    settings: dict[str, Any]
-    paging: Paging
-    draw: Path | None
-
-    def as_run(self, weights: str, variant: Variant) -> Run:
-        if isinstance(self.query, list):
-            query: Any = [(image.size, hashlib.sha256(image.tobytes()).hexdigest()) for image in self.query]
-        else:
-            query = self.query.phrases if isinstance(self.query, TaskSpec) else self.query
-        identity = RunIdentity(
-            task=self.task,
-            query=hashlib.sha256(json.dumps(query).encode()).hexdigest()[:HASH_LETTERS],
-            weights=weights[:HASH_LETTERS],
-            settings=parse_settings(self.task, self.settings).model_dump(
-                exclude_defaults=True, exclude=SAME_TOKENS_EITHER_WAY
-            ),
-            paging=self.paging,
-        )
-        classes = self.query.classes if isinstance(self.query, TaskSpec) else []
-        return Run(identity, variant, [each.id for each in classes if each.id is not None])
-
-
-def parse_run(task: str, query: Any, settings: Mapping[str, Any], draw: Location | None = None) -> RunSpec:
-    """Refuses everything that can be refused without a model. `settings` may hold `dpi` and `stride`."""
-    parsed = parse_query(task, query)
-    paging = {name: value for name, value in settings.items() if name in Paging.model_fields}
-    decoding = {name: value for name, value in settings.items() if name not in paging}
-    parse_settings(task, decoding)
-    if TASKS[task].query == "labels":
-        query = parsed
-    elif TASKS[task].query == "examples":
-        query = [example.upright for example in parsed.examples]
-    if draw is not None and is_remote(str(draw)):
-        raise InputError(f"drawings are written to a local folder, not to {draw}")
-    folder = None if draw is None else Path(absolute(draw))
-    return RunSpec(task, query, decoding, validated(Paging, paging, SettingsError, "settings"), folder)
 
 
 @dataclass
@@ -99,42 +28,6 @@ class Summary:
     results: int = 0  # lines written by this run
     errors: int = 0
     detections: int = 0
-
-
-class Runner(ABC):
-    """Where the model runs. It is started only once the inputs are checked, and only if there is work left."""
-
-    @abstractmethod
-    def weights(self) -> str:
-        """Their fingerprint."""
-
-    @abstractmethod
-    def variant(self) -> Variant: ...
-
-    @abstractmethod
-    def start(self) -> None: ...
-
-    @abstractmethod
-    def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]: ...
-
-
-class LocalRunner(Runner):
-    def __init__(
-        self, weights: Callable[[], str], variant: Callable[[], Variant], load: Callable[[], NeuronDetector]
-    ) -> None:
-        self._weights, self._variant, self._load = weights, variant, load
-
-    def weights(self) -> str:
-        return self._weights()
-
-    def variant(self) -> Variant:
-        return self._variant()
-
-    def start(self) -> None:
-        self._detector = self._load()
-
-    def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
-        return detect_files(self._detector, job, files)
 
 
 def detect_dataset(
@@ -155,7 +48,7 @@ def detect_dataset(
     file gets an error line. `settings` are those of any call, with `dpi` for PDFs and `stride` for frames.
     """
     spec = parse_run(task, query, settings, draw)
-    runner = _as_runner(detector)
+    runner = as_runner(detector)
     locations = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     shown = is_interactive() if progress is None else progress
     with open_index() as index:
@@ -184,16 +77,6 @@ def detect_dataset(
                     if on_line:
                         on_line(line)
     return summary
-
-
-def _as_runner(detector: NeuronDetector | Runner) -> Runner:
-    if isinstance(detector, Runner):
-        return detector
-    if not isinstance(detector, NeuronDetector):
-        raise InputError(f"the first argument should be a NeuronDetector or a RayPool, not {type(detector).__name__}")
-    backend = detector.engine.backend
-    variant = Variant.of(backend.source, backend.plan.profile, backend.dtype, backend.quantize)
-    return LocalRunner(lambda: backend.source.fingerprint, lambda: variant, lambda: detector)
 
 
 def _list_inputs(index: ResumeIndex, locations: list[str]) -> None:
@@ -232,63 +115,3 @@ def _count(line: Line, summary: Summary) -> None:
     else:
         summary.results += 1
         summary.detections += len(line.result)
-
-
-@dataclass(frozen=True)
-class _Work:
-    name: str
-    origin: dict[str, Any]
-    picture: Picture | LaNeuronError
-
-
-def detect_files(detector: NeuronDetector, spec: RunSpec, files: Iterable[PendingFile]) -> Generator[Line, None, None]:
-    query = parse_query(spec.task, spec.query)
-
-    def submit(picture: Picture | LaNeuronError) -> Call | LaNeuronError:
-        return detector.submit(picture, query, **spec.settings) if isinstance(picture, Picture) else picture
-
-    calls = ((work, submit(work.picture)) for file in files for work in _work_in(file, spec.paging))
-    with closing(in_order(calls, PICTURES_PER_SLOT * detector.engine.slots)) as outcomes:
-        for work, outcome in outcomes:
-            if isinstance(outcome, FAULTS_OF_THE_RUN):
-                raise outcome
-            if isinstance(outcome, LaNeuronError):
-                yield Line(Origin(**work.origin, error=str(outcome)), None)
-                continue
-            origin = Origin(**work.origin)
-            if spec.draw and isinstance(work.picture, Picture):  # first, so that whatever has a line has its drawing
-                save_drawing(origin, outcome, work.picture, spec.draw, work.name)
-            yield Line(origin, announced(outcome))
-
-
-def _work_in(pending: PendingFile, paging: Paging) -> Iterator[_Work]:
-    origin = pending.file._asdict()
-    try:
-        with local_copy(pending.file.path) as copy:
-            origin["sha256"] = content_hash(copy)
-            with open_pages(copy, paging, pending.file.image) as parts:
-                for count, (part, is_last) in enumerate(_marking_last(parts), 1):
-                    if part_number(part.place) not in pending.done:
-                        total = {"parts": count} if is_last and part.place else {}
-                        yield _Work(pending.name, origin | part.place | total, _picture(part, pending.file.image))
-    except (ImageError, MissingPackageError) as error:
-        yield _Work(pending.name, origin, error)
-
-
-def _marking_last(parts: Iterator[Page]) -> Iterator[tuple[Page, bool]]:
-    part = next(parts, None)
-    while part:
-        try:
-            following = next(parts, None)
-        except ImageError:  # a video that breaks off keeps the frames before the break
-            yield part, False
-            raise
-        yield part, following is None
-        part = following
-
-
-def _picture(part: Page, name: str) -> Picture | LaNeuronError:
-    try:
-        return part.picture(name)
-    except ImageError as error:
-        return error

@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from la_neuron.datasets.result_file import Line, Origin, numbered_lines, part_number
-from la_neuron.datasets.storage import Location, absolute, common_folder, is_gone, is_remote, local_copy, opening
+from la_neuron.datasets.storage import Location, absolute, common_folder, is_gone, local_copy, opening
 from la_neuron.errors import InputError
 from la_neuron.results.boxes import Detection, without_repeats
 from la_neuron.results.result import Result, numbered
+from la_neuron.s3 import is_remote
 
 SOURCES = "sources.jsonl"  # in a folder export: the map from its files back to these images
 TEXT_CLASS = "text"  # what `detect_text` finds; its labels are what the text says

@@ -9,9 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from la_neuron.datasets.storage import DRAWING_SUFFIXES, absolute, is_file, is_remote, local_copy, s3_objects
+from la_neuron.datasets.storage import DRAWING_SUFFIXES, absolute, is_file, local_copy
 from la_neuron.errors import InputError, StorageError
 from la_neuron.files import failing_as
+from la_neuron.s3 import is_remote, s3_objects
 from la_neuron.text_files import WRAPPING, json_lines, text_lines
 
 IMAGE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .apng .webp .tif .tiff .bmp .gif .avif .heic .heif .jp2 .ppm .pgm .pbm"

@@ -17,10 +17,10 @@ from typing import Any
 import webencodings
 from PIL import Image
 
-from la_neuron.errors import ImageError, InputError, LaNeuronError, require
+from la_neuron.errors import ImageError, InputError, LaNeuronError
 from la_neuron.files import failing_as, sha256_of
+from la_neuron.s3 import is_remote, s3, s3_objects
 
-S3 = "s3://"
 FAULTS_OF_ONE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 FAULTS_OF_ONE_OBJECT = {  # credentials that are wrong or have expired get other codes
     "InvalidObjectState": "it is archived. Restore it from Glacier",
@@ -36,10 +36,6 @@ LONGEST_JPEG_SIDE = 65_500
 LONGEST_NAME_BYTES = 200  # leaves room for a frame's number and a suffix
 
 
-def is_remote(location: str) -> bool:
-    return location.startswith(S3)
-
-
 def absolute(location: Location) -> str:
     location = os.fspath(location).removeprefix("file://")
     if is_remote(location):
@@ -51,23 +47,6 @@ def absolute(location: Location) -> str:
     path = Path(os.path.expanduser(location)).absolute()  # noqa: PTH111  (pathlib's raises on a file named ~x)
     # Past a symbolic link, `..` cannot be removed by its spelling alone.
     return str(Path(os.path.realpath(path.parent)) / path.name if ".." in path.parts else path)
-
-
-def s3() -> Any:
-    return require("s3fs", "s3", "An s3:// address").S3FileSystem(use_listings_cache=False)
-
-
-def s3_objects(prefix: str) -> Iterator[tuple[str, str]]:
-    """The address and ETag of each object under a prefix, a page at a time: fsspec's `find` holds them all."""
-    bucket, _, key = prefix.removeprefix(S3).partition("/")
-    token: dict[str, str] = {}
-    while True:
-        with failing_as(f"list {prefix}"):
-            page = s3().call_s3("list_objects_v2", Bucket=bucket, Prefix=key, **token)
-        yield from ((f"{S3}{bucket}/{each['Key']}", each["ETag"]) for each in page.get("Contents", []))
-        if not page.get("IsTruncated"):
-            return
-        token = {"ContinuationToken": page["NextContinuationToken"]}
 
 
 def is_gone(path: str) -> bool:

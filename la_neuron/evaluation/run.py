@@ -12,9 +12,9 @@ from typing import IO, Annotated, Any
 from PIL import Image
 from pydantic import Field
 
-from la_neuron.datasets.run import FAULTS_OF_THE_RUN, PICTURES_PER_SLOT
+from la_neuron.datasets.runner import FAULTS_OF_THE_RUN, PICTURES_PER_SLOT
 from la_neuron.datasets.sources import resolved
-from la_neuron.datasets.storage import Location, absolute, is_file, is_remote, local_copy
+from la_neuron.datasets.storage import Location, absolute, is_file, local_copy
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import ImageError, InputError, LaNeuronError, LaNeuronWarning, SettingsError
 from la_neuron.evaluation.class_metrics import require_pycocotools
@@ -25,6 +25,7 @@ from la_neuron.inputs.images import Decoded, open_file, opened, orientation, ref
 from la_neuron.inputs.picture import Picture
 from la_neuron.progress import is_interactive, progress_bar
 from la_neuron.results.result import Result
+from la_neuron.s3 import is_remote
 from la_neuron.tasks.call import Call, announced, in_order
 from la_neuron.tasks.spec import TASKS, parse_settings
 from la_neuron.text_files import json_line

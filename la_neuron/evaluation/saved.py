@@ -6,13 +6,14 @@ from typing import Any
 from pydantic import Field
 
 from la_neuron.datasets.saved_run import SavedRun, opened_run
-from la_neuron.datasets.storage import Location, absolute, is_remote
+from la_neuron.datasets.storage import Location, absolute
 from la_neuron.errors import InputError, SettingsError
 from la_neuron.evaluation.counting import Counting, RunCounts
 from la_neuron.evaluation.report import REPORT_MARK, write_counts_report, write_scores_report
 from la_neuron.evaluation.scoring import RunScores, Scoring
 from la_neuron.export.thresholds import THRESHOLDS_MARK, write_thresholds
 from la_neuron.files import refuse_replacing
+from la_neuron.s3 import is_remote
 from la_neuron.settings import Share
 from la_neuron.truth.reading import read_truth
 from la_neuron.truth.truth_set import TruthSet

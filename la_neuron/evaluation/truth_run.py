@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from la_neuron.datasets.result_file import Line
-from la_neuron.datasets.run import Runner, detect_dataset
+from la_neuron.datasets.run import detect_dataset
+from la_neuron.datasets.runner import Runner
 from la_neuron.datasets.saved_run import opened_run
 from la_neuron.datasets.sources import MEDIA_SUFFIXES, list_files, resolved
 from la_neuron.datasets.storage import Location, absolute, is_file

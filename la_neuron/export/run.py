@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from la_neuron.datasets.saved_run import opened_run
-from la_neuron.datasets.storage import Location, absolute, is_remote
+from la_neuron.datasets.storage import Location, absolute
 from la_neuron.errors import InputError, LaNeuronWarning, SettingsError
 from la_neuron.export.coco import write_coco, write_cvat
 from la_neuron.export.drawings import VIDEO_CONTAINERS, write_images, write_video
@@ -17,6 +17,7 @@ from la_neuron.export.table import write_csv
 from la_neuron.export.text import write_text
 from la_neuron.export.yolo import write_yolo
 from la_neuron.files import same_file
+from la_neuron.s3 import is_remote
 from la_neuron.validation import suggestion, validated
 
 WRITERS = {

@@ -13,13 +13,13 @@ from la_neuron.datasets.doubt import most_doubtful
 from la_neuron.datasets.result_file import Line, Origin, part_number
 from la_neuron.datasets.saved import Found, Source, same_file_as, with_sources
 from la_neuron.datasets.saved_run import SavedRun, class_name, image_key
-from la_neuron.datasets.storage import is_remote
 from la_neuron.errors import ImageError, InputError
 from la_neuron.export.corrections import Corrections
 from la_neuron.export.thresholds import read_thresholds
 from la_neuron.export.tracking import tracked
 from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
+from la_neuron.s3 import is_remote
 from la_neuron.settings import FilterSettings
 from la_neuron.truth.truth_set import UNMATCHED_LABEL
 from la_neuron.validation import listed

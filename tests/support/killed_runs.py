@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from la_neuron import detect_dataset
-from la_neuron.datasets import result_file, resume, run
+from la_neuron.datasets import result_file, resume, runner
 from la_neuron.text_files import json_line
 from tests.support.folders import grey_reader, write_mixed_folder
 from tests.support.scripted import tiny
@@ -14,8 +14,8 @@ from tests.support.scripted import tiny
 # The function, and the call of it that never returns.
 STAGES = {
     "listing": (resume.ResumeIndex, "_names", 3),
-    "loading": (run.LocalRunner, "start", 1),
-    "reading": (run, "content_hash", 5),
+    "loading": (runner.LocalRunner, "start", 1),
+    "reading": (runner, "content_hash", 5),
     "drawing": (Path, "replace", 2),
     "between lines": (result_file.LineStream, "append", 3),
     "within a line": (result_file.LineStream, "append", 2),
