@@ -1,12 +1,16 @@
 """s3:// addresses, through s3fs, which is imported only when one is met."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from la_neuron.errors import require
 from la_neuron.files import failing_as
 
 S3 = "s3://"
+FILES_AT_ONCE = 8
+PART_BYTES, PARTS_AT_ONCE = 16 * 2**20, 4  # of a large file. Each part is held in memory
 
 
 def is_remote(location: str) -> bool:
@@ -28,3 +32,20 @@ def s3_objects(prefix: str) -> Iterator[tuple[str, str]]:
         if not page.get("IsTruncated"):
             return
         token = {"ContinuationToken": page["NextContinuationToken"]}
+
+
+def upload_folder(folder: Path, prefix: str, last: Collection[str] = ()) -> None:
+    """Uploads every file, over any object of its name. The paths in `last` go in their order, after all the others."""
+    filesystem = s3()
+
+    def upload(name: str) -> None:
+        address = f"{prefix.rstrip('/')}/{name}"
+        with failing_as(f"write {address}"):
+            filesystem.put_file(str(folder / name), address, chunksize=PART_BYTES, max_concurrency=PARTS_AT_ONCE)
+
+    names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        list(pool.map(upload, sorted(names.difference(last))))
+    for name in last:
+        if name in names:
+            upload(name)
