@@ -20,7 +20,7 @@ from la_neuron.artifact.options import memory_per_core
 from la_neuron.artifact.store import Artifact
 from la_neuron.backends.registry import Variant
 from la_neuron.checkpoint.source import Checkpoint
-from la_neuron.datasets.result_file import open_output
+from la_neuron.datasets.result_file import open_result_file
 from la_neuron.datasets.resume import Run, open_index, resume
 from la_neuron.datasets.sources import list_files
 from la_neuron.graphs import GraphPlan
@@ -52,8 +52,8 @@ def use_results(path):
 def resume_from(path):
     variant = Variant(layers=(1, 1), dtype="float32", quantize=None, max_patches=4)
     run = Run(next(read_results(STORED / "results-1.jsonl")).origin.run, variant, [])
-    with open_index() as index, open_output(str(path)) as output:
-        index.add_input(list_files(str(SAMPLE)), keep_order=False)
+    with open_index() as index, open_result_file(str(path)) as output:
+        index.add_input(((file, True) for file in list_files(str(SAMPLE))), keep_order=False)
         resume(output, index, run, progress=False)
 
 

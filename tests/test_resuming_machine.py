@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from la_neuron import detect_dataset
+from la_neuron import detect_dataset, read_results
 from tests.support.folders import read_records, summarised, write_grey
 from tests.support.media import greys, write_pages
 
@@ -92,7 +92,17 @@ class Resuming(RuleBasedStateMachine):
     def run(self, folders, killed_after):
         if not (listed := self.files(folders)):
             return
-        before, written = self.marked_lines(), []
+        before = self.marked_lines()
+        finished = self.detect([self.root / each for each in folders if self.files(each)], killed_after)
+        self.check_other_lines(before, listed)
+        if finished:
+            for path in listed:
+                self.check_lines_of(path)
+        else:
+            self.out.write_text(self.out.read_text() + '{"format_version": 1, "image": "torn')
+
+    def detect(self, inputs, killed_after, out=None):
+        written = []
 
         def count(line):
             written.append(line)
@@ -100,15 +110,10 @@ class Resuming(RuleBasedStateMachine):
                 raise KeyboardInterrupt
 
         try:
-            inputs = [self.root / each for each in folders if self.files(each)]
-            detect_dataset(self.reader, inputs, "cat", out=self.out, on_line=count)
+            detect_dataset(self.reader, inputs, "cat", out=out or self.out, on_line=count)
         except KeyboardInterrupt:
-            self.check_other_lines(before, listed)
-            self.out.write_text(self.out.read_text() + '{"format_version": 1, "image": "torn')
-        else:
-            self.check_other_lines(before, listed)
-            for path in listed:
-                self.check_lines_of(path)
+            return False
+        return True
 
     def check_lines_of(self, path):
         records = [each for each in read_records(self.out) if each["path"] == str(path)]
@@ -144,9 +149,22 @@ class Resuming(RuleBasedStateMachine):
                 )
 
 
+class ResumingAFolder(Resuming):
+    """A folder of parts is resumed beside the file, and must always read as that does."""
+
+    def detect(self, inputs, killed_after):
+        (parts := self.root / "parts").mkdir(exist_ok=True)
+        before = {path: path.read_bytes() for path in parts.iterdir()}
+        super().detect(inputs, killed_after, parts)
+        finished = super().detect(inputs, killed_after)
+        assert all(path.read_bytes() == content for path, content in before.items())
+        assert [line.origin for line in read_results(parts)] == [line.origin for line in read_results(self.out)]
+        return finished
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_any_history_of_files_and_runs(reader, tmp_path):
     pictures = [write_grey(tmp_path / f"{level}.png", level).read_bytes() for level in range(1, DOCUMENT)]
     contents = [b"junk", *pictures, write_pages(tmp_path / "pages.tiff", greys(2)).read_bytes()]
     seeded = settings(max_examples=40, stateful_step_count=20, deadline=None, derandomize=True, database=None)
-    run_state_machine_as_test(lambda: Resuming(reader, contents), settings=seeded)
+    run_state_machine_as_test(lambda: ResumingAFolder(reader, contents), settings=seeded)

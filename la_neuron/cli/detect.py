@@ -13,6 +13,7 @@ from la_neuron.cli.options import (
     add_flags,
     add_model_flags,
     add_query_flags,
+    add_server_flags,
     add_settings_flags,
     dataset_runner,
     given,
@@ -34,11 +35,22 @@ NOTICES_OF_A_KIND = 3
 def add_detect_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument(
-        "images", metavar="IMAGE", nargs="+", help="an image, PDF, video, folder, glob or manifest, local or s3://"
+        "images",
+        metavar="IMAGE",
+        nargs="+",
+        help="an image, PDF, video, folder, glob, manifest or S3 Inventory, local or s3://",
     )
     add_query_flags(parser)
     group = parser.add_argument_group("input and output")
-    group.add_argument("--out", metavar="FILE", help="JSON Lines, local or s3://, resumed if it exists; - prints them")
+    group.add_argument(
+        "--out",
+        metavar="PATH",
+        help="a JSON Lines file or a FOLDER/ of parts, local or s3://, resumed if it exists; - prints the lines",
+    )
+    group.add_argument("--limit", type=int, metavar="N", help="only the first N files, for a trial")
+    group.add_argument(
+        "--shard", metavar="I/N", help="only share I of N, counting from 0; all may write to one FOLDER/"
+    )
     group.add_argument("--draw", metavar="DIR", help="save a drawing of each result here")
     add_flags(group, Paging)
     group = parser.add_argument_group("several detectors, on Ray")
@@ -46,6 +58,7 @@ def add_detect_arguments(parser: argparse.ArgumentParser) -> None:
         "--ray", nargs="?", const="", metavar="ADDRESS", help="use Ray: on this machine, or a cluster's (such as auto)"
     )
     group.add_argument("--workers", type=int, help="detectors; implies --ray (default: all the NeuronCores allow)")
+    add_server_flags(parser)
     add_settings_flags(parser)
 
 
@@ -62,6 +75,8 @@ def run_detect(arguments: argparse.Namespace) -> int:
             out=arguments.out,
             task=task,
             draw=arguments.draw,
+            limit=arguments.limit,
+            shard=arguments.shard,
             progress=is_interactive() or arguments.out is not None,
             on_line=report.show,
             **given_settings(arguments) | given(arguments, *Paging.model_fields),
@@ -97,6 +112,7 @@ class _Report:
         parts = [f"{summary.detections:,} found in {counted(summary.results, 'image')}"] if summary.results else []
         parts += [f"{counted(summary.already_done, 'file')} already done"] if summary.already_done else []
         parts += [f"{summary.errors:,} failed"] if summary.errors else []
+        parts += [] if summary.files else ["None of the files falls to this shard"]
         places = [f" Results: {self._out}"] if self._out not in (None, STANDARD_OUTPUT) else []
         places += [f" Drawings: {draw}"] if draw else []
         self._aside(f"{', '.join(parts)}.{''.join(places)}")

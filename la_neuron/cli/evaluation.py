@@ -19,7 +19,7 @@ from la_neuron.cli.options import (
     open_detector,
 )
 from la_neuron.cli.tables import counted, table
-from la_neuron.datasets.saved_run import holds_results
+from la_neuron.datasets.result_folder import holds_results
 from la_neuron.datasets.sources import JSON_LINES
 from la_neuron.datasets.storage import absolute, is_file, opening
 from la_neuron.errors import InputError, NoticeWarning
@@ -37,7 +37,7 @@ SPEEDS = {"images_per_second": "images/s", "boxes_per_second": "boxes/s"}
 BY_CLASS = ("iou", "precision", "thresholds", "report")
 AS_OFFICIAL = ("annotations", "modes", "short_side")
 USAGE = """\
-%(prog)s RESULTS.jsonl [--truth TRUTH] [options]   what `detect` saved, class by class
+%(prog)s RESULTS... [--truth TRUTH] [options]      what `detect` saved, class by class
        %(prog)s MODEL --truth TRUTH [options]             a model, class by class
        %(prog)s MODEL LABELLED.jsonl [options]            a model, as the official code scores it
        %(prog)s PREDICTIONS.jsonl [options]               predictions in the official format"""
@@ -46,7 +46,9 @@ USAGE = """\
 def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = USAGE
     add_model_flags(parser)
-    parser.add_argument("labelled", metavar="LABELLED.jsonl", nargs="?", help="in the official evaluation's format")
+    parser.add_argument(
+        "labelled", metavar="LABELLED.jsonl", nargs="*", help="in the official evaluation's format; or further results"
+    )
     parser.add_argument("--images", metavar="DIR", help="the images' folder (default: where the files say)")
     parser.add_argument("--task", choices=EVALUATED_TASKS, metavar="TASK", help="default: follows the truth")
     parser.add_argument("--limit", type=int, metavar="N", help="only the first N images of each data set")
@@ -67,15 +69,22 @@ def _names(text: str) -> list[str]:
 
 
 def run_eval(arguments: argparse.Namespace) -> None:
-    if arguments.truth is not None and arguments.labelled is not None:
-        raise InputError(f"both {arguments.labelled} and --truth give the truth. Leave one out")
-    truth, source = arguments.labelled or arguments.truth, arguments.model
+    source = arguments.model
+    is_run = not _is_address(source) and holds_results(source)
+    further = [each for each in arguments.labelled if is_run and _may_be_results(each)]
+    truths = [each for each in (*arguments.labelled, arguments.truth) if each is not None and each not in further]
+    if len(truths) > 1:
+        second = truths[1] if arguments.truth is None else "--truth"
+        raise InputError(f"both {truths[0]} and {second} would give the truth, as neither holds results. Leave one out")
+    truth = next(iter(truths), None)
     # Scaled-down images and cut-off answers are part of what is measured.
     warnings.filterwarnings("ignore", category=NoticeWarning)
-    if not (is_file(absolute(source)) or source.lower().endswith(JSON_LINES)):
+    if is_run:
+        _score_a_run(arguments, [source, *further], truth)
+    elif _is_address(source) or not (is_file(absolute(source)) or source.lower().endswith(JSON_LINES)):
         _score_a_model(arguments, truth)
-    elif holds_results(source) or (truth is not None and not opening(source)):  # which says that it is gone or empty
-        _score_a_run(arguments, truth)
+    elif truth is not None and not opening(source):  # which says that it is gone or empty
+        _score_a_run(arguments, [source], truth)
     else:
         _refuse(given(arguments, "truth", *BY_CLASS), f"what `la-neuron detect --out` wrote, which {source} is not")
         _refuse(_for_a_model(arguments) | given(arguments, "images"), "running a model")
@@ -84,6 +93,15 @@ def run_eval(arguments: argparse.Namespace) -> None:
         _print_official(score_predictions(source, annotations=arguments.annotations), arguments.json)
     for file in given(arguments, "thresholds", "report").values():
         print(f"Wrote {file}", file=sys.stderr)
+
+
+def _is_address(model: str) -> bool:
+    return "://" in model and not model.startswith(("s3://", "file://"))
+
+
+def _may_be_results(location: str) -> bool:
+    """A shard that had no files leaves an empty one in S3."""
+    return holds_results(location) or (is_file(absolute(location)) and not opening(location))
 
 
 def _for_a_model(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -99,19 +117,19 @@ def _refuse(flags: dict[str, Any], purpose: str) -> None:
         raise InputError(f"--{next(iter(flags)).replace('_', '-')} is for {purpose}. See la-neuron eval --help")
 
 
-def _score_a_run(arguments: argparse.Namespace, truth: str | None) -> None:
+def _score_a_run(arguments: argparse.Namespace, results: list[str], truth: str | None) -> None:
     _refuse(_for_a_model(arguments), "running a model")
     _refuse(given(arguments, "annotations"), "predictions in the official format. For saved results, give --truth")
     if truth is None:
         _refuse(given(arguments, "iou", "precision", "thresholds"), "scoring, which needs --truth")
-        _print_counts(count_results(arguments.model, **given(arguments, "report", "images")), arguments.json)
+        _print_counts(count_results(results, **given(arguments, "report", "images")), arguments.json)
     else:
-        _print_scores(score_results(arguments.model, truth, **given(arguments, *BY_CLASS, "images")), arguments)
+        _print_scores(score_results(results, truth, **given(arguments, *BY_CLASS, "images")), arguments)
 
 
 def _score_a_model(arguments: argparse.Namespace, truth: str | None) -> None:
     if truth is None:
-        raise InputError(f"{arguments.model} is no file of results. To score a model, give --truth too")
+        raise InputError(f"{arguments.model} holds no results. To score a model, give --truth too")
     options = given(arguments, "task", "limit", "out") | given_settings(arguments)
     if given(arguments, "truth", *BY_CLASS) or not is_official(truth):
         _refuse(given(arguments, *AS_OFFICIAL), "the official evaluation, not for scoring class by class")

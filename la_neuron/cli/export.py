@@ -9,11 +9,18 @@ from la_neuron.export.selection import ExportOptions
 
 
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("results", metavar="RESULTS", help="what `la-neuron detect --out` wrote, local or s3://")
     parser.add_argument(
-        "--format", choices=list(WRITERS), help="default: follows a .json, .zip, .csv, .txt or .mp4 name"
+        "results",
+        metavar="RESULTS",
+        nargs="+",
+        help="the files or folders that `la-neuron detect --out` wrote, local or s3://",
     )
-    parser.add_argument("--out", required=True, help="a file, or for a format that holds images, a folder")
+    parser.add_argument(
+        "--format", choices=list(WRITERS), help="default: follows a .json, .zip, .csv, .parquet, .txt or .mp4 name"
+    )
+    parser.add_argument(
+        "--out", required=True, help="a file, or for a format that holds images, a folder; local or s3://"
+    )
     add_flags(parser, ExportOptions)
 
 

@@ -1,10 +1,12 @@
 """A run's result file, on this machine or in S3: its lines, and reading and appending them."""
 
+import json
 import os
 import sys
 import tempfile
 import time
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from typing import IO, Annotated, Any
 from pydantic import ConfigDict, Field, PlainValidator
 
 from la_neuron.backends.registry import Variant
+from la_neuron.datasets.sources import Listed
 from la_neuron.datasets.storage import absolute, is_file
 from la_neuron.errors import InputError, LaNeuronWarning, StorageError
 from la_neuron.files import exclusive, failing_as, replacing
@@ -26,6 +29,7 @@ from la_neuron.validation import Schema, validated
 LINE_START = '{"format_version": '
 
 _Count = Annotated[int, Field(ge=0, lt=2**53)]
+Change = tuple[int, Listed | None]  # a saved line's number, and its file's new place, or None to drop the line
 
 STANDARD_OUTPUT = "-"
 SAVE_SECONDS = 2.0
@@ -125,13 +129,17 @@ def _is_torn(text: str) -> bool:
     return False
 
 
-def numbered_lines(path: Path, name: str, warn: bool = True) -> Iterator[tuple[int, Line]]:
-    for number, text in _whole_lines(path, name, warn):
-        where = f"line {number} of {name}"
-        yield number, Line.from_dict(json_object(text, where), where)
+def read_line(text: str, where: str) -> Line:
+    return Line.from_dict(json_object(text, where), where)
 
 
-def _whole_lines(path: Path, name: str, warn: bool) -> Iterator[tuple[int, str]]:
+def moved(text: str, home: Listed) -> bytes:
+    """A line whose file is now elsewhere. It keeps whatever its user has added."""
+    record = json.loads(text) | home._asdict()
+    return json_line({key: value for key, value in record.items() if (key, value) != ("etag", None)})
+
+
+def whole_lines(path: Path, name: str, warn: bool) -> Iterator[tuple[int, str]]:
     for number, text in enumerate(text_lines(path, name, errors="surrogateescape"), 1):
         if not _is_torn(text):
             yield from [(number, text.strip())] if text.strip() else []
@@ -155,37 +163,75 @@ class LineStream:
             self._stream.flush()
 
 
-class ResultFile(LineStream):
-    """`remote` is where the local file is uploaded to."""
+class Output(ABC):
+    """Results that can be resumed."""
 
-    def __init__(self, path: Path, name: str, remote: str | None) -> None:
+    name: str
+
+    @abstractmethod
+    def saved_lines(self) -> Iterator[tuple[int, Line]]:
+        """With the numbers that `amend` knows them by."""
+
+    @abstractmethod
+    def amend(self, changes: Iterable[Change]) -> None: ...
+
+    @abstractmethod
+    def append(self, line: Line) -> None: ...
+
+    @abstractmethod
+    def save(self) -> None:
+        """Makes the lines so far survive a kill."""
+
+
+@contextmanager
+def saving(output: Output) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with suppress(StorageError):  # the first failure is the one to report
+            output.save()
+        raise
+    output.save()
+
+
+class ResultFile(LineStream, Output):
+    """`remote` is where the local file is uploaded to, and `etag` is the tag of what it was downloaded from."""
+
+    def __init__(self, path: Path, name: str, remote: str | None = None, etag: str | None = None) -> None:
         super().__init__(path.open("ab", buffering=0), name)
-        self._path, self._remote = path, remote
+        self._path, self._remote, self._etag = path, remote, etag
         self._unsaved, self._next_save = False, 0.0
-
-    def saved_texts(self) -> Iterator[tuple[int, str]]:
-        return _whole_lines(self._path, self.name, warn=False)
 
     def saved_lines(self) -> Iterator[tuple[int, Line]]:
         try:
-            yield from numbered_lines(self._path, self.name, warn=False)
+            for number, text in whole_lines(self._path, self.name, warn=False):
+                yield number, read_line(text, f"line {number} of {self.name}")
         except InputError as cause:
             if '"format_version"' not in next(text_lines(self._path, self.name, errors="replace")):
                 raise InputError(f"{self.name} exists and is not a result file. Choose another output file") from None
             raise InputError(f"{cause}. To resume, delete that line: its image is then done again") from None
 
-    @property
-    def can_append(self) -> bool:
+    def _can_append(self) -> bool:
         """Not after a torn line, nor to a file that was saved again as UTF-16, whose newlines hold a zero."""
         with failing_as(f"read {self.name}"), self._path.open("rb") as file:
             file.seek(max(0, self._path.stat().st_size - 2))
             end = file.read()
         return not end or (end.endswith(b"\n") and b"\0" not in end)
 
-    def rewrite(self, lines: Iterable[bytes]) -> None:
+    def amend(self, changes: Iterable[Change]) -> None:
+        """The file then has no torn line either."""
+        changes = iter(changes)
+        change = next(changes, None)
+        if change is None and self._can_append():
+            return
         with replacing(self._path) as temporary, temporary.open("wb") as file:
             temporary.chmod(self._path.stat().st_mode)
-            file.writelines(lines)
+            for number, text in whole_lines(self._path, self.name, warn=False):
+                if change is None or change[0] != number:
+                    file.write(text.encode(errors="surrogateescape") + b"\n")  # as text, so that nothing is altered
+                else:
+                    file.write(moved(text, change[1]) if change[1] else b"")
+                    change = next(changes, None)
         self._stream.close()
         self._stream = self._path.open("ab", buffering=0)
         self._unsaved = True
@@ -208,54 +254,52 @@ class ResultFile(LineStream):
         started = time.monotonic()
         with failing_as(f"write {self.name}"):
             if self._remote:
-                s3().put_file(str(self._path), self._remote)
+                self._upload(self._remote)
             else:
                 os.fsync(self._stream.fileno())
         ended = time.monotonic()
         self._unsaved, self._next_save = False, ended + max(SAVE_SECONDS, (ended - started) / SAVE_SHARE)
+
+    def _upload(self, remote: str) -> None:
+        """S3 has no locks, and shards that were given one file would erase each other's lines."""
+        if s3().info(remote)["ETag"] != self._etag:
+            raise StorageError(f"another run is writing {self.name}. Runs can share only a folder: end --out with /")
+        s3().put_file(str(self._path), remote)
+        self._etag = s3().info(remote)["ETag"]
 
     def close(self) -> None:
         self._stream.close()
 
 
 @contextmanager
-def open_output(out: str) -> Iterator[LineStream]:
+def open_result_file(out: str) -> Iterator[LineStream]:
     if out == STANDARD_OUTPUT:
         yield LineStream(sys.stdout.buffer, "the standard output")
         return
     location = absolute(out)
     with ExitStack() as stack:
         with failing_as(f"write {out}"):
-            if out.endswith("/") or (not is_remote(location) and Path(location).is_dir()):
-                raise InputError(f"{out} is a folder. Name a file for the results, such as results.jsonl")
             if is_remote(location):
-                output: LineStream = ResultFile(stack.enter_context(_downloaded(location)), out, location)
+                copy, etag = stack.enter_context(_downloaded(location))
+                output: LineStream = ResultFile(copy, out, location, etag)
             elif location.startswith(("/dev/std", "/dev/fd/")) or (Path(location).exists() and not is_file(location)):
                 output = LineStream(stack.enter_context(Path(location).open("ab", buffering=0)), out)
             else:
-                output = ResultFile(stack.enter_context(_locked(Path(location).resolve())), out, None)
-        if not isinstance(output, ResultFile):
-            yield output
-            return
-        stack.callback(output.close)
-        try:
-            yield output
-        except BaseException:
-            with suppress(StorageError):  # the first failure is the one to report
-                output.save()
-            raise
-        output.save()
+                output = ResultFile(stack.enter_context(_locked(Path(location).resolve())), out)
+        if isinstance(output, ResultFile):
+            stack.callback(output.close)
+            stack.enter_context(saving(output))
+        yield output
 
 
 @contextmanager
-def _downloaded(location: str) -> Iterator[Path]:
+def _downloaded(location: str) -> Iterator[tuple[Path, str]]:
     with tempfile.TemporaryDirectory(prefix="la-neuron-") as folder:
-        path = Path(folder) / "results.jsonl"
-        if is_file(location):
-            s3().get_file(location, str(path))
-        else:
+        if not is_file(location):
             s3().pipe_file(location, b"")  # refused credentials should show before the model is loaded
-        yield path
+        path, etag = Path(folder) / "results.jsonl", s3().info(location)["ETag"]
+        s3().get_file(location, str(path))
+        yield path, etag
 
 
 @contextmanager

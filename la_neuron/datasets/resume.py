@@ -1,26 +1,27 @@
-"""Resumes a result file: which run it is, and which file each line is about. docs/datasets.md states the rules.
+"""Resumes saved results: which run it is, and which file each line is about. docs/datasets.md states the rules.
 
 The index of a run's files is a temporary database, so memory does not grow with them.
 """
 
-import json
 import os
 import sqlite3
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from la_neuron.backends.registry import Variant
-from la_neuron.datasets.result_file import Line, ResultFile, RunIdentity, part_number
+from la_neuron.datasets.result_file import Change, Line, Output, RunIdentity, part_number
 from la_neuron.datasets.sources import Listed
-from la_neuron.datasets.storage import common_folder, content_hash, is_gone, local_copy
+from la_neuron.datasets.storage import common_folder, content_hash, etag_of, is_gone, local_copy
 from la_neuron.errors import ImageError, InputError, LaNeuronWarning, StorageError
 from la_neuron.progress import progress_bar
 from la_neuron.s3 import is_remote
-from la_neuron.text_files import json_line
+
+HEADS_AT_ONCE = 16
 
 # `listed` has this run's files, and `saved` the files that the lines are about. `owner` says which one of the first a
 # saved file is. `real` is a path with the links among its folders followed.
@@ -28,7 +29,7 @@ TABLES = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -1000;
     CREATE TABLE listed (id INTEGER PRIMARY KEY, input, rank, image, etag, sha256,
-                         path, real UNIQUE, folder_and_name, name, is_local);
+                         path, real UNIQUE, folder_and_name, name, is_local, is_wanted);
     CREATE TABLE saved (id INTEGER PRIMARY KEY, parts, owner UNIQUE, is_orphan, is_superseded, etag, sha256,
                         path, real, folder_and_name, name, is_local, UNIQUE (real, sha256));
     CREATE TABLE lines (number INTEGER PRIMARY KEY, saved, part, failed);
@@ -38,6 +39,7 @@ TABLES = """
 # An orphan goes to the file with its bytes and the closest name, so identical files each keep their own line. Any
 # local file may be it under a new name, but an object in S3 is downloaded only if its name or its ETag suggests that.
 LIKENESSES = ("folder_and_name", "name", "etag", "is_local")
+ORDER = "input, rank, listed.path"
 UNCLAIMED = "FROM listed WHERE NOT EXISTS (SELECT 1 FROM saved WHERE owner = listed.id)"
 UNFINISHED = """
     FROM listed LEFT JOIN saved ON owner = listed.id
@@ -52,7 +54,7 @@ DROPPED = """
     )
 """
 CHANGES = f"""
-    SELECT number, ({DROPPED}) AS is_dropped, is_superseded AND NOT failed, image, listed.path, listed.etag
+    SELECT number, ({DROPPED}) AS is_dropped, image, listed.path, listed.etag
     FROM lines JOIN saved ON saved.id = lines.saved LEFT JOIN listed ON listed.id = owner
     WHERE is_dropped OR listed.real != saved.real ORDER BY number
 """
@@ -114,16 +116,30 @@ class ResumeIndex:
         database.executescript(TABLES)
         self._ask = database.execute
         self._inputs = 0
+        self._root = ""
         self._real_folder = lru_cache(1024)(os.path.realpath)
 
-    def add_input(self, files: Iterable[Listed], keep_order: bool) -> int:
-        """Returns how many it stands for. A file that was named before is not added again."""
+    def add_input(self, files: Iterable[tuple[Listed, bool]], keep_order: bool, enough: int | None = None) -> int:
+        """Takes each file with whether it is this shard's, and returns how many it saw. It stops at `enough` of ours.
+
+        A file that was named before is not added again, so each shard sees it under the same name.
+        """
         self._inputs += 1
-        count = 0
-        for count, file in enumerate(files, 1):
+        count = wanted = 0
+        for count, (file, is_wanted) in enumerate(files, 1):
             row = (self._inputs, count if keep_order else 0, _blob(file.image), file.etag, *self._names(file.path))
-            self._ask("INSERT OR IGNORE INTO listed VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?)", row)
+            insert = "INSERT OR IGNORE INTO listed VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?)"
+            wanted += self._ask(insert, (*row, is_wanted)).rowcount and is_wanted
+            if wanted == enough:
+                break
         return count
+
+    def keep_wanted(self, limit: int | None) -> None:
+        """Ends the listing. Names start from the folder that all the files share, so that shards agree on them."""
+        self._root = common_folder(*map(_text, self._ask("SELECT min(path), max(path) FROM listed").fetchone()))
+        self._ask("DELETE FROM listed WHERE NOT is_wanted")
+        if limit is not None:
+            self._ask(f"DELETE FROM listed WHERE id NOT IN (SELECT id FROM listed ORDER BY {ORDER} LIMIT ?)", (limit,))
 
     def _names(self, path: str) -> tuple[bytes, bytes, bytes, bytes, int | None]:
         folder, _, name = path.rpartition("/")
@@ -154,6 +170,7 @@ class ResumeIndex:
     def match_saved(self, on_file: Callable[[], object]) -> None:
         """Gives each saved file to the listed one that it is, wherever that now lies."""
         self._on_file = on_file
+        self._fetch_etags()
         for (file,) in self._ask("SELECT id FROM listed WHERE real IN (SELECT real FROM saved)"):
             in_its_place = "real = (SELECT real FROM listed WHERE id = :file)"
             values = {"file": file, "sha256": self._sha256(file)}
@@ -165,6 +182,17 @@ class ResumeIndex:
         for likeness in LIKENESSES:
             self._adopt_orphans(likeness)
         self._follow_moved_folders()
+
+    def _fetch_etags(self) -> None:
+        """A manifest gives none, and without them every finished object would be downloaded again."""
+        untagged = self._ask(
+            "SELECT id, path FROM listed WHERE etag IS NULL AND is_local IS NULL "
+            "AND EXISTS (SELECT 1 FROM saved WHERE saved.real = listed.real AND saved.etag NOT NULL)"
+        )
+        with ThreadPoolExecutor(HEADS_AT_ONCE) as pool:
+            while rows := untagged.fetchmany(32 * HEADS_AT_ONCE):
+                for (file, _), etag in zip(rows, pool.map(etag_of, (_text(path) for _, path in rows)), strict=True):
+                    self._ask("UPDATE listed SET etag = ? WHERE id = ?", (etag, file))
 
     def _sha256(self, file: int) -> str:
         """Empty if it cannot be read."""
@@ -204,18 +232,21 @@ class ResumeIndex:
                 if file and (self._sha256(file) or self._one("SELECT min(failed) FROM lines WHERE saved = ?", saved)):
                     self._ask("UPDATE saved SET is_superseded = 1 WHERE id = ?", (saved,))
 
-    def changes(self) -> Iterator[tuple[int, bool, Listed | None]]:
-        """In order: a line's number, whether its file has changed, and the file's new place, or None to drop it."""
-        for number, is_dropped, has_changed, *home in self._ask(CHANGES):
-            yield number, has_changed, None if is_dropped else _listed(*home)
+    def changes(self) -> Iterator[Change]:
+        """In the order of the lines."""
+        for number, is_dropped, *home in self._ask(CHANGES):
+            yield number, None if is_dropped else _listed(*home)
+
+    def changed_file(self) -> str | None:
+        """One whose result is dropped because it now has other bytes."""
+        path = self._one(
+            "SELECT path FROM saved JOIN lines ON saved.id = lines.saved WHERE is_superseded AND NOT failed"
+        )
+        return path and _text(path)
 
     def counts(self) -> tuple[int, int]:
         """Of all files, and of those that are not done."""
         return self._one("SELECT count(*) FROM listed"), self._one(f"SELECT count(*) {UNFINISHED}")
-
-    @cached_property
-    def _root(self) -> str:
-        return common_folder(*map(_text, self._ask("SELECT min(path), max(path) FROM listed").fetchone()))
 
     def name_of(self, path: str) -> str | None:
         """As `PendingFile.name`. None if it is not one of this run's files."""
@@ -223,7 +254,7 @@ class ResumeIndex:
         return listed and _text(listed).removeprefix(self._root)
 
     def pending(self) -> Iterator[PendingFile]:
-        query = f"SELECT saved.id, image, listed.path, listed.etag {UNFINISHED} ORDER BY input, rank, listed.path"
+        query = f"SELECT saved.id, image, listed.path, listed.etag {UNFINISHED} ORDER BY {ORDER}"
         for saved, *row in self._ask(query):
             file = _listed(*row)
             done = self._ask("SELECT part FROM lines WHERE saved = ? AND NOT failed", (saved,))
@@ -265,16 +296,18 @@ def _text(blob: bytes) -> str:
     return blob.decode(errors="surrogatepass")
 
 
-def resume(output: ResultFile, index: ResumeIndex, run: Run, progress: bool) -> None:
-    """Tells the index what is done. The file then has no torn line, and none that this run will write again."""
+def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> None:
+    """Tells the index what is done. The output then has no line that this run will write again."""
     number = 0
     for number, line in output.saved_lines():
         _refuse_other_run(line, run, output.name)
         index.add_saved(number, line)
     with progress_bar(None, "Checking finished files", progress and number > 0) as bar:
         index.match_saved(bar.update)
-    if not output.can_append or any(index.changes()):
-        output.rewrite(_kept_lines(output, index))
+    if changed := index.changed_file():
+        message = f"files that have changed since their lines were written, such as {changed!r}, are done again"
+        warnings.warn(message, LaNeuronWarning, stacklevel=2)
+    output.amend(index.changes())
 
 
 def _refuse_other_run(line: Line, run: Run, name: str) -> None:
@@ -285,23 +318,3 @@ def _refuse_other_run(line: Line, run: Run, name: str) -> None:
             f"{name} was made with {' and '.join(changes)}. "
             "Resume it as it was begun, choose another output file, or delete it to start again"
         )
-
-
-def _kept_lines(output: ResultFile, index: ResumeIndex) -> Iterator[bytes]:
-    """Lines are copied as text, so that they keep whatever their user has added."""
-    changes, changed_image = index.changes(), None
-    change = next(changes, None)
-    for number, text in output.saved_texts():
-        if change is None or change[0] != number:
-            yield text.encode(errors="surrogateescape") + b"\n"
-            continue
-        (_, has_changed, home), change = change, next(changes, None)
-        record = json.loads(text)
-        if home:
-            record |= home._asdict()
-            yield json_line({key: value for key, value in record.items() if (key, value) != ("etag", None)})
-        elif has_changed:
-            changed_image = record["image"]
-    if changed_image:
-        message = f"files that have changed since their lines were written, such as {changed_image!r}, are done again"
-        warnings.warn(message, LaNeuronWarning, stacklevel=2)

@@ -2,23 +2,23 @@
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from la_neuron.datasets.drawings import draw_missing, refuse_drawing_over
-from la_neuron.datasets.result_file import Line, ResultFile, open_output
+from la_neuron.datasets.result_file import STANDARD_OUTPUT, Line, Output, open_result_file
+from la_neuron.datasets.result_folder import is_result_folder, open_result_folder
 from la_neuron.datasets.resume import ResumeIndex, open_index, resume
-from la_neuron.datasets.runner import Runner, as_runner, parse_run
+from la_neuron.datasets.runner import DetectorLike, as_runner, parse_run
+from la_neuron.datasets.shards import Shard
 from la_neuron.datasets.sources import is_manifest, list_files
 from la_neuron.datasets.storage import Location, absolute
-from la_neuron.detector import NeuronDetector
-from la_neuron.errors import (
-    InputError,
-)
+from la_neuron.errors import InputError, SettingsError
 from la_neuron.files import failing_as, same_file
 from la_neuron.progress import is_interactive, progress_bar
+from la_neuron.s3 import is_remote
 
 
 @dataclass
@@ -31,13 +31,15 @@ class Summary:
 
 
 def detect_dataset(
-    detector: NeuronDetector | Runner,
+    detector: DetectorLike,
     inputs: Location | Iterable[Location],
     query: Any = None,
     *,
     out: Location | None,
     task: str = "detect",
     draw: Location | None = None,
+    limit: int | None = None,
+    shard: str | tuple[int, int] | None = None,
     progress: bool | None = None,
     on_line: Callable[[Line], None] | None = None,
     **settings: Any,
@@ -46,18 +48,24 @@ def detect_dataset(
 
     `inputs` are files, folders, globs and manifests, local or s3://. What `out` already has is not done again. A bad
     file gets an error line. `settings` are those of any call, with `dpi` for PDFs and `stride` for frames.
+
+    `out` is a file, or if it ends in a slash, a folder of parts, which suits large jobs. `shard=(i, n)` does the i-th
+    of n shares of the files, counting from 0, and `limit` only the first so many files.
     """
     spec = parse_run(task, query, settings, draw)
+    share = Shard.parse(shard)
+    if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**63):
+        raise SettingsError(f"limit should be a whole number of at least 1, not {limit!r}")
     runner = as_runner(detector)
     locations = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     shown = is_interactive() if progress is None else progress
     with open_index() as index:
-        _list_inputs(index, locations)
+        _list_inputs(index, locations, share, limit)
         _refuse_overwriting(index, locations, out, spec.draw)
-        with nullcontext() if out is None else open_output(os.fspath(out)) as output:
+        with _open_output(out, share, is_shared=shard is not None) as output:
             run = spec.as_run(runner.weights(), runner.variant()) if output else None
             _prepare_folder(spec.draw)
-            if run and isinstance(output, ResultFile):
+            if run and isinstance(output, Output):
                 resume(output, index, run, shown)
                 if spec.draw:
                     draw_missing((line for _, line in output.saved_lines()), index.name_of, spec.draw)
@@ -79,12 +87,25 @@ def detect_dataset(
     return summary
 
 
-def _list_inputs(index: ResumeIndex, locations: list[str]) -> None:
+def _list_inputs(index: ResumeIndex, locations: list[str], shard: Shard, limit: int | None) -> None:
     if not locations:
         raise InputError("no input was given. Name a file, a folder, a glob or a manifest")
     for location in locations:
-        if not index.add_input(list_files(location), keep_order=is_manifest(location)):
+        files = ((file, shard.holds(file, location)) for file in list_files(location))
+        keep_order = is_manifest(location)
+        # These come in their final order, so a trial need not list millions.
+        if not index.add_input(files, keep_order, enough=limit if keep_order or is_remote(location) else None):
             raise InputError(f"found no image, PDF or video in {location}")
+    index.keep_wanted(limit)
+
+
+def _open_output(out: Location | None, shard: Shard, is_shared: bool) -> AbstractContextManager[Any]:
+    if out is None:
+        return nullcontext()
+    name = os.fspath(out)
+    if name != STANDARD_OUTPUT and is_result_folder(name, is_shared):
+        return open_result_folder(name, shard)
+    return open_result_file(name)
 
 
 def _refuse_overwriting(index: ResumeIndex, locations: list[str], out: Location | None, draw: Path | None) -> None:
@@ -95,6 +116,8 @@ def _refuse_overwriting(index: ResumeIndex, locations: list[str], out: Location 
                 raise InputError(f"{out} is one of the inputs. Choose another output file")
             if draw:
                 refuse_drawing_over(path, draw)
+    if target and any(path.startswith(f"{target.rstrip('/')}/") for path in index.paths()):
+        raise InputError(f"{out} is a folder that holds the inputs. Give the results a folder of their own")
 
 
 def _prepare_folder(folder: Path | None) -> None:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from la_neuron.datasets.result_file import Line, Origin, numbered_lines, part_number
+from la_neuron.datasets.result_file import Line, Origin, part_number
+from la_neuron.datasets.result_folder import DOWNLOADS_AT_ONCE, Results, fetched, parts_of
 from la_neuron.datasets.storage import Location, absolute, content_hash, is_gone, local_copy
-from la_neuron.errors import ImageError, InputError
+from la_neuron.errors import ImageError
 from la_neuron.inputs.pages import Page, open_pages
 from la_neuron.results.result import Result
 from la_neuron.settings import Paging
@@ -19,17 +20,20 @@ from la_neuron.settings import Paging
 Found = tuple[Origin, Result]
 
 
-def read_results(location: Location, images: Location | None = None) -> Iterator[Line]:
+def read_results(location: Results, images: Location | None = None) -> Iterator[Line]:
     """Lazily, the lines that `la-neuron detect --out` or `detect_dataset` wrote. It needs no model.
 
-    Each result can `draw()` itself. For that, `images` is the data set's folder, if it has moved.
+    `location` is a file, a folder of parts, or a list of them. Each result can `draw()` itself. For that, `images` is
+    the data set's folder, if it has moved.
     """
-    with local_copy(absolute(location), InputError) as copy:
-        for _, line in numbered_lines(copy, str(location)):
-            if line.result is None:
-                yield line
-            else:
-                yield Line(line.origin, replace(line.result, preview=partial(_image_of, line.origin, images)))
+    parts = parts_of(location)
+    for start in range(0, len(parts), DOWNLOADS_AT_ONCE):
+        with fetched(parts[start : start + DOWNLOADS_AT_ONCE]) as saved:
+            for _, _, line in saved.lines(warn=True):
+                if line.result is None:
+                    yield line
+                else:
+                    yield Line(line.origin, replace(line.result, preview=partial(_image_of, line.origin, images)))
 
 
 def _image_of(origin: Origin, moved_to: Location | None) -> Image.Image:

@@ -1,4 +1,4 @@
-"""A result file read as a whole: one line for each image, page or frame, and the ids of all its classes."""
+"""Saved results read as a whole: one line for each image, page or frame, and the ids of all its classes."""
 
 import hashlib
 from collections import Counter
@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from la_neuron.datasets.result_file import Line, Origin, numbered_lines, part_number
-from la_neuron.datasets.storage import Location, absolute, common_folder, is_gone, local_copy, opening
+from la_neuron.datasets.result_file import Line, Origin, part_number
+from la_neuron.datasets.result_folder import Results, SavedLines, fetched, parts_of, result_locations
+from la_neuron.datasets.storage import common_folder, is_gone
 from la_neuron.errors import InputError
 from la_neuron.results.boxes import Detection, without_repeats
 from la_neuron.results.result import Result, numbered
@@ -19,9 +20,9 @@ TEXT_CLASS = "text"  # what `detect_text` finds; its labels are what the text sa
 
 
 class SavedRun:
-    """Reads the file again for each pass, so that it holds no results."""
+    """Reads the lines again for each pass, so that it holds no results."""
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, saved: SavedLines, name: str) -> None:
         self.name = name
         self.asked: dict[str, None] = {}  # the classes, in order
         self.named_by_model: set[str] = set()  # the labels of tasks that have no classes
@@ -32,7 +33,7 @@ class SavedRun:
         self.reads_text = False
         self.boxes = self.points = 0
         self.has_images = False  # whether any is where its line says
-        self._path = path
+        self._saved = saved
         self._last_of_image: dict[int, int] = {}  # line numbers, by `image_key`
         self._repeated: set[int] = set()  # the numbers of lines that a later one replaces
         self._survey()
@@ -40,14 +41,14 @@ class SavedRun:
     def _survey(self) -> None:
         last_of_query: dict[int, int] = {}
         ends: list[str] = []  # the first and the last path
-        for number, line in numbered_lines(self._path, self.name):
+        for number, where, line in self._saved.lines(warn=True):
             origin, result = line.origin, line.result if line.result is not None else Result((), (1, 1))
             key = hash((image_key(origin), origin.run and origin.run.query))
             self._repeated |= {last_of_query[key]} if key in last_of_query else set()
             last_of_query[key] = self._last_of_image[image_key(origin)] = number
             ends = [min([*ends, origin.path]), max([*ends, origin.path])]
             self.has_images = self.has_images or is_remote(origin.path) or not is_gone(origin.path)
-            self._add_classes(origin, result, number)
+            self._add_classes(origin, result, where)
             points = sum(each.is_point for each in result)
             self.boxes, self.points = self.boxes + len(result) - points, self.points + points
             texts = [origin.image, origin.error or "", *result.unanswered, *(each.label for each in result)]
@@ -58,14 +59,14 @@ class SavedRun:
         for placeholder in set(self.spare_categories.values()) - self.given_ids.keys():
             self.asked.pop(placeholder, None)  # version 0.1 asked for these too
 
-    def _add_classes(self, origin: Origin, result: Result, number: int) -> None:
+    def _add_classes(self, origin: Origin, result: Result, where: str) -> None:
         self.reads_text |= reads_text(origin)
         self.asked |= dict.fromkeys(result.classes)
         own_words = {class_name(origin, each) for each in result if each.class_id is None} - {""}
         (self.unmatched if result.classes else self.named_by_model).update(own_words)
         if given := dict(zip(result.classes, result.category_ids, strict=False)):
             if self.given_ids not in ({}, given):
-                raise InputError(f"line {number} of {self.name} gives its classes other ids. Keep the runs apart")
+                raise InputError(f"{where} gives its classes other ids. Keep the runs apart")
             self.given_ids, self.spare_categories = given, result.spare_categories
 
     def class_ids(self, *further: str) -> dict[str, int]:
@@ -77,13 +78,13 @@ class SavedRun:
 
     def origins(self) -> Iterator[Origin]:
         """Of every line, repeated or not."""
-        return (line.origin for _, line in numbered_lines(self._path, self.name, warn=False))
+        return (line.origin for _, _, line in self._saved.lines())
 
     def lines(self, left_out: Counter[str] | None = None) -> Iterator[Line]:
         """A file that was joined from several runs may answer several queries about an image. They become one line."""
         left_out = Counter() if left_out is None else left_out
         waiting: dict[int, Result] = {}
-        for number, line in numbered_lines(self._path, self.name, warn=False):
+        for number, _, line in self._saved.lines():
             key = image_key(line.origin)
             if number in self._repeated or self._has_copy_with_a_line(line.origin):
                 left_out["lines that another line repeats"] += 1
@@ -103,14 +104,12 @@ class SavedRun:
         return here != origin.path and image_key(origin, here) in self._last_of_image and is_gone(origin.path)
 
 
-def holds_results(location: Location) -> bool:
-    return '"format_version"' in opening(location)
-
-
 @contextmanager
-def opened_run(results: Location, name: str | None = None) -> Iterator[SavedRun]:
-    with local_copy(absolute(results), InputError) as copy:
-        yield SavedRun(copy, name or str(results))
+def opened_run(results: Results, name: str | None = None) -> Iterator[SavedRun]:
+    locations = result_locations(results)
+    others = f" (and {len(locations) - 1:,} more)" if len(locations) > 1 else ""
+    with fetched(parts_of(locations)) as saved:
+        yield SavedRun(saved, name or locations[0] + others)
 
 
 def image_key(origin: Origin, path: str | None = None) -> int:

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from la_neuron.datasets.inventory import inventory_objects, is_inventory
 from la_neuron.datasets.storage import DRAWING_SUFFIXES, absolute, is_file, local_copy
 from la_neuron.errors import InputError, StorageError
 from la_neuron.files import failing_as
@@ -33,14 +34,15 @@ class Listed(NamedTuple):
 
 
 def is_manifest(location: str) -> bool:
-    return location.lower().endswith(MANIFEST_SUFFIXES) and is_file(absolute(location))
+    path = absolute(location)
+    return (path.lower().endswith(MANIFEST_SUFFIXES) or is_inventory(path)) and is_file(path)
 
 
 def list_files(location: str) -> Iterator[Listed]:
     """A name that exists is taken literally, even if it looks like a glob."""
     path = absolute(location)
     if is_manifest(location):
-        return (Listed(*entry) for entry in read_manifest(path))
+        return _inventory_files(path) if is_inventory(path) else (Listed(*entry) for entry in read_manifest(path))
     if _is_input_file(path):
         return iter([Listed(location, path)])
     if is_remote(path):
@@ -99,6 +101,13 @@ def _s3_files(location: str) -> Iterator[Listed]:
         hidden = "/." in path[prefix.rindex("/") :]
         if _is_media(path) and not hidden and re.match(pattern, path.replace("s3://", "", 1)):
             yield Listed(path, path, etag)
+
+
+def _inventory_files(report: str) -> Iterator[Listed]:
+    """It lists everything in a bucket, so it is filtered as a folder is."""
+    return (
+        Listed(path, path, etag) for path, etag in inventory_objects(report) if _is_media(path) and "/." not in path
+    )
 
 
 def read_manifest(manifest: str) -> Iterator[tuple[str, str]]:
@@ -165,7 +174,10 @@ def _header(path: Path, name: str) -> tuple[str, int, list[str]]:
         if _path_column(row) is not None
     ]
     if not found:
-        raise InputError(f"{name} has no column of paths. Head it with one of {', '.join(PATH_KEYS)}")
+        raise InputError(
+            f"{name} has no column of paths. Head it with one of {', '.join(PATH_KEYS)}. "
+            "For S3 Inventory, give the report's manifest.json"
+        )
     return min(found, key=lambda each: each[1])
 
 

@@ -9,7 +9,7 @@ import io
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import webencodings
 from PIL import Image
 
-from la_neuron.errors import ImageError, InputError, LaNeuronError
+from la_neuron.errors import ImageError, InputError, LaNeuronError, StorageError
 from la_neuron.files import failing_as, sha256_of
 from la_neuron.s3 import is_remote, s3, s3_objects
 
@@ -74,34 +74,51 @@ def is_file(path: str) -> bool:
 @contextmanager
 def local_copy(path: str, error: type[InputError] = ImageError) -> Iterator[Path]:
     """The file itself, or a download that lasts as long as the context. `error` is for a file that is not there."""
-    if not is_remote(path):
-        with failing_as(f"read {path}"):
+    with ExitStack() as stack:
+        with failing_as("make a temporary file"):
+            copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="la-neuron-")).name if is_remote(path) else ""
+        yield download(path, Path(copy), error)
+
+
+def download(path: str, copy: Path, error: type[InputError]) -> Path:
+    """Where the file can be read: an object is saved as `copy`, and a local file stays where it is."""
+    with failing_as(f"read {path}"):
+        if not is_remote(path):
             _refuse_unreadable(Path(path), error)
-        yield Path(path)
-        return
-    with failing_as("make a temporary file"):
-        copy = tempfile.NamedTemporaryFile(prefix="la-neuron-")  # noqa: SIM115
-    with copy:
-        with failing_as(f"read {path}"):
-            try:
-                s3().get_file(path, copy.name)  # a GET, whose refusal has a code. That of a HEAD has none
-            except FileNotFoundError:
-                raise error(f"cannot open {path}: there is no such object") from None
-            except OSError as cause:
-                code = getattr(cause.__cause__, "response", {}).get("Error", {}).get("Code")
-                if error is not ImageError or code not in FAULTS_OF_ONE_OBJECT:
-                    raise
-                raise error(f"cannot open {path}: {FAULTS_OF_ONE_OBJECT[code]}") from None
-        yield Path(copy.name)
+            return Path(path)
+        try:
+            s3().get_file(path, str(copy))  # a GET, whose refusal has a code. That of a HEAD has none
+        except FileNotFoundError:
+            raise error(f"cannot open {path}: there is no such object") from None
+        except OSError as cause:
+            code = getattr(cause.__cause__, "response", {}).get("Error", {}).get("Code")
+            if error is not ImageError or code not in FAULTS_OF_ONE_OBJECT:
+                raise
+            raise error(f"cannot open {path}: {FAULTS_OF_ONE_OBJECT[code]}") from None
+    return copy
+
+
+def etag_of(path: str) -> str | None:
+    """None for a local file, and for an object that S3 will not describe: reading it then says why."""
+    with suppress(StorageError), failing_as(f"read {path}"):
+        return s3().info(path).get("ETag") if is_remote(path) else None
+    return None
 
 
 def opening(location: Location) -> str:
     """A file's first line, or the start of a long one, to tell its format by. It is empty if there is no such file."""
+    return first_text(location).lstrip().partition("\n")[0]
+
+
+def first_text(location: Location) -> str:
     path = absolute(location)
     if not is_file(path):
         return ""
-    with failing_as(f"read {location}"), s3().open(path) if is_remote(path) else Path(path).open("rb") as file:
-        return webencodings.decode(file.read(OPENING_BYTES), "utf-8")[0].lstrip().partition("\n")[0]
+    with (
+        failing_as(f"read {location}"),
+        s3().open(path, cache_type="none") if is_remote(path) else Path(path).open("rb") as file,
+    ):
+        return webencodings.decode(file.read(OPENING_BYTES), "utf-8")[0]
 
 
 def content_hash(copy: Path) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
+from la_neuron.datasets.result_folder import Results
 from la_neuron.datasets.saved_run import SavedRun, opened_run
 from la_neuron.datasets.storage import Location, absolute
 from la_neuron.errors import InputError, SettingsError
@@ -43,7 +44,7 @@ def scoring_options(options: dict[str, Any]) -> ScoringOptions:
     return chosen
 
 
-def score_results(results: Location, truth: Location, **options: Any) -> RunScores:
+def score_results(results: Results, truth: Location, **options: Any) -> RunScores:
     """Each class's precision, recall, F1, AP and best confidence threshold, on the images that `truth` holds.
 
     The options are `iou`, `precision`, `images`, and the files to write: `thresholds` and `report`.
@@ -64,7 +65,7 @@ def score_run(run: SavedRun, truth: TruthSet, options: ScoringOptions) -> RunSco
     return scores
 
 
-def count_results(results: Location, *, report: Location | None = None, images: Location | None = None) -> RunCounts:
+def count_results(results: Results, *, report: Location | None = None, images: Location | None = None) -> RunCounts:
     """How much a run found of each class, and how confidently. `report` also shows its most doubtful images."""
     scoring_options({"report": report, "images": images})
     with opened_run(results) as run:

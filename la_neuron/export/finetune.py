@@ -62,7 +62,9 @@ def write_locateanything(selection: Selection, out: Path) -> int:
             if val_share:
                 selection.notes.append(f"no image fell in the validation share, so there is no {VAL}")
         # The trainer reads a relative path from its own current folder, not from the recipe's.
-        root = out.absolute()
+        root = Path(out.name) if selection.address else out.absolute()
+        if selection.address:
+            selection.notes.append(f"the trainer cannot read S3. Copy this to a folder {root} where the trainer starts")
         dataset = {"annotation": str(root / TRAIN), "root": str(root), "repeat_time": 1.0, "data_augment": False}
         (folder.path / RECIPE).write_text(json.dumps({root.name: dataset}, indent=2) + "\n")
     return counts.total()

@@ -20,7 +20,8 @@ MODEL_VERSION = "la-neuron"
 
 
 def write_label_studio(selection: Selection, out: Path) -> int:
-    prefix = selection.options.image_url or LOCAL_FILES + quote(bytes(out.resolve() / "images").lstrip(b"/"))
+    local = LOCAL_FILES + quote(bytes(out.resolve() / "images").lstrip(b"/"))
+    prefix = selection.options.image_url or (f"{selection.address}/images" if selection.address else local)
     names = {id_: name for name, id_ in selection.class_ids.items()}
     # A stray point among boxes is a broken box, and a second control for it would spoil Label Studio's COCO export.
     count, is_pointing = 0, selection.run.points > selection.run.boxes

@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from la_neuron.datasets.result_folder import Results, result_locations
 from la_neuron.datasets.saved_run import opened_run
 from la_neuron.datasets.storage import Location, absolute
 from la_neuron.errors import InputError, LaNeuronWarning, SettingsError
@@ -13,8 +15,9 @@ from la_neuron.export.drawings import VIDEO_CONTAINERS, write_images, write_vide
 from la_neuron.export.finetune import write_locateanything
 from la_neuron.export.label_studio import write_label_studio
 from la_neuron.export.selection import ExportOptions, Selection
-from la_neuron.export.table import write_csv
+from la_neuron.export.table import write_csv, write_parquet
 from la_neuron.export.text import write_text
+from la_neuron.export.upload import staged
 from la_neuron.export.yolo import write_yolo
 from la_neuron.files import same_file
 from la_neuron.s3 import is_remote
@@ -27,18 +30,19 @@ WRITERS = {
     "label-studio": write_label_studio,
     "cvat": write_cvat,
     "csv": write_csv,
+    "parquet": write_parquet,
     "text": write_text,
     "images": write_images,
     "video": write_video,
 }
 FOR_REVIEW = ("label-studio", "cvat")
-WITH_TRACK_IDS = ("coco", "cvat", "csv", "images", "video")
-FORMATS_BY_SUFFIX = {".json": "coco", ".zip": "cvat", ".csv": "csv", ".txt": "text"}
+WITH_TRACK_IDS = ("coco", "cvat", "csv", "parquet", "images", "video")
+FORMATS_BY_SUFFIX = {".json": "coco", ".zip": "cvat", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
 FORMATS_BY_SUFFIX |= dict.fromkeys(VIDEO_CONTAINERS, "video")
 
 
 def export_results(
-    results: Location,
+    results: Results,
     out: Location,
     format: str | None = None,
     *,
@@ -47,25 +51,25 @@ def export_results(
 ) -> int:
     """Writes saved results in one of the formats of docs/datasets.md, and returns how many images that holds.
 
+    `results` is a file, a folder of parts or a list of them. They and `out` may be in S3.
     Left out, `format` follows the suffix of `out`. What is left out is counted in a warning. With `track`,
     `on_count` is given a sentence for each video that counts its distinct objects.
     """
     chosen = validated(ExportOptions, options, SettingsError, "export")
-    source, target = absolute(results), absolute(out)
+    sources, target = result_locations(results), absolute(out)
     format = format or FORMATS_BY_SUFFIX.get(Path(target).suffix.lower())
     if format is None:
         raise InputError(f"the name {out} does not say which format to write. Choose from {', '.join(WRITERS)}")
     if format not in WRITERS:
         raise InputError(f"unknown format {format!r:.40}: {suggestion(str(format), list(WRITERS))}")
-    if is_remote(target):
-        raise InputError(f"an export is written to this machine, not to {out}. Copy it there afterwards")
-    if same_file(source, target):
+    if any(same_file(absolute(source).rstrip("/"), target.rstrip("/")) for source in sources):
         raise InputError(f"{out} is the result file itself. Choose another name")
     if any(same_file(absolute(file), target) for file in chosen.corrections):
         raise InputError(f"{out} holds the corrections. Choose another name")
-    with opened_run(results) as run:
-        selection = Selection(run, chosen, for_review=format in FOR_REVIEW)
-        count = WRITERS[format](selection, Path(target))
+    address = target.rstrip("/") if is_remote(target) else None
+    with staged(address) if address else nullcontext(Path(target)) as path, opened_run(sources) as run:
+        selection = Selection(run, chosen, for_review=format in FOR_REVIEW, address=address)
+        count = WRITERS[format](selection, path)
     if chosen.track and format not in WITH_TRACK_IDS:
         selection.notes.append(f"the format {format} has no place for track ids")
     if chosen.doubtful and format in ("yolo", "coco"):

@@ -77,9 +77,11 @@ class ExportOptions(FilterSettings):
 
 
 class Selection:
-    def __init__(self, run: SavedRun, options: ExportOptions, for_review: bool = False) -> None:
-        """What is for review keeps the faulty answers that a training set leaves out."""
-        self.run, self.options = run, options
+    def __init__(
+        self, run: SavedRun, options: ExportOptions, for_review: bool = False, address: str | None = None
+    ) -> None:
+        """What is for review keeps the faulty answers that a training set leaves out. `address` is a place in S3."""
+        self.run, self.options, self.address = run, options, address
         self.left_out: Counter[str] = Counter()  # by reason
         self.for_review = for_review or options.doubtful is not None
         self._corrections = Corrections(options.corrections, run)

@@ -1,4 +1,4 @@
-"""Boxes as a CSV table."""
+"""Boxes as a table with a row for each: CSV or Parquet."""
 
 import csv
 import unicodedata
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from la_neuron.datasets.result_file import Line
+from la_neuron.errors import require
 from la_neuron.export.selection import Selection
 from la_neuron.files import export_file
 
@@ -17,6 +18,17 @@ COLUMNS = (
 )
 CSV_MARK = ",".join(f'"{name}"' for name in COLUMNS[: COLUMNS.index("error") + 1]).encode()  # of every release
 FORMULA_STARTS = ("=", "+", "-", "@")
+CORNERS = ("x1", "y1", "x2", "y2")
+CSV_DECIMALS = {"confidence": 6} | dict.fromkeys(CORNERS, 3)
+
+PARQUET_TYPES = (
+    dict.fromkeys((*COLUMNS, "certainty", "path", "sha256"), "string")
+    | dict.fromkeys(("page", "frame", "width", "height", "class_id", "track_id"), "int64")
+    | dict.fromkeys(("seconds", "confidence", "certainty", *CORNERS), "double")
+    | {"whole_image": "bool"}
+)
+PARQUET_MARK = b"Model-labelled with la-neuron"
+ROW_GROUP = 50_000
 
 
 def write_csv(selection: Selection, out: Path) -> int:
@@ -30,13 +42,37 @@ def write_csv(selection: Selection, out: Path) -> int:
         writer.writeheader()
         for count, line in enumerate(selection.lines(), 1):  # noqa: B007
             writer.writerows(
-                {name: _inert(cell) for name, cell in row.items()} for row in _rows(line, selection.class_ids)
+                {name: _csv_cell(name, row[name]) for name in COLUMNS if name in row}
+                for row in _rows(line, selection.class_ids)
             )
     return count
 
 
+def write_parquet(selection: Selection, out: Path) -> int:
+    arrow, parquet = (require(module, "parquet", "Writing Parquet") for module in ("pyarrow", "pyarrow.parquet"))
+    schema = arrow.schema(PARQUET_TYPES.items(), metadata={"description": PARQUET_MARK})
+    rows: list[dict[str, Any]] = []
+    with (
+        export_file(out, PARQUET_MARK) as temporary,
+        temporary.open("wb") as file,
+        parquet.ParquetWriter(file, schema) as writer,
+    ):
+        for count, line in enumerate(selection.lines(), 1):  # noqa: B007
+            if len(rows) >= ROW_GROUP:
+                writer.write_table(arrow.Table.from_pylist(rows, schema))
+                rows.clear()
+            rows += ({name: _as_utf8(cell) for name, cell in row.items()} for row in _rows(line, selection.class_ids))
+        writer.write_table(arrow.Table.from_pylist(rows, schema))
+    return count
+
+
+def _as_utf8(cell: object) -> object:
+    """A file's name need not be."""
+    return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
+
+
 def _rows(line: Line, class_ids: dict[str, int]) -> Iterator[dict[str, Any]]:
-    shared = {"image": line.origin.image, **line.origin.place}
+    shared = {"image": line.origin.image, "path": line.origin.path, "sha256": line.origin.sha256, **line.origin.place}
     if line.result is None:
         yield shared | {"error": line.origin.error}
         return
@@ -46,18 +82,24 @@ def _rows(line: Line, class_ids: dict[str, int]) -> Iterator[dict[str, Any]]:
     if not line.result.detections:
         yield shared
     for each in line.result:
-        place = {name: round(at, 3) for name, at in zip(("x1", "y1", "x2", "y2"), each.coordinates, strict=False)}
+        place = dict(zip(CORNERS, each.coordinates, strict=False))
         class_id = None if each.class_id is None else class_ids.get(each.label)
         found = {
             "label": each.label,
             "class_id": class_id,
             "track_id": each.track_id,
-            "whole_image": int(each.whole_image),
+            "whole_image": bool(each.whole_image),
+            "confidence": each.confidence,
+            "certainty": each.certainty,
         }
-        yield shared | place | found | {"confidence": each.confidence and round(each.confidence, 6)}
+        yield shared | place | found
 
 
-def _inert(cell: object) -> object:
+def _csv_cell(column: str, cell: Any) -> object:
+    if isinstance(cell, bool):
+        return int(cell)
+    if column in CSV_DECIMALS and cell is not None:
+        return round(cell, CSV_DECIMALS[column])
     if not isinstance(cell, str):
         return cell
     cell = cell.replace("\0", "")

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from la_neuron.datasets.saved_run import SOURCES, holds_results
+from la_neuron.datasets.result_folder import holds_results
+from la_neuron.datasets.saved_run import SOURCES
 from la_neuron.datasets.sources import JSON_LINES, MEDIA_SUFFIXES
 from la_neuron.datasets.storage import Location, absolute, local_copy, opening, part_suffix, safe_path
 from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning

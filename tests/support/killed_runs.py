@@ -21,7 +21,7 @@ STAGES = {
     "within a line": (result_file.LineStream, "append", 2),
     "within a video": (result_file.LineStream, "append", 6),
     "before the last page": (result_file.LineStream, "append", 9),
-    "rewriting after a move": (resume, "json_line", 4),
+    "rewriting after a move": (result_file, "moved", 4),
 }
 
 
