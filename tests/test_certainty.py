@@ -74,7 +74,9 @@ def test_every_box_and_point_has_one(eager, settings):
     boxes = eager.detect(SAMPLE, {"ball": "circle"}, alternatives=1, **settings)
     points = eager.point(SAMPLE, "circle", **settings)
     assert boxes.certainty.size and points.point_certainty.size
-    assert all(0 < each.certainty < each.confidence for each in [*boxes, *points])
+    for found in (boxes, points):  # a very sharp one may round to its confidence
+        assert all(0 < each.certainty <= each.confidence for each in found)
+        assert any(each.certainty < each.confidence for each in found)
 
 
 def test_a_parsed_answer_has_none():
