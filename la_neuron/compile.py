@@ -9,12 +9,14 @@ from typing import Any
 from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import CompilerOptions, check_fits, choose_build
 from la_neuron.artifact.store import GRAPHS, Artifact, finish_artifact, staged
+from la_neuron.artifact.upload import build_folder, staged_for_s3
 from la_neuron.backends.registry import holds_artifact, open_source, read_model_config, toolchain
 from la_neuron.checkpoint.source import LICENCE_NOTICE, PathLike
 from la_neuron.demo import is_demo_model
 from la_neuron.errors import CompileError, LaNeuronWarning, SettingsError
 from la_neuron.hardware import TARGETS
 from la_neuron.profiles import Profile
+from la_neuron.s3 import s3_address
 from la_neuron.validation import validated
 from la_neuron.version import __version__
 
@@ -34,9 +36,10 @@ def compile_model(
     lora: PathLike | None = None,
     reuse_graphs: PathLike | None = None,
     **options: Any,
-) -> Path:
+) -> Path | str:
     """Compiles a checkpoint (a folder or a hub id) or an earlier artifact into the folder `out`, and returns it.
 
+    Any of the folders may be an s3:// address. Such an `out` is returned as a string, and any other as a `Path`.
     `target` is `cpu`, `inf2`, `trn1` or `trn2`; left out, it is an earlier artifact's, or else `cpu`. `buckets` is a
     profile's name or path. docs/compiling.md describes the rest.
     """
@@ -47,16 +50,17 @@ def compile_model(
     build = resolve_build(checkpoint, target, donor, **asked, logit_summary=logit_summary, slot_copy=slot_copy)
     check_fits(build)
     tools = toolchain(build)
-    versions = {"la-neuron": __version__, **tools.require_tools(build, Path(out))}
+    address = s3_address(out)
+    versions = {"la-neuron": __version__, **tools.require_tools(build, build_folder(address) if address else Path(out))}
     if donor and not donor.manifest.has_current_graphs:
-        message = f"the graphs of {donor.folder} are of an earlier format, so new ones are compiled with its options"
+        message = f"the graphs of {donor.location} are of an earlier format, so new ones are compiled with its options"
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
         donor = None
     if donor:
         _check_reusable(donor, build)
     if compiler.progress and not is_demo_model(build.model):
         print(LICENCE_NOTICE, file=sys.stderr)
-    with staged(Path(out)) as stage:
+    with staged_for_s3(address) if address else staged(Path(out)) as stage:
         source = open_source(checkpoint, lora)
         source.tokenizer  # noqa: B018  # a damaged one should not come to light after an hour of compiling
         tools.export_weights(source, build, stage.folder, compiler.progress)
@@ -68,7 +72,7 @@ def compile_model(
         else:
             build = tools.export_graphs(build, stage, compiler)
         finish_artifact(stage.folder, source, build, versions)
-    return Path(out)
+    return address or Path(out)
 
 
 def resolve_build(model: PathLike, target: str | None = None, donor: Artifact | None = None, **asked: Any) -> Build:
@@ -89,4 +93,4 @@ def _check_reusable(donor: Artifact, build: Build) -> None:
     differing = [name for name in Build.model_fields if getattr(theirs, name) != getattr(build, name)]
     if differing:
         what = ", ".join("the model's sizes or token ids" if name == "model" else name for name in differing)
-        raise CompileError(f"the graphs of {donor.folder} cannot be reused: they differ in {what}. Compile anew")
+        raise CompileError(f"the graphs of {donor.location} cannot be reused: they differ in {what}. Compile anew")

@@ -40,16 +40,21 @@ class Instance:
     chip: str
     cores: int
     host_gib: int
-    dollars_per_hour: float | None  # EC2 on demand, undated; prices differ by region, and SageMaker's are higher
+    dollars_per_hour: float | None  # on EC2
+    sagemaker_dollars_per_hour: float | None = None
 
 
+# On-demand prices, from fmbench/configs/pricing_fallback.yml in aws-samples/foundation-model-benchmarking-tool. That
+# has none for trn1.2xlarge, whose price is an undated one from optimum-neuron's notebooks. Prices differ by region.
+PRICES_DATED = "January 2025"
+HOURS_PER_MONTH = 730
 INSTANCES = {
-    "inf2.xlarge": Instance("inf2", 2, 16, 0.76),
-    "inf2.8xlarge": Instance("inf2", 2, 128, 1.97),
-    "inf2.24xlarge": Instance("inf2", 12, 384, 6.49),
-    "inf2.48xlarge": Instance("inf2", 24, 768, 12.98),
+    "inf2.xlarge": Instance("inf2", 2, 16, 0.76, 0.99),
+    "inf2.8xlarge": Instance("inf2", 2, 128, 1.97, 2.36),
+    "inf2.24xlarge": Instance("inf2", 12, 384, 6.49, 7.79),
+    "inf2.48xlarge": Instance("inf2", 24, 768, 12.98, 15.58),
     "trn1.2xlarge": Instance("trn1", 2, 32, 1.34),
-    "trn1.32xlarge": Instance("trn1", 32, 512, 21.50),
+    "trn1.32xlarge": Instance("trn1", 32, 512, 21.50, 28.50),
     "trn2.3xlarge": Instance("trn2", 4, 128, None),
     "trn2.48xlarge": Instance("trn2", 64, 2048, None),
 }

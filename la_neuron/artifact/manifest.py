@@ -15,6 +15,7 @@ from la_neuron.profiles import Profile
 from la_neuron.validation import Schema, read_json_object, validated
 
 MANIFEST = "manifest.json"
+UPLOADING = ".la-neuron-uploading"  # in S3, it lists an artifact's files while they have no manifest
 FORMAT = "la-neuron-artifact"
 FORMAT_VERSION = 2
 

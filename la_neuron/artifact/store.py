@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ from safetensors import SafetensorError
 
 from la_neuron.artifact.manifest import (
     MANIFEST,
+    UPLOADING,
     Build,
     FileRecord,
     Manifest,
@@ -28,12 +30,14 @@ from la_neuron.artifact.manifest import (
     write_manifest,
 )
 from la_neuron.artifact.weights import arrangement, checkpoint_tensor, is_key_or_value, joined, rank_name, scale_name
-from la_neuron.checkpoint.source import LICENCE_NOTICE, ModelSource, PathLike, Tokenizer
+from la_neuron.checkpoint.hub import model_in_s3
+from la_neuron.checkpoint.source import LICENCE_FILES, LICENCE_NOTICE, ModelSource, PathLike, Tokenizer
 from la_neuron.checkpoint.tensors import EMBEDDING, POSITION_TABLE, Shape, StoredTensor, list_tensors, tensor_shapes
 from la_neuron.demo import is_demo_model
 from la_neuron.errors import ArtifactError, LaNeuronWarning
 from la_neuron.files import flush_folder, remove_folder, swap_folder
 from la_neuron.graphs import Part
+from la_neuron.s3 import S3Folder, naming_addresses, s3_address
 
 if TYPE_CHECKING:
     import torch
@@ -47,10 +51,19 @@ HASHING_THREADS = 4
 
 
 class Artifact(ModelSource):
-    """Opening one reads only the manifest. Every file is checked against it before its first use."""
+    """Opening one reads only the manifest. Every file is checked against it before its first use.
 
+    For an s3:// address, `folder` is in the cache, and a file is downloaded into it on its first use.
+    """
+
+    @naming_addresses()
     def __init__(self, folder: PathLike) -> None:
+        address = s3_address(folder)
+        self._remote = _finished_upload(address) if address else None
+        if self._remote:  # config.json tells a checkpoint
+            folder = self._remote.fetch_matching([MANIFEST, "config.json"])
         self.folder = Path(folder).expanduser().absolute()
+        self.location = address or str(self.folder)  # for messages
         self.manifest = read_manifest(self.folder)
         self.config = self.manifest.model
         self.name = self.manifest.source.name
@@ -61,6 +74,15 @@ class Artifact(ModelSource):
         if name in self._checked:
             return path
         record = self.manifest.files.get(name)
+        if not (self._remote and record):
+            self._check(name, record)
+        elif not self._remote.fetch_hashed(name, record.size, record.sha256):
+            raise self._damaged(f"{name} is missing or has changed, unless the artifact is being replaced just now")
+        self._checked.add(name)
+        return path
+
+    def _check(self, name: str, record: FileRecord | None) -> None:
+        path = self.folder / name
         try:
             if record is None or not path.is_file():
                 raise self._damaged(f"{name} is missing")
@@ -70,15 +92,19 @@ class Artifact(ModelSource):
                 raise self._damaged(f"{name} has changed since it was compiled")
         except OSError as cause:
             raise ArtifactError(f"cannot read {path}: {cause.strerror}") from None
-        self._checked.add(name)
-        return path
 
     def files(self, prefix: str = "") -> list[Path]:
         with ThreadPoolExecutor(HASHING_THREADS) as pool:
             return list(pool.map(self.file, [name for name in self.manifest.files if name.startswith(prefix)]))
 
+    def licence_files(self) -> list[Path]:
+        for name in self.manifest.files if self._remote else ():
+            if any(fnmatchcase(name, pattern) for pattern in LICENCE_FILES):
+                self.file(name)
+        return super().licence_files()
+
     def _damaged(self, fault: str) -> ArtifactError:
-        return ArtifactError(f"the artifact {self.folder} is damaged: {fault}. Copy it again, or compile it again")
+        return ArtifactError(f"the artifact {self.location} is damaged: {fault}. Copy it again, or compile it again")
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -136,6 +162,13 @@ class Artifact(ModelSource):
     def _dequantized(self, key: str) -> torch.Tensor:
         tensor = self.stored(key)
         return tensor if tensor.is_floating_point() else tensor * self.stored(scale_name(key))
+
+
+def _finished_upload(address: str) -> S3Folder:
+    remote = model_in_s3(address, ArtifactError)
+    if UPLOADING in remote.names and MANIFEST not in remote.names:
+        raise ArtifactError(f"the upload of {address} has not finished. Wait for it, or run that compile again")
+    return remote
 
 
 def neuron_graphs_file(part: Part) -> str:

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from la_neuron.artifact.manifest import MANIFEST, Build, checked_dtype
+from la_neuron.artifact.manifest import MANIFEST, UPLOADING, Build, checked_dtype
 from la_neuron.artifact.options import CompilerOptions
 from la_neuron.artifact.store import Artifact, Stage
 from la_neuron.backends.base import Backend
@@ -23,6 +23,7 @@ from la_neuron.checkpoint.source import (
 )
 from la_neuron.errors import ArtifactError, DeviceError, SettingsError
 from la_neuron.profiles import Profile
+from la_neuron.s3 import S3Folder, naming_addresses, s3_address
 from la_neuron.validation import Schema
 
 BACKENDS = {"xla": ("cpu",), "neuron": ("inf2", "trn1", "trn2")}  # with the targets that each serves
@@ -88,15 +89,20 @@ def toolchain(build: Build) -> Toolchain:
 
 
 def holds_artifact(location: PathLike) -> bool:
+    if address := s3_address(location):
+        names = S3Folder(address).names
+        return (MANIFEST in names or UPLOADING in names) and "config.json" not in names
     folder = Path(location).expanduser()
     return (folder / MANIFEST).is_file() and not (folder / "config.json").exists()
 
 
+@naming_addresses()
 def read_model_config(location: PathLike) -> ModelConfig:
     """Reads, and downloads, no weights."""
     return Artifact(location).config if holds_artifact(location) else read_config(locate(location, CONFIG_FILES))
 
 
+@naming_addresses()
 def read_model_tokenizer(location: PathLike) -> Tokenizer:
     if holds_artifact(location):
         return Artifact(location).tokenizer

@@ -1,11 +1,12 @@
-"""Finds a model's files: in a folder, or on the Hugging Face hub, whose refusals it words."""
+"""Finds a model's files: in a folder, in S3, or on the Hugging Face hub, whose refusals it words."""
 
 import errno
 import os
 import re
 from pathlib import Path
 
-from la_neuron.errors import CheckpointError
+from la_neuron.errors import CheckpointError, LaNeuronError
+from la_neuron.s3 import S3Folder, is_object, s3_address
 
 PathLike = str | os.PathLike[str]
 
@@ -14,10 +15,14 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def locate(location: PathLike, patterns: list[str], beside: Path | None = None) -> Path:
-    """The folder itself, or the local copy of a hub repository's top-level files that match the patterns.
+    """The folder itself, or a local copy of a prefix's or a repository's top-level files that match the patterns.
 
-    `beside` is what an earlier call returned. The files then come from the same commit, even if the branch has moved.
+    `beside` is what an earlier call returned. The files then come from the same commit or listing, whatever has moved.
     """
+    if address := s3_address(location):
+        return (S3Folder.cached_in(beside) if beside else model_in_s3(address, CheckpointError)).fetch_matching(
+            patterns
+        )
     path = Path(location).expanduser()
     if path.is_dir():
         return path
@@ -37,6 +42,15 @@ def locate(location: PathLike, patterns: list[str], beside: Path | None = None) 
         )
     except Exception as cause:  # the hub's errors share no base, and differ between its versions
         raise CheckpointError(_refusal(cause, location, repository, revision or "main")) from None
+
+
+def model_in_s3(address: str, error: type[LaNeuronError]) -> S3Folder:
+    remote = S3Folder(address)
+    if remote.names:
+        return remote
+    if is_object(address):
+        raise error(f"{address} is a file. Give the prefix that holds the model's files, unpacked")
+    raise error(f"there are no files directly under {address}/. Give the prefix that holds the model's files")
 
 
 def _refusal(cause: Exception, location: str, repository: str, revision: str) -> str:

@@ -1,4 +1,4 @@
-"""A checkpoint, in a folder or on the Hugging Face hub: its tokenizer and its weights."""
+"""A checkpoint, in a folder, in S3 or on the Hugging Face hub: its tokenizer and its weights."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from la_neuron.checkpoint.tensors import (
     tensor_shapes,
 )
 from la_neuron.errors import CheckpointError
+from la_neuron.s3 import naming_addresses, s3_address
 from la_neuron.validation import read_json_object
 
 if TYPE_CHECKING:
@@ -103,8 +104,9 @@ class ModelSource(ABC):
 
 
 class Checkpoint(ModelSource):
+    @naming_addresses()
     def __init__(self, location: PathLike, lora: PathLike | None = None) -> None:
-        """`lora` is a PEFT adapter, in a folder or on the hub. Tensors that LoRA changes are read in float32."""
+        """`lora` is a PEFT adapter, wherever a checkpoint may be. Tensors that LoRA changes are read in float32."""
         # The configs come first, so that another model or a bad adapter is refused before the weights are downloaded.
         config_folder = locate(location, [*CONFIG_FILES, ADAPTER_CONFIG])
         self.config = _config_of(config_folder)
@@ -141,6 +143,7 @@ class Checkpoint(ModelSource):
         return tensor
 
     @cached_property
+    @naming_addresses()
     def tokenizer(self) -> Tokenizer:
         tokenizer = read_tokenizer(self.folder)
         if tokenizer.special("<box>") != self.config.box_start_token_id:
@@ -173,7 +176,7 @@ def _config_of(folder: Path) -> ModelConfig:
 
 def _name_of(location: PathLike) -> str:
     path = Path(location).expanduser()
-    return path.resolve().name if path.is_dir() else str(location)
+    return path.resolve().name if path.is_dir() else s3_address(location) or str(location)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -22,6 +22,7 @@ from la_neuron.compat.generation import (
 from la_neuron.compat.requests import Row, read_rows
 from la_neuron.errors import InputError, LaNeuronError
 from la_neuron.progress import is_interactive, progress_bar
+from la_neuron.s3 import refuse_remote
 from la_neuron.settings import DecodeSettings
 from la_neuron.text_files import json_line
 
@@ -54,6 +55,8 @@ def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_batch(arguments: argparse.Namespace) -> int:
+    refuse_remote(arguments.requests, "--requests")
+    refuse_remote(arguments.out, "--out")
     rows = _rows(arguments)
     if arguments.batch_size < 1:
         raise InputError(f"--batch-size should be at least 1, not {arguments.batch_size}")

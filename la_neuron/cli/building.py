@@ -10,7 +10,7 @@ from pathlib import Path
 from la_neuron import demo
 from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import check_fits, choose_build, memory_per_core
-from la_neuron.backends.registry import read_model_config, read_model_tokenizer
+from la_neuron.backends.registry import holds_artifact, read_model_config, read_model_tokenizer
 from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, RELEASE, RELEASE_NAME, STEP_ROWS
 from la_neuron.cli.options import (
     add_build_flags,
@@ -22,15 +22,17 @@ from la_neuron.cli.options import (
     given_compiler_options,
     image_size,
 )
+from la_neuron.cli.sizing import add_sizing_flags, given_workloads, print_sizing
 from la_neuron.cli.tables import result_table, table
 from la_neuron.compile import compile_model, resolve_build
 from la_neuron.demo import CHECKPOINT
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import InputError, SettingsError
 from la_neuron.graphs import TILE, Graph, GraphPlan
-from la_neuron.hardware import CHIPS, INSTANCES
+from la_neuron.hardware import CHIPS, DEFAULT_NEURON_TARGET, INSTANCES
 from la_neuron.inputs.picture import fitted_sizes, patch_count
 from la_neuron.profiles import SHORTEST_PROMPT, Profile, load_profile, profile_text
+from la_neuron.s3 import refuse_remote
 from la_neuron.settings import Paging
 from la_neuron.tasks.spec import parse_query
 from la_neuron.tools.cost import (
@@ -55,6 +57,7 @@ def add_demo_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_demo(arguments: argparse.Namespace) -> None:
+    refuse_remote(arguments.out, "--out")
     if arguments.out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise InputError(f"--out should name a .png, .jpg or .webp file, not {arguments.out}")
     with _demo_detector() as detector:
@@ -80,8 +83,8 @@ def _demo_detector() -> NeuronDetector:
 
 
 def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, a hub id, or an earlier artifact")
-    parser.add_argument("--out", required=True, help="the artifact's folder: new, empty, or an earlier artifact")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, s3:// prefix or hub id; or an artifact")
+    parser.add_argument("--out", required=True, help="a folder or s3:// prefix: new, empty, or an earlier artifact")
     add_build_flags(parser)
     add_lora_flag(parser)
     parser.add_argument("--reuse-graphs", metavar="ARTIFACT", help="take that artifact's graphs, and compile nothing")
@@ -98,16 +101,21 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", nargs="?", help=f"a checkpoint or an artifact (default {RELEASE_NAME})"
     )
-    add_build_flags(parser)
+    add_build_flags(parser, default_target=f"cpu; with --images or --rate, {DEFAULT_NEURON_TARGET}")
     parser.add_argument("--image-size", type=image_size, default=(640, 480), help="for the estimate (default 640x480)")
     parser.add_argument("--steps", type=int, default=8, help="boxes and labels in an answer, for the estimate (8)")
     parser.add_argument("--quick", action="store_true", help="do not trace the graphs: use the least possible costs")
+    add_sizing_flags(parser)
 
 
 def run_plan(arguments: argparse.Namespace) -> None:
     choices = given_build(arguments)
     model = arguments.model or (CHECKPOINT if arguments.buckets == "demo" else RELEASE_NAME)
+    if (is_sizing := bool(given_workloads(arguments))) and not holds_artifact(model):
+        choices.setdefault("target", DEFAULT_NEURON_TARGET)
     build = choose_build(RELEASE, **choices) if model == RELEASE_NAME else resolve_build(model, **choices)
+    if is_sizing and build.chip is None:
+        raise SettingsError("--images and --rate size Neuron instances, so give --target inf2, trn1 or trn2")
     graphs, least = build.plan.graphs(), LeastCost(build).of
     weights = "int8 and " * bool(build.quantize) + build.dtype
     print(f"{model} for {build.target}, {weights}, tp {build.tensor_parallel}. {build.buckets.description}\n")
@@ -123,9 +131,10 @@ def run_plan(arguments: argparse.Namespace) -> None:
         print(table(["graph", "GFLOP", "MB read", "GFLOP/least", "MB/least"], rows))
     print(f"\n{len(graphs)} graphs.\n")
     _print_memory(build)
-    if build.chip:
-        _print_estimate(build, cost_of, arguments.image_size, max(0, arguments.steps))
+    rate = _print_estimate(build, cost_of, arguments.image_size, max(0, arguments.steps)) if build.chip else 0
     check_fits(build)
+    if is_sizing:
+        print_sizing(arguments, build, rate)
 
 
 def _figures(cost: Cost) -> list[str]:
@@ -148,7 +157,8 @@ def _print_memory(build: Build) -> None:
     print(table([where, "GiB"], [[name, f"{size / 2**30:.3f}"] for name, size in parts.items()]))
 
 
-def _print_estimate(build: Build, cost_of: Callable[[Graph], Cost], size: tuple[int, int], steps: int) -> None:
+def _print_estimate(build: Build, cost_of: Callable[[Graph], Cost], size: tuple[int, int], steps: int) -> float:
+    """Returns one replica's images a second, at the slow end."""
     profile, patch = build.buckets, build.model.vision_config.patch_size
     room = profile.prompt_room - SHORTEST_PROMPT + 1
     limit = min(profile.patches[-1], PATCHES_PER_TOKEN * room)
@@ -178,6 +188,7 @@ def _print_estimate(build: Build, cost_of: Callable[[Graph], Cost], size: tuple[
             per_dollar = _range(each / price for each in hourly) if price else "no known price"
             rows.append([name, str(replicas), _range(1000 * each for each in latencies), _range(hourly), per_dollar])
     print(table(["instance", "replicas", "latency, ms", "images per hour", "images per dollar"], rows))
+    return 1 / shares[-1]
 
 
 def _range(ends: Iterable[float]) -> str:
@@ -200,6 +211,7 @@ def add_tune_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_tune(arguments: argparse.Namespace) -> None:
+    refuse_remote(arguments.out, "--out")
     if arguments.out.suffix != ".toml":
         raise InputError(f"--out should name a .toml file, not {arguments.out}")
     specs = [parse_query("detect", labels) for labels in arguments.labels]

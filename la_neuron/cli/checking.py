@@ -32,6 +32,7 @@ from la_neuron.cli.tables import counted, table
 from la_neuron.compile import resolve_build
 from la_neuron.demo import LABELS, sample_requests
 from la_neuron.errors import DeviceError, SettingsError
+from la_neuron.s3 import refuse_remote
 from la_neuron.tasks.spec import parse_settings
 from la_neuron.tools.bench import WORKLOADS, Run, Timing, Trial, time_baseline, time_model
 from la_neuron.tools.doctor import Finding, examine, examine_compiling, self_test, target_here
@@ -123,7 +124,7 @@ def _any_failed(findings: list[Finding]) -> bool:
 
 def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="ARTIFACT")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="the folder or hub id that it was compiled from")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="the checkpoint that it was compiled from")
     parser.add_argument("images", metavar="IMAGE", nargs="*", help="default: a few pictures of shapes")
     parser.add_argument("--labels", default=",".join(LABELS), help="what to find in them, separated by commas")
     parser.add_argument("--lora", metavar="ADAPTER", help="the adapter that was merged when compiling")
@@ -185,6 +186,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_bench(arguments: argparse.Namespace) -> int:
+    refuse_remote(arguments.json, "--json")
     compared = arguments.baseline is not None
     trials, options = _trials(arguments, compared), model_options(arguments)
     baselines = []

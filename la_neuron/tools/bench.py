@@ -18,11 +18,13 @@ from la_neuron.artifact.manifest import checked_dtype
 from la_neuron.artifact.options import choose_build
 from la_neuron.backends.registry import open_source
 from la_neuron.checkpoint.config import RELEASE
+from la_neuron.checkpoint.source import MODEL_FILES, locate
 from la_neuron.demo import LABELS, SAMPLE_PICTURE
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import CheckpointError, LaNeuronWarning, SettingsError
 from la_neuron.inputs.picture import Picture
 from la_neuron.results.result import Result
+from la_neuron.s3 import s3_address
 from la_neuron.stats import Stats
 from la_neuron.tasks.spec import TASKS, parse_settings
 from la_neuron.tools.cost import inf2_seconds
@@ -180,6 +182,8 @@ class OwnCode:
         from transformers import AutoModel, AutoProcessor
 
         self._dtype, self._device = getattr(torch, dtype), device
+        if s3_address(checkpoint):
+            checkpoint = str(locate(checkpoint, [*MODEL_FILES, "*.py", "*.jinja"]))
         try:
             self._processor = AutoProcessor.from_pretrained(checkpoint, trust_remote_code=True)
             model = AutoModel.from_pretrained(checkpoint, dtype=self._dtype, trust_remote_code=True)

@@ -113,9 +113,9 @@ def format_fault(artifact: Artifact) -> str | None:
     if artifact.manifest.has_current_graphs:
         return None
     return (
-        f"{artifact.folder} has graphs of format {artifact.manifest.format_version}, which this release no longer "
+        f"{artifact.location} has graphs of format {artifact.manifest.format_version}, which this release no longer "
         f"runs on Neuron. Migrate it, which needs no checkpoint: "
-        f"`la-neuron compile {shlex.quote(str(artifact.folder))} --out NEW`"
+        f"`la-neuron compile {shlex.quote(artifact.location)} --out NEW`"
     )
 
 

@@ -55,7 +55,7 @@ class XlaBackend(TensorBackend):
             raise ArtifactError(
                 f"torch-xla {calls.torch_xla.__version__} cannot load the graph {graph.name}, which was traced with "
                 f"{artifact.manifest.versions.get('torch-xla')}: {str(cause)[:200]}. "
-                f"Rebuild it with `la-neuron compile {artifact.folder} --out NEW`"
+                f"Rebuild it with `la-neuron compile {artifact.location} --out NEW`"
             ) from None
 
     def clear_cache(self) -> None:
