@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field, StrictInt, StrictStr
 
 from la_neuron import errors
-from la_neuron.errors import InputError, LaNeuronError
+from la_neuron.errors import ImageError, InputError, LaNeuronError, NumericalError
 from la_neuron.results.boxes import Detection
 from la_neuron.settings import DEFAULT_DPI, Settings
 from la_neuron.tasks.spec import TASKS
@@ -37,7 +37,7 @@ class BusyError(ServerError):
 
 
 class UnavailableError(ServerError):
-    """No replica is ready. Nothing was run, so the request may be sent again."""
+    """No replica is ready, or no connection could be made. Nothing was run, so the request may be sent again."""
 
 
 class ReplicaLostError(ServerError):
@@ -55,6 +55,9 @@ class TooLargeError(InputError):
 class MediaTypeError(InputError):
     """The body is of a kind that the server does not read."""
 
+
+# Other images would not meet these, and this one would meet them again.
+FAULTS_OF_ONE_IMAGE = (ImageError, TooLargeError, NumericalError)
 
 _STATUSES = {
     UnauthorizedError: 401,

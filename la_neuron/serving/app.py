@@ -18,6 +18,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
+from la_neuron.backends.neuron.device import driver_version
 from la_neuron.errors import LaNeuronError
 from la_neuron.protocol import HuggingFaceInvocation, Invocation, ServerError, error_record
 from la_neuron.results.result import ResultRecord
@@ -35,7 +36,7 @@ PAGE_FILES = {
     "/page.css": ("page.css", "text/css"),
 }
 PAGE_HEADERS = {"content-security-policy": "default-src 'self'; img-src blob: data:; frame-ancestors 'none'"}
-BATCH_PAYLOAD_MB = 6
+BATCH_PAYLOAD_MB = 12  # at least: one larger object fails the job, and phone photos pass SageMaker's default of 6
 BATCH_TOTAL_MB = 100  # SageMaker's limit on payload × concurrency
 
 KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's 60, so that it is never we who close a connection it reuses
@@ -71,7 +72,7 @@ def build_app(service: Service) -> FastAPI:
     @app.get("/execution-parameters", summary="What a SageMaker batch transform job should send at once")
     async def execution_parameters() -> dict[str, Any]:
         slots = service.pool.serving().slots * len(service.pool.replicas)
-        payload = min(BATCH_PAYLOAD_MB, service.options.max_body_mib)
+        payload = min(max(BATCH_PAYLOAD_MB, BATCH_TOTAL_MB // slots), service.options.max_body_mib)
         # One record a request: several would share one deadline.
         at_once = min(slots, BATCH_TOTAL_MB // payload)
         return {"MaxConcurrentTransforms": at_once, "BatchStrategy": "SINGLE_RECORD", "MaxPayloadInMB": payload}
@@ -118,6 +119,7 @@ def serve(placement: ReplicaPlacement, options: ServerOptions) -> None:
     """On SIGTERM or Ctrl-C it takes no more requests, finishes those it has, and returns."""
     with _listen(options.host, options.port) as listener:
         log_as_json()
+        log("starting", version=__version__, neuron_driver=driver_version())  # on SageMaker, nothing else tells it
         host, port = listener.getsockname()[:2]
         log("listening", url=f"http://{f'[{host}]' if ':' in host else host}:{port}")
         if not (options.api_key or ipaddress.ip_address(host).is_loopback):

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from la_neuron.errors import LaNeuronError
 from la_neuron.protocol import (
+    FAULTS_OF_ONE_IMAGE,
     DeadlineError,
     Record,
     TooLargeError,
@@ -30,7 +31,6 @@ from la_neuron.serving.service import (
     Service,
     Ticket,
     ascii_line,
-    envelope,
     error_headers,
     model_attributes,
 )
@@ -137,8 +137,10 @@ class InvocationHandler(Response):
         self._outcome["prompts"] = costed.cost.prompts
         if request.stream:
             self._clock.deadline += service.deadline(0, stream=True) - service.deadline(0, stream=False)
-            async with aclosing(service.events(costed, self._arrived, service.calls_at_once)) as events:
+            envelope: Record = {}
+            async with aclosing(service.events(costed, self._arrived, service.calls_at_once, envelope)) as events:
                 await self._stream(request, events)
+            await self._write(ascii_line({"done": True} | envelope))
             return
         reply = await service.reply(costed, self._arrived, service.calls_at_once)
         if isinstance(reply, dict) and "error" in reply:
@@ -147,14 +149,12 @@ class InvocationHandler(Response):
 
     async def _stream(self, request: InferenceRequest, events: AsyncGenerator[Record, None]) -> None:
         """The status waits for the first event, so that a request that fails outright still gets its own."""
-        closing = {"done": True} | envelope(request, self._service.pool.serving().model)
         async for event in events:
             if "error" in event and not ("query" in event and (request.listed or "page" in event)):
                 raise error_from(event)
             if not self._has_begun:
                 await self._begin(200, {"content-type": STREAM_TYPE, "x-accel-buffering": "no"})
             await self._write(ascii_line(event), more=True)
-        await self._write(ascii_line(closing))
 
     async def _refuse(self, error: Exception) -> None:
         if not isinstance(error, LaNeuronError):
@@ -167,8 +167,13 @@ class InvocationHandler(Response):
             if self._has_begun:
                 await self._write(ascii_line(record))
             else:
-                await self._respond(record["status"], "application/json", ascii_line(record))
+                await self._respond(self._status_of(error), "application/json", ascii_line(record))
         self._outcome |= {"status": record["status"], **cause}
+
+    def _status_of(self, error: Exception) -> int:
+        """Any refusal fails a whole batch transform job, so there one object's fault is that object's output."""
+        is_the_objects = isinstance(error, FAULTS_OF_ONE_IMAGE) or self._outcome.get("request_bytes") == 0
+        return 200 if self._service.in_batch_job and is_the_objects else error_record(error)["status"]
 
     async def _respond(self, status: int, content_type: str, body: bytes) -> None:
         await self._begin(status, {"content-type": content_type, "content-length": str(len(body))})

@@ -221,8 +221,9 @@ class ReplicaPool:
 
     def _on_load(self, loaded: Loaded) -> None:
         if self._loaded is None and len(self.ready) == len(self.replicas):
-            self._loaded = loaded
             log("ready", replicas=len(self.replicas))
+        if self._loaded or len(self.ready) == len(self.replicas):
+            self._loaded = loaded
 
     @property
     def ready(self) -> list[Replica]:
@@ -237,9 +238,16 @@ class ReplicaPool:
         return self._loaded
 
     async def events(
-        self, task: RunRequest | EstimateCost, image_key: bytes, prompts: int
+        self,
+        task: RunRequest | EstimateCost,
+        image_key: bytes,
+        prompts: int,
+        on_choice: Callable[[Loaded], object] = lambda _: None,
     ) -> AsyncGenerator[Record, None]:
+        """`on_choice` is told what the replica runs. One that was restarted may have found other weights on disk."""
         replica = self.choose(image_key)
+        assert replica.loaded
+        on_choice(replica.loaded)
         replica.load += prompts
         try:
             async with aclosing(replica.events(task)) as events:

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import os
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -22,7 +23,7 @@ from la_neuron.protocol import (
 from la_neuron.serving.replicas import ReplicaPlacement, ReplicaPool
 from la_neuron.serving.requests import Cost, InferenceRequest, calls_at_once, cost_of, image_size
 from la_neuron.serving.telemetry import Metrics
-from la_neuron.serving.worker import EstimateCost, RunRequest
+from la_neuron.serving.worker import EstimateCost, Loaded, RunRequest
 from la_neuron.settings import MIB, ServerOptions
 from la_neuron.tasks.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.tasks.pipeline import MAX_PROMPTS
@@ -100,6 +101,7 @@ class CostedRequest:
 class Service:
     def __init__(self, placement: ReplicaPlacement, options: ServerOptions) -> None:
         self.options = options
+        self.in_batch_job = os.environ.get("SAGEMAKER_BATCH") == "true"
         self.is_stopping: Callable[[], bool] = lambda: False
         self.pool = ReplicaPool(
             placement.loaders, options.stall_seconds or placement.stall_seconds, placement.loads_at_once
@@ -137,17 +139,26 @@ class Service:
         self.admission.take_prompts(ticket, sum(cost.prompts for cost in costs), self.prompt_limit, window)
         self.admission.take_bytes(ticket, sum(sorted(cost.decoded_bytes for cost in costs)[-at_once:]))
 
-    async def events(self, costed: CostedRequest, arrived: float, calls: int) -> AsyncGenerator[Record, None]:
+    async def events(
+        self, costed: CostedRequest, arrived: float, calls: int, envelope: Record
+    ) -> AsyncGenerator[Record, None]:
+        """Before the first event, `envelope` is filled with what the reply says besides its results."""
+
+        def describe(loaded: Loaded) -> None:
+            slots = loaded.slots * len(self.pool.replicas)
+            envelope.update(model=loaded.model, model_variant=loaded.variant, slots=slots, **_echo(costed.request))
+
         work = RunRequest(costed.request, arrived, self.deadline(arrived, costed.request.stream), calls)
-        async with aclosing(self.pool.events(work, costed.image_key, costed.cost.prompts)) as events:
+        async with aclosing(self.pool.events(work, costed.image_key, costed.cost.prompts, describe)) as events:
             async for event in events:
                 if "result" in event:
                     self.metrics.results.labels(event["result"]["stop_reason"]).inc()
                 yield event
 
     async def reply(self, costed: CostedRequest, arrived: float, calls: int) -> Record | list[Record]:
-        model = self.pool.serving().model
-        return whole_reply(costed.request, [event async for event in self.events(costed, arrived, calls)], model)
+        envelope: Record = {}
+        events = [event async for event in self.events(costed, arrived, calls, envelope)]
+        return whole_reply(costed.request, events, envelope)
 
     async def reply_to_lines(
         self, ticket: Ticket, requests: list[InferenceRequest | LaNeuronError], arrived: float
@@ -183,7 +194,11 @@ class Service:
 
 
 def _failed_line(error: LaNeuronError, request: InferenceRequest) -> Record:
-    return error_record(error) | ({} if request.id is None else {"id": request.id})
+    return error_record(error) | _echo(request)
+
+
+def _echo(request: InferenceRequest) -> Record:
+    return {} if request.id is None else {"id": request.id}
 
 
 def ascii_line(record: object) -> bytes:
@@ -199,24 +214,18 @@ def error_headers(status: int) -> dict[str, str]:
     return {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}.get(status, {})
 
 
-def envelope(request: InferenceRequest, model: Record) -> Record:
-    return {"model": model} | ({} if request.id is None else {"id": request.id})
-
-
-def whole_reply(request: InferenceRequest, events: list[Record], model: Record) -> Record | list[Record]:
+def whole_reply(request: InferenceRequest, events: list[Record], envelope: Record) -> Record | list[Record]:
     """An error's record if the request failed as a whole. Among many results, an error takes only its own place."""
     outcomes = [{key: event[key] for key in event if key != "result"} | event.get("result", {}) for event in events]
     if failure := next((each for each in outcomes if "query" not in each), None):
-        return failure | envelope(request, model)
+        return failure | envelope
     if request.listed or "page" in outcomes[0]:
-        return {"results": sorted(outcomes, key=lambda each: (each.get("page"), each["query"]))} | envelope(
-            request, model
-        )
+        return {"results": sorted(outcomes, key=lambda each: (each.get("page"), each["query"]))} | envelope
     [outcome] = outcomes
     del outcome["query"]
     if request.hugging_face and "error" not in outcome:
         return _hugging_face(outcome, request.hugging_face)
-    return outcome | envelope(request, model)
+    return outcome | envelope
 
 
 def _hugging_face(result: Record, wanted: HuggingFaceParameters) -> Record | list[Record]:

@@ -17,6 +17,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from la_neuron.backends.registry import Variant
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import ImageError, LaNeuronError
 from la_neuron.inputs.pages import Page, open_pages
@@ -77,6 +78,7 @@ class Event:
 class Loaded:
     model: Record  # its name and fingerprint
     slots: int
+    variant: Record | None = None
 
 
 @dataclass(frozen=True)
@@ -138,8 +140,10 @@ async def _serve(end: socket.socket, loader: Loader) -> None:
     channel = await Channel.over(end)
     try:
         detector = loader()
-        source = detector.engine.source
-        channel.send(Loaded({"name": source.name, "fingerprint": source.fingerprint}, detector.engine.slots))
+        backend = detector.engine.backend
+        model = {"name": backend.source.name, "fingerprint": backend.source.fingerprint}
+        variant = Variant.of(backend.source, backend.plan.profile, backend.dtype, backend.quantize)
+        channel.send(Loaded(model, detector.engine.slots, variant.model_dump()))
     except (LaNeuronError, OSError) as error:
         channel.send(Failed(str(error)))
         return

@@ -6,6 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+from la_neuron.backends.neuron import device
 from la_neuron.serving.app import serve
 from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.settings import read_options
@@ -41,5 +42,6 @@ def load(folder):
 
 
 if __name__ == "__main__":
+    device.ROOT = Path(sys.argv[1])
     options = read_options({}, os.environ, in_container=False)
     serve(ReplicaPlacement([partial(load, Path(sys.argv[1]))] * (options.replicas or 1), loads_at_once=2), options)

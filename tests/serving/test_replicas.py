@@ -1,5 +1,6 @@
 """Routing, and what happens when a replica or the whole server ends."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -11,9 +12,11 @@ import pytest
 
 from la_neuron import DeviceError, SettingsError
 from la_neuron.client import Client, ReplicaLostError
-from la_neuron.serving.replicas import ReplicaPool, core_sets, place_replicas
+from la_neuron.serving.replicas import ReplicaPlacement, ReplicaPool, core_sets, place_replicas
+from la_neuron.serving.requests import Cost, InferenceRequest
+from la_neuron.serving.service import CostedRequest, Service
 from la_neuron.serving.worker import Loaded
-from la_neuron.settings import read_options
+from la_neuron.settings import ServerOptions, read_options
 from tests.serving.account import neuron_artifact
 from tests.serving.running import PATIENCE, grey, scripted_server, wait_for
 
@@ -93,6 +96,37 @@ def test_a_repeated_image_goes_to_its_holder_unless_that_is_far_behind():
     assert (pool.choose(b"dog"), pool.choose(b"owl"), pool.choose(b"cat")) == (second, second, first)
     first.load = 9
     assert pool.choose(b"cat") is second
+
+
+def test_a_reply_names_the_weights_of_the_replica_that_gave_it():
+    async def events(_):
+        yield {"query": 0, "result": {"stop_reason": "end"}}
+
+    service = Service(ReplicaPlacement([object, object], 1), ServerOptions())
+    for replica, weights in zip(service.pool.replicas, ("old", "found after a restart"), strict=True):
+        replica.loaded, replica.events = Loaded({"fingerprint": weights}, 4, {"dtype": weights}), events
+        service.pool._on_load(replica.loaded)
+    requests = [CostedRequest(InferenceRequest(b"", []), Cost(1, 0), key) for key in (b"cat", b"dog")]
+    replies = [asyncio.run(service.reply(each, 0, 1)) for each in requests]
+    assert [(each["model"]["fingerprint"], each["model_variant"]["dtype"], each["slots"]) for each in replies] == [
+        ("old", "old", 8),
+        ("found after a restart", "found after a restart", 8),
+    ]
+
+
+def test_in_a_batch_transform_job_a_bad_object_fails_only_itself(tmp_path, monkeypatch):
+    monkeypatch.setenv("SAGEMAKER_BATCH", "true")
+    (tmp_path / "sys/module/neuron").mkdir(parents=True)
+    (tmp_path / "sys/module/neuron/version").write_text("2.10.11.0\n")
+    with scripted_server(tmp_path, default_query="labels=cat") as server:
+        assert server.logged("starting")[0]["neuron_driver"] == "2.10.11.0"
+        advertised = server.ready().http.get("/execution-parameters").json()
+        assert (advertised["MaxConcurrentTransforms"], advertised["MaxPayloadInMB"]) == (4, 25)  # 100 MB in all
+        for body in (b"no image", grey()[:-30], b""):
+            reply = server.http.post("/invocations", content=body)
+            assert (reply.status_code, reply.json()["status"]) == (200, 400) and reply.json()["error"]
+        assert server.http.post("/invocations", content=grey()).json()["labels"] == ["cat"]
+        assert server.http.post("/invocations?seed=1", content=grey()).status_code == 400  # every object would fail
 
 
 @pytest.mark.parametrize(
