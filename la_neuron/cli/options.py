@@ -2,19 +2,23 @@
 
 import argparse
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from la_neuron.backends.registry import open_source, planned_variant
+from la_neuron.client.client import is_server
+from la_neuron.client.endpoints import SAGEMAKER
+from la_neuron.client.job import RETRY_SECONDS
 from la_neuron.datasets.ray_pool import RayPool
-from la_neuron.datasets.runner import LocalRunner, Runner
+from la_neuron.datasets.runner import LocalRunner, Runner, ServerRunner
 from la_neuron.datasets.storage import is_file
 from la_neuron.detector import NeuronDetector
 from la_neuron.engine.engine import TRACE
-from la_neuron.errors import PromptError
+from la_neuron.errors import PromptError, SettingsError
 from la_neuron.hardware import DEFAULT_TARGET, TARGETS
 from la_neuron.inputs.labels import SUFFIXES
 from la_neuron.inputs.picture import written_size
@@ -31,6 +35,8 @@ QUERY_FLAGS = {
     "example": "examples",
 }
 ALIASES = {"generation_mode": ["--mode"]}
+ENDPOINT_FLAGS = ("region", "profile", "requests_s3")
+SERVER_FLAGS = ("concurrency", "retry_seconds", *ENDPOINT_FLAGS)
 TYPES = {"integer": int, "number": float}
 
 
@@ -111,7 +117,46 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return given(arguments, "slots", "draft_rows", "cores", "device", "dtype", "quantize", "max_patches", "lora")
 
 
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    """For a command whose MODEL may be a server. Call it after `add_model_flags`."""
+    model = next(action for action in parser._actions if action.dest == "model")
+    model.help = f"{model.help}; or a server's URL, or sagemaker://NAME"
+    group = parser.add_argument_group("when MODEL is a server", "A URL's API key is read from LA_NEURON_API_KEY.")
+    group.add_argument("--concurrency", type=int, metavar="N", help="requests in flight (default: fills one instance)")
+    group.add_argument(
+        "--retry-seconds", type=float, metavar="N", help=f"to wait for a busy or lost server (default {RETRY_SECONDS})"
+    )
+    group.add_argument("--region", help="the endpoint's AWS region")
+    group.add_argument("--profile", help="the AWS profile to call the endpoint with")
+    group.add_argument(
+        "--requests-s3", metavar="S3", help="for an asynchronous endpoint's requests (default: beside its replies)"
+    )
+
+
+def _refuse_flags(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
+    if found := [name for name, value in given(arguments, *names).items() if value is not False]:
+        raise SettingsError(f"--{found[0].replace('_', '-')} {reason}. Leave it out")
+
+
+def _server_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
+    here = [*model_options(arguments), "trace", "ray", "workers"]
+    _refuse_flags(arguments, here, f"is for a model that runs here, and {arguments.model} is a server")
+    if not arguments.model.startswith(SAGEMAKER):
+        _refuse_flags(arguments, ENDPOINT_FLAGS, "is for sagemaker://NAME, not for a URL")
+    options = given(arguments, *SERVER_FLAGS)
+    runner = ServerRunner.of(arguments.model, s3=options.pop("requests_s3", None), **options)
+    return stack.enter_context(closing(runner))
+
+
+def _refuse_server_flags(arguments: argparse.Namespace) -> None:
+    _refuse_flags(arguments, SERVER_FLAGS, f"is for a server's URL or sagemaker://NAME, not for {arguments.model}")
+
+
 def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
+    """The runner of one process, on its own model or on a server."""
+    if is_server(arguments.model):
+        return _server_runner(arguments, stack)
+    _refuse_server_flags(arguments)
     return LocalRunner(
         lambda: open_source(arguments.model, arguments.lora).fingerprint,
         lambda: planned_variant(arguments.model, model_options(arguments)),
@@ -120,7 +165,8 @@ def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
 
 
 def dataset_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
-    if arguments.ray is not None or arguments.workers is not None:
+    if given(arguments, "ray", "workers") and not is_server(arguments.model):
+        _refuse_server_flags(arguments)
         return RayPool(arguments.model, arguments.workers, arguments.ray, **model_options(arguments))
     return local_runner(arguments, stack)
 
@@ -132,6 +178,8 @@ def start_trace(arguments: argparse.Namespace) -> None:
 
 
 def open_detector(arguments: argparse.Namespace) -> NeuronDetector:
+    if is_server(arguments.model):
+        raise SettingsError(f"this needs a model that runs here, and {arguments.model} is a server")
     start_trace(arguments)
     return NeuronDetector.open(arguments.model, progress=True, **model_options(arguments))
 

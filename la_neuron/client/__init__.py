@@ -10,8 +10,10 @@ from la_neuron.protocol import (
     UnauthorizedError,
     UnavailableError,
 )
+from la_neuron.sagemaker.aws import AwsError
 
 __all__ = [
+    "AwsError",
     "BusyError",
     "Client",
     "DeadlineError",

@@ -1,79 +1,45 @@
-"""`Client`: the task methods of `NeuronDetector`, answered by a server. A photo is shrunk if it would not fit."""
+"""`Client`: the calls of `NeuronDetector`, answered by a server."""
 
-import base64
-import io
-import json
-import math
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+import threading
+import warnings
+from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from PIL import Image
+import numpy as np
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
 
-from la_neuron.client.transports import Transport, UrlTransport, endpoint_transport
-from la_neuron.errors import InputError, LaNeuronError, SettingsError
-from la_neuron.inputs.images import opened
-from la_neuron.inputs.picture import ImageLike, Picture, Size, as_picture
-from la_neuron.protocol import (
-    BusyError,
-    Record,
-    ServerError,
-    TooLargeError,
-    UnavailableError,
-    detection_from,
-    error_from,
-)
-from la_neuron.results.boxes import Detection
+from la_neuron.client.call import RemoteCall, Reply, Senders
+from la_neuron.client.endpoints import SAGEMAKER, endpoint_transport
+from la_neuron.client.payload import Payload, build_payload
+from la_neuron.client.transports import Transport, UrlTransport
+from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning, SettingsError
+from la_neuron.inputs.picture import EncodedImage, ImageLike, Picture, as_picture
+from la_neuron.protocol import BusyError, Record, ServerError, UnavailableError, error_from
 from la_neuron.results.result import Result
-from la_neuron.settings import SMALLEST_TILE
-from la_neuron.tasks.call import announced
-from la_neuron.tasks.methods import TaskMethods, collect
-from la_neuron.tasks.spec import TASKS, parse_query, parse_settings
+from la_neuron.settings import Settings
+from la_neuron.stats import Stats
+from la_neuron.tasks.base_detector import Asked, BaseDetector, OnDetection
+from la_neuron.tasks.call import Outcome
+from la_neuron.tasks.spec import TaskSpec
 from la_neuron.text_files import json_object
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds
 
-JPEG_QUALITY = 92
-JPEG_SIDE = 65_500  # the longest that the format holds
-EXAMPLES_SHARE = 0.25  # of the payload
+ASSUMED_SLOTS = 8  # until the server has said; one of an earlier release never does
+MOST_BY_DEFAULT = 256  # requests in flight
+CALLS_AHEAD_PER_REQUEST = 2
 
 
-@dataclass(frozen=True)
-class Payload:
-    body: bytes
-    picture: Picture
-    shrunk_to: Size | None
-    notices: list[str]  # of reading the image here, where the server gets its pixels and not its file
-
-    def detection(self, record: Record) -> Detection:
-        return self._restored(detection_from(record))
-
-    def result(self, record: Record) -> Result:
-        result = Result.from_dict(record)
-        result = replace(result, preview=self.picture.preview(), notices=self.notices + result.notices)
-        if self.shrunk_to is None:
-            return result
-        notice = "the image was sent as {}×{} to fit the payload limit. Boxes are still in its own {}×{} pixels"
-        return replace(
-            result,
-            detections=tuple(map(self._restored, result)),
-            image_size=self.picture.size,
-            notices=[notice.format(*self.shrunk_to, *self.picture.size), *result.notices],
-        )
-
-    def _restored(self, found: Detection) -> Detection:
-        if self.shrunk_to is None:
-            return found
-        sent, own = self.shrunk_to, self.picture.size
-        places = (at / sent[index % 2] * own[index % 2] for index, at in enumerate(found.coordinates))
-        return replace(found, coordinates=tuple(places))
+def is_server(location: object) -> bool:
+    """Whether it is a server's address, where a model's could stand too."""
+    return isinstance(location, str) and location.startswith(("http://", "https://", SAGEMAKER))
 
 
-class Client(TaskMethods):
-    """Safe to call from many threads, whose requests the server then batches."""
+class Client(BaseDetector[RemoteCall]):
+    """Safe to call from many threads, whose requests the server then batches. docs/serving.md describes it."""
 
     def __init__(
         self,
@@ -85,12 +51,19 @@ class Client(TaskMethods):
         s3: str | None = None,
         retry_seconds: float = 60,
         payload_limit: int | None = None,
+        concurrency: int | None = None,
     ) -> None:
-        """`target` is a URL or an endpoint's name. An asynchronous endpoint also needs `s3`, a prefix for requests."""
-        self.target = target
+        """`target` is a URL, sagemaker://NAME or just that name. `s3` is where an asynchronous endpoint's requests go.
+
+        `concurrency` is how many requests `submit` and the batches keep in flight.
+        """
+        if concurrency is not None and not (isinstance(concurrency, int) and concurrency >= 1):
+            raise SettingsError(f"concurrency should be a whole number of at least 1, not {concurrency!r:.40}")
+        if not retry_seconds >= 0:
+            raise SettingsError(f"retry_seconds should be 0 or more, not {retry_seconds}")
+        self.target, self.retry_seconds = target, retry_seconds
         self.model: Record | None = None  # the name and fingerprint of the weights that answered last
-        self._retry_seconds = retry_seconds
-        if "://" in target:
+        if "://" in target and not target.startswith(SAGEMAKER):
             if region or profile or s3:
                 raise SettingsError("region, profile and s3 are for an endpoint's name, not for a URL")
             self._transport: Transport = UrlTransport(target, api_key or os.environ.get("LA_NEURON_API_KEY"))
@@ -98,132 +71,137 @@ class Client(TaskMethods):
             raise SettingsError("api_key is for a URL. An endpoint takes your AWS credentials")
         else:
             self._transport = endpoint_transport(target, region, profile, s3)
-        self._payload_limit = payload_limit or self._transport.payload_limit
+        self._payload_limit, self._concurrency, self._slots = payload_limit, concurrency, ASSUMED_SLOTS
+        self._senders_by_process: dict[int, Senders] = {}  # threads survive neither a fork nor pickling
+
+    @property
+    def concurrency(self) -> int:
+        """As given, or else enough to keep one server or instance busy."""
+        return self._concurrency or min(MOST_BY_DEFAULT, self._transport.requests_per_slot * self._slots)
+
+    @property
+    def stats(self) -> Stats:
+        """The sum over this client's results. A pass that requests shared counts once for each."""
+        return self._senders.stats
 
     def run(self, image: ImageLike, query: Any = None, task: str = "detect", **settings: Any) -> Result:
-        [outcome] = self._outcomes(build_payload(image, [(task, query, settings)], self._payload_limit))
-        if isinstance(outcome, LaNeuronError):
-            raise outcome
-        return announced(outcome)
+        on_detection = settings.pop("on_detection", None)
+        return self._call(image, query, task, settings, on_detection).send_here().result()
 
-    def run_many(
-        self, image: ImageLike, queries: Iterable[Sequence[Any]], *, return_errors: bool = False, **settings: Any
-    ) -> list[Any]:
-        """In order, the results of `(task, query)` or `(task, query, settings)`. The image travels once."""
-        asked = []
-        for each in queries:
-            if not isinstance(each, tuple | list) or len(each) not in (2, 3):
-                raise SettingsError(f"a query should be (task, query) or (task, query, settings), not {each!r:.80}")
-            asked.append((each[0], each[1], settings | dict(each[2] if len(each) == 3 else {})))
-        payload = build_payload(image, asked, self._payload_limit)
-        outcomes = (each if isinstance(each, LaNeuronError) else announced(each) for each in self._outcomes(payload))
-        return collect(outcomes, asked, False, return_errors)
+    def encode(self, image: ImageLike) -> EncodedImage:
+        """Reads the image now, and sends nothing. The features stay on the server, which caches them by itself."""
+        picture = as_picture(image)
+        _ = picture.size  # so that a bad image is refused here
+        return EncodedImage(picture, np.empty((0, 0), np.float32))
 
-    def stream(
-        self, image: ImageLike, query: Any = None, task: str = "detect", **settings: Any
-    ) -> Generator[Detection | Result, None, None]:
-        """Each detection as it is decoded, then the `Result`, which is the authority: it may drop or merge some."""
-        payload = build_payload(image, [(task, query, settings)], self._payload_limit, stream=True)
-        result, done = None, False
-        with closing(self._records(payload.body, stream=True)) as records:
-            for record in records:
-                if "error" in record:
-                    raise error_from(record)
-                if "detection" in record:
-                    yield payload.detection(record)
-                elif "result" in record:
-                    result = payload.result(record["result"])
-                elif record.get("done"):
-                    self.model, done = record["model"], True
-        if result is None or not done:
-            raise ServerError(f"the stream from {self.target} broke off before its end")
-        yield announced(result)
+    def clear_caches(self) -> None:
+        """Only warns: a server's caches are shared by all its clients."""
+        warnings.warn(f"a client cannot clear the caches of {self.target}", LaNeuronWarning, stacklevel=2)
 
-    def _outcomes(self, payload: Payload) -> list[Result | LaNeuronError]:
-        records = list(self._records(payload.body, stream=False))
-        if len(records) != 1 or "results" not in records[0]:
+    def close(self) -> None:
+        """Cancels what is running. A client that is simply dropped needs no closing."""
+        self._senders.close(0 if self._in_callback() else self._transport.clearing_seconds)
+
+    @property
+    def _senders(self) -> Senders:
+        known, process = self._senders_by_process, os.getpid()
+        return known.get(process) or known.setdefault(process, Senders(self.concurrency, self._thread_name))
+
+    @property
+    def _calls_ahead(self) -> int:
+        return CALLS_AHEAD_PER_REQUEST * self.concurrency
+
+    def _new_call(
+        self, picture: Picture, spec: TaskSpec, settings: Settings, on_detection: OnDetection | None
+    ) -> RemoteCall:
+        return RemoteCall(self._senders, partial(self._exchange, picture, [(spec, settings)]), on_detection)
+
+    def _start_together(self, calls: list[RemoteCall]) -> None:
+        for call in calls:
+            call.start()
+
+    def _start_stream(self, call: RemoteCall) -> None:
+        threading.Thread(target=call.send_here, daemon=True).start()
+
+    def _answer_many(self, picture: Picture, asked: list[Asked]) -> list[Outcome]:
+        call = RemoteCall(self._senders, partial(self._exchange, picture, asked), None).send_here()
+        return call.reply.outcomes if call.reply else [call.result()]  # which raises why there is no reply
+
+    def _exchange(self, picture: Picture, asked: list[Asked], call: RemoteCall) -> Reply:
+        transport = self._transport
+        stream = call.streams and transport.can_stream
+        payload = build_payload(picture, asked, self._payload_limit or transport.payload_limit, stream)
+        try:
+            with closing(self._records(transport, payload.body, stream, call)) as records:
+                outcomes, envelope = self._streamed(records, payload, call) if stream else self._whole(records, payload)
+        except LaNeuronError as error:
+            if (successor := transport.successor(error) if transport is self._transport else self._transport) is None:
+                raise payload.error(error) from None
+            self._transport = successor
+            return self._exchange(picture, asked, call)
+        self.model, self._slots = envelope["model"], envelope.get("slots", ASSUMED_SLOTS)
+        self._senders.pool.limit = self.concurrency
+        if call.streams and not stream and isinstance(outcomes[0], Result):
+            for detection in outcomes[0]:
+                call.report(detection)
+        return Reply(outcomes, envelope["model"], envelope.get("model_variant"))
+
+    def _whole(self, records: Generator[Record, None, None], payload: Payload) -> tuple[list[Outcome], Record]:
+        replies = list(records)
+        if len(replies) != 1 or not {"results", "model"} <= replies[0].keys():
             raise self._strange_reply()
-        self.model = records[0]["model"]
-        return [error_from(each) if "error" in each else payload.result(each) for each in records[0]["results"]]
+        results = replies[0]["results"]
+        return [payload.error(error_from(e)) if "error" in e else payload.result(e) for e in results], replies[0]
 
-    def _records(self, body: bytes, stream: bool) -> Generator[Record, None, None]:
-        # Only a 429 or a 503 is sent again: both come before anything has run.
+    def _streamed(
+        self, records: Generator[Record, None, None], payload: Payload, call: RemoteCall
+    ) -> tuple[list[Outcome], Record]:
+        result, envelope = None, None
+        for record in records:
+            if "error" in record:
+                raise error_from(record)
+            if "detection" in record:
+                call.report(payload.detection(record))
+            elif "result" in record:
+                result = payload.result(record["result"])
+            elif record.get("done"):
+                envelope = record
+        if result is None or envelope is None:
+            raise ServerError(f"the stream from {self.target} broke off before its end")
+        return [result], envelope
+
+    def _records(
+        self, transport: Transport, body: bytes, stream: bool, call: RemoteCall
+    ) -> Generator[Record, None, None]:
+        # Only these are sent again: both come before anything has run.
         retrying = Retrying(
             retry=retry_if_exception_type((BusyError, UnavailableError)),
-            wait=self._pause,
-            stop=stop_after_delay(self._retry_seconds),
+            wait=partial(self._pause, call),
+            sleep=call.pause,
+            stop=stop_after_delay(self.retry_seconds),
             reraise=True,
         )
-        with closing(retrying(self._transport.send, body, stream)) as lines:
+        with closing(retrying(transport.send, body, stream, call.pause)) as lines:
             for number, line in enumerate(lines):
                 try:
                     yield json_object(line, "the reply")
                 except InputError:
-                    if number or (stream and line.startswith("{")):  # it ends in mid-line, which `stream` reports
+                    if number or (stream and line.startswith("{")):  # it ends in mid-line, which `_streamed` reports
                         return
                     raise self._strange_reply() from None
 
-    def _pause(self, attempt: RetryCallState) -> float:
+    def _pause(self, call: RemoteCall, attempt: RetryCallState) -> float:
         """At least as long as the server's `Retry-After` asks, and never past `retry_seconds`."""
-        asked = getattr(attempt.outcome and attempt.outcome.exception(), "retry_after", 0)
-        backoff = wait_random_exponential(FIRST_PAUSE, LONGEST_PAUSE)(attempt)
-        return max(0, min(asked + backoff, self._retry_seconds - (attempt.seconds_since_start or 0)))
+        refusal = attempt.outcome and attempt.outcome.exception()
+        call.refusal = str(refusal)
+        seconds = getattr(refusal, "retry_after", 0) + wait_random_exponential(FIRST_PAUSE, LONGEST_PAUSE)(attempt)
+        return max(0, min(seconds, self.retry_seconds - (attempt.seconds_since_start or 0)))
 
     def _strange_reply(self) -> ServerError:
         return ServerError(f"the reply from {self.target} is not la-neuron's. Check the address or the endpoint's name")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_senders_by_process": {}}
+
     def __repr__(self) -> str:
         return f"Client({self.target!r})"
-
-
-def build_payload(
-    image: ImageLike, asked: Sequence[tuple[str, Any, Mapping[str, Any]]], limit: int, stream: bool = False
-) -> Payload:
-    """`asked` is (task, query, settings). Whatever a detector would refuse is refused here, before anything is sent."""
-    queries = [_fields(*each, room=int(limit * EXAMPLES_SHARE / len(asked))) for each in asked]
-    request = {"queries": queries, "stream": stream, "image": ""}
-    picture = as_picture(image)
-    request["image"], shrunk_to, notices = _fitted(picture, limit - len(json.dumps(request)))
-    for query in queries:
-        if shrunk_to and query.get("tile"):  # so that a tile still covers the same part of the scene
-            query["tile"] = max(SMALLEST_TILE, round(query["tile"] * max(shrunk_to) / max(picture.size)))
-    return Payload(json.dumps(request).encode(), picture, shrunk_to, notices)
-
-
-def _fields(task: str, query: Any, settings: Mapping[str, Any], room: int) -> Record:
-    spec, checked, key = parse_query(task, query), parse_settings(task, settings), TASKS[task].query
-    if key == "labels":
-        query = spec.labels_as_json
-    elif key == "examples":
-        query = [_fitted(example, room // len(spec.examples))[0] for example in spec.examples]
-    return {"task": task, **({key: query} if key else {}), **{name: getattr(checked, name) for name in settings}}
-
-
-def _fitted(picture: Picture, characters: int) -> tuple[str, Size | None, list[str]]:
-    """In base64, with the notices that the server cannot give. Untouched if that fits, else a JPEG, else smaller."""
-    room = characters // 4 * 3
-    file = _own_file(picture)
-    data, size = file or _saved(picture.upright, "PNG", compress_level=1), None
-    scale = min(1.0, JPEG_SIDE / max(picture.size)) if len(data) > room else 1.0
-    while len(data) > room:
-        if room <= 0 or size == (1, 1):
-            raise TooLargeError("the queries leave no room for the image in the payload. Ask for fewer at a time")
-        size = (max(1, round(picture.size[0] * scale)), max(1, round(picture.size[1] * scale)))
-        data = _saved(picture.upright.resize(size, Image.Resampling.LANCZOS), "JPEG", quality=JPEG_QUALITY)
-        scale *= 0.95 * math.sqrt(room / len(data))
-    shrunk_to = size if size != picture.size else None
-    return base64.b64encode(data).decode(), shrunk_to, [] if data is file else picture.notices
-
-
-def _own_file(picture: Picture) -> bytes | None:
-    """Not a TIFF: the server would read all its pages, and a detector reads one."""
-    if (data := picture.file_bytes()) is not None:
-        with opened(data, picture.name) as header:
-            if header.format != "TIFF":
-                return data
-    return None
-
-
-def _saved(image: Image.Image, kind: str, **options: int) -> bytes:
-    image.save(buffer := io.BytesIO(), kind, **options)
-    return buffer.getvalue()

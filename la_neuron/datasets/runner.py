@@ -2,23 +2,29 @@
 
 import hashlib
 import json
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from la_neuron.backends.registry import Variant
+from la_neuron.client.client import Client, is_server
+from la_neuron.client.job import RETRY_SECONDS, Job
 from la_neuron.datasets.drawings import save_drawing
 from la_neuron.datasets.result_file import Line, Origin, RunIdentity, part_number
 from la_neuron.datasets.resume import PendingFile, Run
+from la_neuron.datasets.sources import VIDEO_SUFFIXES
 from la_neuron.datasets.storage import Location, absolute, content_hash, local_copy
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import (
     ImageError,
     InputError,
     LaNeuronError,
+    LaNeuronWarning,
     MissingPackageError,
     PromptError,
     RequestCancelledError,
@@ -26,16 +32,20 @@ from la_neuron.errors import (
 )
 from la_neuron.inputs.pages import Page, open_pages
 from la_neuron.inputs.picture import Picture
+from la_neuron.protocol import ServerError
 from la_neuron.s3 import is_remote
 from la_neuron.settings import Paging
-from la_neuron.tasks.call import Call, announced, in_order
+from la_neuron.tasks.call import Call, Outcome, announced, in_order
 from la_neuron.tasks.spec import TASKS, TaskSpec, parse_query, parse_settings
+from la_neuron.tasks.threads import chain_ahead
 from la_neuron.validation import validated
 
 HASH_LETTERS = 16
 SAME_TOKENS_EITHER_WAY = {"speculate"}
 
 PICTURES_PER_SLOT = 2  # each may be held decoded, and a phone photo takes 190 MB
+FILES_AHEAD, MOST_FILES_AHEAD = 8, 32
+VIDEOS = tuple(VIDEO_SUFFIXES.split())
 FAULTS_OF_THE_RUN = (PromptError, RequestCancelledError)  # every other file would meet them too
 
 
@@ -49,7 +59,7 @@ class RunSpec:
     paging: Paging
     draw: Path | None
 
-    def as_run(self, weights: str, variant: Variant) -> Run:
+    def as_run(self, weights: str, variant: Variant | None) -> Run:
         if isinstance(self.query, list):
             query: Any = [(image.size, hashlib.sha256(image.tobytes()).hexdigest()) for image in self.query]
         else:
@@ -64,7 +74,16 @@ class RunSpec:
             paging=self.paging,
         )
         classes = self.query.classes if isinstance(self.query, TaskSpec) else []
-        return Run(identity, variant, [each.id for each in classes if each.id is not None])
+        ids = [each.id for each in classes if each.id is not None]
+        return Run(identity, variant, ids) if variant else _RunOfAnyVariant(identity, cast(Variant, None), ids)
+
+
+class _RunOfAnyVariant(Run):
+    """On a server that does not say its variant. Its lines record none, and those that do are taken as they are."""
+
+    def differences(self, saved: RunIdentity, line: Line) -> list[str]:
+        variant = line.origin.model_variant or self.variant
+        return Run(self.identity, variant, self.category_ids).differences(saved, line)
 
 
 def parse_run(task: str, query: Any, settings: Mapping[str, Any], draw: Location | None = None) -> RunSpec:
@@ -91,7 +110,8 @@ class Runner(ABC):
         """Their fingerprint."""
 
     @abstractmethod
-    def variant(self) -> Variant: ...
+    def variant(self) -> Variant | None:
+        """None if it cannot be known."""
 
     @abstractmethod
     def start(self) -> None: ...
@@ -119,11 +139,58 @@ class LocalRunner(Runner):
         return detect_files(self._detector, job, files)
 
 
-def as_runner(detector: NeuronDetector | Runner) -> Runner:
+class ServerRunner(Runner):
+    """The files are read here, and each image, page or frame is a request of its own."""
+
+    def __init__(self, client: Client) -> None:
+        self._job = Job(client)
+
+    @classmethod
+    def of(cls, target: str, **options: Any) -> "ServerRunner":
+        return cls(Client(target, **{"retry_seconds": RETRY_SECONDS, **options}))
+
+    def weights(self) -> str:
+        return self._job.first_reply.model["fingerprint"]
+
+    def variant(self) -> Variant | None:
+        if (variant := self._job.first_reply.variant) is None:
+            message = (
+                f"{self._job.client.target} runs an earlier release, which does not say its model's dtype or "
+                "quantization. Resuming can check only that the weights are the same"
+            )
+            warnings.warn(message, LaNeuronWarning, stacklevel=2)
+            return None
+        known = {name: value for name, value in variant.items() if name in Variant.model_fields}
+        return validated(Variant, known, ServerError, "the server's model_variant")
+
+    def start(self) -> None:
+        self.weights()
+
+    def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
+        readers = min(max(FILES_AHEAD, self._job.client.concurrency // 2), MOST_FILES_AHEAD)
+        with closing(_read_ahead(files, job.paging, readers)) as works:
+            pictures = ((work, work.picture) for work in works)
+            yield from _lines(self._job.outcomes(pictures, parse_query(job.task, job.query), job.settings), job)
+
+    def close(self) -> None:
+        self._job.client.close()
+
+
+DetectorLike = NeuronDetector | Client | Runner | str
+
+
+def as_runner(detector: DetectorLike) -> Runner:
     if isinstance(detector, Runner):
         return detector
+    if isinstance(detector, Client):
+        return ServerRunner(detector)
+    if isinstance(detector, str) and is_server(detector):
+        return ServerRunner.of(detector)
     if not isinstance(detector, NeuronDetector):
-        raise InputError(f"the first argument should be a NeuronDetector or a RayPool, not {type(detector).__name__}")
+        raise InputError(
+            "the first argument should be a NeuronDetector, a RayPool, a Client, a URL or sagemaker://NAME, "
+            f"not {repr(detector) if isinstance(detector, str) else type(detector).__name__:.80}"
+        )
     backend = detector.engine.backend
     variant = Variant.of(backend.source, backend.plan.profile, backend.dtype, backend.quantize)
     return LocalRunner(lambda: backend.source.fingerprint, lambda: variant, lambda: detector)
@@ -142,8 +209,13 @@ def detect_files(detector: NeuronDetector, spec: RunSpec, files: Iterable[Pendin
     def submit(picture: Picture | LaNeuronError) -> Call | LaNeuronError:
         return detector.submit(picture, query, **spec.settings) if isinstance(picture, Picture) else picture
 
-    calls = ((work, submit(work.picture)) for file in files for work in _work_in(file, spec.paging))
-    with closing(in_order(calls, PICTURES_PER_SLOT * detector.engine.slots)) as outcomes:
+    with closing(_read_ahead(files, spec.paging, FILES_AHEAD)) as works:
+        calls = ((work, submit(work.picture)) for work in works)
+        yield from _lines(in_order(calls, PICTURES_PER_SLOT * detector.engine.slots), spec)
+
+
+def _lines(outcomes: Generator[tuple[_Work, Outcome], None, None], spec: RunSpec) -> Iterator[Line]:
+    with closing(outcomes):
         for work, outcome in outcomes:
             if isinstance(outcome, FAULTS_OF_THE_RUN):
                 raise outcome
@@ -156,7 +228,17 @@ def detect_files(detector: NeuronDetector, spec: RunSpec, files: Iterable[Pendin
             yield Line(origin, announced(outcome))
 
 
-def _work_in(pending: PendingFile, paging: Paging) -> Iterator[_Work]:
+def _read_ahead(files: Iterable[PendingFile], paging: Paging, ahead: int) -> Generator[_Work, None, None]:
+    """Files are downloaded and opened `ahead` at a time. A video may fill the disk, so it waits for its turn."""
+    for is_video, some in groupby(files, lambda each: each.file.path.lower().endswith(VIDEOS)):
+        if is_video:
+            for each in some:
+                yield from _work_in(each, paging)
+        else:
+            yield from chain_ahead((_work_in(each, paging) for each in some), ahead)
+
+
+def _work_in(pending: PendingFile, paging: Paging) -> Generator[_Work, None, None]:
     origin = pending.file._asdict()
     try:
         with local_copy(pending.file.path) as copy:

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 import warnings
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, InvalidStateError
@@ -38,35 +39,12 @@ class _Update(NamedTuple):
     ended: bool
 
 
-class Call:
-    """What `NeuronDetector.submit` returns. Wait for its `result()`, `await` it, or `cancel()` it.
+class BaseCall(ABC):
+    """What `submit` returns. Wait for its `result()`, `await` it, or `cancel()` it."""
 
-    It holds no thread. Each update from the engine gives it one short turn on the detector's pool, in which it parses
-    what has come, and prepares as many prompts as have ended. So a call of any size sees its deadline at once.
-    """
-
-    def __init__(
-        self,
-        engine: Engine,
-        prompt_builder: PromptBuilder,
-        pool: Executor,
-        picture: Picture,
-        spec: TaskSpec,
-        settings: Settings,
-        on_detection: Callable[[Detection], object] | None = None,
-    ) -> None:
+    def __init__(self) -> None:
         self.future: Future[Result] = Future()
         self.future.set_running_or_notify_cancel()  # only `cancel` below frees the slots, so the future's own is off
-        self.completions: list[Completion] = []  # one for each prompt, once the call is done
-        self._engine, self._prompt_builder, self._pool = engine, prompt_builder, pool
-        self._spec, self._settings, self._on_detection = spec, settings, on_detection
-        self._deadline = None if settings.deadline is None else time.monotonic() + settings.deadline
-        self._turns = self._run(picture)
-        self._updates: deque[_Update] = deque()
-        self._tokens_sent: dict[int, int] = {}  # by request; only the engine's thread touches it
-        self._lock = threading.Lock()
-        self._has_turn = False
-        self._preparing_seconds = 0.0
 
     def result(self, timeout: float | None = None) -> Result:
         try:
@@ -87,6 +65,46 @@ class Call:
     def cancel(self) -> bool:
         """Frees its slots. False if it had already ended."""
         return self._fail(RequestCancelledError("the request was cancelled"))
+
+    @abstractmethod
+    def start(self) -> "BaseCall": ...
+
+    def _fail(self, error: BaseException) -> bool:
+        try:
+            self.future.set_exception(error)
+        except InvalidStateError:
+            return False
+        return True
+
+
+class Call(BaseCall):
+    """A call of a `NeuronDetector`.
+
+    It holds no thread. Each update from the engine gives it one short turn on the detector's pool, in which it parses
+    what has come, and prepares as many prompts as have ended. So a call of any size sees its deadline at once.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        prompt_builder: PromptBuilder,
+        pool: Executor,
+        picture: Picture,
+        spec: TaskSpec,
+        settings: Settings,
+        on_detection: Callable[[Detection], object] | None = None,
+    ) -> None:
+        super().__init__()
+        self.completions: list[Completion] = []  # one for each prompt, once the call is done
+        self._engine, self._prompt_builder, self._pool = engine, prompt_builder, pool
+        self._spec, self._settings, self._on_detection = spec, settings, on_detection
+        self._deadline = None if settings.deadline is None else time.monotonic() + settings.deadline
+        self._turns = self._run(picture)
+        self._updates: deque[_Update] = deque()
+        self._tokens_sent: dict[int, int] = {}  # by request; only the engine's thread touches it
+        self._lock = threading.Lock()
+        self._has_turn = False
+        self._preparing_seconds = 0.0
 
     def start(self) -> "Call":
         self._wake()
@@ -148,9 +166,7 @@ class Call:
         return requests
 
     def _fail(self, error: BaseException) -> bool:
-        try:
-            self.future.set_exception(error)
-        except InvalidStateError:
+        if not super()._fail(error):
             return False
         with self._lock:
             self._engine.abort(self)
@@ -222,11 +238,11 @@ def announced(result: Result) -> Result:
 
 
 def in_order(
-    calls: Iterable[tuple[Tag, Call | LaNeuronError]], ahead: int
+    calls: Iterable[tuple[Tag, BaseCall | LaNeuronError]], ahead: int
 ) -> Generator[tuple[Tag, Outcome], None, None]:
     """Each call's result or its own error, beside its tag. It keeps `ahead` calls going; only a dead device raises."""
     calls = iter(calls)
-    line: deque[tuple[Tag, Call | LaNeuronError]] = deque()
+    line: deque[tuple[Tag, BaseCall | LaNeuronError]] = deque()
     try:
         line.extend(islice(calls, ahead))
         while line:
@@ -235,13 +251,13 @@ def in_order(
             line.extend(islice(calls, 1))
     finally:
         for _, call in line:
-            if isinstance(call, Call):
+            if isinstance(call, BaseCall):
                 call.cancel()
 
 
-def _outcome(call: Call | LaNeuronError) -> Outcome:
+def _outcome(call: BaseCall | LaNeuronError) -> Outcome:
     try:
-        return call.future.result() if isinstance(call, Call) else call
+        return call.future.result() if isinstance(call, BaseCall) else call
     except DeviceError:
         raise
     except LaNeuronError as error:

@@ -1,4 +1,4 @@
-"""The task methods that a local detector and a client of an endpoint both have, and the gathering of a batch."""
+"""A method for each task, and the gathering of a batch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence, Sized

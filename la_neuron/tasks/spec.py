@@ -93,11 +93,16 @@ class TaskSpec:
         return [part for part in self.fixed_wording or [] if isinstance(part, Picture)]
 
 
-def repeated_labels(wording: Wording) -> list[str]:
-    """What an answer will most likely repeat. It is read from the words, so that a prompt written out has them too."""
-    text = "".join(
+def written(wording: Wording) -> str:
+    """Its text, without its example images."""
+    return "".join(
         part.spelling if isinstance(part, Special) else part for part in wording if not isinstance(part, Picture)
     )
+
+
+def repeated_labels(wording: Wording) -> list[str]:
+    """What an answer will most likely repeat. It is read from the words, so that a prompt written out has them too."""
+    text = written(wording)
     for task in TASKS.values():
         if task.query in ("labels", "phrase") and text.startswith(task.opening):
             return text.removeprefix(task.opening).removesuffix(".").split(LABEL_SEPARATOR.spelling)

@@ -1,25 +1,38 @@
 """The client, to a URL and through the real boto3 runtime client, against what a local detector answers."""
 
+import asyncio
+import inspect
 import json
 import pickle
 import socket
 import subprocess
 import sys
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from la_neuron import Detection, ImageError, InputError, LaNeuronWarning, PromptError, SettingsError
+from la_neuron import (
+    Detection,
+    ImageError,
+    InputError,
+    LaNeuronWarning,
+    NeuronDetector,
+    PromptError,
+    RequestCancelledError,
+    SettingsError,
+    pages,
+)
 from la_neuron.client import BusyError, Client, ReplicaLostError, ServerError, TooLargeError
-from la_neuron.client import client as client_module
+from la_neuron.client.call import RemoteCall
 from la_neuron.protocol import error_record
 from la_neuron.sagemaker.aws import AwsError
-from tests.serving.front import PAYLOAD_LIMIT, front_of
-from tests.serving.running import saved
+from la_neuron.tasks.spec import parse_query
+from tests.serving.front import PAYLOAD_LIMIT
+from tests.serving.running import saved, wait_for
+from tests.support.media import write_pages, write_video
 from tests.support.recorded import FIXTURES, SAMPLE, SHAPES
 
 SMALL = FIXTURES / "images" / "01.png"
@@ -36,16 +49,9 @@ CALLS = {
 }
 
 
-@pytest.fixture
-def front(server, monkeypatch):
-    monkeypatch.setattr(client_module, "FIRST_PAUSE", 0.001)
-    with front_of(server, monkeypatch) as running:
-        yield running
-
-
 @pytest.fixture(params=["url", "endpoint"])
 def client(request, server, front):
-    return Client(server.url if request.param == "url" else "shapes")
+    return Client(server.url if request.param == "url" else "sagemaker://shapes")
 
 
 def essence(result):
@@ -59,6 +65,75 @@ def test_every_task_method_answers_as_a_detector_does(client, eager):
         assert essence(remote) == essence(local), method
     assert client.model["fingerprint"] == eager.engine.source.fingerprint
     assert remote.draw().size == local.draw().size
+
+
+def test_a_client_and_a_detector_have_the_same_calls():
+    def calls(kind):
+        members = {name: each for name, each in inspect.getmembers(kind) if name[0] != "_" or name == "__enter__"}
+        return {
+            name: inspect.isroutine(each) and inspect.signature(each, eval_str=True) for name, each in members.items()
+        }
+
+    remote, local = calls(Client), calls(NeuronDetector)
+    assert (local.keys() - remote.keys(), remote.keys() - local.keys()) == (
+        {"open", "from_checkpoint", "engine"},
+        {"concurrency"},
+    )
+    assert [name for name in remote.keys() & local.keys() if remote[name] != local[name]] == []
+
+
+def test_batches_and_futures_answer_as_a_detectors_do(client, eager):
+    def outcomes(detector):
+        seen = []
+        call = detector.submit(
+            detector.encode(SMALL), parse_query("predict", "Point to: square."), on_detection=seen.append
+        )
+        assert list(call.result()) == seen != []
+        return [
+            call.result(),
+            detector.detect(SMALL, "square", on_detection=seen.append),
+            detector.run(SMALL, parse_query("point", "square")),
+            asyncio.run(detector.detect_async(SMALL, "square")),
+            *detector.detect_batch([SMALL, broken, SAMPLE], "circle", return_errors=True),
+            *detector.predict_batch([(SMALL, "Point to: circle.", {"seed": 3}), "no pair"], return_errors=True),
+            *detector.iterate(((SMALL, shape) for shape in SHAPES), "ground_multi", ahead=2),
+            *detector.run_many(SMALL, [("detect", "square"), ("point", "circle", {"seed": 4})]),
+            *detector.run_many(SMALL, []),
+        ]
+
+    broken = SMALL.read_bytes()[:200]
+    remote, local = outcomes(client), outcomes(eager)
+    plain = lambda each: (type(each), str(each)) if isinstance(each, Exception) else essence(each)  # noqa: E731
+    assert list(map(plain, remote)) == list(map(plain, local))
+    assert client.stats.answer_tokens == sum(each.stats.answer_tokens for each in remote if hasattr(each, "stats"))
+    with pytest.warns(LaNeuronWarning, match="cannot clear"):
+        client.clear_caches()
+
+
+def test_pages_and_frames_are_taken_and_whole_documents_refused_alike(server, eager, tmp_path):
+    images, client = [Image.open(SMALL).convert("RGB").resize((112, 112))] * 2, Client(server.url)
+    for path in (write_pages(tmp_path / "a.pdf", images), write_video(tmp_path / "a.mp4", images)):
+        remote, local = (each.detect_batch(pages(path), "square") for each in (client, eager))
+        assert list(map(essence, remote)) == list(map(essence, local)) and len(remote[1]) > 0
+        remote, local = (each.detect_batch([path], "square", return_errors=True)[0] for each in (client, eager))
+        assert repr(remote) == repr(local) and "la_neuron.pages()" in str(remote)
+
+
+def test_only_so_many_are_sent_at_once_and_closing_cancels_them_all(front):
+    front.refusals += [(429, "")] * 10_000
+    with Client("shapes", concurrency=2) as client:
+        calls = [client.submit(SMALL, f"thing {number}") for number in range(5)]
+        wait_for(lambda: len(front.bodies) > 12 and len(set(front.bodies)) > 1)
+        assert calls[4].cancel() and not calls[0].done()
+    for call in (*calls, client.submit(SMALL, "square")):
+        with pytest.raises(RequestCancelledError):
+            call.result(30)
+    assert len(set(front.bodies)) == 2
+
+
+def test_a_callback_that_raises_fails_its_call(client):
+    with pytest.raises(ZeroDivisionError):
+        client.submit(SMALL, "square", on_detection=lambda _: 1 / 0).result(30)
 
 
 def test_ids_and_phrases_reach_the_server(client):
@@ -138,7 +213,7 @@ def test_retries_wait_as_long_as_the_server_asks_on_one_connection(server, monke
             self.end_headers()
             self.wfile.write(reply)
 
-    monkeypatch.setattr(time, "sleep", pauses.append)
+    monkeypatch.setattr(RemoteCall, "pause", lambda _, seconds: pauses.append(seconds))
     with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
         threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
         client = Client(f"http://127.0.0.1:{proxy.server_port}")
