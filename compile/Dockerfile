@@ -8,10 +8,15 @@ FROM ${BASE}
 ARG SDK
 
 COPY . /opt/la-neuron
-# The constraints make pip fail rather than replace a package that the SDK was built with, or take transformers 5.
+# The packages that the SDK was built with are asked for again as they are. So pip fails rather than replace one, break
+# what one depends on, or take transformers 5. The SDK imports boto3, and s3fs holds botocore to a narrow range: the
+# extra sagemaker makes pip choose a boto3 that fits.
 RUN python -m pip list --format=freeze | grep -iE '^(torch|neuronx|libneuronxla|numpy|transformers)[^=]*==' > /opt/la-neuron/held.txt \
  && echo 'transformers<5' >> /opt/la-neuron/held.txt \
- && python -m pip install --no-cache-dir --constraint /opt/la-neuron/held.txt '/opt/la-neuron[serve,media]'
+ && python -m pip install --no-cache-dir --requirement /opt/la-neuron/held.txt '/opt/la-neuron[serve,media,s3,ray,sagemaker]'
+# AWS does not pin this one package, so a base tag that is built again may hold a later one than its SDK's.
+RUN python -m pip install --no-cache-dir --no-deps --index-url https://pip.repos.neuron.amazonaws.com \
+    "libneuronxla==$(python -c "from la_neuron.backends.neuron.sdk import SDKS; print(SDKS['${SDK}']['libneuronxla'])")"
 # Deploy believes the image's tag, so the build proves it.
 RUN python -c "import sys; from la_neuron.backends.neuron import sdk; found = sdk.installed_versions(); \
 sys.exit(None if sdk.sdk_release(found) == '${SDK}' else f'the base image does not hold Neuron SDK ${SDK}: {found}')"

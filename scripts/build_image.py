@@ -8,11 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from la_neuron.artifact.store import Artifact
 from la_neuron.backends.neuron.sdk import PINNED, SDKS
 from la_neuron.errors import LaNeuronError
-from la_neuron.sagemaker.aws import Aws, image_tag
-from la_neuron.sagemaker.recipe import artifact_sdk
+from la_neuron.sagemaker.artifacts import artifact_sdk, open_artifact
+from la_neuron.sagemaker.aws import Aws, image_tag, unique_suffix
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -24,38 +23,44 @@ def docker(*arguments: str, secret: str | None = None) -> None:
         raise LaNeuronError(f"docker {arguments[0]} failed with status {status}. Its own message is above")
 
 
-def build_and_push(aws: Aws, sdk: str, repository: str) -> str:
+def build_and_push(aws: Aws, sdk: str, repository: str, base: str | None = None) -> str:
     if shutil.which("docker") is None:
         raise LaNeuronError("there is no docker on the PATH. Install Docker, or build on a machine that has it")
+    if subprocess.run(["docker", "buildx", "version"], capture_output=True).returncode:
+        raise LaNeuronError("docker has no buildx. Install that plugin: its package is docker-buildx in apt and brew")
     found = aws.find("ecr", "describe_repositories", repositoryNames=[repository])
     made = (
         found["repositories"][0]
         if found
         else aws.call("ecr", "create_repository", repositoryName=repository)["repository"]
     )
-    image = f"{made['repositoryUri']}:{image_tag(sdk)}"
-    # An attestation would make the image an index of several, where SageMaker expects one.
-    options = ["--platform=linux/amd64", "--provenance=false", f"--build-arg=SDK={sdk}", f"--tag={image}"]
-    docker("build", *options, f"--file={ROOT / 'compile' / 'Dockerfile'}", str(ROOT))
+    # A tag that moved would leave an endpoint's image untagged, for a lifecycle rule to expire.
+    image = f"{made['repositoryUri']}:{image_tag(sdk)}-{unique_suffix()}"
     token = aws.call("ecr", "get_authorization_token")["authorizationData"][0]["authorizationToken"]
     user, _, password = base64.b64decode(token).decode().partition(":")
     docker("login", f"--username={user}", "--password-stdin", image.partition("/")[0], secret=password)
-    docker("push", image)
+    # SageMaker takes one image with Docker's media types. BuildKit defaults to OCI's, and attestations make an index.
+    options = ["--platform=linux/amd64", "--provenance=false", "--sbom=false", f"--build-arg=SDK={sdk}"]
+    options += [f"--build-arg=BASE={base}"] if base else []
+    output = f"--output=type=image,name={image},oci-mediatypes=false,push=true"
+    docker("buildx", "build", *options, output, f"--file={ROOT / 'compile' / 'Dockerfile'}", str(ROOT))
     return image
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("artifact", metavar="ARTIFACT", nargs="?", help="build on the SDK that compiled this")
+    source.add_argument("artifact", metavar="ARTIFACT", nargs="?", help="build on its SDK; it may be in S3")
     source.add_argument("--sdk", choices=SDKS, default=PINNED, help=f"or on this release (default {PINNED})")
+    parser.add_argument("--base", help="in place of AWS's image of that SDK: the same by digest, or your own copy")
     parser.add_argument("--repository", default="la-neuron", help="in ECR; made if it is missing (default la-neuron)")
     parser.add_argument("--region", help="the endpoint's (default: that of your AWS configuration)")
     parser.add_argument("--profile", help="an AWS profile")
     arguments = parser.parse_args(argv)
     try:
-        sdk = artifact_sdk(Artifact(arguments.artifact)) if arguments.artifact else arguments.sdk
-        print(build_and_push(Aws(arguments.region, arguments.profile), sdk, arguments.repository))
+        aws = Aws(arguments.region, arguments.profile)
+        sdk = artifact_sdk(open_artifact(aws, arguments.artifact)) if arguments.artifact else arguments.sdk
+        print(build_and_push(aws, sdk, arguments.repository, arguments.base))
     except LaNeuronError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -1,1 +1,1 @@
-"""From an artifact to a SageMaker endpoint, and back to nothing. `endpoint.py` has the four verbs."""
+"""From a checkpoint to a SageMaker endpoint and back. `compile_job.py` and `endpoint.py` have the verbs."""

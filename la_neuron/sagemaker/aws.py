@@ -2,21 +2,33 @@
 
 import json
 import re
+import secrets
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixed
 
 from la_neuron.errors import LaNeuronError, SettingsError, require
 from la_neuron.version import __version__
 
 MAX_NAME = 63
+STEM_LENGTH = 42  # what a name's 63 characters leave beside the time and four random digits
+OWN_TAG_PREFIX = "la-neuron:"
 OWNER_TAG = "la-neuron:endpoint"  # on all that deploy makes; nothing without it is changed or deleted
 PREVIOUS_TAG = "la-neuron:previous"  # on a config: the one that it replaced
+KMS_KEY_TAG = "la-neuron:kms-key"  # on a config, which on Trainium has no field for the key
+JOB_TAG = "la-neuron:job"
+
+CONSISTENCY_TRIES, CONSISTENCY_SECONDS = 20, 3.0
 
 Reply = dict[str, Any]
-_ABSENT = ("404", "NoSuchKey", "NoSuchBucket")
+_ABSENT = ("404", "NoSuchKey", "NoSuchBucket", "ResourceNotFound")
+_THROTTLED = ("Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded")
+_OLD_REGION_NAMES = {None: "us-east-1", "": "us-east-1", "EU": "eu-west-1"}
 
 
 def checked_name(name: str) -> str:
@@ -27,12 +39,30 @@ def checked_name(name: str) -> str:
     return name
 
 
-def owner_tags(name: str) -> list[dict[str, str]]:
-    return [{"Key": OWNER_TAG, "Value": name}]
+def checked_role(role: str) -> str:
+    if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]{1,600}", role, re.ASCII):
+        raise SettingsError(f"the role should be an ARN, arn:aws:iam::ACCOUNT:role/NAME, not {role!r:.80}")
+    return role
+
+
+def stem_of(name: str) -> str:
+    return name[:STEM_LENGTH].rstrip("-")
+
+
+def unique_suffix() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+
+
+def unique_name(name: str) -> str:
+    return f"{stem_of(name)}-{unique_suffix()}"
+
+
+def tag_list(tags: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"Key": key, "Value": value} for key, value in tags.items()]
 
 
 def image_tag(sdk: str) -> str:
-    """The tag is how deploy knows which SDK an image holds."""
+    """The tag is how deploy knows which SDK an image holds. A hyphen and anything else may follow it."""
     return f"la-neuron-{__version__}-sdk{sdk}"
 
 
@@ -96,10 +126,12 @@ class EcrImage:
 class AwsError(LaNeuronError):
     """AWS refused a call, or could not be reached."""
 
-    def __init__(self, message: str, response: Reply | None = None) -> None:
+    def __init__(self, message: str, response: Reply | None = None, is_disconnected: bool = False) -> None:
         super().__init__(message)
         self.response = response or {}
         self.code: str = self.response.get("Error", {}).get("Code", "")
+        status = self.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        self.is_transient = is_disconnected or self.code in _THROTTLED or status == 429 or status >= 500
 
     @property
     def means_absent(self) -> bool:
@@ -123,7 +155,8 @@ def worded(doing: str) -> Iterator[None]:
             "there are no AWS credentials. Run `aws configure` or `aws sso login`, or name a profile"
         ) from None
     except (exceptions.BotoCoreError, Boto3Error, HTTPError) as cause:
-        raise AwsError(f"{doing} failed: {cause}") from None
+        is_disconnected = isinstance(cause, exceptions.ConnectionError | exceptions.HTTPClientError | HTTPError)
+        raise AwsError(f"{doing} failed: {cause}", is_disconnected=is_disconnected) from None
 
 
 class Aws:
@@ -150,6 +183,12 @@ class Aws:
                 self._clients[service] = self.new_client(service, retries={"mode": "standard", "max_attempts": 8})
             return self._clients[service]
 
+    def service_model(self, service: str) -> Any:
+        """Unlike a client, it looks for no credentials."""
+        from botocore.session import get_session
+
+        return get_session().get_service_model(service)
+
     def call(self, service: str, operation: str, **parameters: Any) -> Reply:
         with worded(f"{service} {operation}"):
             return dict(getattr(self.client(service), operation)(**parameters) or {})
@@ -168,8 +207,22 @@ class Aws:
             return [
                 each
                 for page in self.client(service).get_paginator(operation).paginate(**parameters)
-                for each in page[key]
+                for each in page.get(key, [])
             ]
+
+    def objects(self, place: S3Place) -> dict[str, Reply]:
+        """By their names under the place, without the markers that the console makes for folders."""
+        prefix = (place / "").key
+        found = self.listed("s3", "list_objects_v2", "Contents", Bucket=place.bucket, Prefix=prefix)
+        return {each["Key"].removeprefix(prefix): each for each in found if not each["Key"].endswith("/")}
+
+    def check_bucket(self, bucket: str) -> None:
+        found = self.find("s3", "get_bucket_location", Bucket=bucket)
+        if found is None:
+            raise SettingsError(f"there is no bucket {bucket}. Make one in {self.region}")
+        location = found.get("LocationConstraint")
+        if (region := _OLD_REGION_NAMES.get(location, location)) != self.region:
+            raise SettingsError(f"the bucket {bucket} is in {region}. Use one in {self.region}, where SageMaker runs")
 
     def read_object(self, place: S3Place) -> bytes | None:
         found = self.find("s3", "get_object", **place.keywords)
@@ -182,6 +235,19 @@ class Aws:
             return self.call(service, operation, **parameters)
         print(f"{service}.{operation} {json.dumps(parameters, default=str)}")
         return {}
+
+    def change_when_visible(self, service: str, operation: str, **parameters: Any) -> Reply:
+        """A change that names something just made, which AWS may not find at once: it is eventually consistent."""
+        retrying = Retrying(
+            retry=retry_if_exception(lambda error: isinstance(error, AwsError) and error.means_absent),
+            stop=stop_after_attempt(CONSISTENCY_TRIES),
+            wait=wait_fixed(CONSISTENCY_SECONDS),
+            reraise=True,
+        )
+        return retrying(self.change, service, operation, **parameters)
+
+    def upload(self, file: str, place: S3Place, encryption: Reply) -> None:
+        self.change("s3", "upload_file", Filename=file, **place.keywords, ExtraArgs=encryption)
 
     def remove(self, service: str, operation: str, **parameters: Any) -> None:
         """A change for which it is enough that the thing is gone."""

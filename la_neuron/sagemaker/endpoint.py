@@ -1,31 +1,35 @@
-"""Deploy, update, roll back and delete. All that they know is in AWS, so any machine can carry on from another."""
+"""Deploy, update, roll back, scale and delete. All that they know is in AWS, so any machine can carry on."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from la_neuron.artifact.store import Artifact
-from la_neuron.checkpoint.source import LICENCE_NOTICE
+from la_neuron.checkpoint.source import LICENCE_NOTICE, PathLike
 from la_neuron.demo import is_demo_model
-from la_neuron.errors import SettingsError
-from la_neuron.sagemaker import revisions, scaling
-from la_neuron.sagemaker.aws import OWNER_TAG, Aws, AwsError, Reply, checked_name, owner_tags
+from la_neuron.errors import LaNeuronWarning, SettingsError
+from la_neuron.sagemaker import images, revisions, scaling
+from la_neuron.sagemaker.artifacts import Deployable, S3Artifact, artifact_sdk, open_or_assume
+from la_neuron.sagemaker.aws import OWNER_TAG, Aws, AwsError, Reply, checked_name, tag_list
+from la_neuron.sagemaker.controls import users_tags
+from la_neuron.sagemaker.logs import log_tail
 from la_neuron.sagemaker.recipe import Recipe, check_in_aws, check_locally
 from la_neuron.sagemaker.revisions import NewRevision, Revision, tags_of
+from la_neuron.sagemaker.waiting import UnknownOutcomeError, or_else, polled
 
 HOURS_PER_MONTH = 730
 
 POLL_SECONDS = 15.0
 PATIENCE_SECONDS = 3 * 3600  # beyond SageMaker's own limits on a start and its rollback
 SETTLED = ("InService", "Failed", "OutOfService", "UpdateRollbackFailed")
-LOG_LINES = 40
 
 
-def deploy(aws: Aws, artifact: Artifact, recipe: Recipe, least: int, most: int) -> None:
-    """A dry run asks AWS nothing, so it needs no credentials."""
+def deploy(aws: Aws, artifact: Deployable | PathLike, recipe: Recipe, least: int, most: int) -> None:
+    """A dry run needs no credentials: all that it asks AWS for is the manifest of an artifact in S3."""
     name, began = recipe.name, time.time()
     scaling.check_range(least, most, recipe.asynchronous)
+    artifact = open_or_assume(aws, artifact, recipe.instance.chip, images.likely_sdk(recipe.image))
     check_locally(recipe, artifact, aws.region)
     if not aws.dry_run:
         if describe(aws, name):
@@ -41,37 +45,38 @@ def deploy(aws: Aws, artifact: Artifact, recipe: Recipe, least: int, most: int) 
             revision.discard(keep_files=True)
             return "Another deploy took the name meanwhile. Its endpoint, and files that it may share, were left alone."
         if endpoint:
-            _delete_endpoint(aws, name, is_scaled=most > least)
+            _delete_endpoint(aws, name, is_scaled=False)
         revision.discard()
         return "Everything that this deploy made has been removed."
 
-    with _or_else(undo, f"{name} may still be billing. Run: la-neuron sagemaker delete {name}"):
+    with or_else(undo, f"{name} may still be billing. Run: la-neuron sagemaker delete {name}, or status to see it"):
         revision.create(previous=None)
-        tags = owner_tags(name)
-        aws.change("sagemaker", "create_endpoint", EndpointName=name, EndpointConfigName=revision.name, Tags=tags)
+        request = {"EndpointName": name, "EndpointConfigName": revision.name, "Tags": tag_list(recipe.tags)}
+        aws.change_when_visible("sagemaker", "create_endpoint", **request)
         _await_revision(aws, name, revision.name, began)
-        if most > least:
-            slots = recipe.slots(artifact.manifest)
-            scaling.apply(aws, name, scaling.planned(name, least, most, recipe.asynchronous, slots))
+    if most > least:
+        slots = recipe.slots(artifact.manifest)
+        _start_scaling(aws, recipe, scaling.planned(name, least, most, recipe.asynchronous, slots))
 
 
 def update(
     aws: Aws,
     name: str,
-    artifact: Artifact,
+    artifact: Deployable | PathLike,
     image: str | None,
     instance_type: str | None,
     environment: Mapping[str, str],
 ) -> None:
-    """What is not given stays as it is. A variable with an empty value is removed."""
+    """What is not given stays as it is, and so do the controls. A variable with an empty value is removed."""
     current = current_revision(aws, name, changing=True)
-    old = current.recipe
+    old, served = _with_live_tags(aws, current.recipe), revisions.place_in(current.model)
     variables = {key: value for key, value in {**old.environment, **environment}.items() if value}
     recipe = replace(
         old, image=image or old.image, instance_type=instance_type or old.instance_type, environment=variables
     )
+    artifact = open_or_assume(aws, artifact, recipe.instance.chip, images.likely_sdk(image))
     check_locally(recipe, artifact, aws.region)
-    recipe = check_in_aws(aws, recipe, artifact)
+    recipe = check_in_aws(aws, recipe, artifact, served if recipe.image == old.image else None)
     _show_terms(artifact, recipe, recipe.instances)
     revision = NewRevision(aws, recipe, artifact, revisions.is_uploaded(aws, revisions.place_of(artifact, recipe.home)))
 
@@ -84,9 +89,9 @@ def update(
         revision.discard()
         return f"{name} still serves {current.name}, and what this update made has been removed." if endpoint else ""
 
-    with _or_else(undo, f"See where it stands: la-neuron sagemaker status {name}"):
+    with or_else(undo, f"See where it stands: la-neuron sagemaker status {name}"):
         revision.create(previous=current.name)
-        _switch(aws, name, revision.name, recipe.instance_type != old.instance_type)
+        _switch(aws, old, revision.name, recipe.instance_type)
 
 
 def rollback(aws: Aws, name: str) -> None:
@@ -95,7 +100,28 @@ def rollback(aws: Aws, name: str) -> None:
         raise SettingsError(f"{name} serves its first revision, so there is nothing to roll back to")
     previous = Revision.read(aws, current.previous)
     aws.say(f"Rolling back from {current.name} to {previous.name}")
-    _switch(aws, name, previous.name, previous.recipe.instance_type != current.recipe.instance_type)
+    _switch(aws, _with_live_tags(aws, current.recipe), previous.name, previous.recipe.instance_type)
+
+
+def scale(aws: Aws, name: str, least: int | None = None, most: int | None = None) -> tuple[int, int]:
+    """Sets the range of instances, and returns it. An end that is not given moves only if the other passes it."""
+    if least is None and most is None:
+        raise SettingsError("give --min-instances, --max-instances or both")
+    revision, current = current_revision(aws, name, changing=True), scaling.read(aws, name)
+    recipe = _with_live_tags(aws, revision.recipe)
+    count = _desired_count(aws, name, recipe.instances)
+    old_least, old_most = (current.least, current.most) if current else (count, max(1, count))
+    most = max(old_most, least or 0) if most is None else most
+    least = min(old_least, most) if least is None else least
+    scaling.check_range(least, most, recipe.asynchronous)
+    print(f"Price for {'up to ' if most > least else ''}{price(recipe, most)}.", flush=True)
+    slots = recipe.slots(S3Artifact.read(aws, revisions.place_in(revision.model)).manifest)
+    wanted = scaling.planned(name, least, most, recipe.asynchronous, slots)
+    if current:
+        scaling.change_range(aws, name, current, wanted, recipe.controls.tags)
+    else:
+        _start_scaling(aws, recipe, wanted)
+    return least, most
 
 
 def delete(aws: Aws, name: str) -> None:
@@ -137,8 +163,11 @@ def price(recipe: Recipe, instances: int) -> str:
     )
 
 
-def _show_terms(artifact: Artifact, recipe: Recipe, most: int) -> None:
-    if not is_demo_model(artifact.config):
+def _show_terms(artifact: Deployable, recipe: Recipe, most: int) -> None:
+    images.warn_of_driver(artifact_sdk(artifact))
+    if notice := recipe.controls.volume_notice(recipe.instance_type):
+        warnings.warn(notice, LaNeuronWarning, stacklevel=3)
+    if not is_demo_model(artifact.manifest.model):
         print(f"Licence: {LICENCE_NOTICE}")
     print(f"Price for {'up to ' if most > recipe.instances else ''}{price(recipe, most)}.", flush=True)
 
@@ -148,27 +177,57 @@ def _refuse_foreign(aws: Aws, name: str, arn: str) -> None:
         raise SettingsError(f"{name} was not made by la-neuron sagemaker deploy, so it is left alone")
 
 
-def _switch(aws: Aws, name: str, revision: str, changes_instance_type: bool) -> None:
+def _with_live_tags(aws: Aws, recipe: Recipe) -> Recipe:
+    """Tags that were put on the endpoint since its deploy are kept too."""
+    live = users_tags(tags_of(aws, existing(aws, recipe.name)["EndpointArn"]))
+    return replace(recipe, controls=replace(recipe.controls, tags={**recipe.controls.tags, **live}))
+
+
+def _desired_count(aws: Aws, name: str, initial: int) -> int:
+    return next((each["DesiredInstanceCount"] for each in existing(aws, name).get("ProductionVariants", [])), initial)
+
+
+def _start_scaling(aws: Aws, recipe: Recipe, wanted: scaling.Scaling) -> None:
+    """A failure leaves the endpoint in service with no autoscaling: half of it could reach zero and never wake."""
+    name = recipe.name
+    again = f"la-neuron sagemaker scale {name} --min-instances {wanted.least} --max-instances {wanted.most}"
+
+    def undo() -> str:
+        if scaling.target_of(aws, name):
+            scaling.deregister(aws, name)
+        with suppress(AwsError):  # an alarm does nothing without its policy, and `delete` removes it
+            scaling.remove_alarm(aws, name)
+        return f"{name} is in service and billing, without autoscaling. To add it: {again}"
+
+    with or_else(undo, f"{name} is in service and billing. To finish its autoscaling: {again}"):
+        scaling.apply(aws, name, wanted, recipe.controls.tags)
+
+
+def _switch(aws: Aws, old: Recipe, revision: str, instance_type: str) -> None:
     """Autoscaling stays as it is, except that SageMaker wants it out of the way while the instance type changes."""
-    began, set_aside = time.time(), scaling.read(aws, name) if changes_instance_type else None
+    name, began = old.name, time.time()
+    set_aside = scaling.read(aws, name) if instance_type != old.instance_type else None
+    request: Reply = {"EndpointName": name, "EndpointConfigName": revision, "RetainAllVariantProperties": True}
+    if _desired_count(aws, name, old.instances) == 0:  # no container would be tried, so a broken one would pass
+        request["ExcludeRetainedVariantProperties"] = [{"VariantPropertyType": "DesiredInstanceCount"}]
     try:
         if set_aside:
             scaling.deregister(aws, name)
-        keep_count = {"RetainAllVariantProperties": True}
-        aws.change("sagemaker", "update_endpoint", EndpointName=name, EndpointConfigName=revision, **keep_count)
+        aws.change_when_visible("sagemaker", "update_endpoint", **request)
         _await_revision(aws, name, revision, began)
     finally:
         if set_aside:
-            _restore(aws, name, set_aside)
+            _restore(aws, old, set_aside)
 
 
-def _restore(aws: Aws, name: str, set_aside: scaling.Scaling) -> None:
+def _restore(aws: Aws, recipe: Recipe, set_aside: scaling.Scaling) -> None:
     try:
-        if settled(aws, name):
-            scaling.apply(aws, name, set_aside)
+        if settled(aws, recipe.name):
+            is_new = aws.dry_run or not scaling.target_of(aws, recipe.name)  # deregistering may be what failed
+            scaling.apply(aws, recipe.name, set_aside, recipe.controls.tags if is_new else {})
     except BaseException:
         print("Autoscaling could not be put back. These calls do it:")
-        scaling.apply(Aws(aws.region, dry_run=True), name, set_aside)
+        scaling.apply(Aws(aws.region, dry_run=True), recipe.name, set_aside, recipe.controls.tags)
         raise
 
 
@@ -193,26 +252,6 @@ def _delete_endpoint(aws: Aws, name: str, is_scaled: bool) -> None:
     settled(aws, name)
 
 
-@contextmanager
-def _or_else(undo: Callable[[], str], advice: str) -> Iterator[None]:
-    """On any failure, Ctrl-C included, runs `undo`. `advice` is for when that fails too."""
-    try:
-        yield
-    except BaseException as failure:
-        if isinstance(failure, KeyboardInterrupt):
-            print("Clearing up, once AWS allows it. Ctrl-C again leaves things as they are.", flush=True)
-        try:
-            outcome = undo()
-        except AwsError as error:
-            outcome = f"Clearing up failed too: {error}\n{advice}"
-        except KeyboardInterrupt:
-            outcome = advice
-        if isinstance(failure, AwsError):
-            raise AwsError(f"{failure}\n{outcome}") from None
-        print(outcome)
-        raise
-
-
 def describe(aws: Aws, name: str) -> Reply | None:
     return aws.find("sagemaker", "describe_endpoint", EndpointName=name)
 
@@ -220,30 +259,16 @@ def describe(aws: Aws, name: str) -> Reply | None:
 def settled(aws: Aws, name: str) -> Reply | None:
     """The endpoint once nothing is happening to it, or None if it is gone."""
     give_up, said = time.monotonic() + PATIENCE_SECONDS, None
-    while (endpoint := describe(aws, name)) and endpoint["EndpointStatus"] not in SETTLED and not aws.dry_run:
+    while endpoint := polled(aws, lambda: describe(aws, name), POLL_SECONDS):
+        if endpoint["EndpointStatus"] in SETTLED or aws.dry_run:
+            break
         if time.monotonic() > give_up:
-            raise AwsError(f"{name} is still {said} after {PATIENCE_SECONDS // 3600} hours")
+            raise UnknownOutcomeError(f"{name} is still {said} after {PATIENCE_SECONDS // 3600} hours")
         if said != endpoint["EndpointStatus"]:
             said = endpoint["EndpointStatus"]
             aws.say(f"{name} is {said}. Waiting; this can take many minutes")
         time.sleep(POLL_SECONDS)
     return endpoint
-
-
-def log_tail(aws: Aws, name: str, since: float = 0) -> str:
-    """Of the newest instance, which in a failed update is the one that failed."""
-    group = f"/aws/sagemaker/Endpoints/{name}"
-    try:
-        found = aws.find("logs", "describe_log_streams", logGroupName=group, orderBy="LastEventTime", descending=True)
-        streams = [each for each in (found or {}).get("logStreams", []) if each["creationTime"] >= int(since) * 1000]
-        if not streams:
-            return f"The container wrote nothing to {group}: it never started, or its role may not write logs."
-        stream = max(streams, key=lambda each: each["creationTime"])["logStreamName"]
-        events = aws.call("logs", "get_log_events", logGroupName=group, logStreamName=stream, limit=LOG_LINES)["events"]
-    except AwsError as error:
-        return f"The container's log could not be read: {error}"
-    lines = ["".join(filter(str.isprintable, line)) for event in events for line in event["message"].splitlines()]
-    return "\n  ".join([f"The end of the container's log, {group}:", *lines])
 
 
 def failure_report(aws: Aws, name: str, endpoint: Reply | None, since: float) -> str:

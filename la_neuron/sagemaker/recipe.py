@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from la_neuron.artifact.manifest import Manifest
-from la_neuron.artifact.store import Artifact
-from la_neuron.backends.neuron.device import format_fault
-from la_neuron.backends.neuron.sdk import SDKS, sdk_release
 from la_neuron.errors import SettingsError
 from la_neuron.hardware import INSTANCES, Instance
-from la_neuron.sagemaker.aws import Aws, EcrImage, Reply, S3Place, checked_name, reads_only_format_1, sdk_of_tag
+from la_neuron.sagemaker import images
+from la_neuron.sagemaker.artifacts import Deployable, S3Artifact, artifact_sdk, check_files
+from la_neuron.sagemaker.aws import OWNER_TAG, Aws, EcrImage, Reply, S3Place, checked_name, checked_role
+from la_neuron.sagemaker.controls import Controls, has_local_disks
 from la_neuron.settings import ASYNCHRONOUS_OPTIONS, VARIABLE_PREFIX, read_options
 from la_neuron.validation import suggestion
 
@@ -26,8 +26,6 @@ MAX_CONCURRENCY = 1000
 DEFAULT_INSTANCES = {"inf2": "ml.inf2.8xlarge", "trn1": "ml.trn1.2xlarge", "trn2": "ml.trn2.48xlarge"}
 ENDPOINT_INSTANCES = {f"ml.{name}": each for name, each in INSTANCES.items() if name != "trn2.3xlarge"}  # EC2 only
 
-_OLD_REGION_NAMES = {None: "us-east-1", "": "us-east-1", "EU": "eu-west-1"}
-
 
 @dataclass(frozen=True)
 class Recipe:
@@ -39,18 +37,24 @@ class Recipe:
     instances: int = 1
     asynchronous: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
+    controls: Controls = field(default_factory=Controls)
 
     def __post_init__(self) -> None:
         checked_name(self.name)
         EcrImage.parse(self.image)
-        if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]{1,600}", self.role, re.ASCII):
-            raise SettingsError(f"the role should be an ARN, arn:aws:iam::ACCOUNT:role/NAME, not {self.role!r:.80}")
+        checked_role(self.role)
         known = list(ENDPOINT_INSTANCES)
         if self.instance_type not in known:
             raise SettingsError(
                 f"{self.instance_type!r:.60} is no Neuron instance: {suggestion(self.instance_type, known)}"
             )
         _check_environment(self.environment)
+        if len(self.controls.subnets) == 1:
+            raise SettingsError("an endpoint in a VPC needs two subnets or more, in different availability zones")
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return {**self.controls.tags, OWNER_TAG: self.name}
 
     @property
     def instance(self) -> Instance:
@@ -70,7 +74,8 @@ class Recipe:
             "Environment": {VARIABLE_PREFIX + key.upper(): str(options[key]) for key in options}
             | dict(self.environment),
         }
-        return {"ModelName": revision, "ExecutionRoleArn": self.role, "PrimaryContainer": container}
+        model = {"ModelName": revision, "ExecutionRoleArn": self.role, "PrimaryContainer": container}
+        return model | self.controls.network_request
 
     def config_request(self, revision: str, manifest: Manifest) -> Reply:
         variant: Reply = {
@@ -83,12 +88,14 @@ class Recipe:
             "ContainerStartupHealthCheckTimeoutInSeconds": START_SECONDS,
         }
         gigabytes = sum(file.size for file in manifest.files.values()) // 10**9 + 1
-        if gigabytes >= DEFAULT_VOLUME_GB and self.instance.chip == "inf2":  # the others have disks, and take no volume
+        if gigabytes >= DEFAULT_VOLUME_GB and not has_local_disks(self.instance_type):
             variant["VolumeSizeInGB"] = min(512, 2 * gigabytes)
         request: Reply = {"EndpointConfigName": revision, "ProductionVariants": [variant]}
+        request |= self.controls.volume_key_as("KmsKeyId", self.instance_type)
         if self.asynchronous:
+            paths = {"S3OutputPath": f"{self.home}/replies/", "S3FailurePath": f"{self.home}/failures/"}
             request["AsyncInferenceConfig"] = {
-                "OutputConfig": {"S3OutputPath": f"{self.home}/replies/", "S3FailurePath": f"{self.home}/failures/"},
+                "OutputConfig": paths | self.controls.key_as("KmsKeyId"),
                 "ClientConfig": {"MaxConcurrentInvocationsPerInstance": min(self.slots(manifest), MAX_CONCURRENCY)},
             }
         else:
@@ -111,52 +118,29 @@ def _check_environment(environment: Mapping[str, str]) -> None:
         )
 
 
-def artifact_sdk(artifact: Artifact) -> str:
-    if artifact.manifest.chip is None:
-        raise SettingsError(
-            f"{artifact.folder} was compiled for the cpu target, and an endpoint runs on Neuron. "
-            "Compile it with --target inf2, trn1 or trn2"
-        )
-    release = sdk_release(artifact.manifest.versions)
-    if release is None:
-        raise SettingsError(
-            f"{artifact.folder} was compiled with packages of no known Neuron SDK ({', '.join(SDKS)}), so no image "
-            "is sure to load it. Compile it again inside the image"
-        )
-    return release
-
-
-def check_locally(recipe: Recipe, artifact: Artifact, region: str) -> None:
+def check_locally(recipe: Recipe, artifact: Deployable, region: str) -> None:
     artifact_sdk(artifact)  # raises if it is not for a known Neuron SDK
-    image = EcrImage.parse(recipe.image)
     _check_instance(recipe, artifact.manifest)
-    if image.region != region:
-        raise SettingsError(f"the image is in {image.region}, and the endpoint in {region}. Push the image to {region}")
-    if image.tag:
-        _check_tags([image.tag], artifact)
-    artifact.files()  # raises if one is damaged
+    images.check_region(recipe.image, region)
+    recipe.controls.check_region(region)
+    if tag := EcrImage.parse(recipe.image).tag:
+        images.check_tags([tag], artifact)
+    check_files(artifact)
 
 
-def check_in_aws(aws: Aws, recipe: Recipe, artifact: Artifact) -> Recipe:
-    """Returns the recipe with its image's digest, so that a tag that moves cannot change what scales out."""
-    bucket = aws.find("s3", "get_bucket_location", Bucket=recipe.home.bucket)
-    if bucket is None:
-        raise SettingsError(f"there is no bucket {recipe.home.bucket}. Make one in {aws.region}")
-    location = bucket.get("LocationConstraint")
-    if (region := _OLD_REGION_NAMES.get(location, location)) != aws.region:
-        raise SettingsError(
-            f"the bucket {recipe.home.bucket} is in {region}. Use one in {aws.region}, with the endpoint"
-        )
-    image = EcrImage.parse(recipe.image)
-    wanted = {"imageTag": image.tag} if image.tag else {"imageDigest": image.digest}
-    found = aws.find(
-        "ecr", "describe_images", registryId=image.account, repositoryName=image.repository, imageIds=[wanted]
-    )
-    if found is None:
-        raise SettingsError(f"there is no image {recipe.image}. scripts/build_image.py builds and pushes one")
-    details = found["imageDetails"][0]
-    _check_tags(details.get("imageTags", []), artifact)
-    return replace(recipe, image=f"{image.repository_uri}@{details['imageDigest']}")
+def check_in_aws(aws: Aws, recipe: Recipe, artifact: Deployable, served: S3Place | None = None) -> Recipe:
+    """Returns the recipe with its image's digest. `served` is an artifact that this very image already serves."""
+    aws.check_bucket(recipe.home.bucket)
+    details = images.describe(aws, recipe.image)
+    tags = details.get("imageTags", [])
+    if served is None:
+        images.check_manifest_type(recipe.image, details)
+    if served and not images.sdks_of(tags):  # a later push took its tag, but what it serves tells what it holds
+        known = S3Artifact.read(aws, served)
+        images.check_loads([artifact_sdk(known)], not known.manifest.has_current_graphs, artifact)
+    else:
+        images.check_tags(tags, artifact)
+    return replace(recipe, image=images.by_digest(recipe.image, details))
 
 
 def _check_instance(recipe: Recipe, manifest: Manifest) -> None:
@@ -168,23 +152,4 @@ def _check_instance(recipe: Recipe, manifest: Manifest) -> None:
         raise SettingsError(
             f"{recipe.instance_type} has {recipe.instance.cores} {recipe.instance.chip} cores, and the artifact needs "
             f"{cores} of {manifest.target}. Use {' or '.join(fitting)}"
-        )
-
-
-def _check_tags(tags: list[str], artifact: Artifact) -> None:
-    sdk = artifact_sdk(artifact)
-    held = sorted({release for release in map(sdk_of_tag, tags) if release})
-    if held != [sdk]:
-        fault = f"holds Neuron SDK {' or '.join(held)}" if held else "has no tag like la-neuron-VERSION-sdkRELEASE"
-        raise SettingsError(
-            f"the image {fault}, and the artifact was compiled with SDK {sdk}. "
-            "scripts/build_image.py ARTIFACT builds the image that matches"
-        )
-    is_first_release = any(map(reads_only_format_1, tags))
-    if not is_first_release and (stale := format_fault(artifact)):
-        raise SettingsError(stale)
-    if is_first_release and artifact.manifest.has_current_graphs:
-        raise SettingsError(
-            "the image holds la-neuron 0.1, which cannot read this artifact's format. "
-            "scripts/build_image.py ARTIFACT builds the image that matches"
         )

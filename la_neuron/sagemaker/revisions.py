@@ -1,29 +1,35 @@
 """A revision is a model and an endpoint config of the same name, and the artifact in S3 that they point to.
 
-An artifact's prefix is named by its content, so what an endpoint scales out from never changes.
+An artifact's prefix is named by its content, so what an endpoint scales out from never changes. It is always a copy
+of the endpoint's own, so removing it never touches an artifact that the user keeps in S3.
 """
 
-import hashlib
 import json
-import secrets
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from la_neuron.artifact.manifest import MANIFEST
-from la_neuron.artifact.store import Artifact
 from la_neuron.progress import progress_bar
-from la_neuron.sagemaker.aws import OWNER_TAG, PREVIOUS_TAG, Aws, Reply, S3Place, owner_tags
+from la_neuron.sagemaker.artifacts import Deployable, content_name, send_file
+from la_neuron.sagemaker.aws import (
+    KMS_KEY_TAG,
+    OWNER_TAG,
+    PREVIOUS_TAG,
+    Aws,
+    Reply,
+    S3Place,
+    stem_of,
+    tag_list,
+    unique_name,
+)
+from la_neuron.sagemaker.controls import Controls, users_tags
 from la_neuron.sagemaker.recipe import Recipe
 
 ARTIFACTS = "artifacts"
 
-STEM_LENGTH = 42  # what a name's 63 characters leave beside the time and four random digits
 
-
-def place_of(artifact: Artifact, home: S3Place) -> S3Place:
-    """The manifest holds every other file's hash."""
-    return home / ARTIFACTS / hashlib.sha256((artifact.folder / MANIFEST).read_bytes()).hexdigest()[:24]
+def place_of(artifact: Deployable, home: S3Place) -> S3Place:
+    return home / ARTIFACTS / content_name(artifact)
 
 
 def place_in(model: Reply) -> S3Place:
@@ -38,11 +44,11 @@ def is_uploaded(aws: Aws, place: S3Place) -> bool:
     return aws.find("s3", "head_object", **(place / MANIFEST).keywords) is not None
 
 
-def upload(aws: Aws, artifact: Artifact, place: S3Place) -> None:
+def upload(aws: Aws, artifact: Deployable, place: S3Place, encryption: Reply) -> None:
     """The manifest goes last, so a prefix that has one is whole."""
     aws.say(f"Uploading to {place}/")
     for name in progress_bar([*artifact.manifest.files, MANIFEST], "Files", not aws.dry_run):
-        aws.change("s3", "upload_file", Filename=str(artifact.folder / name), **(place / name).keywords)
+        send_file(aws, artifact, name, place, encryption)
 
 
 def remove_files(aws: Aws, place: S3Place, names: Iterable[str]) -> None:
@@ -56,10 +62,6 @@ def remove_upload(aws: Aws, place: S3Place) -> None:
         remove_files(aws, place, json.loads(manifest)["files"])
 
 
-def _stem(endpoint: str) -> str:
-    return endpoint[:STEM_LENGTH].rstrip("-")
-
-
 def tags_of(aws: Aws, arn: str) -> dict[str, str]:
     return {tag["Key"]: tag["Value"] for tag in aws.listed("sagemaker", "list_tags", "Tags", ResourceArn=arn)}
 
@@ -67,8 +69,8 @@ def tags_of(aws: Aws, arn: str) -> dict[str, str]:
 class NewRevision:
     """It can be discarded from any point of its making."""
 
-    def __init__(self, aws: Aws, recipe: Recipe, artifact: Artifact, is_uploaded: bool) -> None:
-        self.name = f"{_stem(recipe.name)}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+    def __init__(self, aws: Aws, recipe: Recipe, artifact: Deployable, is_uploaded: bool) -> None:
+        self.name = unique_name(recipe.name)
         self._aws = aws
         self._recipe = recipe
         self._artifact = artifact
@@ -76,13 +78,14 @@ class NewRevision:
         self._was_uploaded = is_uploaded  # then an earlier revision needs it
 
     def create(self, previous: str | None) -> None:
-        aws, tags = self._aws, owner_tags(self._recipe.name)
+        aws, recipe = self._aws, self._recipe
         if not self._was_uploaded:
-            upload(aws, self._artifact, self._place)
-        aws.change("sagemaker", "create_model", **self._recipe.model_request(self.name, self._place), Tags=tags)
-        tags = [*tags, {"Key": PREVIOUS_TAG, "Value": previous}] if previous else tags
-        config = self._recipe.config_request(self.name, self._artifact.manifest)
-        aws.change("sagemaker", "create_endpoint_config", **config, Tags=tags)
+            upload(aws, self._artifact, self._place, recipe.controls.s3_encryption)
+        model = recipe.model_request(self.name, self._place)
+        aws.change("sagemaker", "create_model", **model, Tags=tag_list(recipe.tags))
+        tags = recipe.tags | recipe.controls.key_as(KMS_KEY_TAG) | ({PREVIOUS_TAG: previous} if previous else {})
+        config = recipe.config_request(self.name, self._artifact.manifest)
+        aws.change_when_visible("sagemaker", "create_endpoint_config", **config, Tags=tag_list(tags))
 
     def discard(self, keep_files: bool = False) -> None:
         self._aws.remove("sagemaker", "delete_endpoint_config", EndpointConfigName=self.name)
@@ -114,6 +117,14 @@ class Revision:
     @property
     def recipe(self) -> Recipe:
         variant, container = self.config["ProductionVariants"][0], self.model["PrimaryContainer"]
+        vpc = self.model.get("VpcConfig", {})
+        controls = Controls(
+            vpc.get("Subnets", ()),
+            vpc.get("SecurityGroupIds", ()),
+            self.model.get("EnableNetworkIsolation", False),
+            self.tags.get(KMS_KEY_TAG),
+            users_tags(self.tags),
+        )
         return Recipe(
             self.tags[OWNER_TAG],
             self.model["ExecutionRoleArn"],
@@ -123,6 +134,7 @@ class Revision:
             variant["InitialInstanceCount"],
             asynchronous=bool(self.config.get("AsyncInferenceConfig")),
             environment=container.get("Environment", {}),
+            controls=controls,
         )
 
 
@@ -139,5 +151,5 @@ def remove_all(aws: Aws, endpoint: str) -> int:
 
 
 def _owned(aws: Aws, endpoint: str, operation: str, kind: str) -> list[str]:
-    alike = aws.listed("sagemaker", operation, f"{kind}s", NameContains=_stem(endpoint))
+    alike = aws.listed("sagemaker", operation, f"{kind}s", NameContains=stem_of(endpoint))
     return [each[f"{kind}Name"] for each in alike if tags_of(aws, each[f"{kind}Arn"]).get(OWNER_TAG) == endpoint]

@@ -1,9 +1,12 @@
-"""Autoscaling: setting it up, reading it back, and putting it aside while an instance type changes."""
+"""Autoscaling: setting it up, changing its range, and putting it aside while an instance type changes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from zoneinfo import ZoneInfo
 
 from la_neuron.errors import SettingsError
-from la_neuron.sagemaker.aws import Aws, Reply
+from la_neuron.sagemaker.aws import Aws, Reply, tag_list
 from la_neuron.sagemaker.recipe import VARIANT
 
 SERVICE = "application-autoscaling"
@@ -16,6 +19,7 @@ _POLICY_KEYS = (
     "TargetTrackingScalingPolicyConfiguration",
     "StepScalingPolicyConfiguration",
 )
+_ACTION_KEYS = ("ScheduledActionName", "Schedule", "Timezone", "StartTime", "EndTime", "ScalableTargetAction")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Scaling:
     most: int
     policies: list[Reply]
     alarms: dict[str, list[Reply]] = field(default_factory=dict)  # by the step policy that they fire
+    scheduled_actions: list[Reply] = field(default_factory=list)
+    suspended: Reply = field(default_factory=dict)
 
 
 def check_range(least: int, most: int, asynchronous: bool) -> None:
@@ -32,7 +38,9 @@ def check_range(least: int, most: int, asynchronous: bool) -> None:
             f"instances need 0 <= min <= max, with max from 1 to {MAX_INSTANCES}, not {least} to {most}"
         )
     if least == 0 and not asynchronous:
-        raise SettingsError("a real-time endpoint keeps at least one instance. To scale to zero, add --async")
+        raise SettingsError(
+            "a real-time endpoint keeps at least one instance. To scale to zero, add --async to its deploy"
+        )
 
 
 def _variant(endpoint: str) -> Reply:
@@ -84,34 +92,66 @@ def planned(endpoint: str, least: int, most: int, asynchronous: bool, slots: int
     return Scaling(least, most, [policy, waking], {WAKING: [alarm]})
 
 
-def apply(aws: Aws, endpoint: str, scaling: Scaling) -> None:
-    variant = _variant(endpoint)
-    aws.change(SERVICE, "register_scalable_target", **variant, MinCapacity=scaling.least, MaxCapacity=scaling.most)
-    for policy in scaling.policies:
-        arn = aws.change(SERVICE, "put_scaling_policy", **variant, **policy).get("PolicyARN", "<that policy's ARN>")
-        for alarm in scaling.alarms.get(policy["PolicyName"], []):
-            aws.change(
-                "cloudwatch", "put_metric_alarm", **alarm | {"AlarmActions": [*alarm.get("AlarmActions", []), arn]}
-            )
+def apply(aws: Aws, endpoint: str, scaling: Scaling, tags: Mapping[str, str]) -> None:
+    """AWS takes tags only for a variant that is not registered yet."""
+    more = {key: value for key, value in {"SuspendedState": scaling.suspended, "Tags": dict(tags)}.items() if value}
+    _register(aws, endpoint, scaling.least, scaling.most, **more)
+    _put_policies(aws, endpoint, scaling.policies, scaling.alarms, tags)
+    for action in scaling.scheduled_actions:
+        if not _is_over(action):
+            aws.change_when_visible(SERVICE, "put_scheduled_action", **_variant(endpoint), **action)
+
+
+def change_range(aws: Aws, endpoint: str, current: Scaling, wanted: Scaling, tags: Mapping[str, str]) -> None:
+    """The policies stay as their owner has them. What wakes the endpoint is in place before it may reach zero."""
+    missing = {TRACKING: not (current.policies or current.scheduled_actions), WAKING: not current.alarms.get(WAKING)}
+    _put_policies(aws, endpoint, [each for each in wanted.policies if missing[each["PolicyName"]]], wanted.alarms, tags)
+    _register(aws, endpoint, wanted.least, wanted.most)
+
+
+def _register(aws: Aws, endpoint: str, least: int, most: int, **more: object) -> None:
+    aws.change(SERVICE, "register_scalable_target", **_variant(endpoint), MinCapacity=least, MaxCapacity=most, **more)
+
+
+def _put_policies(
+    aws: Aws, endpoint: str, policies: list[Reply], alarms: dict[str, list[Reply]], tags: Mapping[str, str]
+) -> None:
+    for policy in policies:
+        reply = aws.change_when_visible(SERVICE, "put_scaling_policy", **_variant(endpoint), **policy)
+        for alarm in alarms.get(policy["PolicyName"], []):
+            actions = [*alarm.get("AlarmActions", []), reply.get("PolicyARN", "<that policy's ARN>")]
+            tagged = {"Tags": tag_list(tags)} if tags else {}
+            aws.change("cloudwatch", "put_metric_alarm", **alarm | {"AlarmActions": actions}, **tagged)
+
+
+def _is_over(action: Reply) -> bool:
+    """AWS goes on listing a scheduled action whose time has passed."""
+    end = action.get("EndTime")
+    if action["Schedule"].startswith("at("):
+        zone = ZoneInfo(action["Timezone"]) if action.get("Timezone") else timezone.utc
+        end = datetime.fromisoformat(action["Schedule"][3:-1]).replace(tzinfo=zone)
+    return end is not None and end < datetime.now(timezone.utc)
+
+
+def target_of(aws: Aws, endpoint: str) -> Reply | None:
+    resource = _variant(endpoint)["ResourceId"]
+    found = aws.call(SERVICE, "describe_scalable_targets", ServiceNamespace="sagemaker", ResourceIds=[resource])
+    return next(iter(found["ScalableTargets"]), None)
 
 
 def read(aws: Aws, endpoint: str) -> Scaling | None:
     """As it is now, with whatever its owner has changed or added since the deploy."""
-    variant = _variant(endpoint)
-    targets = aws.call(
-        SERVICE, "describe_scalable_targets", ServiceNamespace="sagemaker", ResourceIds=[variant["ResourceId"]]
-    )
-    if not targets["ScalableTargets"]:
+    if (target := target_of(aws, endpoint)) is None:
         return None
-    target, policies = (
-        targets["ScalableTargets"][0],
-        aws.listed(SERVICE, "describe_scaling_policies", "ScalingPolicies", **variant),
-    )
+    policies = aws.listed(SERVICE, "describe_scaling_policies", "ScalingPolicies", **_variant(endpoint))
+    actions = aws.listed(SERVICE, "describe_scheduled_actions", "ScheduledActions", **_variant(endpoint))
     return Scaling(
         target["MinCapacity"],
         target["MaxCapacity"],
         [{key: policy[key] for key in _POLICY_KEYS if policy.get(key)} for policy in policies],
         {each["PolicyName"]: _alarms(aws, endpoint, each) for each in policies if each["PolicyType"] == "StepScaling"},
+        [{key: action[key] for key in _ACTION_KEYS if action.get(key)} for action in actions],
+        target.get("SuspendedState", {}),
     )
 
 
@@ -129,11 +169,15 @@ def _alarms(aws: Aws, endpoint: str, policy: Reply) -> list[Reply]:
 
 
 def deregister(aws: Aws, endpoint: str) -> None:
-    """Its policies go with it."""
+    """Its policies and scheduled actions go with it."""
     aws.remove(SERVICE, "deregister_scalable_target", **_variant(endpoint))
 
 
 def remove(aws: Aws, endpoint: str) -> None:
     deregister(aws, endpoint)
+    remove_alarm(aws, endpoint)
+
+
+def remove_alarm(aws: Aws, endpoint: str) -> None:
     if aws.call("cloudwatch", "describe_alarms", AlarmNames=[_wake_alarm(endpoint)])["MetricAlarms"]:
         aws.remove("cloudwatch", "delete_alarms", AlarmNames=[_wake_alarm(endpoint)])

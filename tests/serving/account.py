@@ -1,7 +1,6 @@
 """An AWS account in moto, with what moto lacks: Neuron instances, updates, slow starts and failures."""
 
 import json
-import re
 import time
 from contextlib import contextmanager
 
@@ -18,23 +17,32 @@ from la_neuron.artifact.manifest import FileRecord, Manifest, write_manifest
 from la_neuron.backends.neuron.sdk import SDKS
 from la_neuron.checkpoint.config import read_config
 from la_neuron.profiles import load_profile
+from la_neuron.sagemaker import aws, compile_job
 from la_neuron.sagemaker import endpoint as endpoint_module
 from la_neuron.sagemaker.aws import image_tag
-from tests.support.recorded import ROOT, TINY
+from tests.serving.policies import refusals
+from tests.support.recorded import TINY
 
 ROLE = "arn:aws:iam::123456789012:role/la-neuron-endpoint"
 REPOSITORY = "123456789012.dkr.ecr.us-east-1.amazonaws.com/la-neuron"
 IMAGE, NEWER_IMAGE = (f"{REPOSITORY}:{image_tag(sdk)}" for sdk in ("2.28.0", "2.31.1"))
 READS = ("Describe", "List", "Get", "Head")
-# Where IAM's name is not the API's.
-IAM_NAMES = {
-    "sagemaker:InvokeEndpointWithResponseStream": "sagemaker:InvokeEndpoint",
-    "s3:HeadObject": "s3:GetObject",
-    "monitoring": "cloudwatch",
-    "runtime.sagemaker": "sagemaker",
-    "api.sagemaker": "sagemaker",
-    "api.ecr": "ecr",
-}
+DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+KEY = "arn:aws:kms:us-east-1:123456789012:key/1234abcd-12ab-34cd-56ef-1234567890ab"
+VPC = {"Subnets": ["subnet-0a", "subnet-0b"], "SecurityGroupIds": ["sg-0c"]}
+CONTROLS = ("--subnets", "subnet-0a,subnet-0b", "--security-groups", "sg-0c", "--network-isolation")
+CONTROLS += ("--kms-key", KEY, "--tag", "cost centre=R+D", "--tag", "empty=")
+TAGS = {"cost centre": "R+D", "empty": ""}
+
+
+def refusal(code, message="", status=400):
+    return ClientError(
+        {"Error": {"Code": code, "Message": message}, "ResponseMetadata": {"HTTPStatusCode": status}}, ""
+    )
+
+
+def tags_in(request):
+    return {tag["Key"]: tag["Value"] for tag in request["Tags"] if not tag["Key"].startswith("la-neuron:")}
 
 
 def neuron_artifact(folder, weights="one", target="inf2", sdk="2.28.0", tensor_parallel=2, format_version=2):
@@ -48,7 +56,7 @@ def neuron_artifact(folder, weights="one", target="inf2", sdk="2.28.0", tensor_p
     build = {"target": target, "dtype": "bfloat16", "tensor_parallel": tensor_parallel, "buckets": load_profile("demo")}
     build["format_version"] = format_version
     records = {name: FileRecord.of(folder / name) for name in files}
-    source = {"name": "not-the-demo", "fingerprint": weights}
+    source = {"name": "not-the-demo", "fingerprint": weights[:64]}
     write_manifest(folder, Manifest(**build, model=config, versions=SDKS.get(sdk, {}), source=source, files=records))
     return folder
 
@@ -67,7 +75,7 @@ def violations(value, shape, path):
         yield f"{path} = {value!r} is not in its enum"
     if "pattern" in limits and isinstance(value, str) and not matches(limits["pattern"], value):
         yield f"{path} = {value!r} does not match {limits['pattern']}"
-    if shape.type_name == "structure":
+    if shape.type_name == "structure" and not shape.is_document_type:
         parts = [(each, shape.members[key], f"{path}.{key}") for key, each in value.items() if key in shape.members]
     elif shape.type_name == "map":
         parts = [part for key, each in value.items() for part in ((key, shape.key, path), (each, shape.value, path))]
@@ -77,11 +85,6 @@ def violations(value, shape, path):
         yield from violations(*part)
 
 
-def documented_actions():
-    policy = json.loads(re.search(r"```json\n(.*?)```", (ROOT / "docs" / "sagemaker.md").read_text(), re.DOTALL)[1])
-    return {action for statement in policy["Statement"] for action in statement["Action"]}
-
-
 class Account:
     def __init__(self):
         self.own = boto3.Session()  # made before the recorder is hooked in, so that a test's own calls are not counted
@@ -89,25 +92,35 @@ class Account:
         self.calls, self.faults = [], []
         self.denied = set()  # operations
         self.failure = None  # why the next start fails
+        self.before = {}  # by operation: what its next calls meet, each an error to raise, a function or None
+        self.instances = 1  # that an endpoint runs now
         self.s3.create_bucket(Bucket="bucket")
-        ecr = self.own.client("ecr")
-        ecr.create_repository(repositoryName="la-neuron")
+        self.own.client("ecr").create_repository(repositoryName="la-neuron")
         for image in (IMAGE, NEWER_IMAGE):
-            manifest = {
-                "mediaType": "application/vnd.docker.distribution.manifest.v2+json",
-                "layers": [{"digest": image}],
-            }
-            ecr.put_image(repositoryName="la-neuron", imageManifest=json.dumps(manifest), imageTag=image.split(":")[1])
+            self.push(image)
+
+    def push(self, image, media_type=DOCKER_MANIFEST):
+        manifest = json.dumps({"mediaType": media_type, "layers": [{"digest": image}]})
+        self.own.client("ecr").put_image(
+            repositoryName="la-neuron", imageManifest=manifest, imageTag=image.split(":")[1]
+        )
+
+    def put_folder(self, folder, prefix):
+        for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+            self.s3.put_object(Bucket="bucket", Key=f"{prefix}/{path.relative_to(folder)}", Body=path.read_bytes())
+        return f"s3://bucket/{prefix}"
 
     def record(self, params, model, **_):
         self.calls.append((model.name, dict(params)))
         self.faults += violations(params, model.input_shape, model.name)
-        service = model.service_model.endpoint_prefix
-        action = f"{IAM_NAMES.get(service, service)}:{model.name}"
-        if IAM_NAMES.get(action, action) not in documented_actions():
-            self.faults.append(f"{action} is not in the documented policy")
+        self.faults += refusals(model.service_model.service_name, model.name, params)
         if model.name in self.denied:
-            raise ClientError({"Error": {"Code": "AccessDeniedException", "Message": "not authorized"}}, model.name)
+            raise refusal("AccessDeniedException", "not authorized")
+        event = self.before[model.name].pop(0) if self.before.get(model.name) else None
+        if isinstance(event, BaseException):
+            raise event
+        if event:
+            event()
 
     def sent(self, operation):
         return [parameters for name, parameters in self.calls if name == operation]
@@ -134,11 +147,12 @@ class Account:
         }
         return {kind: each for kind, each in found.items() if each}
 
-    def write_log(self, name, stream, message):
-        logs, place = self.own.client("logs"), {"logGroupName": f"/aws/sagemaker/Endpoints/{name}"}
-        if not logs.describe_log_groups()["logGroups"]:
+    def write_log(self, name, stream, message, group=None):
+        logs, place = self.own.client("logs"), {"logGroupName": group or f"/aws/sagemaker/Endpoints/{name}"}
+        if not logs.describe_log_groups(logGroupNamePrefix=place["logGroupName"])["logGroups"]:
             logs.create_log_group(**place)
-        logs.create_log_stream(**place, logStreamName=stream)
+        if not logs.describe_log_streams(**place, logStreamNamePrefix=stream)["logStreams"]:
+            logs.create_log_stream(**place, logStreamName=stream)
         logs.put_log_events(
             **place, logStreamName=stream, logEvents=[{"timestamp": int(1000 * time.time()), "message": message}]
         )
@@ -148,7 +162,14 @@ def _teach_moto(account, monkeypatch):
     """An endpoint is Creating or Updating at the first look, and has its outcome at the second."""
     backend = models.SageMakerModelBackend
     create, describe, delete = backend.create_endpoint, backend.describe_endpoint, backend.delete_endpoint
+    create_model = responses.SageMakerResponse.create_model
     outcomes = {}
+
+    def create_isolated_model(self):
+        reply = create_model(self)
+        model = self.sagemaker_backend.describe_model(self._get_param("ModelName"))
+        model.enable_network_isolation = self._get_param("EnableNetworkIsolation", False)
+        return reply
 
     def start(endpoint, status, config):
         endpoint.endpoint_status, outcomes[endpoint.endpoint_name] = status, [config, None]
@@ -176,6 +197,8 @@ def _teach_moto(account, monkeypatch):
                 account.write_log(endpoint_name, config, "error: the model did not load: \x1b[2Jno driver")
             else:
                 endpoint.endpoint_config_name = config
+        for variant in getattr(self.endpoints.get(endpoint_name), "production_variants", []):
+            variant.update(DesiredInstanceCount=account.instances, CurrentInstanceCount=account.instances)
         return describe(self, endpoint_name)
 
     def delete_endpoint(self, endpoint_name):
@@ -186,12 +209,15 @@ def _teach_moto(account, monkeypatch):
     for method in (create_endpoint, describe_endpoint, delete_endpoint):
         monkeypatch.setattr(backend, method.__name__, method)
     monkeypatch.setattr(responses.SageMakerResponse, "update_endpoint", update_endpoint, raising=False)
+    monkeypatch.setattr(responses.SageMakerResponse, "create_model", create_isolated_model)
     monkeypatch.setattr(models.FakeEndpointConfig, "validate_instance_type", lambda *_: None)
 
 
 @contextmanager
 def mocked_account(monkeypatch):
     monkeypatch.setattr(endpoint_module, "POLL_SECONDS", 0)
+    monkeypatch.setattr(compile_job, "POLL_SECONDS", 0)
+    monkeypatch.setattr(aws, "CONSISTENCY_SECONDS", 0)
     with mock_aws():
         account = Account()
         _teach_moto(account, monkeypatch)

@@ -5,10 +5,12 @@ import os
 import runpy
 import subprocess
 import sys
+from importlib.metadata import metadata
 
 import pytest
 
 from la_neuron.backends.neuron.sdk import PINNED, SDKS
+from la_neuron.sagemaker.aws import sdk_of_tag
 from tests.serving.account import NEWER_IMAGE, neuron_artifact
 from tests.support.recorded import ROOT
 
@@ -38,17 +40,51 @@ def test_the_build_stops_on_a_base_with_another_sdk(tmp_path, held, status):
     assert (ran.returncode, f"does not hold Neuron SDK {PINNED}" in ran.stderr) == (status, bool(status))
 
 
-def test_the_script_builds_on_the_artifacts_sdk_and_pushes(account, tmp_path, monkeypatch, capsys):
+def test_pip_adds_the_extras_and_holds_the_sdks_packages(tmp_path):
+    """The two installing steps, with a `python` whose pip only lists and echoes."""
+    python = tmp_path / "python"
+    python.write_text(
+        f'#!/bin/sh\n[ "$1" != -c ] || exec {sys.executable} "$@"\n'
+        '[ "$3" = list ] && printf "boto3==1\\nneuronx-cc==2+a\\ntorch==3\\n" || echo "$@"\n'
+    )
+    python.chmod(0o755)
+    steps = " && ".join(instructions("RUN")[:-1]).replace("/opt/la-neuron", str(tmp_path))
+    environment = os.environ | {"SDK": "2.31.1", "PATH": f"{tmp_path}{os.pathsep}{PATH}"}
+    ran = subprocess.run(steps, shell=True, env=environment, cwd=ROOT, capture_output=True, text=True, check=True)
+    ours, pinned = ran.stdout.splitlines()
+    assert (tmp_path / "held.txt").read_text().split() == ["neuronx-cc==2+a", "torch==3", "transformers<5"]
+    extras = set(ours.rstrip("]").rpartition("[")[2].split(","))
+    assert {"serve", "s3", "ray", "sagemaker"} <= extras <= set(metadata("la-neuron").get_all("Provides-Extra"))
+    assert f"--requirement {tmp_path}/held.txt" in ours
+    assert "--no-deps" in pinned and pinned.endswith(f" libneuronxla=={SDKS['2.31.1']['libneuronxla']}")
+
+
+@pytest.fixture
+def build(account, tmp_path, monkeypatch):
+    """The script, with a `docker` that records its calls."""
     docker = tmp_path / "docker"
-    docker.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n[ "$1" != login ] || cat > {tmp_path}/password\n')
+    docker.write_text(
+        f'#!/bin/sh\n[ "$2" != version ] || exit ${{NO_BUILDX:-0}}\necho "$@" >> {tmp_path}/calls\n'
+        f'[ "$1" != login ] || cat > {tmp_path}/password\n'
+    )
     docker.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    main = runpy.run_path(str(ROOT / "scripts" / "build_image.py"))["main"]
-    assert main([str(neuron_artifact(tmp_path / "artifact", sdk="2.31.1")), "--repository", "new"]) == 0
-    image, (build, login, push) = (
-        NEWER_IMAGE.replace("/la-neuron", "/new"),
-        (tmp_path / "calls").read_text().splitlines(),
-    )
-    assert capsys.readouterr().out == f"{image}\n" and push == f"push {image}"
-    assert f"--build-arg=SDK=2.31.1 --tag={image}" in build
-    assert (tmp_path / "password").read_text() not in login
+    return runpy.run_path(str(ROOT / "scripts" / "build_image.py"))["main"]
+
+
+def test_the_script_pushes_dockers_media_types_under_a_new_tag(build, account, tmp_path, capsys):
+    artifact = neuron_artifact(tmp_path / "artifact", sdk="2.31.1")
+    assert build([str(artifact), "--repository", "new"]) == 0
+    assert build([account.put_folder(artifact, "v1"), "--repository", "new", "--base", "mirror@sha256:1"]) == 0
+    (first, second), calls = capsys.readouterr().out.split(), (tmp_path / "calls").read_text().splitlines()
+    assert first != second and first.startswith(NEWER_IMAGE.replace("/la-neuron", "/new"))
+    assert sdk_of_tag(first.split(":")[1]) == sdk_of_tag(second.split(":")[1]) == "2.31.1"
+    assert calls[0].startswith("login") and (tmp_path / "password").read_text() not in calls[0]
+    needed = {"buildx", "--provenance=false", "--sbom=false", "--build-arg=SDK=2.31.1"}
+    assert needed | {f"--output=type=image,name={first},oci-mediatypes=false,push=true"} <= set(calls[1].split())
+    assert "--build-arg=BASE=mirror@sha256:1" in calls[3]
+
+
+def test_a_docker_without_buildx_is_named(build, account, monkeypatch, capsys):
+    monkeypatch.setenv("NO_BUILDX", "1")
+    assert (build([]), account.changes) == (1, []) and "no buildx" in capsys.readouterr().err

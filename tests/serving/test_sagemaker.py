@@ -1,26 +1,46 @@
 """`la-neuron sagemaker`, against moto and botocore's Stubber."""
 
 import json
+import shlex
+import time
+from datetime import datetime, timezone
 
 import pytest
+from botocore.exceptions import EndpointConnectionError
 from botocore.stub import ANY, Stubber
+from moto.ecr.models import ecr_backends
 
 from la_neuron import ImageError
 from la_neuron.checkpoint.source import LICENCE_NOTICE
 from la_neuron.client import Client
-from la_neuron.sagemaker import endpoint
+from la_neuron.sagemaker import endpoint, images, revisions
 from la_neuron.sagemaker.aws import Aws, S3Place
-from tests.serving.account import IMAGE, NEWER_IMAGE, REPOSITORY, ROLE, neuron_artifact, violations
+from la_neuron.sagemaker.logs import log_tail
+from tests.serving.account import (
+    CONTROLS,
+    IMAGE,
+    KEY,
+    NEWER_IMAGE,
+    REPOSITORY,
+    ROLE,
+    TAGS,
+    VPC,
+    neuron_artifact,
+    refusal,
+    tags_in,
+    violations,
+)
 from tests.serving.front import front_of
 from tests.support.recorded import SAMPLE
 
 TO_ZERO = ("--async", "--min-instances", 0, "--max-instances", 3)
+LONG_AGO = datetime(2020, 1, 1, tzinfo=timezone.utc)
 
 
 @pytest.fixture
 def sagemaker(cli, account, tmp_path):
-    def run(action, *flags, name="finder", **artifact):
-        folder = [neuron_artifact(tmp_path / "artifact", **artifact)] if action in ("deploy", "update") else []
+    def run(action, *flags, name="finder", at=None, **artifact):
+        folder = [at or neuron_artifact(tmp_path / "artifact", **artifact)] if action in ("deploy", "update") else []
         required = ["--image", IMAGE, "--role", ROLE, "--s3", "s3://bucket/models/"] if action == "deploy" else []
         status, out, errors = cli("sagemaker", action, name, *folder, *required, *flags)
         return status, out + errors
@@ -113,6 +133,14 @@ def test_a_dry_run_prints_the_calls_and_changes_nothing(sagemaker, account):
         (["--env", "LA_NEURON_DEADLINE=soon"], {}, "deadline"),
         (["--env", "LA_NEURON_API_KEY=k"], {}, "IAM guards"),
         (["--env", "A=" + "b" * 1025], {}, "1,024 bytes"),
+        (["--subnets", "subnet-0a,subnet-0b"], {}, "both --subnets and --security-groups"),
+        (["--subnets", "subnet-0a", "--security-groups", "sg-0c"], {}, "two subnets or more"),
+        (["--subnets", "vpc-0a", "--security-groups", "sg-0c"], {}, "ids like subnet-"),
+        (["--kms-key", KEY.replace("us-east-1", "eu-west-1")], {}, "key is in eu-west-1"),
+        (["--kms-key", ""], {}, "its ARN, its id or alias/NAME"),
+        (["--tag", "la-neuron:endpoint=other"], {}, "is reserved"),
+        (["--tag", "team=a,b"], {}, "letters, digits, spaces"),
+        ([], {"at": "s3://bucket/nothing"}, "s3://bucket/nothing has no manifest.json"),
         ([], {"name": "la_neuron"}, "inner hyphens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -125,7 +153,147 @@ def test_a_mismatch_is_refused_before_anything_is_made(sagemaker, account, flags
 def test_an_update_to_another_sdk_needs_its_image(sagemaker, account):
     sagemaker("deploy")
     assert "holds Neuron SDK 2.28.0" in sagemaker("update", sdk="2.31.1")[1]
-    assert sagemaker("update", "--image", NEWER_IMAGE, sdk="2.31.1")[0] == 0
+    status, said = sagemaker("update", "--image", NEWER_IMAGE, sdk="2.31.1")
+    assert status == 0 and "warning: Neuron SDK 2.31.1 has runtime 2.33.10.0, which may not start" in said
+
+
+def test_an_oci_manifest_is_refused_before_the_upload(sagemaker, account):
+    account.push(f"{IMAGE}-oci", "application/vnd.oci.image.manifest.v1+json")
+    status, said = sagemaker("deploy", "--image", f"{IMAGE}-oci")
+    assert (status, account.changes) == (1, []) and "vnd.oci.image.manifest.v1+json" in said
+
+
+def test_an_update_outlives_a_push_that_took_its_images_tag(sagemaker, account):
+    sagemaker("deploy")
+    image, aws = account.sent("CreateModel")[0]["PrimaryContainer"]["Image"], Aws()
+    ecr_backends["123456789012"]["us-east-1"].repositories["la-neuron"].images[0].image_tags = []  # as ECR leaves it
+    assert not images.describe(aws, image).get("imageTags")
+    assert "holds Neuron SDK 2.28.0" in sagemaker("update", sdk="2.31.1")[1]
+    assert sagemaker("update", weights="two")[0] == 0
+    assert account.sent("CreateModel")[1]["PrimaryContainer"]["Image"] == image
+
+
+def test_a_deploy_outlasts_eventual_consistency_and_failed_polls(sagemaker, account):
+    late = refusal("ValidationException", "Could not find endpoint configuration")
+    outage = [EndpointConnectionError(endpoint_url=""), refusal("ThrottlingException"), refusal("Other", status=503)]
+    account.before = {
+        "CreateEndpointConfig": [refusal("ValidationException", "Could not find model")],
+        "CreateEndpoint": [late, late],
+        "DescribeEndpoint": [None, *outage],
+        "PutScalingPolicy": [refusal("ObjectNotFoundException")],
+        "UpdateEndpoint": [late],
+    }
+    status, said = sagemaker("deploy", "--max-instances", 2)
+    assert status == 0 and "warning" not in said and sagemaker("update", weights="two")[0] == 0
+    assert not any(account.before.values()) and not any(name.startswith("Delete") for name in account.changes)
+
+
+def test_a_poll_that_is_refused_removes_nothing(sagemaker, account):
+    account.before = {"DescribeEndpoint": [None, refusal("ExpiredTokenException", "expired")]}
+    status, said = sagemaker("deploy")
+    assert status == 1 and "Nothing was stopped or removed" in said and "sagemaker delete finder" in said
+    assert account.inventory().keys() == {"endpoints", "configs", "models", "objects"}
+
+
+def test_refused_autoscaling_keeps_the_endpoint_awake_and_scale_finishes_it(sagemaker, account, cli):
+    account.denied = {"PutMetricAlarm"}
+    status, said = sagemaker("deploy", *TO_ZERO)
+    assert status == 1 and "in service and billing" in said
+    assert account.inventory()["endpoints"] == ["finder"] and "scaling" not in account.inventory()
+    account.denied = set()
+    assert cli(*shlex.split(said.rpartition("la-neuron ")[2]))[0] == 0
+    assert (account.inventory()["scaling"], account.inventory()["alarms"]) == ([(0, 3)], ["la-neuron-wake-finder"])
+
+
+def test_scale(sagemaker, account):
+    sagemaker("deploy", "--async", "--instance", "inf2.24xlarge")
+    assert "give --min-instances" in sagemaker("scale")[1]
+    assert "min <= max" in sagemaker("scale", "--min-instances", 3, "--max-instances", 2)[1]
+    assert "up to 4 × ml.inf2.24xlarge" in sagemaker("scale", "--max-instances", 4)[1]
+    assert account.inventory()["scaling"] == [(1, 4)]
+    assert account.sent("PutScalingPolicy")[0]["TargetTrackingScalingPolicyConfiguration"]["TargetValue"] == 36
+    account.calls.clear()
+    assert sagemaker("scale", "--min-instances", 0)[0] == 0 and account.inventory()["scaling"] == [(0, 4)]
+    assert account.changes == ["PutScalingPolicy", "PutMetricAlarm", "RegisterScalableTarget"]  # tracking is untouched
+    assert sagemaker("scale", "--min-instances", 6)[0] == 0 and account.inventory()["scaling"] == [(6, 6)]
+    assert '"MaxCapacity": 2' in sagemaker("scale", "--max-instances", 2, "--dry-run")[1]
+    assert sagemaker("update", weights="two")[0] == 0 and account.inventory()["scaling"] == [(6, 6)]
+
+
+def test_an_update_at_zero_instances_starts_one(sagemaker, account):
+    sagemaker("deploy", *TO_ZERO)
+    sagemaker("update", weights="two")
+    account.instances = 0
+    sagemaker("rollback")
+    excluded = [each.get("ExcludeRetainedVariantProperties") for each in account.sent("UpdateEndpoint")]
+    assert excluded == [None, [{"VariantPropertyType": "DesiredInstanceCount"}]]
+
+
+def test_the_controls_are_kept_across_update_and_rollback(sagemaker, account):
+    status, said = sagemaker("deploy", *TO_ZERO, *CONTROLS, target="trn1")
+    assert status == 0 and "ml.trn1.2xlarge has local disks" in said
+    arn = account.sagemaker.describe_endpoint(EndpointName="finder")["EndpointArn"]
+    later = [{"Key": "owner", "Value": "ml"}, {"Key": "aws:cloudformation:stack-name", "Value": "theirs"}]
+    account.sagemaker.add_tags(ResourceArn=arn, Tags=later)
+    assert sagemaker("update", "--instance", "inf2.xlarge")[0] == 0 and sagemaker("rollback")[0] == 0
+    models, configs, grown = account.sent("CreateModel"), account.sent("CreateEndpointConfig"), TAGS | {"owner": "ml"}
+    assert [(each["VpcConfig"], each["EnableNetworkIsolation"]) for each in models] == [(VPC, True)] * 2
+    assert [each.get("KmsKeyId") for each in configs] == [None, KEY]  # AWS takes none for Trainium's local disks
+    assert [each["AsyncInferenceConfig"]["OutputConfig"]["KmsKeyId"] for each in configs] == [KEY] * 2
+    assert [each["SSEKMSKeyId"] for each in account.sent("PutObject")] == [KEY] * 6
+    assert [*map(tags_in, models)] == [*map(tags_in, configs)] == [TAGS, grown]
+    assert tags_in(account.sent("CreateEndpoint")[0]) == tags_in(account.sent("PutMetricAlarm")[0]) == TAGS
+    assert [each["Tags"] for each in account.sent("RegisterScalableTarget")] == [TAGS, grown, grown]
+    said = sagemaker("status")[1]
+    assert all(words in said for words in ("subnet-0a subnet-0b sg-0c", "isolated", KEY, "cost centre=R+D"))
+
+
+def test_an_artifact_in_s3_is_copied_there_and_never_removed(sagemaker, account, tmp_path):
+    weights = "w" * 9 * 2**20  # copied in parts
+    first = account.put_folder(neuron_artifact(tmp_path / "1", weights), "models/finder/artifacts/mine")
+    second = account.put_folder(neuron_artifact(tmp_path / "2", "two"), "v2")
+    before, account.failure = account.inventory(), "no capacity"
+    assert sagemaker("deploy", at=second)[0] == 1 and account.inventory() == before
+    account.failure = None
+    assert sagemaker("deploy", "--kms-key", KEY, at=first)[0] == 0 and sagemaker("update", at=f"{second}/")[0] == 0
+    for model, text in zip(account.sent("CreateModel")[1:], (weights, "two"), strict=True):
+        copy = account.s3.get_object(**(revisions.place_in(model) / "weights/rank0.safetensors").keywords)
+        assert (copy["Body"].read().decode() == text, copy["SSEKMSKeyId"]) == (True, KEY)
+    assert sagemaker("delete")[0] == 0 and account.inventory() == before
+    assert all(each["Key"].endswith("/manifest.json") for each in account.sent("GetObject"))
+    assert account.sent("UploadPartCopy")
+    account.s3.put_object(Bucket="bucket", Key="v2/graphs/model.pt", Body=b"cut")
+    assert "s3://bucket/v2 is damaged: graphs/model.pt has 3 bytes, not 6" in sagemaker("deploy", at=second)[1]
+    account.s3.put_object(Bucket="bucket", Key="v2/manifest.json", Body=b"{")
+    assert "s3://bucket/v2/manifest.json is damaged" in sagemaker("deploy", at=second)[1]
+
+
+def test_a_dry_run_needs_no_artifact_image_or_role(sagemaker, account, cli, tmp_path):
+    status, said, _ = cli(
+        "sagemaker", "deploy", "finder", tmp_path / "later", "--instance", "trn1.2xlarge", "--dry-run"
+    )
+    assert (status, account.calls) == (0, []) and "compiled for trn1" in said and "sagemaker.create_endpoint " in said
+    assert "does not exist yet" in sagemaker("deploy", "--dry-run", at="s3://bucket/later")[1]
+    real = account.put_folder(neuron_artifact(tmp_path / "real", tensor_parallel=8), "real")
+    assert "Use ml.inf2.24xlarge" in sagemaker("deploy", "--dry-run", at=real)[1]
+    status, _, errors = cli("sagemaker", "deploy", "finder", real, "--role", ROLE)
+    assert status == 2 and "required: --image, --s3" in errors
+    sagemaker("deploy")
+    assert "sagemaker.update_endpoint " in sagemaker("update", "--dry-run", at=tmp_path / "later")[1]
+
+
+def test_the_log_is_the_containers_and_is_read_past_empty_pages():
+    aws, now = Aws(), int(1000 * time.time())
+    streams = [{"logStreamName": f"AllTraffic/i-1{end}", "creationTime": now + len(end)} for end in ("/data-log", "")]
+    pages = [([], "b/1"), (["last"], "b/2"), ([], "b/3"), (["first"], "b/4"), ([], "b/4")]
+    expected = {"logGroupName": ANY, "logStreamName": "AllTraffic/i-1", "limit": ANY}
+    with Stubber(aws.client("logs")) as stubber:
+        stubber.add_response("describe_log_streams", {"logStreams": streams})
+        for lines, token in pages:
+            page = {"events": [{"message": line} for line in lines], "nextBackwardToken": token}
+            stubber.add_response("get_log_events", page, expected)
+            expected = expected | {"nextToken": token}
+        assert log_tail(aws, "finder").splitlines()[1:] == ["  first", "  last"]
 
 
 def test_a_failed_deploy_says_why_and_leaves_nothing(sagemaker, account):
@@ -135,9 +303,7 @@ def test_a_failed_deploy_says_why_and_leaves_nothing(sagemaker, account):
     assert account.inventory() == {}
 
 
-@pytest.mark.parametrize(
-    "denied", ["PutObject", "CreateModel", "CreateEndpointConfig", "CreateEndpoint", "PutMetricAlarm"]
-)
+@pytest.mark.parametrize("denied", ["PutObject", "CreateModel", "CreateEndpointConfig", "CreateEndpoint"])
 def test_a_refusal_at_any_step_leaves_nothing(sagemaker, account, denied):
     account.denied = {denied}
     status, said = sagemaker("deploy", *TO_ZERO)
@@ -179,10 +345,19 @@ def test_autoscaling_outlives_a_change_of_instance_type(sagemaker, account):
     sagemaker("deploy", *TO_ZERO)
     policies, variant = account.sent("PutScalingPolicy"), account.sent("RegisterScalableTarget")[0]
     autoscaling = account.own.client("application-autoscaling")
-    autoscaling.register_scalable_target(**variant | {"MaxCapacity": 9})
+    suspended = {"DynamicScalingInSuspended": True}
+    autoscaling.register_scalable_target(**variant | {"MaxCapacity": 9, "SuspendedState": suspended})
+    target = {key: variant[key] for key in ("ServiceNamespace", "ResourceId", "ScalableDimension")}
+    nightly = {"Schedule": "cron(0 2 * * ? *)", "Timezone": "Europe/Paris", "ScalableTargetAction": {"MinCapacity": 2}}
+    nightly |= target | {"ScheduledActionName": "nightly"}
+    for name, over in {"once": {"Schedule": "at(2020-01-01T00:00:00)"}, "ended": {"EndTime": LONG_AGO}}.items():
+        autoscaling.put_scheduled_action(**nightly | over | {"ScheduledActionName": name})
+    autoscaling.put_scheduled_action(**nightly)
     for action, flags in (("update", ["--instance", "ml.inf2.xlarge"]), ("rollback", [])):
         assert sagemaker(action, *flags)[0] == 0
         assert account.inventory()["scaling"] == [(0, 9)] and account.sent("PutScalingPolicy")[-2:] == policies
+        assert account.sent("RegisterScalableTarget")[-1]["SuspendedState"] == suspended
+    assert account.sent("PutScheduledAction") == [nightly] * 2
     waking = autoscaling.describe_scaling_policies(ServiceNamespace="sagemaker")["ScalingPolicies"][-1]
     assert account.sent("PutMetricAlarm")[-1]["AlarmActions"] == [waking["PolicyARN"]]
     assert account.sent("CreateModel")[1]["PrimaryContainer"]["Environment"]["LA_NEURON_DEADLINE"] == "870"

@@ -1,0 +1,55 @@
+"""Waiting for AWS through its passing faults, and clearing up after a real failure."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from la_neuron.errors import LaNeuronError
+from la_neuron.sagemaker.aws import Aws, AwsError
+
+OUTAGE_SECONDS = 1800
+
+T = TypeVar("T")
+
+
+class UnknownOutcomeError(AwsError):
+    """The wait ended, but what was waited for may be healthy, so nothing is undone."""
+
+
+def polled(aws: Aws, ask: Callable[[], T], seconds: float) -> T:
+    """Asks again every `seconds`, through a lost connection, throttling and AWS's own errors."""
+    give_up, has_said = time.monotonic() + OUTAGE_SECONDS, False
+    while True:
+        try:
+            return ask()
+        except AwsError as error:
+            if not error.is_transient or time.monotonic() > give_up:
+                raise UnknownOutcomeError(str(error), error.response) from None
+            if not has_said:
+                aws.say(f"Still waiting, though {error}")
+                has_said = True
+        time.sleep(seconds)
+
+
+@contextmanager
+def or_else(undo: Callable[[], str], advice: str) -> Iterator[None]:
+    """On any failure, Ctrl-C included, runs `undo`. `advice` is for when things are left as they are."""
+    try:
+        yield
+    except UnknownOutcomeError as failure:
+        raise UnknownOutcomeError(f"{failure}\nNothing was stopped or removed. {advice}", failure.response) from None
+    except BaseException as failure:
+        if isinstance(failure, KeyboardInterrupt):
+            print("Clearing up, once AWS allows it. Ctrl-C again leaves things as they are.", flush=True)
+        try:
+            outcome = undo()
+        except AwsError as error:
+            outcome = f"Clearing up failed too: {error}\n{advice}"
+        except KeyboardInterrupt:
+            outcome = advice
+        if isinstance(failure, LaNeuronError):
+            failure.args = (f"{failure}\n{outcome}",)
+        else:
+            print(outcome)
+        raise
