@@ -7,12 +7,18 @@ ARG BASE=public.ecr.aws/neuron/pytorch-inference-neuronx:2.9.0-neuronx-py312-sdk
 FROM ${BASE}
 ARG SDK
 
+# Ray's cluster launcher copies files with it.
+RUN apt-get update && apt-get install -y --no-install-recommends rsync && rm -rf /var/lib/apt/lists/*
+
 COPY . /opt/la-neuron
 # The packages that the SDK was built with are asked for again as they are. So pip fails rather than replace one, break
-# what one depends on, or take transformers 5. The SDK imports boto3, and s3fs holds botocore to a narrow range: the
-# extra sagemaker makes pip choose a boto3 that fits.
+# what one depends on, or take transformers 5.
+# The SDK imports boto3, whose version must be botocore's, and s3fs's aiobotocore takes only a few of those. It is
+# installed first, or pip would search back through every release of boto3.
 RUN python -m pip list --format=freeze | grep -iE '^(torch|neuronx|libneuronxla|numpy|transformers)[^=]*==' > /opt/la-neuron/held.txt \
  && echo 'transformers<5' >> /opt/la-neuron/held.txt \
+ && python -m pip install --no-cache-dir --constraint /opt/la-neuron/held.txt 'aiobotocore>=2.13' \
+ && python -m pip list --format=freeze | sed -n 's/^botocore==/boto3==/p' >> /opt/la-neuron/held.txt \
  && python -m pip install --no-cache-dir --requirement /opt/la-neuron/held.txt '/opt/la-neuron[serve,media,s3,ray,sagemaker]'
 # AWS does not pin this one package, so a base tag that is built again may hold a later one than its SDK's.
 RUN python -m pip install --no-cache-dir --no-deps --index-url https://pip.repos.neuron.amazonaws.com \

@@ -123,6 +123,12 @@ def test_ctrl_c_stops_the_job_and_removes_its_inputs(compile_, processing, accou
     assert account.inventory() == {}
 
 
+def test_a_job_that_is_refused_leaves_nothing(compile_, account):
+    account.before["CreateProcessingJob"] = [refusal("ResourceLimitExceeded", "The limit is 0")]
+    status, said = compile_(TINY, "--tp", 1)
+    assert status == 1 and "The limit is 0\nNo job is running" in said and account.inventory() == {}
+
+
 def test_a_job_that_is_out_of_time_or_out_of_sight(compile_, processing, account):
     status, said = compile_(TINY, "--tp", 1, "--max-hours", 0.5, looks=[processing.end_as_stopped])
     assert status == 1 and "limit of 0.5 hours" in said and account.inventory() == {}

@@ -41,18 +41,18 @@ def test_the_build_stops_on_a_base_with_another_sdk(tmp_path, held, status):
 
 
 def test_pip_adds_the_extras_and_holds_the_sdks_packages(tmp_path):
-    """The two installing steps, with a `python` whose pip only lists and echoes."""
+    """pip's steps, with a `python` whose pip only lists and echoes."""
     python = tmp_path / "python"
     python.write_text(
         f'#!/bin/sh\n[ "$1" != -c ] || exec {sys.executable} "$@"\n'
-        '[ "$3" = list ] && printf "boto3==1\\nneuronx-cc==2+a\\ntorch==3\\n" || echo "$@"\n'
+        '[ "$3" = list ] && printf "boto3==2\\nbotocore==1\\nneuronx-cc==2+a\\ntorch==3\\n" || echo "$@"\n'
     )
     python.chmod(0o755)
-    steps = " && ".join(instructions("RUN")[:-1]).replace("/opt/la-neuron", str(tmp_path))
+    steps = " && ".join(instructions("RUN")[1:-1]).replace("/opt/la-neuron", str(tmp_path))
     environment = os.environ | {"SDK": "2.31.1", "PATH": f"{tmp_path}{os.pathsep}{PATH}"}
     ran = subprocess.run(steps, shell=True, env=environment, cwd=ROOT, capture_output=True, text=True, check=True)
-    ours, pinned = ran.stdout.splitlines()
-    assert (tmp_path / "held.txt").read_text().split() == ["neuronx-cc==2+a", "torch==3", "transformers<5"]
+    _, ours, pinned = ran.stdout.splitlines()
+    assert (tmp_path / "held.txt").read_text().split() == ["neuronx-cc==2+a", "torch==3", "transformers<5", "boto3==1"]
     extras = set(ours.rstrip("]").rpartition("[")[2].split(","))
     assert {"serve", "s3", "ray", "sagemaker"} <= extras <= set(metadata("la-neuron").get_all("Provides-Extra"))
     assert f"--requirement {tmp_path}/held.txt" in ours
