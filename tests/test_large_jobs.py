@@ -114,11 +114,12 @@ def test_a_kill_loses_a_minute_at_most_however_old_the_run(reader, tmp_path, mon
 
 
 def test_a_job_goes_on_with_another_number_of_shards_on_another_mount(reader, data, tmp_path):
-    first = detect_dataset(reader, data, "cat", out=tmp_path / "out", shard="0/2")
+    out = tmp_path / "out"
+    first = [detect_dataset(reader, data, "cat", out=out, shard=(number, 2), limit=2) for number in range(2)]
     moved = shutil.move(data, tmp_path / "mount")
-    assert detect_dataset(reader, moved, "cat", out=tmp_path / "out", shard="0/2").already_done == first.files > 0
-    rest = [detect_dataset(reader, moved, "cat", out=tmp_path / "out", shard=(number, 3)) for number in range(3)]
-    assert first.results + sum(each.results for each in rest) == len(MIXED_LINES)
+    assert detect_dataset(reader, moved, "cat", out=out, shard="0/2", limit=2).already_done == first[0].files > 0
+    rest = [detect_dataset(reader, moved, "cat", out=out, shard=(number, 3)) for number in range(3)]
+    assert sum(each.already_done for each in rest) == sum(each.files for each in first) > 2
     assert summarised(records(tmp_path / "out"), moved) == MIXED_LINES
 
 

@@ -213,7 +213,7 @@ def by_ray(model, lora, monkeypatch, folder, **_):
     pool, spec = RayPool(model, 1, lora=lora and lora.name), parse_run("detect", "circle", {"temperature": 0})
     monkeypatch.chdir(folder)
     files = [PendingFile(Listed(SAMPLE.name, str(SAMPLE), None), SAMPLE.name, frozenset())]
-    (line,) = pickle.loads(_Worker(pool._model, pool._options, spec)({"files": pickle.dumps(files)})["outcomes"])
+    (line,) = _Worker(pool._model, pool._options).detect(spec, files)
     assert pool.weights() == Checkpoint(model, lora).fingerprint
     return line["answer"]
 

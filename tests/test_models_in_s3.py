@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 from uuid import uuid4
 
 import pytest
@@ -20,8 +21,9 @@ from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.compat import LocateAnythingWorker
 from la_neuron.datasets.ray_pool import _Worker
 from la_neuron.datasets.runner import parse_run
+from la_neuron.files import exclusive
 from la_neuron.profiles import Profile
-from la_neuron.s3 import cache_folder, upload_folder
+from la_neuron.s3 import S3Folder, cache_folder, upload_folder
 from la_neuron.serving.replicas import place_replicas
 from tests.support.checkpoints import DOWN_PROJECTION, altered_checkpoint
 from tests.support.recorded import SAMPLE, TINY
@@ -191,13 +193,19 @@ def test_weights_that_are_replaced_after_their_config_was_read_are_not_used(pref
     assert Checkpoint(prefix).fingerprint == Checkpoint(TINY).fingerprint
 
 
-def test_a_killed_download_is_done_again_and_once_by_all_who_need_it(fetched):
+def test_a_killed_download_is_done_again_and_once_by_all_who_need_it(fetched, monkeypatch):
+    def all_at_once(path, wait):
+        together.wait(60)
+        return exclusive(path, wait)
+
+    together = Barrier(4)
+    monkeypatch.setattr("la_neuron.s3.exclusive", all_at_once)
     assert subprocess.run([sys.executable, "-c", KILLED_MIDWAY, CHECKPOINT]).returncode == -9
     assert list(cache_folder().glob("blobs/*.partial"))
     with ThreadPoolExecutor(4) as pool:
-        opened = list(pool.map(Checkpoint, [CHECKPOINT] * 4))
-    assert {each.fingerprint for each in opened} == {Checkpoint(TINY).fingerprint}
-    assert fetched.count(WEIGHTS) == 1 and not list(cache_folder().glob("blobs/*.partial"))
+        (folder,) = set(pool.map(lambda _: S3Folder(CHECKPOINT).fetch_matching([WEIGHTS]), range(4)))
+    assert (folder / WEIGHTS).read_bytes() == (TINY / WEIGHTS).read_bytes()
+    assert fetched == [WEIGHTS] and not list(cache_folder().glob("blobs/*.partial"))
 
 
 def test_a_damaged_cache_is_mended_and_a_damaged_artifact_is_refused(built, prefix, bucket):

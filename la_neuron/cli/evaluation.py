@@ -19,6 +19,7 @@ from la_neuron.cli.options import (
     open_detector,
 )
 from la_neuron.cli.tables import counted, table
+from la_neuron.client.client import is_server
 from la_neuron.datasets.result_folder import holds_results
 from la_neuron.datasets.sources import JSON_LINES
 from la_neuron.datasets.storage import absolute, is_file, opening
@@ -70,7 +71,7 @@ def _names(text: str) -> list[str]:
 
 def run_eval(arguments: argparse.Namespace) -> None:
     source = arguments.model
-    is_run = not _is_address(source) and holds_results(source)
+    is_run = not is_server(source) and holds_results(source)
     further = [each for each in arguments.labelled if is_run and _may_be_results(each)]
     truths = [each for each in (*arguments.labelled, arguments.truth) if each is not None and each not in further]
     if len(truths) > 1:
@@ -81,7 +82,7 @@ def run_eval(arguments: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", category=NoticeWarning)
     if is_run:
         _score_a_run(arguments, [source, *further], truth)
-    elif _is_address(source) or not (is_file(absolute(source)) or source.lower().endswith(JSON_LINES)):
+    elif is_server(source) or not (is_file(absolute(source)) or source.lower().endswith(JSON_LINES)):
         _score_a_model(arguments, truth)
     elif truth is not None and not opening(source):  # which says that it is gone or empty
         _score_a_run(arguments, [source], truth)
@@ -93,10 +94,6 @@ def run_eval(arguments: argparse.Namespace) -> None:
         _print_official(score_predictions(source, annotations=arguments.annotations), arguments.json)
     for file in given(arguments, "thresholds", "report").values():
         print(f"Wrote {file}", file=sys.stderr)
-
-
-def _is_address(model: str) -> bool:
-    return "://" in model and not model.startswith(("s3://", "file://"))
 
 
 def _may_be_results(location: str) -> bool:

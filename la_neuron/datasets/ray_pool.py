@@ -1,18 +1,21 @@
-"""The same run on Ray Data, with one detector for each set of NeuronCores.
+"""The same run on Ray, with one actor and its detector for each set of NeuronCores.
 
-Workers read the files and draw. Only the driver writes the result file, so a lost worker costs no more than its chunk.
+Workers read the files and draw. Only the driver writes the results, so a lost worker costs no more than its chunks.
+Chunks are made as workers ask for them. Ray Data would want them all first, which takes minutes for millions of files.
 """
 
 import logging
 import os
-import pickle
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
 from importlib import import_module
 from itertools import islice
 from typing import Any
 
 from la_neuron.artifact.store import Artifact
+from la_neuron.backends.neuron.device import VISIBLE_CORES, parse_cores
 from la_neuron.backends.registry import Variant, holds_artifact, open_source, planned_variant, refuse_adapter
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.datasets.result_file import Line
@@ -20,13 +23,15 @@ from la_neuron.datasets.resume import PendingFile
 from la_neuron.datasets.runner import Runner, RunSpec, detect_files
 from la_neuron.datasets.storage import absolute
 from la_neuron.detector import NeuronDetector
-from la_neuron.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError, require
+from la_neuron.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError, StorageError, require
+from la_neuron.s3 import s3_address
 
 NEURON_CORES = "neuron_cores"  # Ray counts them, and gives each worker its own in NEURON_RT_VISIBLE_CORES
 LOCAL = "local"
 LARGEST_CHUNK = 64  # files
 CHUNKS_PER_WORKER = 4  # at least, so that the workers finish together
-RETRIES_OF_A_CHUNK = 3  # a file that kills every worker must end the run, not hold it for ever
+CHUNKS_IN_FLIGHT = 2  # for each worker, so that it need not wait for the driver
+RETRIES = 3  # a file that kills every worker must end the run, not hold it for ever
 OBJECT_STORE_BYTES = 512 * 2**20  # it holds only names and lines
 PRIVATE_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -35,7 +40,7 @@ PRIVATE_RAY = {
 
 
 class RayPool(Runner):
-    """Give it to `detect_dataset` in place of a detector. Every node must see `model` and the files at the same paths.
+    """Give it to `detect_dataset` in place of a detector. Every node must see `model` and the files, as it does in S3.
 
     It joins the Ray that this process already has, or the cluster at `address`; otherwise it starts one on this
     machine for the run. Left out, `workers` is as many as the NeuronCores allow. `options` go to each detector.
@@ -50,6 +55,7 @@ class RayPool(Runner):
         if options.get("lora") is not None:
             options["lora"] = _for_workers(options["lora"])
         self._workers, self._options = workers, options
+        self._weights_in_s3: str | None = None
         self._address = address or os.environ.get("RAY_ADDRESS") or LOCAL
         manifest = Artifact(model).manifest if holds_artifact(model) else None
         if manifest is not None:
@@ -60,7 +66,11 @@ class RayPool(Runner):
             raise SettingsError("this model does not run on NeuronCores, so say how many workers to start")
 
     def weights(self) -> str:
-        return open_source(self._model, self._options.get("lora")).fingerprint
+        lora = self._options.get("lora")
+        fingerprint = open_source(self._model, lora).fingerprint
+        if s3_address(self._model) or s3_address(lora or ""):  # a worker that joins hours later fetches them anew
+            self._weights_in_s3 = fingerprint
+        return fingerprint
 
     def variant(self) -> Variant:
         return planned_variant(self._model, self._options)
@@ -69,15 +79,17 @@ class RayPool(Runner):
         if not holds_artifact(self._model):  # or each worker would choose the fastest on its own processor
             self._options["dtype"] = self.variant().dtype
         self._ray = require("ray", "ray", "Running on Ray")
-        require("ray.data", "ray", "Running on Ray")
 
     def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
         ray, is_ours = self._ray, not self._ray.is_initialized()
         try:
             if is_ours:
                 self._connect()
-            for row in self._dataset(job, files, count).iter_rows():
-                for outcome in pickle.loads(row["outcomes"]):
+            workers = min(self._worker_count(may_grow=not is_ours or self._address != LOCAL), count)
+            size, files = max(1, min(LARGEST_CHUNK, count // (workers * CHUNKS_PER_WORKER))), iter(files)
+            chunks = map(_Chunk, iter(lambda: list(islice(files, size)), []))
+            with closing(_Dispatcher(ray, self._start_worker)) as dispatcher:
+                for outcome in dispatcher.outcomes(job, chunks, workers):
                     if isinstance(outcome, LaNeuronError):
                         raise outcome
                     yield Line.from_dict(outcome, "a worker's line")
@@ -94,38 +106,92 @@ class RayPool(Runner):
             start_private_ray(self._ray, num_cpus=max(self._workers or 1, os.cpu_count() or 1), **quiet)
         else:
             self._ray.init(self._address, **quiet)
-        context = self._ray.data.DataContext.get_current()
-        context.enable_progress_bars = context.print_on_execution_start = False
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
-    def _dataset(self, spec: RunSpec, files: Iterable[PendingFile], count: int) -> Any:
-        workers = min(self._worker_count(), count)
-        size, files = max(1, min(LARGEST_CHUNK, count // (workers * CHUNKS_PER_WORKER))), iter(files)
-        chunks = [{"files": pickle.dumps(chunk)} for chunk in iter(lambda: list(islice(files, size)), [])]
-        return self._ray.data.from_items(chunks, override_num_blocks=len(chunks)).map(
-            _Worker,
-            fn_constructor_args=(self._model, self._options, spec),
-            compute=self._ray.data.ActorPoolStrategy(size=workers),
-            num_cpus=0 if self._cores_each else 1,
-            resources={NEURON_CORES: self._cores_each} if self._cores_each else {},
-            max_restarts=-1,
-            max_task_retries=RETRIES_OF_A_CHUNK,
-        )
+    def _start_worker(self) -> Any:
+        needs = {"num_cpus": 0, "resources": {NEURON_CORES: self._cores_each}} if self._cores_each else {"num_cpus": 1}
+        return self._ray.remote(**needs)(_Worker).remote(self._model, self._options, self._weights_in_s3)
 
-    def _worker_count(self) -> int:
-        """Ray would wait for ever for workers that it has no room for."""
+    def _worker_count(self, may_grow: bool) -> int:
+        """A worker that Ray has no room for waits, which is what makes an autoscaler add a node."""
         resource, each = (NEURON_CORES, self._cores_each) if self._cores_each else ("CPU", 1)
         room = sum(int(node["Resources"].get(resource, 0) // each) for node in self._ray.nodes() if node["Alive"])
         if room < (self._workers or 1):
-            raise DeviceError(
-                f"Ray has room for {room} workers with {each} {resource} each, not {self._workers or 1}. "
-                "Add nodes, or ask for fewer workers"
+            shortage = f"Ray has room for {room} workers with {each} {resource} each, not {self._workers or 1}"
+            if not may_grow:
+                raise DeviceError(f"{shortage}. Ask for fewer workers, or join a cluster with --ray ADDRESS")
+            if self._workers is None:
+                raise DeviceError(f"{shortage}. Add nodes, or give --workers N for an autoscaler to start them")
+            message = (
+                f"{shortage}. The others wait for the cluster to grow, which needs an autoscaler: see `ray status`"
             )
+            warnings.warn(message, LaNeuronWarning, stacklevel=1)
         return self._workers or room
+
+
+@dataclass
+class _Chunk:
+    files: list[PendingFile]
+    losses: int = 0
+
+
+class _Dispatcher:
+    """Only a worker that has answered gets a chunk, so no chunk waits for a node that may never come."""
+
+    def __init__(self, ray: Any, start_worker: Callable[[], Any]) -> None:
+        self._ray, self._start_worker = ray, start_worker
+        self._calls: dict[Any, tuple[Any, _Chunk | None]] = {}  # each one's worker and chunk; a ping has none
+        self._free: list[Any] = []  # a worker, once for each further chunk that it may hold
+        self._waiting: list[_Chunk] = []
+        self._failed_starts = 0  # since any worker last answered
+
+    def outcomes(self, spec: RunSpec, chunks: Iterator[_Chunk], workers: int) -> Iterator[Any]:
+        ray, shared_spec = self._ray, self._ray.put(spec)
+        for _ in range(workers):
+            self._add_worker()
+        self._waiting += islice(chunks, 1)
+        while self._waiting or any(chunk for _, chunk in self._calls.values()):
+            [call], _ = ray.wait(list(self._calls))
+            try:
+                outcomes = ray.get(call) or []
+                self._free.append(self._calls.pop(call)[0])
+                self._failed_starts = 0
+            except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError):
+                outcomes = []
+                worker, chunk = self._calls[call]
+                self._failed_starts += chunk is None
+                if max(self._failed_starts, self._retire(worker)) > RETRIES:
+                    raise
+                self._add_worker()
+            while self._free and self._waiting:
+                worker, chunk = self._free.pop(), self._waiting.pop()
+                self._calls[worker.detect.remote(shared_spec, chunk.files)] = worker, chunk
+                self._waiting = self._waiting or list(islice(chunks, 1))
+            yield from outcomes
+
+    def _add_worker(self) -> None:
+        worker = self._start_worker()
+        self._calls |= {worker.ping.remote(): (worker, None) for _ in range(CHUNKS_IN_FLIGHT)}
+
+    def _retire(self, worker: Any) -> int:
+        """Puts its chunks back, and returns the most workers that one of them has now lost."""
+        self._ray.kill(worker)
+        self._free = [each for each in self._free if each is not worker]
+        calls = [call for call, (each, _) in self._calls.items() if each is worker]
+        held = [chunk for _, chunk in map(self._calls.pop, calls) if chunk]
+        for chunk in held:
+            chunk.losses += 1
+        self._waiting += held
+        return max((chunk.losses for chunk in held), default=0)
+
+    def close(self) -> None:
+        for worker in {*self._free, *(worker for worker, _ in self._calls.values())}:
+            self._ray.kill(worker)
 
 
 def _for_workers(location: PathLike) -> str:
     """A folder's full path, as a worker may start elsewhere. A hub id stays as it is."""
+    if address := s3_address(location):
+        return address
     return absolute(location) if os.path.isdir(absolute(location)) else os.fspath(location)  # noqa: PTH112
 
 
@@ -133,6 +199,8 @@ def start_private_ray(ray: Any, **options: Any) -> None:
     """A Ray on this machine's loopback that speaks to no other host."""
     constants, node = ray._private.ray_constants, import_module("ray._private.node").Node
     environment, before = os.environ.copy(), (constants.ENABLE_RAY_CLUSTER, node.start_api_server)
+    if cores := os.environ.get(VISIBLE_CORES):  # Ray splits it at commas only, and would take 0-3 for one core
+        os.environ[VISIBLE_CORES] = ",".join(map(str, parse_cores(cores)))
     # Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services where it
     # is. No setting stops that, and nothing here needs the server. These names are private, so Ray's version is capped.
     constants.ENABLE_RAY_CLUSTER, node.start_api_server = False, lambda *_, **__: None
@@ -147,18 +215,26 @@ def start_private_ray(ray: Any, **options: Any) -> None:
 
 
 class _Worker:
-    def __init__(self, model: str, options: dict[str, Any], spec: RunSpec) -> None:
-        self._model, self._options, self._spec = model, options, spec
+    def __init__(self, model: str, options: dict[str, Any], weights: str | None = None) -> None:
+        """`weights` is the fingerprint that the run's lines will carry, if the model is to be checked against it."""
+        self._model, self._options, self._weights = model, options, weights
         self._detector: NeuronDetector | None = None
         warnings.simplefilter("ignore", LaNeuronWarning)  # they travel in the lines
 
-    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+    def ping(self) -> None:
+        """Returns once Ray has found the worker a node."""
+
+    def detect(self, spec: RunSpec, files: list[PendingFile]) -> list[Any]:
         """A failure that stops the run is returned, after the lines before it: raised, it would lose its wording."""
         outcomes: list[Any] = []
         try:
             self._detector = self._detector or NeuronDetector.open(self._model, **self._options)
-            for line in detect_files(self._detector, self._spec, pickle.loads(row["files"])):
+            if self._weights and self._weights != self._detector.engine.backend.source.fingerprint:
+                raise StorageError(
+                    f"the weights of {self._model} were replaced during the run. Put them back to resume"
+                )
+            for line in detect_files(self._detector, spec, files):
                 outcomes.append(line.to_dict())
         except LaNeuronError as error:
             outcomes.append(error)
-        return {"outcomes": pickle.dumps(outcomes)}
+        return outcomes

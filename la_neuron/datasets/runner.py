@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from la_neuron.backends.registry import Variant
 from la_neuron.client.client import Client, is_server
@@ -18,7 +18,7 @@ from la_neuron.datasets.drawings import save_drawing
 from la_neuron.datasets.result_file import Line, Origin, RunIdentity, part_number
 from la_neuron.datasets.resume import PendingFile, Run
 from la_neuron.datasets.sources import VIDEO_SUFFIXES
-from la_neuron.datasets.storage import Location, absolute, content_hash, local_copy
+from la_neuron.datasets.storage import Location, absolute, content_hash, etag_of, local_copy
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import (
     ImageError,
@@ -75,15 +75,7 @@ class RunSpec:
         )
         classes = self.query.classes if isinstance(self.query, TaskSpec) else []
         ids = [each.id for each in classes if each.id is not None]
-        return Run(identity, variant, ids) if variant else _RunOfAnyVariant(identity, cast(Variant, None), ids)
-
-
-class _RunOfAnyVariant(Run):
-    """On a server that does not say its variant. Its lines record none, and those that do are taken as they are."""
-
-    def differences(self, saved: RunIdentity, line: Line) -> list[str]:
-        variant = line.origin.model_variant or self.variant
-        return Run(self.identity, variant, self.category_ids).differences(saved, line)
+        return Run(identity, variant, ids)
 
 
 def parse_run(task: str, query: Any, settings: Mapping[str, Any], draw: Location | None = None) -> RunSpec:
@@ -239,7 +231,8 @@ def _read_ahead(files: Iterable[PendingFile], paging: Paging, ahead: int) -> Gen
 
 
 def _work_in(pending: PendingFile, paging: Paging) -> Generator[_Work, None, None]:
-    origin = pending.file._asdict()
+    # A manifest gives no ETag. It is asked first, so that an object replaced meanwhile is found changed on resuming.
+    origin = pending.file._replace(etag=pending.file.etag or etag_of(pending.file.path))._asdict()
     try:
         with local_copy(pending.file.path) as copy:
             origin["sha256"] = content_hash(copy)
