@@ -57,7 +57,7 @@ def compile_model(
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
         donor = None
     if donor:
-        _check_reusable(donor, build)
+        check_reusable(donor, build)
     if compiler.progress and not is_demo_model(build.model):
         print(LICENCE_NOTICE, file=sys.stderr)
     with staged_for_s3(address) if address else staged(Path(out)) as stage:
@@ -88,7 +88,7 @@ def resolve_build(model: PathLike, target: str | None = None, donor: Artifact | 
     return choose_build(read_model_config(model), target, **choices)
 
 
-def _check_reusable(donor: Artifact, build: Build) -> None:
+def check_reusable(donor: Artifact, build: Build) -> None:
     theirs = donor.manifest.build
     differing = [name for name in Build.model_fields if getattr(theirs, name) != getattr(build, name)]
     if differing:

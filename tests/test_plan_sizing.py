@@ -76,6 +76,7 @@ def test_numbers_are_read_as_people_write_them(written, plan):
             for text in ("0", "-5", "nan", "inf", "1e999", "2,5", "5x", "", "e6")
         ),
         (["--images", "2.5"], "whole number"),
+        (["--images", "5M", "--hours", "30m"], "such as 12 or 0.5"),
         (["--rate", "5/week"], "600/min"),
         (["--rate", "5", "--hours", "2"], "give --images too"),
         (["--throughput", "5"], "give --images or --rate"),

@@ -14,6 +14,13 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
+def checked_hub_id(location: PathLike) -> str:
+    """For a location that is neither on this machine nor in S3."""
+    if not isinstance(location, str) or not _HUB_ID.fullmatch(location):
+        raise CheckpointError(f"there is no folder {location}. Give a model's folder, or a hub id such as org/name")
+    return location
+
+
 def locate(location: PathLike, patterns: list[str], beside: Path | None = None) -> Path:
     """The folder itself, or a local copy of a prefix's or a repository's top-level files that match the patterns.
 
@@ -28,12 +35,10 @@ def locate(location: PathLike, patterns: list[str], beside: Path | None = None) 
         return path
     if path.exists():
         raise CheckpointError(f"{location} is a file. Give the folder that holds the model")
-    if not isinstance(location, str) or not _HUB_ID.fullmatch(location):
-        raise CheckpointError(f"there is no folder {location}. Give a model's folder, or a hub id such as org/name")
+    repository, _, revision = checked_hub_id(location).partition("@")
 
     from huggingface_hub import snapshot_download
 
-    repository, _, revision = location.partition("@")
     if beside and _COMMIT.fullmatch(beside.name):  # the hub's cache names a snapshot by its commit
         revision = beside.name
     try:

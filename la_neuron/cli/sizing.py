@@ -28,7 +28,7 @@ _NUMBER = re.compile(r"((?:[1-9]\d{0,2}(?:[,_ ]\d{3})+|\d*)(?:\.\d+)?(?:e[+-]?\d
 def add_sizing_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("instances, hours and dollars, as estimates")
     group.add_argument("--images", type=_count, metavar="N", help="the size of a job, such as 5,000,000 or 5M")
-    group.add_argument("--hours", type=_number, metavar="H", help=f"the time allowed for it (default {DEFAULT_HOURS})")
+    group.add_argument("--hours", type=_hours, metavar="H", help=f"the time allowed for it (default {DEFAULT_HOURS})")
     group.add_argument("--rate", type=_rate, metavar="R", help="images a second to serve; or as 600/min, 2M/day")
     group.add_argument(
         "--throughput", type=_rate, metavar="R", help="images a second that you measured on one replica, as with bench"
@@ -58,6 +58,12 @@ def _count(text: str) -> int:
     if not value.is_integer():
         raise argparse.ArgumentTypeError(f"give a whole number of images, not {text!r:.40}")
     return int(value)
+
+
+def _hours(text: str) -> float:
+    if text.strip()[-1:].isalpha():  # the m of 30m would be read as a million
+        raise argparse.ArgumentTypeError(f"give the hours as a plain number, such as 12 or 0.5, not {text!r:.40}")
+    return _number(text)
 
 
 def _rate(text: str) -> float:

@@ -15,7 +15,7 @@ from la_neuron.backends.neuron.sdk import SDKS, sdk_release
 from la_neuron.checkpoint.config import RELEASE, RELEASE_NAME
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.errors import ArtifactError, LaNeuronError, SettingsError
-from la_neuron.s3 import is_remote
+from la_neuron.s3 import is_remote, s3_address
 from la_neuron.sagemaker.aws import Aws, AwsError, Reply, S3Place
 
 
@@ -55,8 +55,8 @@ Deployable = Artifact | S3Artifact | AssumedArtifact
 
 
 def open_artifact(aws: Aws, location: PathLike) -> Artifact | S3Artifact:
-    location = os.fspath(location)
-    return S3Artifact.read(aws, S3Place.parse(location)) if is_remote(location) else Artifact(location)
+    address = s3_address(location)
+    return S3Artifact.read(aws, S3Place.parse(address)) if address else Artifact(location)
 
 
 def open_or_assume(aws: Aws, location: Deployable | PathLike, target: str, sdk: str) -> Deployable:
@@ -65,7 +65,7 @@ def open_or_assume(aws: Aws, location: Deployable | PathLike, target: str, sdk: 
         location = location.location  # checking its files would download them
     if not isinstance(location, str | os.PathLike):
         return location
-    location = os.fspath(location)
+    location = s3_address(location) or os.fspath(location)
     if not (aws.dry_run and (reason := _why_unread(aws, location))):
         return open_artifact(aws, location)
     print(f"This dry run assumes {RELEASE_NAME} compiled for {target} with SDK {sdk}, because {reason}.")

@@ -19,16 +19,16 @@ from la_neuron.artifact.options import CompilerOptions, check_fits, choose_build
 from la_neuron.artifact.store import Artifact
 from la_neuron.backends.registry import holds_artifact, refuse_adapter
 from la_neuron.checkpoint.config import RELEASE
-from la_neuron.checkpoint.hub import PathLike, locate
+from la_neuron.checkpoint.hub import PathLike, checked_hub_id, locate
 from la_neuron.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_adapter
 from la_neuron.checkpoint.source import CONFIG_FILES, LICENCE_NOTICE, MODEL_FILES
-from la_neuron.compile import resolve_build
+from la_neuron.compile import check_reusable, resolve_build
 from la_neuron.demo import is_demo_model
 from la_neuron.errors import CompileError, LaNeuronWarning, SettingsError
 from la_neuron.hardware import DEFAULT_NEURON_TARGET
 from la_neuron.profiles import profile_text, shipped_profiles
 from la_neuron.progress import progress_bar
-from la_neuron.s3 import is_remote
+from la_neuron.s3 import is_remote, s3_address
 from la_neuron.sagemaker import images
 from la_neuron.sagemaker.artifacts import S3Artifact, partial_copy
 from la_neuron.sagemaker.aws import JOB_TAG, Aws, AwsError, Reply, S3Place, checked_role, tag_list, unique_name
@@ -104,7 +104,7 @@ def compile_in_job(
         raise SettingsError(f"the artifact needs a prefix of its own, such as {place / 'artifact'}")
     staging = S3Place(place.bucket, f"{place.key}.{name}")
     given = {"checkpoint": checkpoint, "lora": lora, "reuse_graphs": reuse_graphs}
-    sources = {key: os.fspath(location) for key, location in given.items() if location is not None}
+    sources = {key: s3_address(each) or os.fspath(each) for key, each in given.items() if each is not None}
     options = {key: value for key, value in options.items() if value is not None}
     choices = {key: options.pop(key) for key in BUILD_CHOICES if key in options}
     compiler = validated(CompilerOptions, options, SettingsError, "options")
@@ -187,7 +187,8 @@ def _resolve_build(aws: Aws, sources: Mapping[str, str], choices: Mapping[str, A
     choices = dict(choices)
     target = choices.pop("target", None)
     if aws.dry_run and (unread := [each for each in sources.values() if not _is_local(each)]):
-        print(f"This dry run does not read {' or '.join(unread)}, so it checks the flags against the released model.")
+        names = " or ".join(each if is_remote(each) else checked_hub_id(each) for each in unread)
+        print(f"This dry run does not read {names}, so it checks the flags against the released model.")
         return choose_build(RELEASE, target or DEFAULT_NEURON_TARGET, **choices)
     with ExitStack() as stack:
         here: dict[str, PathLike] = dict(sources)
@@ -203,7 +204,10 @@ def _resolve_build(aws: Aws, sources: Mapping[str, str], choices: Mapping[str, A
         elif "lora" in here:
             locate(here["lora"], [ADAPTER_CONFIG])
         default = earlier.manifest.target if earlier and earlier.manifest.chip else DEFAULT_NEURON_TARGET
-        return resolve_build(here["checkpoint"], target or default, donor, **choices)
+        build = resolve_build(here["checkpoint"], target or default, donor, **choices)
+        if donor and donor.manifest.has_current_graphs:
+            check_reusable(donor, build)
+        return build
 
 
 def _configs(aws: Aws, place: S3Place, stack: ExitStack) -> Path:

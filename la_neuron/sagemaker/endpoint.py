@@ -9,6 +9,7 @@ from dataclasses import replace
 from la_neuron.checkpoint.source import LICENCE_NOTICE, PathLike
 from la_neuron.demo import is_demo_model
 from la_neuron.errors import LaNeuronWarning, SettingsError
+from la_neuron.hardware import HOURS_PER_MONTH
 from la_neuron.sagemaker import images, revisions, scaling
 from la_neuron.sagemaker.artifacts import Deployable, S3Artifact, artifact_sdk, open_or_assume
 from la_neuron.sagemaker.aws import OWNER_TAG, Aws, AwsError, Reply, checked_name, tag_list
@@ -17,8 +18,6 @@ from la_neuron.sagemaker.logs import log_tail
 from la_neuron.sagemaker.recipe import Recipe, check_in_aws, check_locally
 from la_neuron.sagemaker.revisions import NewRevision, Revision, tags_of
 from la_neuron.sagemaker.waiting import UnknownOutcomeError, or_else, polled
-
-HOURS_PER_MONTH = 730
 
 POLL_SECONDS = 15.0
 PATIENCE_SECONDS = 3 * 3600  # beyond SageMaker's own limits on a start and its rollback
@@ -72,7 +71,11 @@ def update(
     old, served = _with_live_tags(aws, current.recipe), revisions.place_in(current.model)
     variables = {key: value for key, value in {**old.environment, **environment}.items() if value}
     recipe = replace(
-        old, image=image or old.image, instance_type=instance_type or old.instance_type, environment=variables
+        old,
+        image=image or old.image,
+        instance_type=instance_type or old.instance_type,
+        instances=max(1, _desired_count(aws, name, old.instances)),
+        environment=variables,
     )
     artifact = open_or_assume(aws, artifact, recipe.instance.chip, images.likely_sdk(image))
     check_locally(recipe, artifact, aws.region)
@@ -154,13 +157,12 @@ def existing(aws: Aws, name: str) -> Reply:
 
 
 def price(recipe: Recipe, instances: int) -> str:
-    if recipe.instance.dollars_per_hour is None:
-        return f"{instances} × {recipe.instance_type}: see SageMaker's price list, as this release has no price for it"
-    hourly = recipe.instance.dollars_per_hour * instances
-    return (
-        f"{instances} × {recipe.instance_type}: an estimated ${hourly:.2f} an hour, ${hourly * HOURS_PER_MONTH:,.0f} "
-        "a month, at EC2's on-demand price. SageMaker's is higher"
-    )
+    fleet, own = f"{instances} × {recipe.instance_type}", recipe.instance.sagemaker_dollars_per_hour
+    if (each := own or recipe.instance.dollars_per_hour) is None:
+        return f"{fleet}: see SageMaker's price list, as this release has no price for it"
+    basis = "SageMaker's on-demand price" if own else "EC2's on-demand price. SageMaker's is higher"
+    hourly = each * instances
+    return f"{fleet}: an estimated ${hourly:.2f} an hour, ${hourly * HOURS_PER_MONTH:,.0f} a month, at {basis}"
 
 
 def _show_terms(artifact: Deployable, recipe: Recipe, most: int) -> None:

@@ -181,7 +181,7 @@ def self_test(manifest: Manifest | None, cores: object, progress: bool) -> Findi
         device.claim_cores(resolve_build(demo.CHECKPOINT, target, tp=degree), cores)  # before the SDK is imported
         out = compile_model(demo.CHECKPOINT, folder / "demo", target, SELF_TEST_BUCKETS, tp=degree, progress=progress)
         report = verify(out, demo.CHECKPOINT, demo.sample_requests(), cores=cores, progress=progress)
-        faults = report.faults or _late_error_faults(out, cores)
+        faults = report.faults or _late_error_faults(Path(out), cores)
     except LaNeuronError as error:
         return Finding("FAIL", "self-test", str(error))
     if faults:

@@ -215,6 +215,7 @@ def _teach_moto(account, monkeypatch):
 
 @contextmanager
 def mocked_account(monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL", raising=False)  # requests to it would go past this mock
     monkeypatch.setattr(endpoint_module, "POLL_SECONDS", 0)
     monkeypatch.setattr(compile_job, "POLL_SECONDS", 0)
     monkeypatch.setattr(aws, "CONSISTENCY_SECONDS", 0)

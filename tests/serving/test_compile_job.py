@@ -14,7 +14,9 @@ from moto.sagemaker.models import sagemaker_backends
 
 from la_neuron.artifact.store import Artifact
 from la_neuron.profiles import Profile, profile_text
+from la_neuron.sagemaker.artifacts import S3Artifact, open_or_assume
 from la_neuron.sagemaker.aws import Aws, S3Place
+from la_neuron.sagemaker.compile_job import CompileJob, compile_in_job
 from la_neuron.sagemaker.logs import JOB_GROUP, JobLog
 from tests.serving.account import CONTROLS, IMAGE, KEY, REPOSITORY, ROLE, TAGS, VPC, neuron_artifact, refusal, tags_in
 from tests.support.recorded import TINY
@@ -191,6 +193,7 @@ def test_what_would_fail_costs_no_instance(compile_, account, tmp_path):
         "there is nothing in s3://bucket/absent/": ["s3://bucket/absent"],
         "s3://bucket/broken/config.json is damaged": ["s3://bucket/broken"],
         "is not a PEFT adapter": [TINY, "--lora", "s3://bucket/old"],
+        "graphs of s3://bucket/old cannot be reused": [TINY, "--reuse-graphs", "s3://bucket/old"],
         "s3://bucket/old is an artifact": ["s3://bucket/old", "--lora", TINY],
     }
     for words, arguments in cases.items():
@@ -203,6 +206,20 @@ def test_a_dry_run_asks_nobody_and_prints_the_request(cli, account):
     assert (status, account.calls) == (0, [])
     request = json.loads(said.partition("sagemaker.create_processing_job ")[2].splitlines()[0])
     assert request["AppSpecification"]["ContainerArguments"] == ["--quantize=int8", "--target=inf2", "org/model"]
+
+
+def test_a_dry_run_does_not_take_a_missing_folder_for_a_hub_id(compile_):
+    for arguments in (["./absent"], ["org/model", "--lora", "./absent"]):
+        status, said = compile_(*arguments, "--dry-run")
+        assert status == 1 and "there is no folder ./absent" in said
+
+
+def test_an_address_may_be_a_path(account, processing):
+    checkpoint = Path(account.put_folder(TINY, "tuned"))  # which pathlib spells s3:/bucket
+    account.before["DescribeProcessingJob"] = [processing.succeed]
+    compile_in_job(Aws(), checkpoint, OUT, CompileJob(ROLE, IMAGE), tp=1)
+    assert processing.request["ProcessingInputs"][0]["S3Input"]["S3Uri"] == "s3://bucket/tuned/"
+    assert isinstance(open_or_assume(Aws(dry_run=True), Path(OUT), "inf2", "2.28.0"), S3Artifact)
 
 
 def test_the_log_is_followed_past_empty_pages():

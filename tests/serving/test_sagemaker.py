@@ -50,7 +50,7 @@ def sagemaker(cli, account, tmp_path):
 
 def test_deploy_update_rollback_and_delete(sagemaker, account):
     status, said = sagemaker("deploy", "--max-instances", 3, "--env", "LA_NEURON_DEADLINE=30")
-    assert status == 0 and said.index(LICENCE_NOTICE) < said.index("Uploading") and "$5.91 an hour" in said
+    assert status == 0 and said.index(LICENCE_NOTICE) < said.index("Uploading") and "$7.08 an hour" in said
     first, container = account.serving("finder"), account.sent("CreateModel")[0]["PrimaryContainer"]
     place = S3Place.parse(container["ModelDataSource"]["S3DataSource"]["S3Uri"])
     assert container["Image"].startswith(f"{REPOSITORY}@sha256:")
@@ -96,7 +96,7 @@ def test_an_artifact_of_format_1_still_deploys_with_its_own_image(sagemaker):
 
 def test_a_dry_run_prints_the_calls_and_changes_nothing(sagemaker, account):
     status, said = sagemaker("deploy", "--dry-run", "--instance", "inf2.24xlarge", *TO_ZERO)
-    assert (status, account.calls) == (0, []) and "up to 3 × ml.inf2.24xlarge: an estimated $19.47 an hour" in said
+    assert (status, account.calls) == (0, []) and "up to 3 × ml.inf2.24xlarge: an estimated $23.37 an hour" in said
     printed = dict(line.split(" ", 1) for line in said.splitlines() if ' {"' in line)
     config = json.loads(printed["sagemaker.create_endpoint_config"])
     assert config["AsyncInferenceConfig"]["ClientConfig"] == {"MaxConcurrentInvocationsPerInstance": 6 * 8}
@@ -227,6 +227,14 @@ def test_an_update_at_zero_instances_starts_one(sagemaker, account):
     sagemaker("rollback")
     excluded = [each.get("ExcludeRetainedVariantProperties") for each in account.sent("UpdateEndpoint")]
     assert excluded == [None, [{"VariantPropertyType": "DesiredInstanceCount"}]]
+
+
+def test_an_update_is_priced_and_started_at_the_endpoints_present_size(sagemaker, account):
+    sagemaker("deploy", "--async", "--min-instances", 4)
+    sagemaker("scale", "--min-instances", 0, "--max-instances", 2)
+    for account.instances, started in [(2, 2), (0, 1)]:
+        assert f"Price for {started} × ml.inf2.8xlarge" in sagemaker("update")[1]
+        assert account.sent("CreateEndpointConfig")[-1]["ProductionVariants"][0]["InitialInstanceCount"] == started
 
 
 def test_the_controls_are_kept_across_update_and_rollback(sagemaker, account):
