@@ -12,6 +12,8 @@ import s3fs
 
 from la_neuron import InputError, SettingsError, StorageError, detect_dataset, export_results, read_results
 from la_neuron.datasets import result_folder, run
+from la_neuron.datasets.shards import Shard
+from la_neuron.datasets.sources import Listed
 from tests.support.folders import MIXED_LINES, read_records, summarised, write_grey, write_mixed_folder
 from tests.support.recorded import FIXTURES, ROOT, TINY
 
@@ -157,6 +159,61 @@ def test_a_result_file_moved_into_a_folder_is_resumed_there(reader, data, tmp_pa
     (tmp_path / "out/truth.jsonl").write_text('{"image_path": "not a result"}\n')
     assert detect_dataset(reader, data, "cat", out=tmp_path / "out").already_done == 2
     assert summarised(records(tmp_path / "out"), data) == MIXED_LINES
+
+
+def test_a_line_that_a_part_holds_twice_is_not_lost(reader, data, tmp_path):
+    detect_dataset(reader, data, "cat", out=(old := tmp_path / "out/old.jsonl"))
+    old.write_bytes(old.read_bytes() * 2)
+    for _ in range(2):
+        assert detect_dataset(reader, data, "cat", out=tmp_path / "out").results == 0
+        assert export_results(tmp_path / "out", tmp_path / "boxes.csv") == len(MIXED_LINES)
+
+
+@pytest.mark.parametrize("has_trial", [False, True])
+def test_shards_on_their_own_mounts_do_not_take_the_lines_of_each_others_twins(reader, tmp_path, has_trial):
+    names, out = [f"{folder}/same/1.png" for folder in "abcdefgh"], tmp_path / "out"
+    for name in names:
+        write_grey(tmp_path / "mount" / name, 1)
+    data = tmp_path / "mount"
+    if has_trial:
+        detect_dataset(reader, data, "cat", out=f"{out}/", limit=2)
+    for number in range(3):
+        data = data.rename(tmp_path / f"mount-{number}")
+        detect_dataset(reader, data, "cat", out=out, shard=(number, 3))
+    assert sorted(each["path"][-len(names[0]) :] for each in records(out)) == names
+
+
+def test_a_file_renamed_into_another_shard_gets_one_line_there(reader, tmp_path):
+    names = {Shard(0, 2).holds(Listed(name, name), ""): name for name in (f"{each}.png" for each in "abcdefgh")}
+    data, out = tmp_path / "data", tmp_path / "out"
+    write_grey(data / names[True], 1)
+    detect_dataset(reader, data, "cat", out=out, shard="0/2")
+    (data / names[True]).rename(data / names[False])
+    for level in (2, 3, 4):
+        for number in range(8):
+            write_grey(data / f"{level}-{number}.png", level)
+        detect_dataset(reader, data, "cat", out=out, shard="1/2")
+    assert [each["path"] for each in records(out)].count(str(data / names[False])) == 1
+
+
+def test_a_folder_cannot_have_the_name_of_a_result_file(bucket, reader, data, tmp_path):
+    for out in (tmp_path / "trial", "s3://jobs/trial"):
+        detect_dataset(reader, data, "cat", out=out, limit=1)
+        with pytest.raises(InputError, match="trial is a file, so it cannot be a folder too"):
+            detect_dataset(reader, data, "cat", out=f"{out}/")
+
+
+def test_a_bucket_is_a_folder(s3_server, reader, data):
+    s3_server.create_bucket(Bucket="whole")
+    detect_dataset(reader, data, "cat", out="s3://whole")
+    assert summarised(records("s3://whole"), data) == MIXED_LINES
+
+
+def test_eval_reads_the_folder_in_s3_that_it_wrote(bucket, reader, data, tmp_path, cli):
+    detect_dataset(reader, data / "a/1.png", "cat", out=tmp_path / "r.jsonl")
+    export_results(tmp_path / "r.jsonl", tmp_path / "yolo", "yolo")
+    assert cli("eval", TINY, "--truth", tmp_path / "yolo", "--out", "s3://jobs/scored/")[0] == 0
+    assert cli("eval", "s3://jobs/scored/")[1].startswith("1 image")
 
 
 def test_a_shard_of_another_run_or_a_second_copy_of_one_is_refused(reader, data, tmp_path):

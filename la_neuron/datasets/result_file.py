@@ -172,6 +172,10 @@ class Output(ABC):
     def saved_lines(self) -> Iterator[tuple[int, Line]]:
         """With the numbers that `amend` knows them by."""
 
+    def line_of_another_shard(self) -> Line | None:
+        """It shows which run the output belongs to, and is not this shard's to resume or amend."""
+        return None
+
     @abstractmethod
     def amend(self, changes: Iterable[Change]) -> None: ...
 

@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -22,10 +22,10 @@ from la_neuron.datasets.result_file import Change, Line, Output, moved, read_lin
 from la_neuron.datasets.shards import Shard
 from la_neuron.datasets.sources import Listed
 from la_neuron.datasets.storage import Location, absolute, download, is_file, local_copy, opening
-from la_neuron.errors import InputError
+from la_neuron.errors import InputError, StorageError
 from la_neuron.files import exclusive, failing_as, replacing
 from la_neuron.results.result import FORMAT_VERSION
-from la_neuron.s3 import is_remote, s3
+from la_neuron.s3 import S3, is_remote, s3
 from la_neuron.text_files import json_line, json_object, text_lines
 
 PART = re.compile(r"part-(?P<serial>\d+)-shard-(?P<number>\d+)-of-(?P<total>\d+)-\w+\.jsonl")
@@ -77,7 +77,8 @@ def holds_results(location: Location) -> bool:
 def is_result_folder(out: str, is_shared: bool) -> bool:
     """Whether to write `out` as a folder. A new name with no suffix is one only for shards, which share it."""
     path = absolute(out)
-    if out.endswith("/") or os.path.isdir(path):  # noqa: PTH112
+    is_bucket = is_remote(path) and "/" not in path.removeprefix(S3)
+    if out.endswith("/") or is_bucket or os.path.isdir(path):  # noqa: PTH112
         return True
     if is_file(path) if is_remote(path) else os.path.lexists(path):
         return False
@@ -170,26 +171,39 @@ def fetched(parts: list[Part]) -> Iterator[SavedLines]:
 
 
 class ResultFolder(Output):
-    def __init__(self, name: str, shard: Shard, saved: SavedLines, serial: int) -> None:
-        self.name = name
+    def __init__(self, name: str, shard: Shard, saved: SavedLines, others: SavedLines, serial: int) -> None:
+        self.name, self._others = name, others
         self._folder, self._shard, self._saved, self._serial = absolute(name).rstrip("/"), shard, saved, serial
         self._waiting = bytearray()
         self._started = self._next_save = time.monotonic()
 
     def saved_lines(self) -> Iterator[tuple[int, Line]]:
+        return self._lines(self._saved)
+
+    def line_of_another_shard(self) -> Line | None:
+        return next((line for _, line in self._lines(self._others)), None)
+
+    def _lines(self, saved: SavedLines) -> Iterator[tuple[int, Line]]:
         try:
-            yield from ((number, line) for number, _, line in self._saved.lines())
+            yield from ((number, line) for number, _, line in saved.lines())
         except InputError as cause:
             raise InputError(f"{cause}. To resume, delete that file: its images are then done again") from None
 
     def amend(self, changes: Iterable[Change]) -> None:
-        digests = self._saved.digests()
-        located = (
-            (*next(place for at, *place in digests if at == number), home and home._asdict())
-            for number, home in changes
-        )
-        for part, group in groupby(located, lambda each: each[0]):
-            record = {"format_version": FORMAT_VERSION, "lines": {digest: home for _, digest, home in group}}
+        changes = iter(changes)
+        change = next(changes, None)
+        for part, lines in groupby(self._saved.digests(), lambda each: each[1]):
+            if change is None:
+                return
+            homes = {}
+            for number, _, digest in lines:
+                if change and change[0] == number:
+                    homes[digest], change = change[1] and change[1]._asdict(), next(changes, None)
+                else:
+                    homes.pop(digest, None)  # an amendment cannot withdraw one of two identical lines
+            if not homes:
+                continue
+            record = {"format_version": FORMAT_VERSION, "lines": homes}
             name = f"_{part.path.rpartition('/')[2]}.amendment-{self._next_serial()}-{secrets.token_hex(4)}.json"
             self._put(name, json.dumps(record).encode())
             part.amendments.append(f"{self._folder}/{name}")
@@ -225,14 +239,17 @@ class ResultFolder(Output):
 
 @contextmanager
 def open_result_folder(out: str, shard: Shard) -> Iterator[ResultFolder]:
-    folder = absolute(out)
+    folder, name = absolute(out), out.rstrip("/")
+    with suppress(StorageError):  # a policy may allow only what is inside the folder
+        if is_file(folder.rstrip("/")):  # S3 would hold both, and readers would find just the file
+            raise InputError(f"{name} is a file, so it cannot be a folder too. Move it, or choose another output")
     lock = nullcontext() if is_remote(folder) else exclusive(Path(folder, f"shard {shard.number} of {shard.total}"))
     with lock:
         names = _names_in(folder)
         parts = _parts_in(out, names)
         # The other shards of this split hold none of our files. One of their parts shows whether it is the same run.
         ours = [part for part in parts if not part.shard or part.shard == shard or part.shard.total != shard.total]
-        with fetched(ours or parts[:1]) as saved:
-            output = ResultFolder(out, shard, saved, max(map(_serial, names), default=0))
+        with fetched(ours) as saved, fetched([] if ours else parts[:1]) as others:
+            output = ResultFolder(out, shard, saved, others, max(map(_serial, names), default=0))
             with saving(output):
                 yield output

@@ -24,7 +24,7 @@ from la_neuron.s3 import is_remote
 HEADS_AT_ONCE = 16
 
 # `listed` has this run's files, and `saved` the files that the lines are about. `owner` says which one of the first a
-# saved file is. `real` is a path with the links among its folders followed.
+# saved file is. `real` is a path with the links among its folders followed. `others` has the other shards' files.
 TABLES = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -1000;
@@ -32,6 +32,7 @@ TABLES = """
                          path, real UNIQUE, folder_and_name, name, is_local, is_wanted);
     CREATE TABLE saved (id INTEGER PRIMARY KEY, parts, owner UNIQUE, is_orphan, is_superseded, etag, sha256,
                         path, real, folder_and_name, name, is_local, UNIQUE (real, sha256));
+    CREATE TABLE others (path PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE lines (number INTEGER PRIMARY KEY, saved, part, failed);
     CREATE INDEX lines_of_a_file ON lines (saved, part);
     CREATE INDEX listed_by_path ON listed (path);
@@ -137,6 +138,7 @@ class ResumeIndex:
     def keep_wanted(self, limit: int | None) -> None:
         """Ends the listing. Names start from the folder that all the files share, so that shards agree on them."""
         self._root = common_folder(*map(_text, self._ask("SELECT min(path), max(path) FROM listed").fetchone()))
+        self._ask("INSERT OR IGNORE INTO others SELECT path FROM listed WHERE NOT is_wanted")
         self._ask("DELETE FROM listed WHERE NOT is_wanted")
         if limit is not None:
             self._ask(f"DELETE FROM listed WHERE id NOT IN (SELECT id FROM listed ORDER BY {ORDER} LIMIT ?)", (limit,))
@@ -209,8 +211,19 @@ class ResumeIndex:
         """An orphan's file is no longer at its path. S3 is asked only about those that some file might adopt."""
         is_wanted = " OR ".join(f"{each} IN (SELECT {each} {UNCLAIMED})" for each in LIKENESSES)
         for saved, path in self._ask(f"SELECT id, path FROM saved WHERE owner IS NULL AND ({is_wanted})"):
-            if is_gone(_text(path)):
+            if not self._is_another_shards(_text(path)) and is_gone(_text(path)):
                 self._ask("UPDATE saved SET is_orphan = 1 WHERE id = ?", (saved,))
+
+    def _is_another_shards(self, saved_path: str) -> bool:
+        """By the longest name that it ends in. From another mount it looks gone, and a twin would take its line."""
+        names = saved_path.split("/")
+        for start in range(len(names)):
+            path = _blob(self._root + "/".join(names[start:]))
+            if self._one("SELECT 1 FROM listed WHERE path = ?", path):
+                return False
+            if self._one("SELECT 1 FROM others WHERE path = ?", path):
+                return True
+        return False
 
     def _adopt_orphans(self, likeness: str) -> None:
         self._ask(f"CREATE INDEX orphans_by_{likeness} ON saved ({likeness}, sha256) WHERE is_orphan")
@@ -298,6 +311,8 @@ def _text(blob: bytes) -> str:
 
 def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> None:
     """Tells the index what is done. The output then has no line that this run will write again."""
+    if line := output.line_of_another_shard():
+        _refuse_other_run(line, run, output.name)
     number = 0
     for number, line in output.saved_lines():
         _refuse_other_run(line, run, output.name)

@@ -43,7 +43,7 @@ def score_model(
     found = islice(_image_files(truth, absolute(location), options.images).items(), limit)
     truth.images = [replace(image, name=ref.path, content=None) for ref, image in found]
     with tempfile.TemporaryDirectory(prefix="la-neuron-") as temporary:
-        results = str(out) if str(out).endswith(".jsonl") else f"{out or temporary}/results.jsonl"
+        results = str(out) if str(out).endswith(".jsonl") else f"{str(out or temporary).rstrip('/')}/results.jsonl"
         paths = [image.name for image in truth.images]
         errors: list[str] = []
 
