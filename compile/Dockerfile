@@ -7,8 +7,8 @@ ARG BASE=public.ecr.aws/neuron/pytorch-inference-neuronx:2.9.0-neuronx-py312-sdk
 FROM ${BASE}
 ARG SDK
 
-# Ray's cluster launcher copies files with it.
-RUN apt-get update && apt-get install -y --no-install-recommends rsync && rm -rf /var/lib/apt/lists/*
+# Ray's head node sets up its workers with these.
+RUN apt-get update && apt-get install -y --no-install-recommends openssh-client rsync && rm -rf /var/lib/apt/lists/*
 
 COPY . /opt/la-neuron
 # The packages that the SDK was built with are asked for again as they are. So pip fails rather than replace one, break
@@ -19,7 +19,7 @@ RUN python -m pip list --format=freeze | grep -iE '^(torch|neuronx|libneuronxla|
  && echo 'transformers<5' >> /opt/la-neuron/held.txt \
  && python -m pip install --no-cache-dir --constraint /opt/la-neuron/held.txt 'aiobotocore>=2.13' \
  && python -m pip list --format=freeze | sed -n 's/^botocore==/boto3==/p' >> /opt/la-neuron/held.txt \
- && python -m pip install --no-cache-dir --requirement /opt/la-neuron/held.txt '/opt/la-neuron[serve,media,s3,ray,sagemaker]'
+ && python -m pip install --no-cache-dir --requirement /opt/la-neuron/held.txt '/opt/la-neuron[serve,media,s3,ray,parquet,sagemaker]'
 # AWS does not pin this one package, so a base tag that is built again may hold a later one than its SDK's.
 RUN python -m pip install --no-cache-dir --no-deps --index-url https://pip.repos.neuron.amazonaws.com \
     "libneuronxla==$(python -c "from la_neuron.backends.neuron.sdk import SDKS; print(SDKS['${SDK}']['libneuronxla'])")"

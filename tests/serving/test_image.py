@@ -54,9 +54,15 @@ def test_pip_adds_the_extras_and_holds_the_sdks_packages(tmp_path):
     _, ours, pinned = ran.stdout.splitlines()
     assert (tmp_path / "held.txt").read_text().split() == ["neuronx-cc==2+a", "torch==3", "transformers<5", "boto3==1"]
     extras = set(ours.rstrip("]").rpartition("[")[2].split(","))
-    assert {"serve", "s3", "ray", "sagemaker"} <= extras <= set(metadata("la-neuron").get_all("Provides-Extra"))
+    assert (
+        {"serve", "s3", "ray", "parquet", "sagemaker"} <= extras <= set(metadata("la-neuron").get_all("Provides-Extra"))
+    )
     assert f"--requirement {tmp_path}/held.txt" in ours
     assert "--no-deps" in pinned and pinned.endswith(f" libneuronxla=={SDKS['2.31.1']['libneuronxla']}")
+
+
+def test_the_image_has_the_programs_that_rays_launcher_runs():
+    assert {"openssh-client", "rsync"} <= set(instructions("RUN")[0].split())
 
 
 @pytest.fixture
