@@ -35,10 +35,11 @@ def locate(location: PathLike, patterns: list[str], beside: Path | None = None) 
         return path
     if path.exists():
         raise CheckpointError(f"{location} is a file. Give the folder that holds the model")
-    repository, _, revision = checked_hub_id(location).partition("@")
+    location = checked_hub_id(location)
 
     from huggingface_hub import snapshot_download
 
+    repository, _, revision = location.partition("@")
     if beside and _COMMIT.fullmatch(beside.name):  # the hub's cache names a snapshot by its commit
         revision = beside.name
     try:

@@ -133,6 +133,8 @@ def _score_a_model(arguments: argparse.Namespace, truth: str | None) -> None:
         chosen = scoring_options(given(arguments, *BY_CLASS, "images"))
         with ExitStack() as stack:
             _print_scores(score_model(local_runner(arguments, stack), truth, chosen, **options), arguments)
+    elif is_server(arguments.model):
+        raise InputError("the official evaluation needs a model that runs here. To score a server, use --truth")
     else:
         evaluation = Evaluation(truth, **options | given(arguments, "images", *AS_OFFICIAL))
         with open_detector(arguments) as detector:
