@@ -293,6 +293,8 @@ def test_export_and_eval_take_a_folder_or_several_files(reader, data, tmp_path, 
 def test_a_shard_with_no_files_succeeds(data, tmp_path, cli):
     status, _, said = cli("detect", TINY, data, "--labels", "cat", "--shard", "0/100000", "--out", tmp_path / "out")
     assert status == 0 and "None of the files falls to this shard" in said
+    cli("detect", TINY, data, "--labels", "cat", "--shard", "0/100000", "--out", tmp_path / "0.jsonl")
+    assert (tmp_path / "0.jsonl").read_bytes() == b""  # so that a script can name every shard's file
 
 
 def test_the_stored_folder_opens():

@@ -97,7 +97,7 @@ def run_eval(arguments: argparse.Namespace) -> None:
 
 
 def _may_be_results(location: str) -> bool:
-    """A shard that had no files leaves an empty one in S3."""
+    """A shard that had no files leaves an empty one."""
     return holds_results(location) or (is_file(absolute(location)) and not opening(location))
 
 

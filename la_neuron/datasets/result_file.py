@@ -312,7 +312,8 @@ def _locked(path: Path) -> Iterator[Path]:
         is_new = not path.exists()
         try:
             yield path
-        finally:
+        except BaseException:
             with suppress(OSError):
                 if is_new and path.stat().st_size == 0:
                     path.unlink()
+            raise

@@ -107,5 +107,5 @@ def test_boto3_sees_a_refusal_as_a_model_error(runtime):
 def test_the_rest_of_the_contract(container):
     for reply in (container.http.get("/ping"), container.http.post("/ping")):
         assert (reply.status_code, reply.content) == (200, b"")
-    expected = {"MaxConcurrentTransforms": 4, "BatchStrategy": "SINGLE_RECORD", "MaxPayloadInMB": 6}
+    expected = {"MaxConcurrentTransforms": 4, "BatchStrategy": "SINGLE_RECORD", "MaxPayloadInMB": 25}
     assert container.http.get("/execution-parameters").json() == expected

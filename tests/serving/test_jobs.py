@@ -276,6 +276,11 @@ def test_faults_that_every_file_would_meet_stop_the_run(server, front, greys, ou
     assert not out.exists()
 
 
+def test_the_official_evaluation_says_how_a_server_is_scored(cli, server, tmp_path):
+    (labelled := tmp_path / "labelled.jsonl").write_text('{"image_path": "a.png", "gt": {"cat": []}}')
+    assert "To score a server, use --truth" in cli("eval", server.url, labelled)[2]
+
+
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
