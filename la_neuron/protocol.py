@@ -1,6 +1,6 @@
 """The wire protocol of `/invocations`, which the client and the server share: its requests and its errors."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt, StrictStr
 
@@ -112,6 +112,9 @@ class QueryFields(Settings):
     )
     phrase: str | None = Field(
         default=None, description="For point and the ground tasks. Alone, it means ground_multi."
+    )
+    output_type: Literal["box", "point"] | None = Field(
+        default=None, description="For ground_gui: answer with the element's box, or with a point on it."
     )
     prompt: str | None = Field(default=None, description="For predict: a prompt in your own words.")
     examples: Annotated[list[str], Field(max_length=MAX_EXAMPLES)] | None = Field(

@@ -1,10 +1,11 @@
 """Every setting of a call, and every option of a detector or a server. The flags are made from these fields."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from la_neuron.errors import SettingsError
 from la_neuron.validation import Schema, validated
@@ -25,6 +26,20 @@ Seconds = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
+
+
+def _region(given: Any) -> tuple[int, int, int, int]:
+    """Rounded outwards, so that a detection's own coordinates can be given."""
+    try:
+        x1, y1, x2, y2 = map(float, re.findall(r"[^\s,()\[\]]+", given) if isinstance(given, str) else given)
+        region = math.floor(x1), math.floor(y1), math.ceil(x2), math.ceil(y2)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"give four numbers, x1, y1, x2, y2 in pixels, not {given!r:.60}") from None
+    if x2 <= x1 or y2 <= y1:
+        raise ValueError("x2 and y2 should be past x1 and y1. Give two corners, and not a width and a height")
+    if min(x2, y2) > 0 and max(x2, y2) <= 1:
+        raise ValueError("give it in pixels, and not as shares of the image")
+    return region
 
 
 class DecodeSettings(Schema):
@@ -77,6 +92,9 @@ class Settings(FilterSettings, DecodeSettings):
     # The real model breaks down at about 18.
     labels_per_prompt: Count = Field(default=10, description="more labels than this are split over several prompts")
     ask_again: bool = Field(default=True, description="ask again for labels that an answer never reached")
+    region: Annotated[tuple[int, int, int, int], BeforeValidator(_region)] | None = Field(
+        default=None, description="search only this window, x1, y1, x2, y2; boxes are still in the whole image's pixels"
+    )
     tile: Annotated[int, Field(ge=SMALLEST_TILE)] | None = Field(
         default=None, description="also search overlapping tiles of this many pixels a side"
     )

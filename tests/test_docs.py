@@ -51,7 +51,10 @@ def test_links(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", text(target), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (file, anchor)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+                file,
+                anchor,
+            )
 
 
 def test_pages_that_the_code_names_exist_and_all_are_listed():

@@ -9,8 +9,10 @@ from dataclasses import asdict
 from typing import Any
 
 from la_neuron.cli.options import (
+    SERVER_FLAGS,
     add_flags,
     add_model_flags,
+    add_server_flags,
     add_settings_flags,
     given,
     given_settings,
@@ -62,6 +64,7 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--annotations", metavar="FILE", help="COCO or LVIS JSON to score COCO F1 and AP against")
     group.add_argument("--modes", type=_names, help=f"default {','.join(MODES)}")
     group.add_argument("--short-side", type=int, metavar="PIXELS", help="resize first; the official COCO runs use 840")
+    add_server_flags(parser)
     add_settings_flags(parser)
 
 
@@ -103,7 +106,7 @@ def _may_be_results(location: str) -> bool:
 
 def _for_a_model(arguments: argparse.Namespace) -> dict[str, Any]:
     return (
-        given(arguments, "modes", "task", "short_side", "limit", "out")
+        given(arguments, "modes", "task", "short_side", "limit", "out", *SERVER_FLAGS)
         | model_options(arguments)
         | given_settings(arguments)
     )
@@ -136,6 +139,7 @@ def _score_a_model(arguments: argparse.Namespace, truth: str | None) -> None:
     elif is_server(arguments.model):
         raise InputError("the official evaluation needs a model that runs here. To score a server, use --truth")
     else:
+        _refuse(given(arguments, *SERVER_FLAGS), "a server")
         evaluation = Evaluation(truth, **options | given(arguments, "images", *AS_OFFICIAL))
         with open_detector(arguments) as detector:
             _print_official(evaluation.run(detector, progress=True), arguments.json)

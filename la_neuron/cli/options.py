@@ -23,7 +23,7 @@ from la_neuron.hardware import DEFAULT_TARGET, TARGETS
 from la_neuron.inputs.labels import SUFFIXES
 from la_neuron.inputs.picture import written_size
 from la_neuron.settings import EngineOptions, Settings
-from la_neuron.tasks.spec import TASKS, implied_task
+from la_neuron.tasks.spec import TASKS, implied_task, with_output_type
 
 SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 # Each flag that gives a query, and the kind of query that it gives.
@@ -35,9 +35,17 @@ QUERY_FLAGS = {
     "example": "examples",
 }
 ALIASES = {"generation_mode": ["--mode"]}
-ENDPOINT_FLAGS = ("region", "profile", "requests_s3")
+ENDPOINT_FLAGS = ("aws_region", "profile", "requests_s3")
 SERVER_FLAGS = ("concurrency", "retry_seconds", *ENDPOINT_FLAGS)
 TYPES = {"integer": int, "number": float}
+
+
+class _RegionFlag(argparse.Action):
+    """`--region` is a window of the image, and it is also what AWS's users type for a region such as us-east-1."""
+
+    def __call__(self, parser: object, arguments: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        is_of_aws = hasattr(arguments, "aws_region") and value[:1].isalpha()
+        setattr(arguments, "aws_region" if is_of_aws else self.dest, value)
 
 
 def add_flags(parser: argparse._ActionsContainer, schema: type[BaseModel], *names: str) -> None:
@@ -51,6 +59,7 @@ def add_flags(parser: argparse._ActionsContainer, schema: type[BaseModel], *name
             shown = " (on by default)" if default else ""
         details = SWITCH if kind == "boolean" else {"type": TYPES.get(kind), "metavar": "N" if kind in TYPES else None}
         details = {"action": "append", "metavar": "FILE"} if kind == "array" else details
+        details = {"action": _RegionFlag, "metavar": "X1,Y1,X2,Y2"} if name == "region" else details
         flags = [f"--{name.replace('_', '-')}", *ALIASES.get(name, [])]
         parser.add_argument(*flags, help=field["description"] + shown, **details)
 
@@ -76,6 +85,7 @@ def add_query_flags(parser: argparse.ArgumentParser) -> None:
     query.add_argument("--phrase", help="for the ground_ tasks and point (default task: ground_multi)")
     query.add_argument("--prompt", help="a whole prompt that you word yourself")
     query.add_argument("--example", action="append", metavar="IMAGE", help="find things like this; may be repeated")
+    group.add_argument("--output-type", choices=["box", "point"], help="for ground_gui (default box)")
 
 
 def given_query(arguments: argparse.Namespace) -> tuple[str, Any]:
@@ -83,10 +93,11 @@ def given_query(arguments: argparse.Namespace) -> tuple[str, Any]:
     flag, query = next(iter(given(arguments, *QUERY_FLAGS).items()), ("", None))
     if not flag and arguments.task is None:
         raise PromptError("no labels were given. Say what to find, with --labels cat,dog or --phrase 'the red car'")
-    task = arguments.task or implied_task(QUERY_FLAGS[flag])
+    task = arguments.task or implied_task(QUERY_FLAGS[flag], arguments.output_type)
     if QUERY_FLAGS.get(flag) != TASKS[task].query:
         fitting = [f"--{each.replace('_', '-')}" for each, key in QUERY_FLAGS.items() if key == TASKS[task].query]
         raise PromptError(f"the task {task} takes {' or '.join(fitting) or 'no labels, phrase or prompt'}")
+    task = with_output_type(task, arguments.output_type)
     if flag == "labels" and arguments.labels.lower().endswith(SUFFIXES):
         if is_file(arguments.labels):
             return task, Path(arguments.labels)
@@ -126,7 +137,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--retry-seconds", type=float, metavar="N", help=f"to wait for a busy or lost server (default {RETRY_SECONDS})"
     )
-    group.add_argument("--region", help="the endpoint's AWS region")
+    group.add_argument("--aws-region", help="the endpoint's AWS region; --region us-east-1 means the same")
     group.add_argument("--profile", help="the AWS profile to call the endpoint with")
     group.add_argument(
         "--requests-s3", metavar="S3", help="for an asynchronous endpoint's requests (default: beside its replies)"
@@ -144,7 +155,8 @@ def _server_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
     if not arguments.model.startswith(SAGEMAKER):
         _refuse_flags(arguments, ENDPOINT_FLAGS, "is for sagemaker://NAME, not for a URL")
     options = given(arguments, *SERVER_FLAGS)
-    runner = ServerRunner.of(arguments.model, s3=options.pop("requests_s3", None), **options)
+    renamed = {"region": options.pop("aws_region", None), "s3": options.pop("requests_s3", None)}
+    runner = ServerRunner.of(arguments.model, **renamed, **options)
     return stack.enter_context(closing(runner))
 
 

@@ -47,7 +47,9 @@ def add_sagemaker_arguments(parser: argparse.ArgumentParser) -> None:
         action.set_defaults(usage_error=action.error)
         if name != "compile":
             action.add_argument("name", metavar="NAME", help="the endpoint's name")
-        action.add_argument("--region", help="default: that of your AWS configuration")
+        # For `invoke`, --region is among the settings, and takes an AWS region there too.
+        flags = ["--aws-region"] if name == "invoke" else ["--aws-region", "--region"]
+        action.add_argument(*flags, metavar="REGION", help="default: that of your AWS configuration")
         action.add_argument("--profile", help="an AWS profile")
         if name not in ("status", "invoke"):
             action.add_argument("--dry-run", action="store_true", help="print the calls, and change nothing")
@@ -110,7 +112,7 @@ def _ids(text: str) -> list[str]:
 def run_sagemaker(arguments: argparse.Namespace) -> None:
     name = "" if arguments.action == "compile" else checked_name(arguments.name)
     dry_run = getattr(arguments, "dry_run", False)
-    aws = Aws(arguments.region, arguments.profile, dry_run)
+    aws = Aws(arguments.aws_region, arguments.profile, dry_run)
     if arguments.action == "compile":
         _compile(aws, arguments)
     elif arguments.action == "deploy":

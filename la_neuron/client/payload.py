@@ -22,6 +22,7 @@ from la_neuron.results.result import Result
 from la_neuron.settings import SMALLEST_TILE, Settings
 from la_neuron.tasks.base_detector import Asked
 from la_neuron.tasks.spec import TASKS, TaskSpec, written
+from la_neuron.tasks.tiling import Region, moved, size_of, window_in
 
 JPEG_QUALITY = 92
 JPEG_SIDE = 65_500  # the longest that the format holds
@@ -32,6 +33,7 @@ EXAMPLES_SHARE = 0.25  # of the payload
 class Payload:
     body: bytes
     picture: Picture
+    part: Region  # of the picture, which was sent
     shrunk_to: Size | None
     notices: list[str]  # of reading the image here, where the server gets its pixels and not its file
 
@@ -46,33 +48,51 @@ class Payload:
 
     def result(self, record: Record) -> Result:
         result = Result.from_dict(record)
-        result = replace(result, preview=self.picture.preview(), notices=self.notices + result.notices)
-        if self.shrunk_to is None:
-            return result
-        notice = "the image was sent as {}×{} to fit the payload limit. Boxes are still in its own {}×{} pixels"
-        return replace(
-            result,
-            detections=tuple(map(self._restored, result)),
-            image_size=self.picture.size,
-            notices=[notice.format(*self.shrunk_to, *self.picture.size), *result.notices],
-        )
+        notices = self.notices + result.notices
+        if self.shrunk_to:
+            subject = "the image" if size_of(self.part) == self.picture.size else "the region"
+            notice = "{} was sent as {}×{} to fit the payload limit. Boxes are still in the image's own {}×{} pixels"
+            notices.insert(0, notice.format(subject, *self.shrunk_to, *self.picture.size))
+        found, preview = tuple(map(self._restored, result)), self.picture.preview()
+        return replace(result, detections=found, image_size=self.picture.size, notices=notices, preview=preview)
 
     def _restored(self, found: Detection) -> Detection:
-        if self.shrunk_to is None:
-            return found
-        sent, own = self.shrunk_to, self.picture.size
-        places = (at / sent[index % 2] * own[index % 2] for index, at in enumerate(found.coordinates))
-        return replace(found, coordinates=tuple(places))
+        if sent := self.shrunk_to:
+            own = size_of(self.part)
+            places = (at / sent[index % 2] * own[index % 2] for index, at in enumerate(found.coordinates))
+            found = replace(found, coordinates=tuple(places))
+        return found.moved(*self.part[:2])
 
 
 def build_payload(picture: Picture, asked: Sequence[Asked], limit: int, stream: bool) -> Payload:
     queries = [_fields(*each, room=int(limit * EXAMPLES_SHARE / len(asked))) for each in asked]
     request = {"queries": queries, "stream": stream, "image": ""}
-    request["image"], shrunk_to, notices = _fitted(picture, limit - len(json.dumps(request)))
-    for query in queries:
-        if shrunk_to and query.get("tile"):  # so that a tile still covers the same part of the scene
-            query["tile"] = max(SMALLEST_TILE, round(query["tile"] * max(shrunk_to) / max(picture.size)))
-    return Payload(json.dumps(request).encode(), picture, shrunk_to, notices)
+    characters = limit - len(json.dumps(request))
+    windows = [window_in(picture.size, settings.region, picture.name) for _, settings in asked]
+    part = _part_to_send(picture, windows, characters)
+    size = size_of(part)
+    sent = picture if size == picture.size else picture.crop(part)
+    request["image"], shrunk_to, notices = _fitted(sent, characters)
+    for query, window in zip(queries, windows, strict=True):  # each still covers the same part of the scene
+        if shrunk_to and query.get("tile"):
+            query["tile"] = max(SMALLEST_TILE, round(query["tile"] * max(shrunk_to) / max(size)))
+        if query.get("region"):
+            query["region"] = _scaled(moved(window, -part[0], -part[1]), size, shrunk_to or size)
+    notices = notices if sent is picture else picture.notices
+    return Payload(json.dumps(request).encode(), picture, part, shrunk_to, notices)
+
+
+def _part_to_send(picture: Picture, windows: list[Region], characters: int) -> Region:
+    """What the queries search, unless the file fits as it is. Shrinking all of it would cost a region its detail."""
+    lefts, tops, rights, bottoms = zip(*windows, strict=True)
+    part, whole = (min(lefts), min(tops), max(rights), max(bottoms)), (0, 0, *picture.size)
+    return whole if part == whole or 0 < len(_own_file(picture) or b"") <= characters // 4 * 3 else part
+
+
+def _scaled(region: Region, size: Size, to: Size) -> list[int]:
+    """Rounded outwards."""
+    places = [at * new / old for at, new, old in zip(region, to * 2, size * 2, strict=True)]
+    return [*map(math.floor, places[:2]), *map(math.ceil, places[2:])]
 
 
 def _fields(spec: TaskSpec, settings: Settings, room: int) -> Record:

@@ -20,7 +20,8 @@ from la_neuron.datasets.sources import Listed
 from la_neuron.datasets.storage import absolute, is_file
 from la_neuron.errors import InputError, LaNeuronWarning, StorageError
 from la_neuron.files import exclusive, failing_as, replacing
-from la_neuron.results.result import FORMAT_VERSION, Result
+from la_neuron.results.record import FORMAT_VERSION
+from la_neuron.results.result import Result
 from la_neuron.s3 import is_remote, s3
 from la_neuron.settings import Paging
 from la_neuron.text_files import json_line, json_object, text_lines

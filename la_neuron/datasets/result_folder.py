@@ -24,7 +24,7 @@ from la_neuron.datasets.sources import Listed
 from la_neuron.datasets.storage import Location, absolute, download, is_file, local_copy, opening
 from la_neuron.errors import InputError, StorageError
 from la_neuron.files import exclusive, failing_as, replacing
-from la_neuron.results.result import FORMAT_VERSION
+from la_neuron.results.record import FORMAT_VERSION
 from la_neuron.s3 import S3, is_remote, s3
 from la_neuron.text_files import json_line, json_object, text_lines
 

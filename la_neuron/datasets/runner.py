@@ -69,7 +69,7 @@ class RunSpec:
             query=hashlib.sha256(json.dumps(query).encode()).hexdigest()[:HASH_LETTERS],
             weights=weights[:HASH_LETTERS],
             settings=parse_settings(self.task, self.settings).model_dump(
-                exclude_defaults=True, exclude=SAME_TOKENS_EITHER_WAY
+                mode="json", exclude_defaults=True, exclude=SAME_TOKENS_EITHER_WAY
             ),
             paging=self.paging,
         )

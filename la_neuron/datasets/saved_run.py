@@ -31,6 +31,7 @@ class SavedRun:
         self.spare_categories: dict[int, str] = {}
         self.is_ascii = True
         self.reads_text = False
+        self.has_regions = False  # whether any image was searched only in part
         self.boxes = self.points = 0
         self.has_images = False  # whether any is where its line says
         self._saved = saved
@@ -48,6 +49,7 @@ class SavedRun:
             last_of_query[key] = self._last_of_image[image_key(origin)] = number
             ends = [min([*ends, origin.path]), max([*ends, origin.path])]
             self.has_images = self.has_images or is_remote(origin.path) or not is_gone(origin.path)
+            self.has_regions |= bool(origin.run and "region" in origin.run.settings)
             self._add_classes(origin, result, where)
             points = sum(each.is_point for each in result)
             self.boxes, self.points = self.boxes + len(result) - points, self.points + points

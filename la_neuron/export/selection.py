@@ -86,6 +86,8 @@ class Selection:
         self.for_review = for_review or options.doubtful is not None
         self._corrections = Corrections(options.corrections, run)
         self.notes = list(self._corrections.notes)  # what else the user should be told
+        if run.has_regions:
+            self.notes.append("the run searched only a region, so objects outside it are in the images but have no box")
         self.counts: list[str] = []  # of tracked objects, in words
         self.is_ascii = run.is_ascii and self._corrections.is_ascii
         further = sorted(run.unmatched) if options.keep_unmatched else []

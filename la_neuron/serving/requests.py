@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from la_neuron.errors import ImageError, InputError, LaNeuronError, PromptError
-from la_neuron.inputs.images import opened
+from la_neuron.inputs.images import opened, upright_size
 from la_neuron.inputs.pages import SNIFFED_BYTES, kind_of
 from la_neuron.inputs.picture import Size
 from la_neuron.protocol import (
@@ -23,8 +23,8 @@ from la_neuron.protocol import (
 from la_neuron.settings import DEFAULT_DPI, Settings
 from la_neuron.tasks.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.tasks.pipeline import prompt_count
-from la_neuron.tasks.spec import TaskSpec, implied_task, parse_query, parse_settings, task_named
-from la_neuron.tasks.tiling import tile_count
+from la_neuron.tasks.spec import TaskSpec, implied_task, parse_query, parse_settings, task_named, with_output_type
+from la_neuron.tasks.tiling import size_of, tile_count
 from la_neuron.validation import validated
 
 BYTES_PER_PIXEL = 4  # Pillow pads RGB
@@ -74,20 +74,29 @@ class Cost:
 
 def image_size(image: bytes, name: str = "the image") -> Size:
     with opened(image, name) as header:
-        return header.size
+        return upright_size(header)
 
 
 def cost_of(request: InferenceRequest, size: Size, slots: int, pages: int = 1) -> Cost:
     """From headers alone. `size` is the image's, or the largest page's."""
-    prompts = pages * sum(prompt_count(size, query.spec, query.settings) for query in request.queries)
+    prompts = pages * sum(prompt_count(_searched(size, each), each.spec, each.settings) for each in request.queries)
     pictures = BYTES_PER_PIXEL * size[0] * size[1] * min(pages, MAX_CALLS_AT_ONCE)
     calls = sorted([_own_bytes(query, size, slots) for query in request.queries] * min(pages, MAX_CALLS_AT_ONCE))
     return Cost(prompts, pictures + sum(calls[-MAX_CALLS_AT_ONCE:]))
 
 
+def _searched(size: Size, query: Query) -> Size:
+    """At most. A region may lie outside one page and inside another."""
+    width, height = size_of(query.settings.region) if query.settings.region else size
+    return min(width, size[0]), min(height, size[1])
+
+
 def _own_bytes(query: Query, size: Size, slots: int) -> int:
     sizes = [image_size(example, "an example") for example in query.examples] + ([size] if query.box else [])
     held = BYTES_PER_PIXEL * sum(width * height for width, height in sizes)
+    if query.settings.region:
+        size = _searched(size, query)
+        held += TILE_BYTES_PER_PIXEL * size[0] * size[1]
     if tile := query.settings.tile:
         tiles = min(tile_count(size, tile, query.settings.tile_overlap), PROMPTS_AHEAD_PER_SLOT * slots)
         held += TILE_BYTES_PER_PIXEL * tiles * min(tile, size[0]) * min(tile, size[1])
@@ -177,7 +186,7 @@ def _json_request(data: dict[str, Any]) -> InferenceRequest:
 def _request(image: bytes, fields: RequestFields) -> InferenceRequest:
     if fields.queries is None:
         return InferenceRequest(image, [_query(fields, {})], stream=fields.stream, id=fields.id, dpi=fields.dpi)
-    if stray := [key for key in ("task", *QUERY_KEYS) if getattr(fields, key) is not None]:
+    if stray := [key for key in ("task", "output_type", *QUERY_KEYS) if getattr(fields, key) is not None]:
         raise PromptError(f"with queries, {stray[0]!r} belongs inside each query")
     queries, shared = [], _given_settings(fields)
     for index, each in enumerate(fields.queries):
@@ -195,10 +204,11 @@ def _query(fields: QueryFields, shared: dict[str, Any]) -> Query:
             "the request does not say what to find. Give labels, a phrase or a prompt: in the JSON, or beside a raw "
             "image as labels=cat,dog in the query string or in SageMaker's custom attributes"
         )
-    task = implied_task(given[0].replace("box", "examples")) if fields.task is None else fields.task
+    task = implied_task(given[0].replace("box", "examples"), fields.output_type) if fields.task is None else fields.task
     key = task_named(task).query
     if stray := [other for other in given if other != key and (other, key) != ("box", "examples")]:
         raise PromptError(f"{task} takes {key or 'no query'}, not {stray[0]}")
+    task = with_output_type(task, fields.output_type)
     settings = parse_settings(task, shared | _given_settings(fields))
     if key == "examples" and (fields.examples or fields.box):
         return Query(

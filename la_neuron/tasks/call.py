@@ -209,7 +209,7 @@ class Call(BaseCall):
             prepared = []
             while upcoming and len(in_flight) < PROMPTS_AHEAD_PER_SLOT * self._engine.slots and self._has_time():
                 index, prompt = upcoming.popleft()
-                view = crop(prompt.region) if prompt.is_part else picture
+                view = picture if prompt.size == picture.size else crop(prompt.region)
                 prepared.append(self._request(view, prompt, text_tokens))
                 in_flight[prepared[-1]] = index, self._reader(prompt) if prepared[-1].streams else None
             if not in_flight:

@@ -5,12 +5,12 @@ from collections.abc import Generator, Sequence, Sized
 from contextlib import closing
 from typing import Any
 
-from la_neuron.errors import LaNeuronError, SettingsError
+from la_neuron.errors import LaNeuronError
 from la_neuron.inputs.labels import LabelsLike
 from la_neuron.inputs.picture import ImageLike, as_picture
 from la_neuron.progress import is_interactive, progress_bar
 from la_neuron.results.result import Result
-from la_neuron.tasks.spec import example_from_box
+from la_neuron.tasks.spec import example_from_box, with_output_type
 
 
 class TaskMethods(ABC):
@@ -44,9 +44,7 @@ class TaskMethods(ABC):
 
     def ground_gui(self, image: ImageLike, phrase: str, output_type: str = "box", **settings: Any) -> Result:
         """The element of a screen that a phrase describes, as a `box` or a `point`."""
-        if output_type not in ("box", "point"):
-            raise SettingsError(f"output_type should be 'box' or 'point', not {output_type!r}")
-        return self.run(image, phrase, "ground_gui" if output_type == "box" else "point", **settings)
+        return self.run(image, phrase, with_output_type("ground_gui", output_type), **settings)
 
     def point(self, image: ImageLike, phrase: str, **settings: Any) -> Result:
         """A point on everything that a phrase describes."""

@@ -22,7 +22,17 @@ from la_neuron.results.result import Result
 from la_neuron.settings import Settings
 from la_neuron.stats import Stats, StopReason
 from la_neuron.tasks.spec import TASKS, TaskSpec
-from la_neuron.tasks.tiling import Region, TileDetection, Tiling, merge_tiles, region_around, tile_count
+from la_neuron.tasks.tiling import (
+    Region,
+    TileDetection,
+    Tiling,
+    merge_tiles,
+    moved,
+    region_around,
+    size_of,
+    tile_count,
+    window_in,
+)
 
 MAX_PROMPTS = 20_000
 ECHO_IOU = 0.8
@@ -40,15 +50,15 @@ _CUT_OFF = {
 
 @dataclass(frozen=True)
 class SubPrompt:
-    """Some of a call's labels, asked about the whole image, a tile or a crop. It holds no pixels."""
+    """Some of a call's labels, asked about the whole image or its `region`, a tile or a crop. It holds no pixels."""
 
     region: Region  # in the whole image's pixels
-    is_part: bool
+    is_part: bool  # a tile or a crop
     labels: list[int]  # indices into `TaskSpec.labels`
 
     @property
     def size(self) -> Size:
-        return self.region[2] - self.region[0], self.region[3] - self.region[1]
+        return size_of(self.region)
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ Pipeline = Generator[list[SubPrompt], list[Completion], _Outcome]
 
 
 def prompt_count(size: Size, spec: TaskSpec, settings: Settings) -> int:
-    """How many prompts the first round has."""
+    """How many prompts the first round has, if what is searched has this size."""
     tiles = tile_count(size, settings.tile, settings.tile_overlap) if settings.tile else 1
     return (tiles + (tiles > 1)) * len(label_groups(len(spec.labels), settings.labels_per_prompt))
 
@@ -88,7 +98,8 @@ def label_groups(count: int, labels_per_prompt: int) -> list[list[int]]:
 
 
 def run_task(picture: Picture, spec: TaskSpec, settings: Settings) -> Pipeline[Result]:
-    size = picture.size
+    window = window_in(picture.size, settings.region, picture.name)
+    size = size_of(window)
     if (count := prompt_count(size, spec, settings)) > MAX_PROMPTS:
         raise SettingsError(
             f"these tiles and labels would take {count:,} prompts, over the limit of {MAX_PROMPTS:,}. "
@@ -96,17 +107,18 @@ def run_task(picture: Picture, spec: TaskSpec, settings: Settings) -> Pipeline[R
         )
     tiling = Tiling(size, settings.tile, settings.tile_overlap) if settings.tile and settings.tile < max(size) else None
     groups = label_groups(len(spec.labels), settings.labels_per_prompt)
-    prompts = [SubPrompt((0, 0, *size), False, labels) for labels in groups]
-    prompts += [SubPrompt(region, True, labels) for region in (tiling.regions if tiling else []) for labels in groups]
+    tiles = [moved(region, *window[:2]) for region in tiling.regions] if tiling else []
+    prompts = [SubPrompt(window, False, labels) for labels in groups]
+    prompts += [SubPrompt(region, True, labels) for region in tiles for labels in groups]
     completions = (yield from retry_missing_labels(prompts)) if settings.ask_again else (yield prompts)
     completions = _each_object_once(completions, spec)
 
     unanswered = [each for each in completions if each.unanswered]  # before any crops, whose silence means nothing
     found = [detection for each in completions if not each.prompt.is_part for detection in each.detections]
     if tiling:
-        found = _with_tiles(found, [each for each in completions if each.prompt.is_part], tiling, spec.task)
+        found = _with_tiles(found, [each for each in completions if each.prompt.is_part], tiling, window, spec.task)
     elif settings.refine:
-        found, of_crops = yield from refine_on_crops(completions[0], size)
+        found, of_crops = yield from refine_on_crops(completions[0])
         completions += of_crops
     result = _result(picture, spec, without_repeats(found), completions, unanswered)
     return result.filter(settings.min_confidence, None, settings.drop_whole_image, settings.dedupe_iou)
@@ -165,12 +177,12 @@ def _each_object_once(completions: list[Completion], spec: TaskSpec) -> list[Com
     ]
 
 
-def refine_on_crops(coarse: Completion, size: Size) -> Pipeline[tuple[list[Detection], list[Completion]]]:
+def refine_on_crops(coarse: Completion) -> Pipeline[tuple[list[Detection], list[Completion]]]:
     """Asks again about a full-resolution crop around each answer. Where that finds nothing, the coarse one stays."""
     found, extent = coarse.detections, coarse.shrunk_to  # what fitted the buckets once fits them unscaled
     if not extent or not (chosen := [each for each in found if _fits(each, extent)][:MAX_REFINED]):
         return found, []
-    regions = [region_around(each.centre, extent, size) for each in chosen]
+    regions = [region_around(each.centre, extent, coarse.prompt.region) for each in chosen]
     completions = yield [SubPrompt(region, True, coarse.prompt.labels) for region in regions]
     refined = {}
     for rough, completion in zip(chosen, completions, strict=True):
@@ -190,11 +202,20 @@ def _nearest(detection: Detection, others: list[Detection]) -> Detection:
     return min(others, key=lambda other: math.dist(detection.centre, other.centre))
 
 
-def _with_tiles(overview: list[Detection], completions: list[Completion], tiling: Tiling, task: str) -> list[Detection]:
-    number = {region: index for index, region in enumerate(tiling.regions)}
-    seen = [TileDetection(found, number[each.prompt.region]) for each in completions for found in each.detections]
+def _with_tiles(
+    overview: list[Detection], completions: list[Completion], tiling: Tiling, window: Region, task: str
+) -> list[Detection]:
+    left, top = window[:2]  # the tiling is in the window's own pixels
+    number = {moved(region, left, top): index for index, region in enumerate(tiling.regions)}
+    seen = [
+        TileDetection(found.moved(-left, -top), number[each.prompt.region])
+        for each in completions
+        for found in each.detections
+    ]
     tiling.searched[[number[each.prompt.region] for each in completions if each.stop_reason == "deadline"]] = False
-    found = merge_tiles(seen, overview, tiling, by_label=TASKS[task].query is not None)
+    overview = [each.moved(-left, -top) for each in overview]
+    merged = merge_tiles(seen, overview, tiling, by_label=TASKS[task].query is not None)
+    found = [each.moved(left, top) for each in merged]
     if TASKS[task].single_answer:
         return sorted(found, key=lambda each: (each.whole_image, each.class_id is None, -(each.confidence or 0)))[:1]
     return found
@@ -210,10 +231,12 @@ def _result(
     stop_reason = max((each.stop_reason for each in completions), key=get_args(StopReason).index)
     missed = {spec.labels[index].class_id for each in unanswered for index in each.unanswered}
     names = [spec.classes[index].name for index in sorted(missed)]
-    notices = picture.notices + _shrunk_notices([each for each in completions if each.prompt.is_part] or completions)
+    whole = "the whole image" if completions[0].prompt.size == picture.size else "the region"
+    closest = [each for each in completions if each.prompt.is_part] or completions
+    notices = picture.notices + _shrunk_notices(closest, whole.replace("whole ", ""))
     notices += [_CUT_OFF[stop_reason]] if stop_reason in _CUT_OFF else []
     if names:
-        where = _where([each.prompt for each in unanswered]) if any(e.prompt.is_part for e in completions) else ""
+        where = _where([each.prompt for each in unanswered], whole) if closest[0].prompt.is_part else ""
         notices.append(f"the model gave no answer for {', '.join(map(repr, names)):.300}{where}")
     return Result(
         tuple(found),
@@ -232,18 +255,18 @@ def _result(
     )
 
 
-def _where(prompts: list[SubPrompt]) -> str:
-    places = [f"the tile {each.region}" if each.is_part else "the whole image" for each in prompts]
+def _where(prompts: list[SubPrompt], whole: str) -> str:
+    places = [f"the tile {each.region}" if each.is_part else whole for each in prompts]
     places = list(dict.fromkeys(places))
     more = f" and {len(places) - TILES_NAMED:,} more tiles" if len(places) > TILES_NAMED else ""
     return f" in {', '.join(places[:TILES_NAMED])}{more}"
 
 
-def _shrunk_notices(closest: list[Completion]) -> list[str]:
+def _shrunk_notices(closest: list[Completion], searched: str) -> list[str]:
     """One at most."""
     for each in closest:
         if each.shrunk_to:
-            subject, way_out = ("a tile", "smaller tiles") if each.prompt.is_part else ("the image", "tiles")
+            subject, way_out = ("a tile", "smaller tiles") if each.prompt.is_part else (searched, "tiles")
             sizes = "{}×{} to {}×{}".format(*each.prompt.size, *each.shrunk_to)
             return [
                 f"{subject} was scaled down from {sizes} to fit the buckets. Boxes are still in the image's own "

@@ -115,8 +115,21 @@ def task_named(task: str) -> Task:
     return TASKS[task]
 
 
-def implied_task(query_key: str) -> str:
+def implied_task(query_key: str, output_type: str | None = None) -> str:
+    if output_type and query_key == "phrase":
+        return "ground_gui"
     return next(name for name, task in TASKS.items() if task.query == query_key)
+
+
+def with_output_type(task: str, output_type: str | None) -> str:
+    """The task that runs. A point on a screen's element is asked for as any other point is."""
+    if output_type is None:
+        return task
+    if output_type not in ("box", "point"):
+        raise SettingsError(f"output_type should be 'box' or 'point', not {output_type!r:.40}")
+    if task != "ground_gui":
+        raise SettingsError(f"output_type is for ground_gui, not for {task!s:.40}")
+    return "ground_gui" if output_type == "box" else "point"
 
 
 def parse_query(task: str, query: Any) -> TaskSpec:

@@ -12,6 +12,7 @@ from itertools import compress
 
 import numpy as np
 
+from la_neuron.errors import ImageError
 from la_neuron.inputs.picture import Size
 from la_neuron.results.boxes import (
     WHOLE_IMAGE_SHARE,
@@ -60,11 +61,28 @@ def _tile_regions(size: Size, tile: int, overlap: float) -> list[Region]:
     ]
 
 
-def region_around(centre: tuple[float, float], extent: Size, size: Size) -> Region:
-    """A region of that extent, moved as little as it takes to lie inside the image."""
-    width, height = min(extent[0], size[0]), min(extent[1], size[1])
-    left = min(max(0, round(centre[0] - width / 2)), size[0] - width)
-    top = min(max(0, round(centre[1] - height / 2)), size[1] - height)
+def window_in(size: Size, region: Region | None, name: str = "the image") -> Region:
+    """The part of an image that a call with this `region` searches."""
+    left, top, right, bottom = region or (0, 0, *size)
+    window = max(0, left), max(0, top), min(size[0], right), min(size[1], bottom)
+    if min(size_of(window)) < 1:
+        raise ImageError(f"{name} has {size[0]}×{size[1]} pixels, so the region {region} lies outside it")
+    return window
+
+
+def size_of(region: Region) -> Size:
+    return region[2] - region[0], region[3] - region[1]
+
+
+def moved(region: Region, right: int, down: int) -> Region:
+    return region[0] + right, region[1] + down, region[2] + right, region[3] + down
+
+
+def region_around(centre: tuple[float, float], extent: Size, window: Region) -> Region:
+    """A region of that extent, moved as little as it takes to lie inside the window."""
+    width, height = map(min, extent, size_of(window))
+    left = min(max(window[0], round(centre[0] - width / 2)), window[2] - width)
+    top = min(max(window[1], round(centre[1] - height / 2)), window[3] - height)
     return left, top, left + width, top + height
 
 

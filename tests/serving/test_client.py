@@ -1,7 +1,9 @@
 """The client, to a URL and through the real boto3 runtime client, against what a local detector answers."""
 
 import asyncio
+import base64
 import inspect
+import io
 import json
 import pickle
 import socket
@@ -32,7 +34,7 @@ from la_neuron.sagemaker.aws import AwsError
 from la_neuron.tasks.spec import parse_query
 from tests.serving.front import PAYLOAD_LIMIT
 from tests.serving.running import saved, wait_for
-from tests.support.media import write_pages, write_video
+from tests.support.media import with_sample, write_pages, write_video
 from tests.support.recorded import FIXTURES, SAMPLE, SHAPES
 
 SMALL = FIXTURES / "images" / "01.png"
@@ -242,6 +244,27 @@ def test_a_shrunk_photo_is_answered_in_the_originals_pixels(front, eager):
     assert json.loads(front.bodies[1])["queries"][0]["tile"] < 600
     with pytest.raises(TooLargeError, match="no room"):
         client.predict(photo, "x" * 19_900)
+
+
+def test_a_region_keeps_its_detail_where_the_whole_photo_would_not_fit(front, eager):
+    scene, region = with_sample()
+    expected = eager.detect(scene, SHAPES, region=region)
+    photo = Image.effect_noise(scene.size, 60).convert("RGB")
+    photo.paste(scene.crop(region), region[:2])
+    for image in (saved(scene), photo):  # the file goes as it is, and of the photo only the region
+        *found, result = Client("shapes", payload_limit=500_000).stream(image, SHAPES, region=region)
+        assert essence(result) == essence(expected) and found == list(result) and not result.notices
+
+
+def test_a_region_shrinks_with_a_photo_that_another_query_needs_whole(front):
+    photo, queries = (
+        Image.effect_noise((800, 400), 60),
+        [("point", "a", {"region": (400, 200, 900, 500)}), ("point", "a")],
+    )
+    Client("shapes", payload_limit=20_000).run_many(photo, queries, max_new_tokens=1)
+    request = json.loads(front.bodies[0])
+    width, height = Image.open(io.BytesIO(base64.b64decode(request["image"]))).size
+    assert width < 800 and request["queries"][0]["region"] == [width // 2, height // 2, width, height]
 
 
 def test_proxy_variables_are_read_as_urllib_reads_them(server, monkeypatch):

@@ -285,7 +285,10 @@ def test_the_official_evaluation_says_how_a_server_is_scored(cli, server, tmp_pa
     ("model", "flags"),
     [
         *((None, each) for each in (["--dtype", "float32"], ["--draft-rows", 0], ["--trace"], ["--ray"])),
-        *((None, each) for each in (["--workers", 2], ["--region", "eu-west-1"], ["--requests-s3", "s3://bucket/a"])),
+        *(
+            (None, each)
+            for each in (["--workers", 2], ["--aws-region", "eu-west-1"], ["--requests-s3", "s3://bucket/a"])
+        ),
         (TINY, ["--concurrency", 4]),
         (TINY, ["--retry-seconds", 0, "--workers", 2]),
     ],

@@ -57,6 +57,17 @@ def test_raw_bytes_whatever_they_are_called(server, eager, content_type):
     assert "box" in reply.json()["labels"]
 
 
+def test_a_region_is_in_upright_pixels_and_output_type_is_as_in_python(server, eager):
+    (exif := Image.Exif())[274] = 6
+    turned = saved(Image.open(SAMPLE).convert("RGB").crop((0, 0, 400, 100)), "JPEG", exif=exif)
+    reply = server.http.post("/invocations?phrase=square&output_type=point&region=0,200,100,400", content=turned)
+    assert_same(reply.json(), eager.ground_gui(turned, "square", "point", region=(0, 200, 100, 400)))
+    for kind in ("box", "point"):
+        reply = server.ask(SMALL, task="ground_gui", phrase="square", output_type=kind)
+        assert_same(reply.json(), eager.ground_gui(SMALL, "square", kind))
+    assert "is for ground_gui" in server.ask(SMALL, labels=SHAPES, output_type="box").json()["error"]
+
+
 def test_many_queries_share_one_vision_pass(server, eager):
     image = saved(Image.open(SMALL).rotate(180))
     queries = [{"labels": ["circle"]}, {"task": "point", "phrase": "square", "seed": 2}, {"prompt": "x " * 40_000}]

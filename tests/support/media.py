@@ -2,6 +2,8 @@
 
 from PIL import Image
 
+from tests.support.recorded import SAMPLE
+
 
 def write_pages(path, images, **options):
     """A PDF (at 150 dpi) or a TIFF, as the path's suffix says."""
@@ -32,3 +34,13 @@ def greys(count, size=(64, 48)):
 
 def grey_index(image):
     return round(image.getpixel((image.width // 2, image.height - 4))[1] / 20)
+
+
+LEFT, TOP = 1500, 700
+
+
+def with_sample():
+    """A large picture that holds the sample, and where."""
+    sample, scene = Image.open(SAMPLE).convert("RGB"), Image.new("RGB", (2400, 1600), "grey")
+    scene.paste(sample, (LEFT, TOP))
+    return scene, (LEFT, TOP, LEFT + sample.width, TOP + sample.height)
