@@ -1,0 +1,170 @@
+"""OpenAI's chat completion request, and which of its keys this model can honour. See docs/openai.md."""
+
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from la_neuron.errors import InputError, PromptError, SettingsError
+from la_neuron.settings import Count, DecodeSettings, Seconds, Settings
+from la_neuron.validation import Schema
+
+SYSTEM_PROMPT = "You are a helpful assistant."  # the official template's, which every prompt begins with
+MAX_CHOICES = 128
+MAX_PARTS = 100
+MAX_STOPS = 16
+
+# These cannot change an answer.
+_IGNORED = {
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prompt_cache_breakpoint"),
+    *("cache_control", "cache_prompt", "uuid", "include_obfuscation"),
+}
+_NO_TOOLS = "this model cannot call tools"
+_NO_PENALTY = "the only penalty is repetition_penalty"
+_NO_FORMAT = "the reply is the model's own text. For boxes as JSON, send labels or a prompt to /invocations"
+# For each key that cannot be honoured: why, and then the values of it that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "frequency_penalty": (_NO_PENALTY, 0),
+    "presence_penalty": (_NO_PENALTY, 0),
+    "logit_bias": ("logits cannot be biased", {}),
+    "min_p": ("sampling is limited only by top_p and top_k", 0),
+    "min_tokens": ("the model ends its own answer", 0),
+    "ignore_eos": ("the model ends its own answer", False),
+    "custom_logit_processor": ("the server runs no code from a request",),
+    "tools": (_NO_TOOLS, []),
+    "functions": (_NO_TOOLS, []),
+    "tool_choice": (_NO_TOOLS, "none", "auto"),
+    "function_call": (_NO_TOOLS, "none", "auto"),
+    "response_format": (_NO_FORMAT, {"type": "text"}),
+    "modalities": (_NO_FORMAT, ["text"]),
+    "reasoning_effort": ("this model does not reason", "none"),
+    "chat_template_kwargs": ("the chat template is fixed", {}, {"enable_thinking": False}),
+    "skip_special_tokens": ("boxes are special tokens, so the answer would lose them all", False),
+    "spaces_between_special_tokens": (_NO_FORMAT, False),
+    "detail": ("the image is always seen as large as the model takes it", "auto", "high", "original"),
+    **{
+        name: ("it acts on parsed boxes, and a chat's reply is one prompt's text. Use /invocations", field.default)
+        for name, field in Settings.model_fields.items()
+        if name not in (*DecodeSettings.model_fields, "deadline")
+    },
+}
+
+
+class _ChatSchema(Schema):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_keys(cls, given: Any) -> Any:
+        """Clients send null for what is not set. For top_p, null means off here as in all our calls."""
+        if not isinstance(given, dict):
+            return given
+        kept = {
+            key: value for key, value in given.items() if key not in _IGNORED and (value is not None or key == "top_p")
+        }
+        if kept.get("tool_choice") == "none":
+            kept.pop("tools", None)
+        for key in [key for key in kept if key in _UNSUPPORTED]:
+            reason, *harmless = _UNSUPPORTED[key]
+            if (value := kept.pop(key)) not in harmless:
+                raise ValueError(f"{key}={_shown(value)} is not supported: {reason}")
+        return kept | ({"top_k": 0} if kept.get("top_k") == -1 else {})  # vLLM's and SGLang's "off"
+
+
+def _shown(value: Any) -> str:
+    return "..." if isinstance(value, list | dict) else json.dumps(value)[:40]
+
+
+def _or_text(full_form: Any, expand: Any) -> BeforeValidator:
+    """A string stands for the full form. A union would report each fault once for each of its members."""
+    return BeforeValidator(
+        lambda given: expand(given) if isinstance(given, str) else given, json_schema_input_type=full_form | str
+    )
+
+
+class ChatImage(_ChatSchema):
+    url: str = Field(description="A data: URL, such as data:image/png;base64,... The server opens no other URL.")
+
+
+class ChatPart(_ChatSchema):
+    type: Literal["text", "image_url"] = Field(description="Which of the other two keys this part has.")
+    text: str | None = Field(default=None, description="The prompt. Several parts of text are joined as they are.")
+    image_url: Annotated[ChatImage | None, _or_text(ChatImage, lambda url: {"url": url})] = Field(
+        default=None, description="The image. It comes first in the prompt, wherever it is among the parts."
+    )
+
+    @model_validator(mode="after")
+    def _has_its_key(self) -> "ChatPart":
+        if self.model_fields_set != {"type", self.type}:
+            raise ValueError(f"a part of type {self.type!r} should have the key {self.type!r}, and no other")
+        return self
+
+
+class ChatMessage(_ChatSchema):
+    model_config = ConfigDict(extra="ignore")  # such as `name`, which the official template leaves out too
+
+    role: str = Field(description=f"user; or system or developer, if it says only {SYSTEM_PROMPT!r}")
+    content: Annotated[list[ChatPart], _or_text(list[ChatPart], lambda text: [{"type": "text", "text": text}])] = Field(
+        default=[], max_length=MAX_PARTS, description="One image and the prompt."
+    )
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text or "" for part in self.content)
+
+
+class ChatStreamOptions(_ChatSchema):
+    include_usage: bool = Field(default=False, description="End the stream with a chunk that counts the tokens.")
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """What shapes the reply. Unlike the request, it holds no image."""
+
+    stop: list[str]
+    include_usage: bool
+
+
+class ChatRequest(_ChatSchema, DecodeSettings):
+    """OpenAI's chat completion request. Its other keys are accepted where they cannot change the answer."""
+
+    messages: list[ChatMessage] = Field(max_length=MAX_PARTS, description="One user message, with an image and text.")
+    model: str = Field(default="", description="Any name. The server has one model, which the reply names.")
+    max_completion_tokens: Count | None = Field(default=None, description="OpenAI's name for max_new_tokens.")
+    max_tokens: Count | None = Field(default=None, description="OpenAI's older name for max_new_tokens.")
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="How many answers to draw, each with the next seed.")
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=100)]], _or_text(list[str], lambda text: [text])
+    ] = Field(default=[], max_length=MAX_STOPS, description="The text is cut before the first of these.")
+    logprobs: bool = Field(default=False, description="Give each token's log probability.")
+    top_logprobs: int = Field(default=0, ge=0, le=20, description="Also give this many of the likeliest tokens.")
+    stream: bool = Field(default=False, description="Answer in server-sent events, as the text is decoded.")
+    stream_options: ChatStreamOptions = Field(default=ChatStreamOptions(), description="For a streamed reply.")
+    deadline: Seconds | None = Field(default=None, description="Seconds, after which the reply is the text so far.")
+
+    def image_and_prompt(self) -> tuple[str, str]:
+        system = [each for each in self.messages if each.role in ("system", "developer")]
+        if any(each.text.strip() not in ("", SYSTEM_PROMPT) for each in system):
+            raise PromptError(
+                f"a system message is not supported: the model's own is fixed, as {SYSTEM_PROMPT!r} "
+                "Leave it out, and say what to find in the user's message"
+            )
+        turns = [each for each in self.messages if each not in system]
+        if (roles := [each.role for each in turns]) != ["user"]:
+            raise PromptError(f"this model holds no conversation. Send one message from the user, not {roles!r:.80}")
+        images = [part.image_url.url for each in self.messages for part in each.content if part.image_url]
+        if len(images) != 1:
+            raise InputError(f"a request needs exactly one part of type image_url, and this has {len(images)}")
+        return images[0], turns[0].text
+
+    def settings(self) -> list[dict[str, Any]]:
+        """For each choice."""
+        given = {name: getattr(self, name) for name in self.model_fields_set & Settings.model_fields.keys()}
+        limits = {self.max_completion_tokens, self.max_tokens, given.get("max_new_tokens")} - {None}
+        if len(limits) > 1:
+            raise SettingsError("max_completion_tokens, max_tokens and max_new_tokens are one setting. Give only one")
+        if limits:
+            given["max_new_tokens"] = limits.pop()
+        if self.logprobs or self.top_logprobs:
+            given["alternatives"] = max(self.top_logprobs, self.alternatives or 0)
+        return [given | {"seed": self.seed + index} for index in range(self.n)]
