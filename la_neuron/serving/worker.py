@@ -18,6 +18,7 @@ from itertools import islice
 from typing import Any
 
 from la_neuron.backends.registry import Variant
+from la_neuron.demo import is_demo_model
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import ImageError, LaNeuronError
 from la_neuron.inputs.pages import Page, open_pages
@@ -79,6 +80,7 @@ class Loaded:
     model: Record  # its name and fingerprint
     slots: int
     variant: Record | None = None
+    is_demo: bool = False
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ async def _serve(end: socket.socket, loader: Loader) -> None:
         backend = detector.engine.backend
         model = {"name": backend.source.name, "fingerprint": backend.source.fingerprint}
         variant = Variant.of(backend.source, backend.plan.profile, backend.dtype, backend.quantize)
-        channel.send(Loaded(model, detector.engine.slots, variant.model_dump()))
+        channel.send(Loaded(model, detector.engine.slots, variant.model_dump(), is_demo_model(backend.source.config)))
     except (LaNeuronError, OSError) as error:
         channel.send(Failed(str(error)))
         return
@@ -216,7 +218,7 @@ async def _answer(
 ) -> Result:
     spec = await asyncio.to_thread(_visual_prompt, query, picture) if query.examples or query.box else query.spec
     deadline = min(work.deadline, work.arrived + (query.settings.deadline or math.inf))
-    settings = dict(query.settings, deadline=max(deadline - time.monotonic(), SHORTEST_DEADLINE))
+    settings: Record = dict(query.settings, deadline=max(deadline - time.monotonic(), SHORTEST_DEADLINE))
     call = detector.submit(picture, spec, spec.task, on_detection=report if work.request.stream else None, **settings)
     try:
         return await asyncio.wrap_future(call.future)
