@@ -6,6 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
 from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import CompilerOptions, check_fits, choose_build
 from la_neuron.artifact.store import GRAPHS, Artifact, finish_artifact, staged
@@ -15,12 +17,15 @@ from la_neuron.checkpoint.source import LICENCE_NOTICE, PathLike
 from la_neuron.demo import is_demo_model
 from la_neuron.errors import CompileError, LaNeuronWarning, SettingsError
 from la_neuron.hardware import TARGETS
+from la_neuron.keywords import CompilerKeywords
 from la_neuron.profiles import Profile
 from la_neuron.s3 import s3_address
+from la_neuron.signatures import takes
 from la_neuron.validation import validated
 from la_neuron.version import __version__
 
 
+@takes(CompilerOptions)
 def compile_model(
     checkpoint: PathLike,
     out: PathLike,
@@ -35,7 +40,7 @@ def compile_model(
     slot_copy: bool | None = None,
     lora: PathLike | None = None,
     reuse_graphs: PathLike | None = None,
-    **options: Any,
+    **options: Unpack[CompilerKeywords],
 ) -> Path | str:
     """Compiles a checkpoint (a folder or a hub id) or an earlier artifact into the folder `out`, and returns it.
 

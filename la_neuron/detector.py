@@ -3,27 +3,45 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
+
+from typing_extensions import Unpack
 
 from la_neuron.backends.base import Backend
 from la_neuron.backends.registry import holds_artifact, load_compiled, load_eager, refuse_adapter
-from la_neuron.checkpoint.source import PathLike
+from la_neuron.checkpoint.hub import PathLike
 from la_neuron.engine.engine import Engine
 from la_neuron.errors import DeviceError, SettingsError
 from la_neuron.inputs.picture import EncodedImage, ImageLike, Picture, as_picture
 from la_neuron.inputs.prompts import PromptBuilder
+from la_neuron.keywords import EngineKeywords
 from la_neuron.profiles import SHORTEST_PROMPT
+from la_neuron.s3 import s3_address
 from la_neuron.settings import EngineOptions, Settings
+from la_neuron.signatures import takes
 from la_neuron.stats import Stats
-from la_neuron.tasks.base_detector import BaseDetector, OnDetection
+from la_neuron.tasks.base_detector import BaseDetector
 from la_neuron.tasks.call import Call
+from la_neuron.tasks.methods import OnDetection
 from la_neuron.tasks.spec import TaskSpec
 from la_neuron.validation import validated
 
 CALLS_AHEAD_PER_SLOT = 4  # enough that one long answer at the head of the line does not leave slots idle
 HOST_THREADS = 4  # they prepare prompts, parse answers and run callbacks
+
+
+class ModelKeywords(EngineKeywords, total=False):
+    """`cores` is for an artifact, and the others are those of `from_checkpoint`."""
+
+    cores: str | Iterable[int] | None
+    device: str
+    dtype: object
+    max_patches: int | None
+    quantize: str | None
+    lora: PathLike | None
 
 
 class NeuronDetector(BaseDetector[Call]):
@@ -32,18 +50,20 @@ class NeuronDetector(BaseDetector[Call]):
     docs/detecting.md lists the settings that every call takes, and docs/engine.md the options here.
     """
 
+    @takes(EngineOptions)
     def __init__(
         self,
         artifact: PathLike | Backend,
         *,
         cores: str | Iterable[int] | None = None,
         progress: bool = False,
-        **options: Any,
+        **options: Unpack[EngineKeywords],
     ) -> None:
         """Loads what `compile_model` wrote, and prepares every graph. After that nothing compiles."""
+        given: dict[str, Any] = dict(options)
         if not isinstance(artifact, Backend) and holds_artifact(artifact):
-            refuse_adapter(artifact, options.pop("lora", None))
-        engine_options = validated(EngineOptions, options, SettingsError, "options")
+            refuse_adapter(artifact, given.pop("lora", None))
+        engine_options = validated(EngineOptions, given, SettingsError, "options")
         backend = artifact if isinstance(artifact, Backend) else load_compiled(artifact, cores, progress)
         source, profile = backend.source, backend.plan.profile
         self._engine = Engine(backend, engine_options)
@@ -52,6 +72,7 @@ class NeuronDetector(BaseDetector[Call]):
         self._process = None if backend.survives_fork else os.getpid()
 
     @classmethod
+    @takes(EngineOptions)
     def from_checkpoint(
         cls,
         checkpoint: PathLike,
@@ -59,26 +80,54 @@ class NeuronDetector(BaseDetector[Call]):
         *,
         dtype: object = None,
         max_patches: int | None = None,
-        slots: int | None = None,
         quantize: str | None = None,
         lora: PathLike | None = None,
-        **options: Any,
+        **options: Unpack[EngineKeywords],
     ) -> NeuronDetector:
         """Runs a checkpoint (a folder or a hub id) with nothing compiled: tuned on a CPU, and plainly elsewhere.
 
         `lora` is a PEFT adapter (a folder or a hub id), which is merged into the weights as they load.
         """
-        validated(EngineOptions, options | {"slots": slots}, SettingsError, "options")
+        validated(EngineOptions, options, SettingsError, "options")
+        slots = options.pop("slots", None)
         return cls(load_eager(checkpoint, device, dtype, max_patches, slots, quantize, lora), **options)
 
     @classmethod
-    def open(cls, model: PathLike, *, progress: bool = False, **options: Any) -> NeuronDetector:
-        """An artifact or a checkpoint, whichever `model` is, with that kind's options."""
+    @takes(EngineOptions)
+    def open(cls, model: PathLike, *, progress: bool = False, **options: Unpack[ModelKeywords]) -> NeuronDetector:
+        """An artifact or a checkpoint, with the options of `NeuronDetector` or `from_checkpoint`."""
+        given: dict[str, Any] = dict(options)
         if holds_artifact(model):
             if eager_only := sorted(options.keys() & {"device", "dtype", "max_patches", "quantize"}):
                 raise SettingsError(f"{eager_only[0]} is for a checkpoint: {model} had it fixed when it was compiled")
-            return cls(model, progress=progress, **options)
-        return cls.from_checkpoint(model, **options)
+            return cls(model, progress=progress, **given)
+        return cls.from_checkpoint(model, **given)
+
+    @classmethod
+    @takes(EngineOptions)
+    def from_pretrained(
+        cls,
+        model: PathLike,
+        *,
+        revision: str | None = None,
+        torch_dtype: object = None,
+        device_map: object = None,
+        trust_remote_code: bool = False,
+        progress: bool = False,
+        **options: Unpack[ModelKeywords],
+    ) -> NeuronDetector:
+        """`open`, with the keywords of transformers too. No code from the checkpoint runs, whatever is trusted."""
+        if isinstance(device_map, Mapping) or device_map in ("balanced", "balanced_low_0", "sequential"):
+            raise SettingsError("a checkpoint runs on one device. Give device_map as 'auto', 'cpu' or 'cuda:0'")
+        if (dtype := options.pop("dtype", torch_dtype)) not in (None, "auto"):
+            options["dtype"] = dtype
+        if device_map == "auto":
+            device_map = None if holds_artifact(model) else _best_device()
+        if device_map is not None:
+            options.setdefault("device", f"cuda:{device_map}" if isinstance(device_map, int) else str(device_map))
+        if revision is not None and not (s3_address(model) or Path(model).expanduser().exists()):
+            model = f"{model}@{revision}"  # a folder has no revisions, and transformers ignores one there too
+        return cls.open(model, progress=progress, **options)
 
     @property
     def engine(self) -> Engine:
@@ -129,3 +178,9 @@ class NeuronDetector(BaseDetector[Call]):
     def __repr__(self) -> str:
         backend = self.engine.backend
         return f"NeuronDetector({backend.source.name}, {backend.name}, {self.engine.slots} slots)"
+
+
+def _best_device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"

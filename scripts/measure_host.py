@@ -94,7 +94,7 @@ def steps(model: str) -> None:
     """Everything between two passes: reading the rows, the guards, scheduling, and the next inputs."""
     backend, images = Replaying(NeuronDetector.open(model).engine.backend), list(scenes(8))
     print(f"host time a step, with a vocabulary of {backend.source.config.text_config.vocab_size:,}:")
-    times: dict[tuple[str, int], list[float]] = {case: [] for case in itertools.product(("hybrid", "slow"), (1, 8))}
+    times: dict[tuple[Any, int], list[float]] = {case: [] for case in itertools.product(("hybrid", "slow"), (1, 8))}
     with NeuronDetector(backend) as detector:
         for repeat, (mode, count) in itertools.product(range(200), times):  # in turn, as a machine's speed drifts
             backend.steps = []

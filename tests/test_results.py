@@ -3,10 +3,11 @@ import warnings
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
-from la_neuron import Detection, LaNeuronWarning, Result
-from la_neuron.results import drawing
+from la_neuron import Detection, LaNeuronWarning, Result, SettingsError
+from la_neuron.results import fonts
+from la_neuron.results.boxes import iou
 from tests.support.recorded import SAMPLE, SHAPES
 
 RESULT = Result(
@@ -68,10 +69,51 @@ def test_a_drawing_is_as_legible_at_any_size():
 
 
 def test_cjk_is_drawn_if_a_font_has_it_and_otherwise_warns(monkeypatch):
-    if drawing._font_name("垃圾")[1]:
+    if fonts._font_name("垃圾")[1]:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             assert ink("垃圾", 600) != ink("桶猫", 600)
-    monkeypatch.setattr(drawing, "_candidates", lambda letters: [None])
+    monkeypatch.setattr(fonts, "_candidates", lambda letters: [None])
     with pytest.warns(LaNeuronWarning, match="fonts-noto-cjk"):
         assert ink("犬", 600) > 0
+
+
+@pytest.fixture
+def plates(monkeypatch):
+    """The text and the bounds of each caption that is drawn."""
+    written, text = [], ImageDraw.ImageDraw.text
+
+    def record(pen, place, words, fill, font):
+        written.append((words, pen.textbbox(place, words, font)))
+        text(pen, place, words, fill, font)
+
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", record)
+    return written
+
+
+def test_captions_in_a_crowd_do_not_cover_each_other_and_name_every_label(plates):
+    corners = np.random.default_rng(0).uniform(0, 200, (150, 2))
+    crowd = [Detection("person", (x, y, x + 30, y + 60), 0.99, 0) for x, y in corners]
+    Result((*crowd, Detection("dog", (100, 100, 120, 120), 0.3, 1)), (400, 400)).draw(Image.new("RGB", (400, 400)))
+    bounds = np.array([place for _, place in plates])
+    assert len(plates) > 20 and np.count_nonzero(iou(bounds, bounds)) == len(plates)
+    assert {"dog 0.30", "person 0.99", "person"} == {words for words, _ in plates}
+    assert bounds.min() >= 0 and bounds.max() <= 400
+
+
+def test_the_models_tokens_are_not_drawn_as_a_label_and_a_users_own_words_are(plates):
+    stray, read = Detection("<12><340>cat</c><|im_start|>", (0, 50, 9, 99)), Detection("<b>", (0, 150, 9, 199))
+    Result((stray, read, Detection("<12>", (0, 250, 9, 299), None, 0)), (400, 400)).draw(Image.new("RGB", (400, 400)))
+    assert [words for words, _ in plates] == ["cat", "<b>", "<12>"]
+
+
+def test_the_options_of_a_drawing(plates):
+    result, blank = Result((Detection("cat", (100, 100, 300, 300), 0.5, 0),), (400, 400)), Image.new("RGB", (400, 400))
+    drawn = result.draw(blank, labels=False, confidence=False, line_width=9, colours={"cat": (0, 255, 0)})
+    assert not plates and (np.asarray(drawn)[200] == (0, 255, 0)).all(axis=1).sum() == 2 * 9
+    assert result.draw(blank, labels=False, colours="yellow").getpixel((100, 200)) == (255, 255, 0)
+    result.draw(blank, confidence=False, font_size=60)
+    assert [words for words, _ in plates] == ["0.50", "cat"] and plates[1][1][2] - plates[1][1][0] > 70
+    for options, words in [({"colors": "red"}, "did you mean 'colours'"), ({"colours": "reddish"}, "reddish")]:
+        with pytest.raises(SettingsError, match=words):
+            result.draw(blank, **options)

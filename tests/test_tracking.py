@@ -153,8 +153,10 @@ def test_the_csv_gains_a_last_column(saved, tmp_path):
 
 @pytest.mark.parametrize(("name", "kind"), [("drawn", "images"), ("out.mp4", "video")])
 def test_drawings_show_ids_and_a_video_the_counts_so_far(saved, tmp_path, monkeypatch, capsys, name, kind):
-    written, write = [], drawing._write
-    monkeypatch.setattr(drawing, "_write", lambda pen, text, *rest: (written.append(text), write(pen, text, *rest)))
+    written, write = [], drawing._Plates.write
+    monkeypatch.setattr(
+        drawing._Plates, "write", lambda self, text, *rest: written.append(text) or write(self, text, *rest)
+    )
     export_results(saved, tmp_path / name, kind, track=True)
     assert capsys.readouterr().out.endswith(": 2 × 'cat'\n")
     assert [text for text in written if "#" in text] == ["#1 cat 0.90"] * 2 + ["#2 cat 0.9996"] * 2

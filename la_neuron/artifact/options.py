@@ -26,11 +26,13 @@ CODE_BYTES_PER_GRAPH = 64 * 2**20
 class CompilerOptions(Schema):
     """How the graphs are compiled. They compute the same whatever these are."""
 
-    compiler_args: str = ""
-    workers: Annotated[int, Field(ge=1)] | None = None
-    optimize_layouts: bool = True
-    check: bool = True
-    progress: bool = True
+    compiler_args: str = Field(default="", description="more flags for neuronx-cc")
+    workers: Annotated[int, Field(ge=1)] | None = Field(
+        default=None, description="compiler processes at once (default: what memory allows)"
+    )
+    optimize_layouts: bool = Field(default=True, description="let the compiler choose the weights' layout")
+    check: bool = Field(default=True, description="check each graph's HLO")
+    progress: bool = Field(default=True, description="show progress")
 
 
 def choose_build(

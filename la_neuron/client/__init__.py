@@ -1,5 +1,6 @@
 """A client for a SageMaker endpoint or a server's URL. It needs no torch, and for a URL no boto3."""
 
+from la_neuron.client.call import RemoteCall
 from la_neuron.client.client import Client
 from la_neuron.protocol import (
     BusyError,
@@ -17,6 +18,7 @@ __all__ = [
     "BusyError",
     "Client",
     "DeadlineError",
+    "RemoteCall",
     "ReplicaLostError",
     "ServerError",
     "TooLargeError",

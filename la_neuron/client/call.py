@@ -11,8 +11,8 @@ from la_neuron.protocol import Record
 from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 from la_neuron.stats import Stats
-from la_neuron.tasks.base_detector import OnDetection
 from la_neuron.tasks.call import BaseCall, Outcome
+from la_neuron.tasks.methods import OnDetection
 from la_neuron.tasks.threads import DaemonPool
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
+from typing_extensions import Unpack
 
 from la_neuron.client.call import RemoteCall, Reply, Senders
 from la_neuron.client.endpoints import SAGEMAKER, endpoint_transport
@@ -20,9 +21,11 @@ from la_neuron.inputs.picture import EncodedImage, ImageLike, Picture, as_pictur
 from la_neuron.protocol import BusyError, Record, ServerError, UnavailableError, error_from
 from la_neuron.results.result import Result
 from la_neuron.settings import Settings
+from la_neuron.signatures import takes
 from la_neuron.stats import Stats
-from la_neuron.tasks.base_detector import Asked, BaseDetector, OnDetection
+from la_neuron.tasks.base_detector import Asked, BaseDetector
 from la_neuron.tasks.call import Outcome
+from la_neuron.tasks.methods import CallKeywords, OnDetection
 from la_neuron.tasks.spec import TaskSpec
 from la_neuron.text_files import json_object
 
@@ -84,7 +87,11 @@ class Client(BaseDetector[RemoteCall]):
         """The sum over this client's results. A pass that requests shared counts once for each."""
         return self._senders.stats
 
-    def run(self, image: ImageLike, query: Any = None, task: str = "detect", **settings: Any) -> Result:
+    @takes(Settings)
+    def run(
+        self, image: ImageLike, query: Any = None, task: str = "detect", **settings: Unpack[CallKeywords]
+    ) -> Result:
+        """Any task, by name."""
         on_detection = settings.pop("on_detection", None)
         return self._call(image, query, task, settings, on_detection).send_here().result()
 

@@ -14,6 +14,8 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
+from typing_extensions import Unpack
+
 from la_neuron.artifact.store import Artifact
 from la_neuron.backends.neuron.device import VISIBLE_CORES, parse_cores
 from la_neuron.backends.registry import Variant, holds_artifact, open_source, planned_variant, refuse_adapter
@@ -22,7 +24,7 @@ from la_neuron.datasets.result_file import Line
 from la_neuron.datasets.resume import PendingFile
 from la_neuron.datasets.runner import Runner, RunSpec, detect_files
 from la_neuron.datasets.storage import absolute
-from la_neuron.detector import NeuronDetector
+from la_neuron.detector import ModelKeywords, NeuronDetector
 from la_neuron.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError, StorageError, require
 from la_neuron.s3 import s3_address
 
@@ -46,14 +48,16 @@ class RayPool(Runner):
     machine for the run. Left out, `workers` is as many as the NeuronCores allow. `options` go to each detector.
     """
 
-    def __init__(self, model: PathLike, workers: int | None = None, address: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, model: PathLike, workers: int | None = None, address: str | None = None, **options: Unpack[ModelKeywords]
+    ) -> None:
         if workers is not None and workers < 1:
             raise SettingsError(f"workers should be at least 1, not {workers}")
         if "cores" in options:
             raise SettingsError("Ray gives each worker its NeuronCores, so leave cores out")
         self._model = _for_workers(model)
-        if options.get("lora") is not None:
-            options["lora"] = _for_workers(options["lora"])
+        if (lora := options.get("lora")) is not None:
+            options["lora"] = _for_workers(lora)
         self._workers, self._options = workers, options
         self._weights_in_s3: str | None = None
         self._address = address or os.environ.get("RAY_ADDRESS") or LOCAL

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
 from la_neuron.datasets.drawings import draw_missing, refuse_drawing_over
 from la_neuron.datasets.result_file import STANDARD_OUTPUT, Line, Output, open_result_file
 from la_neuron.datasets.result_folder import is_result_folder, open_result_folder
@@ -17,8 +19,15 @@ from la_neuron.datasets.sources import is_manifest, list_files
 from la_neuron.datasets.storage import Location, absolute
 from la_neuron.errors import InputError, SettingsError
 from la_neuron.files import failing_as, same_file
+from la_neuron.keywords import PagingKeywords, SettingsKeywords
 from la_neuron.progress import is_interactive, progress_bar
 from la_neuron.s3 import is_remote
+from la_neuron.settings import Paging, Settings
+from la_neuron.signatures import takes
+
+
+class DatasetKeywords(SettingsKeywords, PagingKeywords, total=False):
+    pass
 
 
 @dataclass
@@ -30,6 +39,7 @@ class Summary:
     detections: int = 0
 
 
+@takes(Settings, Paging)
 def detect_dataset(
     detector: DetectorLike,
     inputs: Location | Iterable[Location],
@@ -42,7 +52,7 @@ def detect_dataset(
     shard: str | tuple[int, int] | None = None,
     progress: bool | None = None,
     on_line: Callable[[Line], None] | None = None,
-    **settings: Any,
+    **settings: Unpack[DatasetKeywords],
 ) -> Summary:
     """Asks one question of every image, page and frame in `inputs`, and appends a line for each to `out`.
 

@@ -11,6 +11,7 @@ from typing import IO, Annotated, Any
 
 from PIL import Image
 from pydantic import Field
+from typing_extensions import Unpack
 
 from la_neuron.datasets.runner import FAULTS_OF_THE_RUN, PICTURES_PER_SLOT
 from la_neuron.datasets.sources import resolved
@@ -23,9 +24,12 @@ from la_neuron.evaluation.prompts import Prompts, plan_prompts, prompt_text
 from la_neuron.files import export_file, same_file
 from la_neuron.inputs.images import Decoded, open_file, opened, orientation, refuse_oversized
 from la_neuron.inputs.picture import Picture
+from la_neuron.keywords import SettingsKeywords
 from la_neuron.progress import is_interactive, progress_bar
 from la_neuron.results.result import Result
 from la_neuron.s3 import is_remote
+from la_neuron.settings import Settings
+from la_neuron.signatures import takes
 from la_neuron.tasks.call import Call, announced, in_order
 from la_neuron.tasks.spec import TASKS, parse_settings
 from la_neuron.text_files import json_line
@@ -125,6 +129,7 @@ class _Sizes(Schema):
 class Evaluation:
     """Making one checks the file and the settings, so that a mistake shows before a model is loaded."""
 
+    @takes(Settings)
     def __init__(
         self,
         labelled: Location,
@@ -136,7 +141,7 @@ class Evaluation:
         limit: int | None = None,
         out: Location | None = None,
         annotations: Location | None = None,
-        **settings: Any,
+        **settings: Unpack[SettingsKeywords],
     ) -> None:
         """`images` is the folder that image paths start from; left out, the file's own. `out` gets MODE.jsonl.
 

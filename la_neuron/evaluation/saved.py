@@ -1,9 +1,11 @@
 """`score_results` and `count_results`: what `la-neuron eval` does with a saved run."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
+from typing_extensions import Unpack
 
 from la_neuron.datasets.result_folder import Results
 from la_neuron.datasets.saved_run import SavedRun, opened_run
@@ -14,8 +16,10 @@ from la_neuron.evaluation.report import REPORT_MARK, write_counts_report, write_
 from la_neuron.evaluation.scoring import RunScores, Scoring
 from la_neuron.export.thresholds import THRESHOLDS_MARK, write_thresholds
 from la_neuron.files import refuse_replacing
+from la_neuron.keywords import ScoringKeywords
 from la_neuron.s3 import is_remote
 from la_neuron.settings import Share
+from la_neuron.signatures import takes
 from la_neuron.truth.reading import read_truth
 from la_neuron.truth.truth_set import TruthSet
 from la_neuron.validation import Schema, validated
@@ -29,7 +33,7 @@ class ScoringOptions(Schema):
     images: str | Path | None = Field(default=None, description="the images' folder, if they have moved")
 
 
-def scoring_options(options: dict[str, Any]) -> ScoringOptions:
+def scoring_options(options: Mapping[str, Any]) -> ScoringOptions:
     """Refuses an output that cannot be written before the work is done."""
     chosen = validated(ScoringOptions, options, SettingsError, "scoring")
     if "=" in Path(chosen.thresholds or "").name:
@@ -44,11 +48,9 @@ def scoring_options(options: dict[str, Any]) -> ScoringOptions:
     return chosen
 
 
-def score_results(results: Results, truth: Location, **options: Any) -> RunScores:
-    """Each class's precision, recall, F1, AP and best confidence threshold, on the images that `truth` holds.
-
-    The options are `iou`, `precision`, `images`, and the files to write: `thresholds` and `report`.
-    """
+@takes(ScoringOptions)
+def score_results(results: Results, truth: Location, **options: Unpack[ScoringKeywords]) -> RunScores:
+    """Each class's precision, recall, F1, AP and best confidence threshold, on the images that `truth` holds."""
     chosen = scoring_options(options)
     with opened_run(results) as run:
         return score_run(run, read_truth(truth, run.class_ids()), chosen)

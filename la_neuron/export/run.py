@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+
+from typing_extensions import Unpack
 
 from la_neuron.datasets.result_folder import Results, result_locations
 from la_neuron.datasets.saved_run import opened_run
@@ -20,7 +21,9 @@ from la_neuron.export.text import write_text
 from la_neuron.export.upload import staged
 from la_neuron.export.yolo import write_yolo
 from la_neuron.files import same_file
+from la_neuron.keywords import ExportKeywords
 from la_neuron.s3 import is_remote
+from la_neuron.signatures import takes
 from la_neuron.validation import suggestion, validated
 
 WRITERS = {
@@ -41,13 +44,14 @@ FORMATS_BY_SUFFIX = {".json": "coco", ".zip": "cvat", ".csv": "csv", ".parquet":
 FORMATS_BY_SUFFIX |= dict.fromkeys(VIDEO_CONTAINERS, "video")
 
 
+@takes(ExportOptions)
 def export_results(
     results: Results,
     out: Location,
     format: str | None = None,
     *,
     on_count: Callable[[str], None] = print,
-    **options: Any,
+    **options: Unpack[ExportKeywords],
 ) -> int:
     """Writes saved results in one of the formats of docs/datasets.md, and returns how many images that holds.
 

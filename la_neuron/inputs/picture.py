@@ -10,7 +10,7 @@ import threading
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -28,6 +28,7 @@ from la_neuron.inputs.images import (
     upright_rgb,
     upright_size,
 )
+from la_neuron.inputs.originals import keep_original
 from la_neuron.inputs.stills import read_still, snapshot
 
 MAX_SIDE_PATCHES = 510  # the official code refuses 512 or more, and sides are even
@@ -101,6 +102,23 @@ class ModelImage:
         return self.patches // PATCHES_PER_TOKEN
 
 
+@runtime_checkable
+class TensorLike(Protocol):
+    """A torch tensor, known by its methods so that torch need not be imported."""
+
+    def detach(self) -> Any: ...
+    def numpy(self) -> Any: ...
+
+
+def _as_array(tensor: Any) -> np.ndarray:
+    """Torch has the channels first, and often a batch of one before them."""
+    if tensor.ndim == 4 and len(tensor) != 1:
+        raise ImageError(f"this tensor is a batch of {len(tensor)} images. Pass list(tensor), or use detect_batch")
+    tensor = (tensor[0] if tensor.ndim == 4 else tensor).detach().cpu()
+    array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()  # numpy has no bfloat16
+    return np.moveaxis(array, 0, 2) if array.ndim == 3 and len(array) <= 4 else array
+
+
 class Picture:
     """Making one is quick, and takes a snapshot: the caller may then reuse its buffer. Decoding waits for first use."""
 
@@ -125,9 +143,11 @@ class Picture:
             return bytes(source)
         if isinstance(source, np.ndarray):
             return from_array(source)
+        if isinstance(source, TensorLike):
+            return from_array(_as_array(source))
         if not isinstance(source, Image.Image):
             raise ImageError(
-                f"an image should be a path, bytes, a PIL image or a numpy array, not {type(source).__name__}"
+                f"an image should be a path, bytes, a PIL image, an array or a tensor, not {type(source).__name__}"
             )
         refuse_oversized(source.size, self.name)
         with _loading, decoding(self.name):
@@ -211,7 +231,9 @@ class Picture:
             image = Image.fromarray(seen.pixels)
         else:  # the deadline passed before it was prepared
             image = self._decoded_at((PREVIEW_SIDE, PREVIEW_SIDE)) if self._jpeg_size else self.upright
-        return image.reduce(-(-max(image.size) // PREVIEW_SIDE))
+        preview = image.reduce(-(-max(image.size) // PREVIEW_SIDE))
+        keep_original(preview, self._source if isinstance(self._source, bytes) else self.upright)
+        return preview
 
 
 @dataclass(frozen=True)
@@ -222,7 +244,7 @@ class EncodedImage:
     features: np.ndarray = field(repr=False)  # float32 [image tokens, width]
 
 
-ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | Picture | EncodedImage
+ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | TensorLike | Picture | EncodedImage
 
 
 def as_picture(image: ImageLike) -> Picture:

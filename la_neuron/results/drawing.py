@@ -1,20 +1,20 @@
-"""Draws boxes and points, in strokes that scale with the image and a font that can write their labels."""
+"""Draws boxes and points, in strokes that scale with the image and with captions that do not cover each other."""
 
-import os
-import shutil
-import subprocess
-import warnings
+import math
+import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
-from PIL import Image, ImageDraw, ImageFont
+import numpy as np
+from PIL import Image, ImageColor, ImageDraw
+from pydantic import AfterValidator, Field
 
-from la_neuron.errors import LaNeuronWarning
-from la_neuron.inputs.picture import as_picture
+from la_neuron.inputs.picture import Size, as_picture
 from la_neuron.results.boxes import Detection
+from la_neuron.results.fonts import font_for
+from la_neuron.validation import Schema
 
 # Dark enough for white letters.
 COLOURS = ("#c2185b", "#1565c0", "#2e7d32", "#bf5f00", "#6a1b9a", "#00838f", "#c62828", "#4e342e", "#37474f", "#827717")
@@ -23,21 +23,35 @@ LONGEST_CAPTION = 40
 ROOMY_LETTERS = 250  # in all captions: past this they shrink, or they would hide the image and each other
 MOST_DECIMALS = 6  # a float32 probability has few more
 MOST_COUNTS = 8  # classes in a video's corner
+CELL = 4  # pixels a side: captions keep apart on a grid this fine
+BRIGHT = 150  # of 255: a plate brighter than this gets black letters
 
-FONT_VARIABLE = "LA_NEURON_FONT"
-WIDE_FONTS = (  # Pillow looks for these in the system's font folders
-    "DejaVuSans.ttf",
-    "NotoSansCJK-Regular.ttc",
-    "wqy-microhei.ttc",
-    "wqy-zenhei.ttc",
-    "Arial Unicode.ttf",
-    "Hiragino Sans GB.ttc",
-    "msyh.ttc",
-    "malgun.ttf",
-)
-NOT_A_CHARACTER = "\uffff"  # every font draws its "missing" glyph for it
+_TOKENS = re.compile(r"<(?:\d{1,4}|/?(?:box|ref|c|img)|null|text_mask|switch|IMG_CONTEXT|\|\w+\|)>")
 
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+Place = Sequence[float]  # left, top, right, bottom
+
+
+def _colour_name(name: str) -> str:
+    ImageColor.getrgb(name)  # raises ValueError
+    return name
+
+
+_Channel = Annotated[int, Field(ge=0, le=255)]
+Colour = Annotated[str, AfterValidator(_colour_name)] | tuple[_Channel, _Channel, _Channel]
+
+
+class DrawOptions(Schema):
+    labels: bool = Field(default=True, description="write each detection's label")
+    confidence: bool = Field(default=True, description="write each detection's confidence")
+    line_width: Annotated[int, Field(ge=1, le=1000)] | None = Field(
+        default=None, description="in pixels (default: follows the image's size)"
+    )
+    font_size: Annotated[int, Field(ge=4, le=1000)] | None = Field(
+        default=None, description="in pixels (default: follows the image's size and the number of captions)"
+    )
+    colours: Colour | Mapping[str, Colour] | None = Field(
+        default=None, description="one for all, or one for each label: a name, #rrggbb or (red, green, blue)"
+    )
 
 
 def confidence_text(confidence: float) -> str:
@@ -47,32 +61,34 @@ def confidence_text(confidence: float) -> str:
     return f"{shown:.{decimals}f}"
 
 
-def draw(detections: Sequence[Detection], image_size: tuple[int, int], image: Any) -> Image.Image:
+def draw(detections: Sequence[Detection], image_size: Size, image: Any, options: DrawOptions) -> Image.Image:
     """`image` may be a resized copy of the one that `image_size` and the detections refer to."""
     canvas = as_picture(image).upright
     zoom = -(-SMALLEST_SIDE // max(canvas.size))
     canvas = canvas.resize((canvas.width * zoom, canvas.height * zoom), Image.Resampling.NEAREST)
     scales = (canvas.width / image_size[0], canvas.height / image_size[1]) * 2
-    captions = [_caption(each) for each in detections]
-    crowding = max(1.0, sum(map(len, captions)) / ROOMY_LETTERS)
+    crowding = max(1.0, sum(len(_captions(each, options)[0]) for each in detections) / ROOMY_LETTERS)
     unit = max(1.0, (canvas.width * canvas.height / crowding) ** 0.5 / 600)
-    stroke = round(2 * unit)
+    stroke = options.line_width or round(2 * unit)
     pen = ImageDraw.Draw(canvas)
-    corners = []
+    places = []
     for each in detections:
         place = [at * scale for at, scale in zip(each.coordinates, scales, strict=False)]
         if each.is_point:
             (x, y), radius = place, 3 * stroke
             place = [x - radius, y - radius, x + radius, y + radius]
-            pen.ellipse(place, fill=_colour(each), outline="white", width=stroke)
+            pen.ellipse(place, fill=_colour(each, options), outline="white", width=stroke)
         else:
             place = [*map(min, place[:2], place[2:]), *map(max, place[:2], place[2:])]
             pen.rectangle([place[0] - 1, place[1] - 1, place[2] + 1, place[3] + 1], outline="white", width=stroke + 2)
-            pen.rectangle(place, outline=_colour(each), width=stroke)
-        corners.append((place[0], place[1]))
-    for each, caption, corner in zip(detections, captions, corners, strict=True):  # last, so that no line crosses one
-        if caption:
-            _write(pen, caption, _colour(each), corner, canvas.width, unit)
+            pen.rectangle(place, outline=_colour(each, options), width=stroke)
+        places.append(place)
+    plates = _Plates(canvas, options.font_size or round(14 * unit))  # last, so that no line crosses one
+    for index in _by_need(detections):
+        each = detections[index]
+        for text in filter(None, _captions(each, options)):
+            if plates.write(text, _colour(each, options), places[index]):
+                break
     return canvas
 
 
@@ -83,10 +99,55 @@ def draw_counts(canvas: Image.Image, counts: Mapping[str, int]) -> None:
     if others := ranked[MOST_COUNTS:]:
         rows.append(f"others: {sum(count for _, count in others):,}")
     unit = max(1.0, (canvas.width * canvas.height) ** 0.5 / 600)
-    _write(ImageDraw.Draw(canvas), "\n".join(rows), "black", (0, canvas.height), canvas.width, unit)
+    _Plates(canvas, round(14 * unit)).write("\n".join(rows), "black", (0, canvas.height) * 2)
 
 
-def _colour(detection: Detection) -> str:
+class _Plates:
+    """Captions on coloured plates, each beside its box where no other plate is."""
+
+    def __init__(self, canvas: Image.Image, font_size: int) -> None:
+        self._pen, self._size, self._font_size = ImageDraw.Draw(canvas), canvas.size, font_size
+        self._taken = np.zeros((canvas.height // CELL + 1, canvas.width // CELL + 1), bool)
+
+    def write(self, text: str, fill: Colour, box: Place) -> bool:
+        """False if there is no room."""
+        font, margin = font_for(text, self._font_size), self._font_size / 7
+        left, top, right, bottom = self._pen.textbbox((0, 0), text, font=font)
+        width, height = right - left + 2 * margin, bottom - top + 2 * margin
+        # Above the box, inside its top, inside its bottom, or below it.
+        for y in (box[1] - height, box[1], box[3] - height, box[3]):
+            for x in (box[0], box[2] - width):
+                x, y = max(0, min(x, self._size[0] - width)), max(0, min(y, self._size[1] - height))
+                cells = self._taken[_cells(y, height), _cells(x, width)]
+                if not cells.any():
+                    cells.fill(True)
+                    self._pen.rectangle([x, y, x + width, y + height], fill=fill)
+                    self._pen.text((x + margin - left, y + margin - top), text, fill=_ink_on(fill), font=font)
+                    return True
+        return False
+
+
+def _cells(start: float, length: float) -> slice:
+    return slice(int(start // CELL), math.ceil((start + length + 1) / CELL))
+
+
+def _ink_on(fill: Colour) -> str:
+    return "black" if np.asarray(Image.new("RGB", (1, 1), fill).convert("L")).item() > BRIGHT else "white"
+
+
+def _by_need(detections: Sequence[Detection]) -> list[int]:
+    """The order in which captions get their room. Labels take turns, so that each colour is named somewhere."""
+    seen: Counter[str] = Counter()
+    turns = {}
+    for index in sorted(range(len(detections)), key=lambda index: -(detections[index].confidence or 0)):
+        seen[detections[index].label] += 1
+        turns[index] = seen[detections[index].label]
+    return sorted(turns, key=turns.__getitem__)
+
+
+def _colour(detection: Detection, options: DrawOptions) -> Colour:
+    if chosen := options.colours.get(detection.label) if isinstance(options.colours, Mapping) else options.colours:
+        return chosen
     index = detection.class_id if detection.track_id is None else detection.track_id  # so that a swap of ids shows
     if index is None:
         index = zlib.crc32(detection.label.encode(errors="replace"))
@@ -98,56 +159,10 @@ def _short(label: str) -> str:
     return label if len(label) <= LONGEST_CAPTION else label[: LONGEST_CAPTION - 3] + "..."
 
 
-def _caption(each: Detection) -> str:
+def _captions(each: Detection, options: DrawOptions) -> list[str]:
+    """The whole one, and one for a tight spot."""
     track = "" if each.track_id is None else f"#{each.track_id}"
-    confidence = "" if each.confidence is None else confidence_text(each.confidence)
-    return " ".join(filter(None, (track, _short(each.label), confidence)))
-
-
-def _write(pen: ImageDraw.ImageDraw, text: str, fill: str, corner: Sequence[float], width: int, unit: float) -> None:
-    """On a plate that stands on `corner`."""
-    font, margin = font_for(text, round(14 * unit)), 2 * unit
-    left, top, right, bottom = pen.textbbox((0, 0), text, font=font)
-    box_width, box_height = right - left + 2 * margin, bottom - top + 2 * margin
-    x, y = max(0, min(corner[0], width - box_width)), max(0, corner[1] - box_height)
-    pen.rectangle([x, y, x + box_width, y + box_height], fill=fill)
-    pen.text((x + margin - left, y + margin - top), text, fill="white", font=font)
-
-
-def font_for(text: str, size: int) -> Font:
-    name, complete = _font_name("".join(sorted({letter for letter in text if not letter.isascii()})))
-    if not complete:
-        warnings.warn(
-            "no installed font has every character of a label, so some are drawn as boxes. "
-            f"Install one (fonts-noto-cjk on Debian and Ubuntu), or set {FONT_VARIABLE} to a font file",
-            LaNeuronWarning,
-            stacklevel=4,
-        )
-    return _load(name, size)
-
-
-@lru_cache(maxsize=64)
-def _load(name: str | None, size: int) -> Font:
-    return ImageFont.load_default(size) if name is None else ImageFont.truetype(name, size)
-
-
-@lru_cache(maxsize=1024)
-def _font_name(letters: str) -> tuple[str | None, bool]:
-    for name in _candidates(letters):
-        with suppress(OSError):
-            font = _load(name, 16)
-            missing = bytes(font.getmask(NOT_A_CHARACTER))
-            if all(bytes(font.getmask(letter)) != missing for letter in letters):
-                return name, True
-    return None, False
-
-
-def _candidates(letters: str) -> Iterator[str | None]:
-    if FONT_VARIABLE in os.environ:
-        yield os.environ[FONT_VARIABLE]
-    yield None  # Pillow's own, which has little beyond ASCII
-    yield from WIDE_FONTS
-    if shutil.which("fc-list"):
-        charset = " ".join(f"{ord(letter):x}" for letter in letters)
-        listed = subprocess.run(["fc-list", "-f", "%{file}\n", f":charset={charset}"], capture_output=True, text=True)
-        yield from sorted(listed.stdout.splitlines())
+    label = each.label if each.class_id is not None else _TOKENS.sub(" ", each.label)  # an answer that strayed
+    label = _short(label) if options.labels else ""
+    confidence = confidence_text(each.confidence) if options.confidence and each.confidence is not None else ""
+    return [" ".join(filter(None, (track, label, confidence))), track or label]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import math
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -15,20 +16,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
+from typing_extensions import Unpack
 
-from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning, require
+from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning, SettingsError, require
+from la_neuron.files import exclusive, replacing, same_file
+from la_neuron.inputs.originals import original_of
+from la_neuron.inputs.picture import ImageLike, Picture, as_picture
+from la_neuron.keywords import DrawKeywords
 from la_neuron.results.boxes import Detection, TokenDetail, nms
-from la_neuron.results.drawing import draw
+from la_neuron.results.drawing import DrawOptions, draw
 from la_neuron.results.record import from_record, to_record
+from la_neuron.s3 import refuse_remote
+from la_neuron.signatures import takes
 from la_neuron.stats import Stats, StopReason
+from la_neuron.validation import validated
 
 if TYPE_CHECKING:
     from PIL import Image
 
-    from la_neuron.inputs.picture import ImageLike
-
 NO_CLASS = -1
 NOTEBOOK_SIDE = 800
+DRAWING_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP"}
+QUALITY = 92
 
 
 @dataclass(frozen=True, repr=False)
@@ -146,13 +155,53 @@ class Result:
         ]
         return replace(self, detections=tuple(kept if dedupe_iou is None else nms(kept, dedupe_iou)))
 
-    def draw(self, image: ImageLike | None = None) -> Image.Image:
-        """The detections on a copy of the image. Left out, that is the file that was read, or a small preview."""
-        if image is None and self.preview is None:
-            raise InputError("this result does not know its image. Pass the image to draw on")
-        if image is None:
-            image = self.preview() if callable(self.preview) else self.preview
-        return draw(self.detections, self.image_size, image)
+    @takes(DrawOptions)
+    def draw(self, image: ImageLike | None = None, **options: Unpack[DrawKeywords]) -> Image.Image:
+        """The detections on a copy of the image. Left out, that is the one that was searched, or a preview of it."""
+        chosen = validated(DrawOptions, options, SettingsError, "drawing")
+        return draw(self.detections, self.image_size, self._picture(image), chosen)
+
+    def crops(self, image: ImageLike | None = None) -> list[Image.Image]:
+        """What each box holds, at full resolution and in the order of `labels`. Points have none."""
+        picture = self._picture(image)
+        if image is None and picture.size != self.image_size:
+            raise InputError("this result no longer has its image at full size. Pass the image: result.crops(image)")
+        sides = np.array(picture.size)
+        corners = self.xyxy.reshape(-1, 2, 2) * (sides / self.image_size)
+        starts = corners.min(axis=1).round().clip(0, sides - 1)
+        ends = corners.max(axis=1).round().clip(starts + 1, sides)
+        return [picture.upright.crop(tuple(box)) for box in np.hstack([starts, ends]).astype(int).tolist()]
+
+    @takes(DrawOptions)
+    def save(
+        self, path: str | os.PathLike[str], image: ImageLike | None = None, **options: Unpack[DrawKeywords]
+    ) -> Path:
+        """Writes the drawing in the format that the suffix names, or for `.json` the result. Returns the path."""
+        refuse_remote(path, "save")
+        out = Path(path).expanduser()
+        if out.suffix.lower() == ".json":
+            data = self.to_json().encode(errors="backslashreplace")
+        elif kind := DRAWING_FORMATS.get(out.suffix.lower()):
+            picture = self._picture(image)
+            if picture.path and same_file(str(out), str(picture.path)):
+                raise InputError(f"the drawing would replace the image {path}. Choose another name")
+            if image is None and picture.size != self.image_size:
+                message = "this result no longer has its image at full size. Pass it: result.save(path, image)"
+                warnings.warn(message, LaNeuronWarning, stacklevel=2)
+            self.draw(picture, **options).save(buffer := io.BytesIO(), kind, quality=QUALITY)
+            data = buffer.getvalue()
+        else:
+            raise InputError(f"the name {path} should end in .json, {', '.join(DRAWING_FORMATS)}")
+        with exclusive(out, wait=True), replacing(out) as temporary:
+            temporary.write_bytes(data)
+        return out
+
+    def _picture(self, image: ImageLike | None) -> Picture:
+        if image is not None:
+            return as_picture(image)
+        if self.preview is None:
+            raise InputError("this result does not know its image, so pass the image too")
+        return Picture(self.preview() if callable(self.preview) else original_of(self.preview) or self.preview)
 
     def to_dict(self) -> dict[str, Any]:
         return to_record(vars(self))

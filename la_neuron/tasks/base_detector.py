@@ -4,26 +4,28 @@ import os
 import queue
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar, overload
 from weakref import WeakValueDictionary
 
 import numpy as np
+from typing_extensions import Unpack
 
 from la_neuron.errors import InputError, LaNeuronError, SettingsError
 from la_neuron.inputs.labels import LabelsLike
-from la_neuron.inputs.picture import EncodedImage, ImageLike, Picture, as_picture
+from la_neuron.inputs.picture import EncodedImage, ImageLike, Picture, TensorLike, as_picture
+from la_neuron.keywords import SettingsKeywords
 from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 from la_neuron.settings import Settings
+from la_neuron.signatures import takes
 from la_neuron.stats import Stats
 from la_neuron.tasks.call import BaseCall, Outcome, announced, in_order
-from la_neuron.tasks.methods import TaskMethods, collect
+from la_neuron.tasks.methods import CallKeywords, OnDetection, TaskMethods, collect
 from la_neuron.tasks.spec import TaskSpec, parse_query, parse_settings
 
-OnDetection = Callable[[Detection], object]
 Asked = tuple[TaskSpec, Settings]
 
 CallT = TypeVar("CallT", bound=BaseCall)
@@ -64,10 +66,28 @@ class BaseDetector(TaskMethods, Generic[CallT]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run(self, image: ImageLike, query: Any = None, task: str = "detect", **settings: Any) -> Result:
+    @takes(Settings)
+    def run(
+        self, image: ImageLike, query: Any = None, task: str = "detect", **settings: Unpack[CallKeywords]
+    ) -> Result:
+        """Any task, by name."""
         self._refuse_waiting_in_callback()
         return self.submit(image, query, task, **settings).result()
 
+    @overload
+    def __call__(self, image: ImageLike, labels: LabelsLike, **settings: Unpack[SettingsKeywords]) -> Result: ...
+    @overload
+    def __call__(
+        self, image: list[Any] | tuple[Any, ...], labels: LabelsLike, **settings: Unpack[SettingsKeywords]
+    ) -> list[Result]: ...
+    @takes(Settings)
+    def __call__(self, image: Any, labels: LabelsLike, **settings: Unpack[SettingsKeywords]) -> Result | list[Result]:
+        """`detect` for one image, and `detect_batch` for a list of them."""
+        if isinstance(image, list | tuple):
+            return self.detect_batch(image, labels, **settings)
+        return self.detect(image, labels, **settings)
+
+    @takes(Settings)
     def submit(
         self,
         image: ImageLike,
@@ -75,7 +95,7 @@ class BaseDetector(TaskMethods, Generic[CallT]):
         task: str = "detect",
         *,
         on_detection: OnDetection | None = None,
-        **settings: Any,
+        **settings: Unpack[SettingsKeywords],
     ) -> CallT:
         """Starts a call and returns at once.
 
@@ -110,14 +130,17 @@ class BaseDetector(TaskMethods, Generic[CallT]):
         if self._in_callback():
             raise InputError("a callback must not wait for its own detector. Use submit there, and wait elsewhere")
 
-    async def detect_async(self, image: ImageLike, labels: LabelsLike, **settings: Any) -> Result:
+    @takes(Settings)
+    async def detect_async(self, image: ImageLike, labels: LabelsLike, **settings: Unpack[CallKeywords]) -> Result:
         return await self.submit(image, labels, "detect", **settings)
 
-    async def predict_async(self, image: ImageLike, prompt: str, **settings: Any) -> Result:
+    @takes(Settings)
+    async def predict_async(self, image: ImageLike, prompt: str, **settings: Unpack[CallKeywords]) -> Result:
         return await self.submit(image, prompt, "predict", **settings)
 
+    @takes(Settings)
     def stream(
-        self, image: ImageLike, query: Any = None, task: str = "detect", **settings: Any
+        self, image: ImageLike, query: Any = None, task: str = "detect", **settings: Unpack[SettingsKeywords]
     ) -> Generator[Detection | Result, None, None]:
         """Each detection as it is decoded, then the `Result`, which is the authority: it may drop or merge some."""
         spec = parse_query(task, query)  # now, so that a mistake shows here and the caller may reuse its buffer
@@ -142,8 +165,32 @@ class BaseDetector(TaskMethods, Generic[CallT]):
     def _start_stream(self, call: CallT) -> None:
         call.start()
 
+    @overload
     def run_many(
-        self, image: ImageLike, queries: Iterable[Sequence[Any]], *, return_errors: bool = False, **settings: Any
+        self,
+        image: ImageLike,
+        queries: Iterable[Sequence[Any]],
+        *,
+        return_errors: Literal[False] = ...,
+        **settings: Unpack[SettingsKeywords],
+    ) -> list[Result]: ...
+    @overload
+    def run_many(
+        self,
+        image: ImageLike,
+        queries: Iterable[Sequence[Any]],
+        *,
+        return_errors: bool,
+        **settings: Unpack[SettingsKeywords],
+    ) -> list[Outcome]: ...
+    @takes(Settings)
+    def run_many(
+        self,
+        image: ImageLike,
+        queries: Iterable[Sequence[Any]],
+        *,
+        return_errors: bool = False,
+        **settings: Unpack[SettingsKeywords],
     ) -> list[Any]:
         """In order, the results of `(task, query)` or `(task, query, settings)`. The image is read and sent once."""
         asked = []
@@ -151,7 +198,7 @@ class BaseDetector(TaskMethods, Generic[CallT]):
             if not isinstance(each, tuple | list) or len(each) not in (2, 3):
                 raise SettingsError(f"a query should be (task, query) or (task, query, settings), not {each!r:.80}")
             spec = parse_query(each[0], each[1])
-            asked.append((spec, parse_settings(spec.task, settings | dict(each[2] if len(each) == 3 else {}))))
+            asked.append((spec, parse_settings(spec.task, {**settings, **dict(each[2] if len(each) == 3 else {})})))
         outcomes = self._answer_many(as_picture(image), asked) if asked else []
         told = (announced(each) if isinstance(each, Result) else each for each in outcomes)
         return collect(told, asked, False, return_errors)
@@ -162,6 +209,27 @@ class BaseDetector(TaskMethods, Generic[CallT]):
         with closing(in_order(enumerate(calls), self._calls_ahead)) as outcomes:
             return [outcome for _, outcome in outcomes]
 
+    @overload
+    def iterate(
+        self,
+        requests: Iterable[Any],
+        task: str = ...,
+        *,
+        return_errors: Literal[False] = ...,
+        ahead: int | None = ...,
+        **settings: Unpack[SettingsKeywords],
+    ) -> Generator[Result, None, None]: ...
+    @overload
+    def iterate(
+        self,
+        requests: Iterable[Any],
+        task: str = ...,
+        *,
+        return_errors: bool,
+        ahead: int | None = ...,
+        **settings: Unpack[SettingsKeywords],
+    ) -> Generator[Outcome, None, None]: ...
+    @takes(Settings)
     def iterate(
         self,
         requests: Iterable[Any],
@@ -169,7 +237,7 @@ class BaseDetector(TaskMethods, Generic[CallT]):
         *,
         return_errors: bool = False,
         ahead: int | None = None,
-        **settings: Any,
+        **settings: Unpack[SettingsKeywords],
     ) -> Generator[Any, None, None]:
         """Lazily and in order, the results of any number of `(image, query)` or `(image, query, settings)`."""
         self._refuse_waiting_in_callback()
@@ -200,17 +268,67 @@ class BaseDetector(TaskMethods, Generic[CallT]):
             except InputError as error:
                 yield error
 
+    @overload
     def predict_batch(
-        self, requests: Iterable[Any], *, progress: bool | None = None, return_errors: bool = False, **settings: Any
+        self,
+        requests: Iterable[Any],
+        *,
+        return_errors: Literal[False] = ...,
+        progress: bool | None = ...,
+        ahead: int | None = ...,
+        **settings: Unpack[SettingsKeywords],
+    ) -> list[Result]: ...
+    @overload
+    def predict_batch(
+        self,
+        requests: Iterable[Any],
+        *,
+        return_errors: bool,
+        progress: bool | None = ...,
+        ahead: int | None = ...,
+        **settings: Unpack[SettingsKeywords],
+    ) -> list[Outcome]: ...
+    @takes(Settings)
+    def predict_batch(
+        self,
+        requests: Iterable[Any],
+        *,
+        progress: bool | None = None,
+        return_errors: bool = False,
+        ahead: int | None = None,
+        **settings: Unpack[SettingsKeywords],
     ) -> list[Any]:
         """In order, the results of `(image, prompt)` or `(image, prompt, settings)`.
 
         A bad request does not stop the others. Its error is raised once they are done, with every outcome in its
         `results`; with `return_errors`, it is returned in that request's place.
         """
-        outcomes = self.iterate(requests, "predict", return_errors=True, **settings)
+        outcomes = self.iterate(requests, "predict", return_errors=True, ahead=ahead, **settings)
         return collect(outcomes, requests, progress, return_errors)
 
+    @overload
+    def detect_batch(
+        self,
+        requests: Iterable[Any],
+        labels: LabelsLike | None = ...,
+        *,
+        return_errors: Literal[False] = ...,
+        progress: bool | None = ...,
+        ahead: int | None = ...,
+        **settings: Unpack[SettingsKeywords],
+    ) -> list[Result]: ...
+    @overload
+    def detect_batch(
+        self,
+        requests: Iterable[Any],
+        labels: LabelsLike | None = ...,
+        *,
+        return_errors: bool,
+        progress: bool | None = ...,
+        ahead: int | None = ...,
+        **settings: Unpack[SettingsKeywords],
+    ) -> list[Outcome]: ...
+    @takes(Settings)
     def detect_batch(
         self,
         requests: Iterable[Any],
@@ -218,12 +336,13 @@ class BaseDetector(TaskMethods, Generic[CallT]):
         *,
         progress: bool | None = None,
         return_errors: bool = False,
-        **settings: Any,
+        ahead: int | None = None,
+        **settings: Unpack[SettingsKeywords],
     ) -> list[Any]:
         """As `predict_batch`, for `(image, labels)` pairs, or for images that share `labels`."""
         if labels is not None:
             requests = _paired(requests, parse_query("detect", labels))
-        outcomes = self.iterate(requests, "detect", return_errors=True, **settings)
+        outcomes = self.iterate(requests, "detect", return_errors=True, ahead=ahead, **settings)
         return collect(outcomes, requests, progress, return_errors)
 
 
@@ -239,6 +358,8 @@ def _refuse_one_image(batch: object) -> None:
     """Many forms of one image can be iterated over, which would give its rows, lines or letters."""
     if isinstance(batch, np.ndarray):
         is_one = batch.dtype.kind in "biuf" and (batch.ndim < 3 or (batch.ndim == 3 and batch.shape[2] <= 4))
+    elif isinstance(batch, TensorLike):
+        is_one = batch.detach().ndim < 4
     else:
         is_one = isinstance(batch, str | bytes | bytearray | memoryview) or hasattr(batch, "read")
     if is_one or not isinstance(batch, Iterable):

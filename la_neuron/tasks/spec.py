@@ -1,7 +1,7 @@
 """The table of tasks, and the parsing of a caller's query and settings."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -170,7 +170,7 @@ def _examples(query: Any) -> list[Picture]:
     return [as_picture(example) for example in examples]
 
 
-def example_from_box(picture: Picture, box: Sequence[float], whole_side: int | None = None) -> Picture:
+def example_from_box(picture: Picture, box: Iterable[float], whole_side: int | None = None) -> Picture:
     """The part of the picture inside a box (x1, y1, x2, y2): in pixels, or in units of which a side has that many."""
     width, height = picture.size
     scales = [side / (whole_side or side) for side in (width, height, width, height)]

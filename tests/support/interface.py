@@ -32,6 +32,8 @@ def _signature(name, function):
     for at, each in enumerate(inspect.signature(function).parameters.values()):
         if each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
             yield f"{name}: takes {each.kind.description}"
+        elif each.kind == each.KEYWORD_ONLY and each.name in Settings.model_fields:
+            continue  # every call has them, so they are pinned once
         elif each.default is not each.empty:
             yield f"{name}: {each.name}={each.default!r}" + ("" if each.kind == each.KEYWORD_ONLY else f" at {at}")
         else:
@@ -45,7 +47,7 @@ def _member(name, member):
     elif inspect.isclass(member):
         yield from _signature(name, member)
         for key, value in inspect.getmembers(member):
-            if not key.startswith("_") or key in ("__len__", "__iter__", "__getitem__", "__enter__"):
+            if not key.startswith("_") or key in ("__len__", "__iter__", "__getitem__", "__enter__", "__call__"):
                 yield from _member(f"{name}.{key}", value)
     else:
         yield from _signature(name, member) if inspect.isroutine(member) else [name]

@@ -1,0 +1,142 @@
+"""The keywords of public calls, for editors and type checkers. scripts/write_keywords.py writes this file."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+
+class SettingsKeywords(TypedDict, total=False):
+    generation_mode: Literal["hybrid", "fast", "slow"]
+    """hybrid, fast or slow; the tasks that read text start from slow (default 'hybrid')"""
+    temperature: float
+    """sampling temperature; 0 takes the best token (default 0.7)"""
+    top_p: float | None
+    """nucleus sampling; 1 turns it off (default 0.9)"""
+    top_k: int | None
+    """sample among this many best tokens; 0 turns it off"""
+    repetition_penalty: float
+    """penalty on tokens seen before; 1 is none (default 1.1)"""
+    max_new_tokens: int
+    """the most tokens in each prompt's answer (default 2048)"""
+    seed: int
+    """the same seed gives the same draws (default 0)"""
+    guards: bool
+    """stop an answer that loops; off, the tokens are the official code's (default True)"""
+    speculate: bool
+    """speculative decoding, which gives the same tokens in fewer passes (default True)"""
+    accept_above: float | None
+    """accept a draft token unverified from this probability"""
+    alternatives: int | None
+    """record each token's probability, and this many rival tokens"""
+    min_confidence: float
+    """drop detections with a lower confidence (default 0.0)"""
+    dedupe_iou: float | None
+    """IoU threshold for per-class NMS"""
+    drop_whole_image: bool
+    """drop boxes that cover nearly the whole image (default False)"""
+    deadline: float | None
+    """seconds from the call, after which it returns the boxes so far"""
+    labels_per_prompt: int
+    """more labels than this are split over several prompts (default 10)"""
+    ask_again: bool
+    """ask again for labels that an answer never reached (default True)"""
+    region: Iterable[float] | None
+    """search only this window, x1, y1, x2, y2; boxes are still in the whole image's pixels"""
+    tile: int | None
+    """also search overlapping tiles of this many pixels a side"""
+    tile_overlap: float
+    """the share of a tile that its neighbour also covers (default 0.25)"""
+    refine: bool
+    """for ground_gui and point: ask again on a full-resolution crop (default False)"""
+
+
+class PagingKeywords(TypedDict, total=False):
+    dpi: float
+    """the resolution at which a PDF's pages are rendered (default 150)"""
+    stride: int
+    """take one in this many frames of a video (default 1)"""
+
+
+class EngineKeywords(TypedDict, total=False):
+    slots: int | None
+    """requests at once, at most the profile's"""
+    prompt_budget: int
+    """prefill tokens between two decode steps of the running requests (default 2048)"""
+    draft_rows: int | None
+    """rows of a pass for each request's lookahead (default: as many as pay)"""
+    feature_cache_bytes: int
+    """the size of the encoder cache (default 268435456)"""
+
+
+class CompilerKeywords(TypedDict, total=False):
+    compiler_args: str
+    """more flags for neuronx-cc (default '')"""
+    workers: int | None
+    """compiler processes at once (default: what memory allows)"""
+    optimize_layouts: bool
+    """let the compiler choose the weights' layout (default True)"""
+    check: bool
+    """check each graph's HLO (default True)"""
+    progress: bool
+    """show progress (default True)"""
+
+
+class DrawKeywords(TypedDict, total=False):
+    labels: bool
+    """write each detection's label (default True)"""
+    confidence: bool
+    """write each detection's confidence (default True)"""
+    line_width: int | None
+    """in pixels (default: follows the image's size)"""
+    font_size: int | None
+    """in pixels (default: follows the image's size and the number of captions)"""
+    colours: str | tuple[int, int, int] | Mapping[str, str | tuple[int, int, int]] | None
+    """one for all, or one for each label: a name, #rrggbb or (red, green, blue)"""
+
+
+class ExportKeywords(TypedDict, total=False):
+    min_confidence: float
+    """drop detections with a lower confidence (default 0.0)"""
+    dedupe_iou: float | None
+    """IoU threshold for per-class NMS"""
+    drop_whole_image: bool
+    """drop boxes that cover nearly the whole image (default False)"""
+    images: str | Path | None
+    """the data set's folder, if it has moved"""
+    val_share: float
+    """the share kept for validation; locateanything keeps none unless it is given (default 0.2)"""
+    fps: float
+    """for video: still images shown a second (default 1.0)"""
+    keep_cut_off: bool
+    """let in images whose answer was cut off (default False)"""
+    keep_unanswered: bool
+    """let in images with labels that got no answer (default False)"""
+    keep_unmatched: bool
+    """let in boxes of no class, as further classes (default False)"""
+    keep_missing: bool
+    """for a COCO file: list images without looking for them (default False)"""
+    track: bool
+    """give each object an id across a video's frames, and count them (default False)"""
+    thresholds: str | Path | dict[str, Any] | None
+    """the lowest confidence for each class: a file from `eval`, or cat=0.9,dog=0.8"""
+    doubtful: int | None
+    """only the N images most worth a look"""
+    corrections: str | Path | Sequence[str | Path]
+    """a labelling tool's export, whose boxes replace the model's; may be repeated (default [])"""
+    only_corrected: bool
+    """only the images that the corrections hold (default False)"""
+    image_url: str | None
+    """for label-studio: the address of the images' folder"""
+
+
+class ScoringKeywords(TypedDict, total=False):
+    iou: float
+    """the overlap with a true box that makes a box right (default 0.5)"""
+    precision: float | None
+    """choose thresholds for this precision, not the best F1"""
+    thresholds: str | Path | None
+    """save the thresholds to this file, for `export`"""
+    report: str | Path | None
+    """write one HTML page to this file"""
+    images: str | Path | None
+    """the images' folder, if they have moved"""

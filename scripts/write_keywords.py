@@ -1,0 +1,36 @@
+"""Writes la_neuron/keywords.py from the schemas, so that each keyword has one definition. Run it after changing one."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from la_neuron.artifact.options import CompilerOptions
+from la_neuron.evaluation.saved import ScoringOptions
+from la_neuron.export.selection import ExportOptions
+from la_neuron.results.drawing import DrawOptions
+from la_neuron.settings import EngineOptions, Paging, Settings
+from la_neuron.signatures import keywords_of
+
+OUT = Path(__file__).parents[1] / "la_neuron" / "keywords.py"
+SCHEMAS = (Settings, Paging, EngineOptions, CompilerOptions, DrawOptions, ExportOptions, ScoringOptions)
+HEAD = '''"""The keywords of public calls, for editors and type checkers. scripts/write_keywords.py writes this file."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+'''
+
+
+def source() -> str:
+    lines = [HEAD]
+    for schema in SCHEMAS:
+        lines.append(f"class {schema.__name__.removesuffix('Options')}Keywords(TypedDict, total=False):")
+        for each in keywords_of(schema):
+            default = "" if each.default is None else f" (default {each.default!r})"
+            lines += [f"    {each.name}: {each.kind}", f'    """{each.meaning}{default}"""']
+    command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(OUT)]
+    return subprocess.run(command, input="\n".join(lines), capture_output=True, text=True, check=True).stdout
+
+
+if __name__ == "__main__":
+    OUT.write_text(source(), encoding="utf-8")
