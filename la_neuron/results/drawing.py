@@ -21,6 +21,7 @@ COLOURS = ("#c2185b", "#1565c0", "#2e7d32", "#bf5f00", "#6a1b9a", "#00838f", "#c
 SMALLEST_SIDE = 320  # a smaller image is enlarged, or its captions would hide it
 LONGEST_CAPTION = 40
 ROOMY_LETTERS = 250  # in all captions: past this they shrink, or they would hide the image and each other
+SMALLEST_UNIT = 0.75  # letters of 10 pixels
 MOST_DECIMALS = 6  # a float32 probability has few more
 MOST_COUNTS = 8  # classes in a video's corner
 CELL = 4  # pixels a side: captions keep apart on a grid this fine
@@ -68,7 +69,7 @@ def draw(detections: Sequence[Detection], image_size: Size, image: Any, options:
     canvas = canvas.resize((canvas.width * zoom, canvas.height * zoom), Image.Resampling.NEAREST)
     scales = (canvas.width / image_size[0], canvas.height / image_size[1]) * 2
     crowding = max(1.0, sum(len(_captions(each, options)[0]) for each in detections) / ROOMY_LETTERS)
-    unit = max(1.0, (canvas.width * canvas.height / crowding) ** 0.5 / 600)
+    unit = max(SMALLEST_UNIT, _unit(canvas) / crowding**0.5)
     stroke = options.line_width or round(2 * unit)
     pen = ImageDraw.Draw(canvas)
     places = []
@@ -98,8 +99,12 @@ def draw_counts(canvas: Image.Image, counts: Mapping[str, int]) -> None:
     rows = [f"{_short(name)}: {count:,}" for name, count in ranked[:MOST_COUNTS]]
     if others := ranked[MOST_COUNTS:]:
         rows.append(f"others: {sum(count for _, count in others):,}")
-    unit = max(1.0, (canvas.width * canvas.height) ** 0.5 / 600)
-    _Plates(canvas, round(14 * unit)).write("\n".join(rows), "black", (0, canvas.height) * 2)
+    _Plates(canvas, round(14 * _unit(canvas))).write("\n".join(rows), "black", (0, canvas.height) * 2)
+
+
+def _unit(canvas: Image.Image) -> float:
+    """Strokes and letters grow with the image by this factor."""
+    return max(1.0, (canvas.width * canvas.height) ** 0.5 / 600)
 
 
 class _Plates:
