@@ -23,6 +23,7 @@ COMMANDS = {
     "export": ("export", "turn saved results into training sets, tasks for review, tables, text or video"),
     "eval": ("evaluation", "score saved results or a model against labelled images"),
     "serve": ("serve", "answer HTTP requests, as a SageMaker container does"),
+    "mcp": ("mcp", "give an agent tools to find, point at and read things in images, over MCP"),
     "sagemaker": ("sagemaker", "deploy and manage a SageMaker endpoint"),
     "doctor": ("checking", "check this machine's Neuron device and SDK, or try the compiler on every graph"),
     "verify": ("checking", "compare an artifact's numbers with its checkpoint's"),

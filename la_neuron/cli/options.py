@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from la_neuron.backends.registry import open_source, planned_variant
-from la_neuron.client.client import is_server
+from la_neuron.client.client import Client, is_server
 from la_neuron.client.endpoints import SAGEMAKER
 from la_neuron.client.job import RETRY_SECONDS
 from la_neuron.datasets.ray_pool import RayPool
@@ -149,26 +149,25 @@ def _refuse_flags(arguments: argparse.Namespace, names: Iterable[str], reason: s
         raise SettingsError(f"--{found[0].replace('_', '-')} {reason}. Leave it out")
 
 
-def _server_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
+def open_client(arguments: argparse.Namespace) -> Client:
     here = [*model_options(arguments), "trace", "ray", "workers"]
     _refuse_flags(arguments, here, f"is for a model that runs here, and {arguments.model} is a server")
     if not arguments.model.startswith(SAGEMAKER):
         _refuse_flags(arguments, ENDPOINT_FLAGS, "is for sagemaker://NAME, not for a URL")
     options = given(arguments, *SERVER_FLAGS)
     renamed = {"region": options.pop("aws_region", None), "s3": options.pop("requests_s3", None)}
-    runner = ServerRunner.of(arguments.model, **renamed, **options)
-    return stack.enter_context(closing(runner))
+    return Client(arguments.model, **{"retry_seconds": RETRY_SECONDS, **renamed, **options})
 
 
-def _refuse_server_flags(arguments: argparse.Namespace) -> None:
+def refuse_server_flags(arguments: argparse.Namespace) -> None:
     _refuse_flags(arguments, SERVER_FLAGS, f"is for a server's URL or sagemaker://NAME, not for {arguments.model}")
 
 
 def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
     """The runner of one process, on its own model or on a server."""
     if is_server(arguments.model):
-        return _server_runner(arguments, stack)
-    _refuse_server_flags(arguments)
+        return stack.enter_context(closing(ServerRunner(open_client(arguments))))
+    refuse_server_flags(arguments)
     return LocalRunner(
         lambda: open_source(arguments.model, arguments.lora).fingerprint,
         lambda: planned_variant(arguments.model, model_options(arguments)),
@@ -178,7 +177,7 @@ def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
 
 def dataset_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
     if given(arguments, "ray", "workers") and not is_server(arguments.model):
-        _refuse_server_flags(arguments)
+        refuse_server_flags(arguments)
         return RayPool(arguments.model, arguments.workers, arguments.ray, **model_options(arguments))
     return local_runner(arguments, stack)
 
