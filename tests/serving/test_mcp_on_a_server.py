@@ -1,0 +1,33 @@
+"""`la-neuron mcp URL`. The client is connected in this process, as tests/test_mcp.py covers stdio."""
+
+import asyncio
+import signal
+
+from mcp import Client
+
+from la_neuron.cli import mcp
+from la_neuron.client.transports import UrlTransport
+from la_neuron.mcp.server import ToolServer
+from tests.serving.running import PATIENCE
+from tests.support.recorded import SAMPLE
+
+
+def test_a_wrong_address_fails_at_once(cli, server, monkeypatch):
+    monkeypatch.setattr(mcp, "PROBE_SECONDS", PATIENCE)
+    status, _, errors = cli("mcp", f"{server.url}/wrong", "--folder", SAMPLE.parent)
+    assert status == 1 and errors.startswith("error:")
+
+
+def test_a_server_answers_in_a_stream_that_cancelling_can_close(cli, server, eager, monkeypatch):
+    replies, streamed, send = [], [], UrlTransport.send
+
+    async def session(tools):
+        async with Client(tools) as client:
+            replies.append(await client.call_tool("find_objects", {"image": SAMPLE.name, "labels": ["circle"]}))
+
+    monkeypatch.setattr(ToolServer, "run", lambda tools: asyncio.run(session(tools)))
+    monkeypatch.setattr(UrlTransport, "send", lambda *given: streamed.append(given[2]) or send(*given))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert cli("mcp", server.url, "--folder", SAMPLE.parent)[0] == 0
+    boxes = [each["box"] for each in replies[0].structured_content["detections"]]
+    assert boxes == eager.detect(SAMPLE, ["circle"]).xyxy.round().tolist() != [] and any(streamed)
