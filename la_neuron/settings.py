@@ -129,6 +129,15 @@ def checked_api_key(key: str) -> str:
     return key.strip()
 
 
+def _checked_origins(listed: str) -> str:
+    """Browsers send an origin in one spelling, so any other would silently match nothing."""
+    origins = listed.lower().replace(",", " ").split()
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#]+", origin):
+            raise ValueError(f"give * or origins with no path, such as https://example.com:8443, not {origin!r:.80}")
+    return ",".join(origins)
+
+
 class ServerOptions(Schema):
     """Each is a flag, and the variable LA_NEURON_<NAME>, as SageMaker passes no flags."""
 
@@ -151,6 +160,9 @@ class ServerOptions(Schema):
         default=None, description="prompts held at once, for each replica (default 16 a slot)"
     )
     default_query: str = Field(default="", description="for raw images that come with none, such as labels=cat,dog")
+    cors_origins: Annotated[str, AfterValidator(_checked_origins)] = Field(
+        default="", description="let pages of these origins call the server (CORS): separated by commas, or * for any"
+    )
 
 
 def read_options(given: Mapping[str, Any], environment: Mapping[str, str], in_container: bool) -> ServerOptions:

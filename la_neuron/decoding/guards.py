@@ -26,6 +26,11 @@ class LoopGuard:
         self._previous: tuple[int, ...] = ()  # the last box of this label
         self._thickest = 0  # among the aligned boxes that lead up to it
 
+    @property
+    def settled(self) -> int:
+        """How many of the tokens so far come before any loop that could yet be found."""
+        return min([self._count - len(self._stretch), *self._repeats[:1], *self._slivers[:1]])
+
     def loop_start(self, token: int) -> int | None:
         """Takes the next token. If the answer now loops, returns how many of its tokens come before the loop."""
         self._count += 1

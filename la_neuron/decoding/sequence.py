@@ -78,6 +78,11 @@ class Sequence:
         """Made at the first draw, as it is the size of the vocabulary and a waiting request should be small."""
         return SeenTokens(self._vocabulary, self.tokens)
 
+    @property
+    def settled(self) -> list[Committed]:
+        """The part of the answer that the loop guard can no longer take back."""
+        return self.answer[: self._guard.settled if self._guard else None]
+
     def start(self, cached: int, waited: float) -> None:
         """In a slot that already holds that many of its tokens."""
         self.cached = cached

@@ -5,17 +5,20 @@ import ipaddress
 import logging
 import signal
 import socket
+import time
 from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from la_neuron.backends.neuron.device import driver_version
 from la_neuron.errors import LaNeuronError
-from la_neuron.protocol import ServerError, error_record
+from la_neuron.protocol import Record, ServerError, error_record
+from la_neuron.serving.chat_replies import chat_error
 from la_neuron.serving.invocation import InvocationHandler, check_key
 from la_neuron.serving.reference import describe
 from la_neuron.serving.replicas import ReplicaPlacement
@@ -40,6 +43,21 @@ def build_app(service: Service) -> FastAPI:
     async def invocations(request: Request) -> Response:
         return InvocationHandler(service, request)
 
+    @app.post("/v1/chat/completions", summary="OpenAI's chat completions: the model's own answer, as text")
+    async def chat_completions(request: Request) -> Response:
+        return InvocationHandler(service, request, is_chat=True)
+
+    started = int(time.time())
+
+    @app.get("/v1/models", summary="OpenAI's list of models, which holds this server's one")
+    async def models(request: Request) -> dict[str, Any]:
+        check_key(service.options.api_key, request.headers)
+        name = service.pool.serving().model["name"]
+        return {
+            "object": "list",
+            "data": [{"id": name, "object": "model", "created": started, "owned_by": "la-neuron"}],
+        }
+
     @app.post("/ping", include_in_schema=False)
     @app.get("/ping", summary="200 when ready; 503 while the model is loading, stalled or dead")
     async def ping() -> Response:
@@ -60,22 +78,34 @@ def build_app(service: Service) -> FastAPI:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     add_site(app, service)
+    if service.options.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=service.options.cors_origins.split(","),
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],  # OpenAI's clients send a dozen of their own
+            expose_headers=["retry-after", "x-request-id", "x-should-retry"],
+        )
     app.add_exception_handler(LaNeuronError, _error_response)
     app.add_exception_handler(HTTPException, _no_such_route)
     describe(app)
     return app
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     record = error_record(error)
-    return JSONResponse(record, record["status"], error_headers(record["status"]))
+    return JSONResponse(_shaped(record, request), record["status"], error_headers(record["status"]))
 
 
-async def _no_such_route(_: Request, error: Exception) -> Response:
+def _shaped(error: Record, request: Request) -> Record:
+    return chat_error(error) if f"{request.scope['path']}/".startswith("/v1/") else error
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    message = f"{error.detail.lower()}. Send requests as POST /invocations; GET /docs lists the routes"
-    record = {"error": message, "type": "InputError", "status": error.status_code}
-    return JSONResponse(record, error.status_code, error.headers)
+    hint = "Send requests as POST /invocations or /v1/chat/completions; GET /docs lists the routes"
+    record = {"error": f"{error.detail.lower()}. {hint}", "type": "InputError", "status": error.status_code}
+    return JSONResponse(_shaped(record, request), error.status_code, error.headers)
 
 
 def serve(placement: ReplicaPlacement, options: ServerOptions) -> None:

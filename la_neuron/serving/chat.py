@@ -1,10 +1,11 @@
 """OpenAI's chat completion request, and which of its keys this model can honour. See docs/openai.md."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, model_validator
 
 from la_neuron.errors import InputError, PromptError, SettingsError
 from la_neuron.settings import Count, DecodeSettings, Seconds, Settings
@@ -75,11 +76,14 @@ def _shown(value: Any) -> str:
     return "..." if isinstance(value, list | dict) else json.dumps(value)[:40]
 
 
-def _or_text(full_form: Any, expand: Any) -> BeforeValidator:
-    """A string stands for the full form. A union would report each fault once for each of its members."""
-    return BeforeValidator(
-        lambda given: expand(given) if isinstance(given, str) else given, json_schema_input_type=full_form | str
-    )
+class _OrText(BeforeValidator):
+    """A string is expanded to the full form. A union would report each fault once for each of its members."""
+
+    def __init__(self, expand: Callable[[str], object]) -> None:
+        super().__init__(lambda given: expand(given) if isinstance(given, str) else given)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"anyOf": [handler(schema), {"type": "string"}]}
 
 
 class ChatImage(_ChatSchema):
@@ -89,7 +93,7 @@ class ChatImage(_ChatSchema):
 class ChatPart(_ChatSchema):
     type: Literal["text", "image_url"] = Field(description="Which of the other two keys this part has.")
     text: str | None = Field(default=None, description="The prompt. Several parts of text are joined as they are.")
-    image_url: Annotated[ChatImage | None, _or_text(ChatImage, lambda url: {"url": url})] = Field(
+    image_url: Annotated[ChatImage | None, _OrText(lambda url: {"url": url})] = Field(
         default=None, description="The image. It comes first in the prompt, wherever it is among the parts."
     )
 
@@ -104,7 +108,7 @@ class ChatMessage(_ChatSchema):
     model_config = ConfigDict(extra="ignore")  # such as `name`, which the official template leaves out too
 
     role: str = Field(description=f"user; or system or developer, if it says only {SYSTEM_PROMPT!r}")
-    content: Annotated[list[ChatPart], _or_text(list[ChatPart], lambda text: [{"type": "text", "text": text}])] = Field(
+    content: Annotated[list[ChatPart], _OrText(lambda text: [{"type": "text", "text": text}])] = Field(
         default=[], max_length=MAX_PARTS, description="One image and the prompt."
     )
 
@@ -133,9 +137,9 @@ class ChatRequest(_ChatSchema, DecodeSettings):
     max_completion_tokens: Count | None = Field(default=None, description="OpenAI's name for max_new_tokens.")
     max_tokens: Count | None = Field(default=None, description="OpenAI's older name for max_new_tokens.")
     n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="How many answers to draw, each with the next seed.")
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=100)]], _or_text(list[str], lambda text: [text])
-    ] = Field(default=[], max_length=MAX_STOPS, description="The text is cut before the first of these.")
+    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=100)]], _OrText(lambda text: [text])] = Field(
+        default=[], max_length=MAX_STOPS, description="The text is cut before the first of these."
+    )
     logprobs: bool = Field(default=False, description="Give each token's log probability.")
     top_logprobs: int = Field(default=0, ge=0, le=20, description="Also give this many of the likeliest tokens.")
     stream: bool = Field(default=False, description="Answer in server-sent events, as the text is decoded.")

@@ -1,4 +1,4 @@
-"""One call of `/invocations`, from its first byte to its last."""
+"""One call of `/invocations` or `/v1/chat/completions`, from its first byte to its last."""
 
 import asyncio
 import logging
@@ -24,7 +24,9 @@ from la_neuron.protocol import (
     error_from,
     error_record,
 )
-from la_neuron.serving.requests import JSON_LINES_TYPES, InferenceRequest, parse_lines, parse_request
+from la_neuron.serving.chat import ChatOptions
+from la_neuron.serving.chat_replies import EVENT_STREAM_TYPE, ChatStream, chat_error, server_sent
+from la_neuron.serving.requests import JSON_LINES_TYPES, InferenceRequest, parse_chat, parse_lines, parse_request
 from la_neuron.serving.service import (
     CUSTOM_ATTRIBUTES,
     STREAM_TYPE,
@@ -47,8 +49,9 @@ CLIENT_LEFT = 499
 class InvocationHandler(Response):
     """It reads the request as well as answering it, so that one `finally` frees whatever the request held."""
 
-    def __init__(self, service: Service, request: Request) -> None:
+    def __init__(self, service: Service, request: Request, is_chat: bool = False) -> None:
         super().__init__()
+        self._is_chat = is_chat  # on /invocations, only the body tells
         self._service = service
         self._request = request
         self._arrived = time.monotonic()
@@ -122,16 +125,12 @@ class InvocationHandler(Response):
     async def _answer(self, body: bytes) -> None:
         service, headers = self._service, self._request.headers
         content_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-        if content_type in JSON_LINES_TYPES:
+        if content_type in JSON_LINES_TYPES and not self._is_chat:
             requests = await asyncio.to_thread(parse_lines, body)
             replies = await service.reply_to_lines(self._ticket, requests, self._arrived)
             await self._respond(200, content_type, await asyncio.to_thread(b"".join, map(ascii_line, replies)))
             return
-        given = self._request.scope["query_string"] or headers.get(CUSTOM_ATTRIBUTES, "").encode("latin-1")
-        stream = any(STREAM_TYPE in headers.get(name, "") for name in ("accept", "x-amzn-sagemaker-accept"))
-        request = await asyncio.to_thread(
-            parse_request, body, content_type, given or service.options.default_query, stream
-        )
+        request = await asyncio.to_thread(self._parse, body, content_type)
         costed = await service.with_cost(request)
         service.admit(self._ticket, [costed.cost])
         self._outcome["prompts"] = costed.cost.prompts
@@ -139,22 +138,49 @@ class InvocationHandler(Response):
             self._clock.deadline += service.deadline(0, stream=True) - service.deadline(0, stream=False)
             envelope: Record = {}
             async with aclosing(service.events(costed, self._arrived, service.calls_at_once, envelope)) as events:
-                await self._stream(request, events)
-            await self._write(ascii_line({"done": True} | envelope))
+                if request.chat:
+                    last = await self._stream_chat(request.chat, events, envelope)
+                else:
+                    last = await self._stream(request, events, envelope)
+            await self._write(last)
             return
         reply = await service.reply(costed, self._arrived, service.calls_at_once)
         if isinstance(reply, dict) and "error" in reply:
             raise error_from(reply)
         await self._respond(200, "application/json", ascii_line(reply))
 
-    async def _stream(self, request: InferenceRequest, events: AsyncGenerator[Record, None]) -> None:
-        """The status waits for the first event, so that a request that fails outright still gets its own."""
+    def _parse(self, body: bytes, content_type: str) -> InferenceRequest:
+        if self._is_chat:
+            return parse_chat(body)
+        headers = self._request.headers
+        given = self._request.scope["query_string"] or headers.get(CUSTOM_ATTRIBUTES, "").encode("latin-1")
+        stream = any(STREAM_TYPE in headers.get(name, "") for name in ("accept", "x-amzn-sagemaker-accept"))
+        parameters = given or self._service.options.default_query
+        return parse_request(body, content_type, parameters, stream, on_chat=lambda: setattr(self, "_is_chat", True))
+
+    async def _stream(self, request: InferenceRequest, events: AsyncGenerator[Record, None], envelope: Record) -> bytes:
+        """Sends the events, and returns what ends the stream."""
         async for event in events:
             if "error" in event and not ("query" in event and (request.listed or "page" in event)):
                 raise error_from(event)
-            if not self._has_begun:
-                await self._begin(200, {"content-type": STREAM_TYPE, "x-accel-buffering": "no"})
-            await self._write(ascii_line(event), more=True)
+            await self._write_part(STREAM_TYPE, ascii_line(event))
+        return ascii_line({"done": True} | envelope)
+
+    async def _stream_chat(self, options: ChatOptions, events: AsyncGenerator[Record, None], envelope: Record) -> bytes:
+        stream = None
+        async for event in events:
+            if "error" in event:
+                raise error_from(event)
+            stream = stream or ChatStream(options, envelope)  # the envelope is empty until the first event
+            await self._write_part(EVENT_STREAM_TYPE, stream.after(event))
+        assert stream
+        return stream.end()
+
+    async def _write_part(self, content_type: str, data: bytes) -> None:
+        """The status waits for the first part, so that a request that fails outright still gets its own."""
+        if not self._has_begun:
+            await self._begin(200, {"content-type": content_type, "x-accel-buffering": "no"})
+        await self._write(data, more=True)
 
     async def _refuse(self, error: Exception) -> None:
         if not isinstance(error, LaNeuronError):
@@ -163,11 +189,12 @@ class InvocationHandler(Response):
         # A refusal's message may quote the request, so only the server's own faults are logged in full.
         cause = {"error": record["type"]} | ({"message": record["error"]} if record["status"] >= 500 else {})
         self._reply_headers |= error_headers(record["status"])
+        shown = chat_error(record) if self._is_chat else record
         with anyio.move_on_after(DRAIN_SECONDS):
             if self._has_begun:
-                await self._write(ascii_line(record))
+                await self._write(server_sent(shown) if self._is_chat else ascii_line(shown))
             else:
-                await self._respond(self._status_of(error), "application/json", ascii_line(record))
+                await self._respond(self._status_of(error), "application/json", ascii_line(shown))
         self._outcome |= {"status": record["status"], **cause}
 
     def _status_of(self, error: Exception) -> int:

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import parse_qsl
@@ -20,6 +21,7 @@ from la_neuron.protocol import (
     RequestFields,
     TooLargeError,
 )
+from la_neuron.serving.chat import ChatOptions, ChatRequest
 from la_neuron.settings import DEFAULT_DPI, Settings
 from la_neuron.tasks.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.tasks.pipeline import prompt_count
@@ -59,11 +61,12 @@ class InferenceRequest:
     id: int | str | None = None
     dpi: float = DEFAULT_DPI
     hugging_face: HuggingFaceParameters | None = None
+    chat: ChatOptions | None = None  # its queries are its choices
 
     @property
     def is_document(self) -> bool:
-        """A TIFF may have pages too. The Hugging Face reply has no place for them, so there it is one image."""
-        return kind_of(self.image[:SNIFFED_BYTES]) in ("pdf", "tiff") and not self.hugging_face
+        """A TIFF may have pages too. Hugging Face's and OpenAI's replies have none, so there it is one image."""
+        return kind_of(self.image[:SNIFFED_BYTES]) in ("pdf", "tiff") and not (self.hugging_face or self.chat)
 
 
 @dataclass(frozen=True)
@@ -109,19 +112,35 @@ def calls_at_once(slots: int) -> int:
 
 
 def parse_request(
-    body: bytes, content_type: str, parameters: str | bytes = "", stream: bool = False
+    body: bytes,
+    content_type: str,
+    parameters: str | bytes = "",
+    stream: bool = False,
+    on_chat: Callable[[], None] = lambda: None,
 ) -> InferenceRequest:
-    """The bytes decide, as callers label images in many ways. `parameters` is a query string, for a raw image."""
+    """The bytes decide, as callers label images in many ways. `parameters` is a query string, for a raw image.
+
+    `on_chat` is called before a chat's body is checked, so that its faults can be answered in OpenAI's shape.
+    """
     if content_type.startswith("multipart/"):
         raise MediaTypeError("forms are not read. Send JSON, or the image itself as the body (curl --data-binary)")
     if not body:
         raise InputError("the request has no body. Send JSON, or an image's bytes")
     if content_type == "application/json" or _JSON_START.match(body):
         _refuse_intricate(body)
-        request = _json_request(_parsed(body))
+        data = _parsed(body)
+        if "messages" in data:
+            on_chat()
+            return _chat_request(data)
+        request = _json_request(data)
     else:
         request = _request(body, validated(RequestFields, _read_parameters(parameters), InputError, "the parameters"))
     return replace(request, stream=True) if stream and not request.hugging_face else request
+
+
+def parse_chat(body: bytes) -> InferenceRequest:
+    _refuse_intricate(body)
+    return _chat_request(_parsed(body, '{"messages": [...]}'))
 
 
 def parse_lines(body: bytes) -> list[InferenceRequest | LaNeuronError]:
@@ -132,7 +151,8 @@ def parse_lines(body: bytes) -> list[InferenceRequest | LaNeuronError]:
     requests: list[InferenceRequest | LaNeuronError] = []
     for line in filter(bytes.strip, body.split(b"\n")):
         try:
-            request = _json_request(_parsed(line))
+            data = _parsed(line)
+            request = _chat_request(data) if "messages" in data else _json_request(data)
             if request.stream:
                 raise InputError("a line of JSON Lines cannot be streamed. Send it as a request of its own")
             requests.append(request)
@@ -157,14 +177,14 @@ def _refuse_intricate(body: bytes) -> None:
         raise TooLargeError(f"the request holds over {MAX_JSON_VALUES:,} JSON values. Split it")
 
 
-def _parsed(text: bytes) -> dict[str, Any]:
+def _parsed(text: bytes, example: str = '{"image": "<base64>", "labels": ["cat"]}') -> dict[str, Any]:
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as cause:
         hint = ". For one request a line, use the content type application/jsonlines" if "Extra" in str(cause) else ""
         raise InputError(f"the request is not valid JSON: {cause!s:.200}{hint}") from None
     if not isinstance(data, dict):
-        raise InputError('the request should be a JSON object, such as {"image": "<base64>", "labels": ["cat"]}')
+        raise InputError(f"the request should be a JSON object, such as {example}")
     if len(data) > MAX_KEYS:
         raise InputError(f"the request has {len(data):,} keys, far more than are known. GET /docs lists them")
     return data
@@ -181,6 +201,17 @@ def _json_request(data: dict[str, Any]) -> InferenceRequest:
     if image.startswith(b"%PDF"):
         raise ImageError('the Hugging Face reply has no place for pages. Send a PDF as {"image": ..., "labels": ...}')
     return InferenceRequest(image, [query], hugging_face=wanted)
+
+
+def _chat_request(data: dict[str, Any]) -> InferenceRequest:
+    asked = validated(ChatRequest, data, InputError, "the chat request")
+    url, prompt = asked.image_and_prompt()
+    image, spec = _decoded(url, "image_url"), parse_query("predict", prompt)
+    if image.startswith(b"%PDF"):
+        raise ImageError('a chat has no place for pages. Send a PDF to /invocations as {"image": ..., "prompt": ...}')
+    queries = [Query(spec, parse_settings(spec.task, each)) for each in asked.settings()]
+    options = ChatOptions(asked.stop, asked.stream_options.include_usage)
+    return InferenceRequest(image, queries, stream=asked.stream, chat=options)
 
 
 def _request(image: bytes, fields: RequestFields) -> InferenceRequest:

@@ -20,6 +20,7 @@ from la_neuron.protocol import (
     error_from,
     error_record,
 )
+from la_neuron.serving.chat_replies import completion
 from la_neuron.serving.replicas import ReplicaPlacement, ReplicaPool
 from la_neuron.serving.requests import Cost, InferenceRequest, calls_at_once, cost_of, image_size
 from la_neuron.serving.telemetry import Metrics
@@ -211,14 +212,18 @@ def model_attributes(model: Record) -> str:
 
 
 def error_headers(status: int) -> dict[str, str]:
+    if status in (500, 504):  # OpenAI's clients would send it twice more, and it may be what killed the replica
+        return {"x-should-retry": "false"}
     return {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}.get(status, {})
 
 
 def whole_reply(request: InferenceRequest, events: list[Record], envelope: Record) -> Record | list[Record]:
     """An error's record if the request failed as a whole. Among many results, an error takes only its own place."""
     outcomes = [{key: event[key] for key in event if key != "result"} | event.get("result", {}) for event in events]
-    if failure := next((each for each in outcomes if "query" not in each), None):
+    if failure := next((each for each in outcomes if "query" not in each or (request.chat and "error" in each)), None):
         return failure | envelope
+    if request.chat:
+        return completion(request.chat, sorted(outcomes, key=lambda each: each["query"]), envelope)
     if request.listed or "page" in outcomes[0]:
         return {"results": sorted(outcomes, key=lambda each: (each.get("page"), each["query"]))} | envelope
     [outcome] = outcomes

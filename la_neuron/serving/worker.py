@@ -24,7 +24,6 @@ from la_neuron.errors import ImageError, LaNeuronError
 from la_neuron.inputs.pages import Page, open_pages
 from la_neuron.inputs.picture import Picture
 from la_neuron.protocol import DeadlineError, Record, TooLargeError, detection_record, error_record
-from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 from la_neuron.serving.requests import Cost, InferenceRequest, Query, cost_of
 from la_neuron.serving.telemetry import LOG, log_as_json
@@ -199,8 +198,8 @@ async def _take_turns(
 ) -> None:
     loop = asyncio.get_running_loop()
 
-    def report(place: Record, detection: Detection) -> None:  # on one of the detector's host threads
-        loop.call_soon_threadsafe(emit, detection_record(detection) | place)
+    def report(place: Record, record: Record) -> None:  # on one of the detector's host threads
+        loop.call_soon_threadsafe(emit, record | place)
 
     for place, picture in turns:
         try:
@@ -214,12 +213,18 @@ async def _take_turns(
 
 
 async def _answer(
-    detector: NeuronDetector, work: RunRequest, query: Query, picture: Picture, report: Callable[[Detection], None]
+    detector: NeuronDetector, work: RunRequest, query: Query, picture: Picture, report: Callable[[Record], None]
 ) -> Result:
     spec = await asyncio.to_thread(_visual_prompt, query, picture) if query.examples or query.box else query.spec
     deadline = min(work.deadline, work.arrived + (query.settings.deadline or math.inf))
     settings: Record = dict(query.settings, deadline=max(deadline - time.monotonic(), SHORTEST_DEADLINE))
-    call = detector.submit(picture, spec, spec.task, on_detection=report if work.request.stream else None, **settings)
+    if work.request.stream and work.request.chat:
+        call = detector._call(picture, spec, spec.task, settings)  # `submit` has no hook for text, which a Client lacks
+        call.on_text = lambda text: report({"text": text})
+        call.start()
+    else:
+        on_detection = (lambda found: report(detection_record(found))) if work.request.stream else None
+        call = detector.submit(picture, spec, spec.task, on_detection=on_detection, **settings)
     try:
         return await asyncio.wrap_future(call.future)
     finally:

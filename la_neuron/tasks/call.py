@@ -37,6 +37,7 @@ class _Update(NamedTuple):
     request: EngineRequest
     new_tokens: list[Committed]
     ended: bool
+    settled: list[Committed]  # see `Sequence.settled`; only for `on_text`
 
 
 class BaseCall(ABC):
@@ -96,6 +97,9 @@ class Call(BaseCall):
     ) -> None:
         super().__init__()
         self.completions: list[Completion] = []  # one for each prompt, once the call is done
+        # For a call of one prompt, and set before `start`. Its pieces add up to a beginning of the result's `answer`.
+        self.on_text: Callable[[str], object] | None = None
+        self._tokens_told = 0
         self._engine, self._prompt_builder, self._pool = engine, prompt_builder, pool
         self._spec, self._settings, self._on_detection = spec, settings, on_detection
         self._deadline = None if settings.deadline is None else time.monotonic() + settings.deadline
@@ -123,7 +127,7 @@ class Call(BaseCall):
         sent = self._tokens_sent.pop(request.number, 0)
         if not ended:
             self._tokens_sent[request.number] = len(answer)
-        self._updates.append(_Update(request, answer[sent:], ended))
+        self._updates.append(_Update(request, answer[sent:], ended, request.sequence.settled if self.on_text else []))
         self._wake()
 
     def _wake(self) -> None:
@@ -196,13 +200,14 @@ class Call(BaseCall):
         crop = lru_cache(1)(picture.crop)  # a tile's label groups come one after another
         while True:
             for _ in range(len(self._updates)):
-                request, new_tokens, ended = self._updates.popleft()
+                request, new_tokens, ended, settled = self._updates.popleft()
                 if request.error:
                     raise request.error
                 index, reader = in_flight[request]
                 if reader and self._on_detection is not None:
                     for detection in reader.read(new_tokens):
                         self._on_detection(detection)
+                self._tell_text(settled)
                 if ended:
                     completed[index] = self._reader(prompts[index]).completion(request)
                     del in_flight[request]
@@ -216,6 +221,13 @@ class Call(BaseCall):
                 return [completed.get(index) or Completion.not_run(each) for index, each in enumerate(prompts)]
             yield prepared
 
+    def _tell_text(self, settled: list[Committed]) -> None:
+        if self.on_text and (tokens := [each.token for each in settled[self._tokens_told :]]):
+            text = self._engine.source.tokenizer.decode(tokens)
+            if not text.endswith("\N{REPLACEMENT CHARACTER}"):  # the next token may complete that character
+                self._tokens_told = len(settled)
+                self.on_text(text)
+
     def _has_time(self) -> bool:
         return not self.done() and (self._deadline is None or time.monotonic() < self._deadline)
 
@@ -224,7 +236,8 @@ class Call(BaseCall):
         wording = self._spec.wording(sub_prompt.labels)
         prompt = self._prompt_builder.build(view, wording, exact, text_tokens)
         sequence = self._engine.new_sequence(prompt, self._settings, repeated_labels(wording))
-        return EngineRequest(prompt, sequence, self, self._on_update, self._on_detection is not None, self._deadline)
+        streams = self._on_detection is not None or self.on_text is not None
+        return EngineRequest(prompt, sequence, self, self._on_update, streams, self._deadline)
 
     def _reader(self, prompt: SubPrompt) -> AnswerReader:
         return AnswerReader(prompt, self._spec, self._engine.source)
