@@ -10,17 +10,21 @@ import pytest
 from la_neuron import LaNeuronError
 from la_neuron.client import TooLargeError
 from la_neuron.protocol import Invocation
+from la_neuron.serving.chat import ChatRequest
 from la_neuron.serving.requests import cost_of, image_size, parse_lines, parse_request
 from tests.serving.running import encoded, grey
 
 IMAGE = encoded(grey())
+PARTS = [{"type": "image_url", "image_url": {"url": IMAGE}}, {"type": "text", "text": "Point to: circle."}]
 REQUESTS = [
     {"image": IMAGE, "labels": ["circle", "square"], "max_new_tokens": 6},
     {"image": IMAGE, "queries": [{"phrase": "a"}, {"task": "detect_text"}], "stream": True, "max_new_tokens": 6},
     {"image": IMAGE, "examples": [IMAGE], "box": [1, 1, 30, 30], "max_new_tokens": 6},
     {"inputs": IMAGE, "parameters": {"candidate_labels": ["circle"], "top_k": 1}},
+    {"messages": [{"role": "user", "content": PARTS}], "max_tokens": 6},
 ]
 KEYS = [*Invocation.model_fields, "inputs", "parameters", "candidate_labels", "threshold", "", "\ud800"]
+KEYS += [*ChatRequest.model_fields, "tools", "tool_choice", "text", "detail"]
 VALUES = [
     *(None, True, 0, -1, 1, 28, 10**400, 1e308, 1e-320, 0.5, float("nan"), float("inf")),
     *("", " ", "\0", "\ud800", "é😀", "</c>", "<box>", '"', "data:", "=", "point", "visual_prompt", IMAGE, IMAGE[:60]),
