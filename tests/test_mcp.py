@@ -121,7 +121,7 @@ sys.exit(main.main())
 @pytest.mark.slow
 def test_neither_the_handshake_nor_the_exit_waits_for_the_model_and_stdout_is_the_protocols(folder):
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
-    command = [sys.executable, "-c", NOISY_AND_ENDLESS, "mcp", TINY, "--folder", folder]
+    command = [sys.executable, "-E", "-c", NOISY_AND_ENDLESS, "mcp", TINY, "--folder", folder]  # -E: buffered
     log = folder / "log"
     with log.open("w") as errors:
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True)
