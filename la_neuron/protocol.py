@@ -156,5 +156,5 @@ class HuggingFaceInvocation(Schema):
     """Hugging Face's zero-shot-object-detection request, which is answered in that task's shape."""
 
     inputs: str = Field(description="The image, in base64.")
-    parameters: HuggingFaceParameters
+    parameters: HuggingFaceParameters = Field(description="What to find, and which boxes to keep.")
     options: Any = Field(default=None, description="Ignored. Some of Hugging Face's clients send it.")

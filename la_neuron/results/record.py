@@ -44,31 +44,35 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 class ResultRecord(Schema):
     model_config = ConfigDict(extra="ignore")  # files and servers add keys of their own
 
-    format_version: Literal[1]
-    image_size: tuple[_Side, _Side]
-    xyxy: list[tuple[_Pixel, _Pixel, _Pixel, _Pixel]]
-    labels: list[str]
-    confidence: list[float | None]
-    class_id: list[int | None]
-    spellings: list[str]
-    whole_image: list[bool]
-    points: list[tuple[_Pixel, _Pixel]]
-    point_labels: list[str]
-    point_confidence: list[float | None]
-    point_class_id: list[int | None]
-    point_spellings: list[str]
-    answer: str
-    token_ids: list[int]
-    stop_reason: StopReason
-    classes: list[str]
-    unanswered: list[str]
-    notices: list[str]
-    tokens: list[TokenDetail]
-    stats: Stats
-    category_ids: list[_Id] = Field(default_factory=list)
-    spare_categories: dict[_Id, str] = Field(default_factory=dict)
-    certainty: list[_Share | None] = Field(default_factory=list)
-    point_certainty: list[_Share | None] = Field(default_factory=list)
+    format_version: Literal[1] = Field(description="The version of this format.")
+    image_size: tuple[_Side, _Side] = Field(description="The upright original's width and height, in pixels.")
+    xyxy: list[tuple[_Pixel, _Pixel, _Pixel, _Pixel]] = Field(description="The boxes, as x1, y1, x2, y2 in pixels.")
+    labels: list[str] = Field(description="Each box's class as it was asked for, or else the model's own words.")
+    confidence: list[float | None] = Field(description="Each box's score, from 0 to 1. It is not calibrated.")
+    class_id: list[int | None] = Field(description="Each box's index in `classes`, or null if it is none of them.")
+    spellings: list[str] = Field(description="Each box's label as the model wrote it.")
+    whole_image: list[bool] = Field(description="Whether each box covers nearly all the image, as false ones often do.")
+    points: list[tuple[_Pixel, _Pixel]] = Field(description="The points, as x, y in pixels.")
+    point_labels: list[str] = Field(description="Each point's label, as in `labels`.")
+    point_confidence: list[float | None] = Field(description="Each point's score, as in `confidence`.")
+    point_class_id: list[int | None] = Field(description="Each point's index in `classes`, or null.")
+    point_spellings: list[str] = Field(description="Each point's label as the model wrote it.")
+    answer: str = Field(description="The model's own text, box tokens included.")
+    token_ids: list[int] = Field(description="The tokens of `answer`.")
+    stop_reason: StopReason = Field(description="Why the answer ended. With any but `end`, boxes may be missing.")
+    classes: list[str] = Field(description="The labels as they were asked for.")
+    unanswered: list[str] = Field(description="The labels that no answer reached. They are unknown, not absent.")
+    notices: list[str] = Field(description="Warnings about the image or the answer.")
+    tokens: list[TokenDetail] = Field(description="Each token's probability and rivals, if `alternatives` was set.")
+    stats: Stats = Field(description="What the answer cost, in tokens, passes and seconds.")
+    category_ids: list[_Id] = Field(default_factory=list, description="Your own id for each class, if you gave ids.")
+    spare_categories: dict[_Id, str] = Field(
+        default_factory=dict, description="The placeholders and repeated names among the classes, by their ids."
+    )
+    certainty: list[_Share | None] = Field(
+        default_factory=list, description="Each box's score for review, which also judges its edges by its size."
+    )
+    point_certainty: list[_Share | None] = Field(default_factory=list, description="Each point's score for review.")
 
     def columns(self, lists: dict[str, str]) -> dict[str, list[Any]]:
         """The lists by field of `Detection`."""

@@ -1,100 +1,189 @@
-"""The OpenAPI description of the routes."""
+"""The OpenAPI document. The routes read their own bodies, so FastAPI cannot infer it."""
 
-import json
-from html import escape
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from fastapi import FastAPI
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from la_neuron.protocol import HuggingFaceInvocation, Invocation
-from la_neuron.results.record import ResultRecord
+from la_neuron.errors import InputError
+from la_neuron.protocol import (
+    BusyError,
+    DeadlineError,
+    HuggingFaceInvocation,
+    Invocation,
+    MediaTypeError,
+    Record,
+    ReplicaLostError,
+    TooLargeError,
+    UnauthorizedError,
+    UnavailableError,
+    error_record,
+)
+from la_neuron.serving import examples
+from la_neuron.serving.chat import ChatRequest
+from la_neuron.serving.chat_replies import EVENT_STREAM_TYPE, chat_error
+from la_neuron.serving.reply_schemas import (
+    ChatCompletion,
+    ChatRefusal,
+    ExecutionParameters,
+    HuggingFaceDetection,
+    ListReply,
+    ModelList,
+    Refusal,
+    Reply,
+)
 from la_neuron.serving.service import STREAM_TYPE
+from la_neuron.tasks.spec import TASKS
 
 REFERENCE = "#/components/schemas/{model}"
+MODELS: tuple[type[BaseModel], ...] = (
+    *(Invocation, HuggingFaceInvocation, Reply, ListReply, HuggingFaceDetection, Refusal),
+    *(ChatRequest, ChatCompletion, ChatRefusal, ModelList, ExecutionParameters),
+)
+JSON, JSON_LINES = "application/json", "application/jsonlines"
+KEY_SCHEME = {"type": "http", "scheme": "bearer", "description": "The server's `--api-key`, if it has one."}
+KEY_IF_SET: list[Record] = [{"apiKey": []}, {}]
+INTRODUCTION = """Send an image and name things, and NVIDIA's LocateAnything gives their boxes.
+
+Each example holds a small picture of shapes, so **Try it out** runs it as it is. If the server has an API key, give it
+under **Authorize** first. The server never opens a path or a URL that a request names."""
+
 ERRORS = {
-    400: "The request cannot be used",
-    401: "The API key is missing or wrong",
-    413: "The request is past a limit",
-    415: "The body is a form",
-    429: "The server is full. Send it again",
-    500: "The replica was lost, or a pass failed. The request may be the cause",
-    503: "The model is loading. Send it again",
-    504: "The deadline passed, with no boxes to give",
+    record["status"]: record
+    for record in map(
+        error_record,
+        (
+            InputError("the request cannot be used"),
+            UnauthorizedError("the API key is missing or wrong"),
+            TooLargeError("the request is past a limit"),
+            MediaTypeError("the body is a form, which the server does not read"),
+            BusyError("the server is full. Nothing was run, so send it again after Retry-After"),
+            ReplicaLostError("the replica died, or a pass failed. The request may be the cause"),
+            UnavailableError("the model is loading, stalled or dead. Nothing was run, so send it again"),
+            DeadlineError("the deadline passed, with nothing to give"),
+        ),
+    )
 }
 
 
-def _named(model: str) -> dict[str, str]:
-    return {"$ref": REFERENCE.format(model=model)}
+def _named(model: type[BaseModel]) -> Record:
+    return {"$ref": REFERENCE.format(model=model.__name__)}
 
 
-INVOCATIONS = {
-    "requestBody": {
-        "required": True,
-        "content": {
-            "application/json": {"schema": {"oneOf": [_named("Invocation"), _named("HuggingFaceInvocation")]}},
-            "application/jsonlines": {"schema": {"type": "string", "description": "One JSON request a line"}},
-            "image/*": {"schema": {"type": "string", "format": "binary"}},
-            "application/pdf": {"schema": {"type": "string", "format": "binary"}},
-        },
-    },
-    "parameters": [
-        {"name": "labels", "in": "query", "schema": {"type": "string"}, "description": "Beside a raw image"},
-    ],
-    "responses": {
-        "200": {
-            "description": "A result, with `model` and `cut_off`; for queries or pages, a list of them under `results`",
+def _json(*schemas: Record, shown: Mapping[str, object]) -> Record:
+    schema = {"anyOf": list(schemas)} if len(schemas) > 1 else schemas[0]
+    return {JSON: {"schema": schema, "examples": {name: {"value": value} for name, value in shown.items()}}}
+
+
+def _text(description: str, example: str) -> Record:
+    return {"schema": {"type": "string", "description": description}, "example": example}
+
+
+def _responses(description: str, content: Record, errors: Iterable[int], is_chat: bool = False) -> Record:
+    responses = {"200": {"description": description, "content": content}}
+    for status in errors:
+        record, cause = ERRORS[status], ERRORS[status]["error"]
+        model, example = (ChatRefusal, chat_error(record)) if is_chat else (Refusal, record)
+        body = {JSON: {"schema": _named(model), "example": example}}
+        responses[str(status)] = {"description": f"{cause[0].upper()}{cause[1:]}.", "content": body}
+    return responses
+
+
+def _parameter(name: str, description: str, **schema: object) -> Record:
+    return {"name": name, "in": "query", "description": description, "schema": {"type": "string"} | schema}
+
+
+_FILE = {"schema": {"type": "string", "format": "binary"}}
+_STREAM = (
+    "With `stream`, a line for each `detection` as it is decoded and for each `result` or `error`, and last `done`."
+)
+_CHAT_STREAM = _text("With `stream`, OpenAI's chunks as server-sent events, and last `[DONE]`.", examples.CHAT_STREAM)
+
+OPERATIONS: dict[str, Record] = {
+    "/invocations": {
+        "tags": ["Detection"],
+        "description": (
+            "Send JSON with the image in base64, or send the image's own bytes as the body and put the other keys in "
+            "the query string. Any key of `Invocation` that holds one value may go there. Boxes and points come back "
+            "in pixels of the upright image. Hugging Face's and OpenAI's requests are answered in their own shapes."
+        ),
+        "security": KEY_IF_SET,
+        "parameters": [
+            _parameter("labels", "Beside a raw image: what to find, such as `circle,square`."),
+            _parameter("phrase", "Beside a raw image: a description, in place of labels."),
+            _parameter("task", "Beside a raw image. Left out, it follows from the other keys.", enum=list(TASKS)),
+        ],
+        "requestBody": {
+            "required": True,
             "content": {
-                "application/json": {"schema": {"anyOf": [_named("ResultRecord"), {"type": ["object", "array"]}]}},
-                STREAM_TYPE: {"schema": {"type": "string", "description": "Detections, results, and last `done`"}},
+                **_json(*map(_named, (Invocation, HuggingFaceInvocation, ChatRequest)), shown=examples.REQUESTS),
+                "image/*": _FILE,
+                "application/pdf": _FILE,
+                JSON_LINES: _text("One JSON request a line.", examples.REQUEST_LINES),
             },
         },
-        **{
-            str(status): {"description": meaning, "content": {"application/json": {"schema": _named("Refusal")}}}
-            for status, meaning in ERRORS.items()
-        },
+        "responses": _responses(
+            f"What was found. {_STREAM}",
+            {
+                **_json(
+                    _named(Reply),
+                    _named(ListReply),
+                    {"type": "array", "items": _named(HuggingFaceDetection)},
+                    _named(ChatCompletion),
+                    shown=examples.REPLIES,
+                ),
+                STREAM_TYPE: _text(_STREAM, examples.STREAM),
+                JSON_LINES: {"schema": {"type": "string", "description": "A reply or an error for each line."}},
+            },
+            ERRORS,
+        ),
+    },
+    "/v1/chat/completions": {
+        "tags": ["OpenAI"],
+        "description": (
+            "Send one user message, with one image as a data URL and the prompt. The reply's text holds box tokens, "
+            "whose coordinates are thousandths of the image's width and height."
+        ),
+        "security": KEY_IF_SET,
+        "requestBody": {"required": True, "content": _json(_named(ChatRequest), shown=examples.CHAT_REQUESTS)},
+        "responses": _responses(
+            "The model's answer. With `stream`, it comes as server-sent events.",
+            _json(_named(ChatCompletion), shown={"Chat": examples.COMPLETION}) | {EVENT_STREAM_TYPE: _CHAT_STREAM},
+            ERRORS,
+            is_chat=True,
+        ),
+    },
+    "/v1/models": {
+        "tags": ["OpenAI"],
+        "security": KEY_IF_SET,
+        "responses": _responses(
+            "The list.", _json(_named(ModelList), shown={"Models": examples.MODELS}), (401, 503), is_chat=True
+        ),
+    },
+    "/ping": {"tags": ["Operations"], "responses": _responses("The server is ready.", {}, [503])},
+    "/execution-parameters": {
+        "tags": ["Operations"],
+        "responses": _responses("The job's parameters.", {JSON: {"schema": _named(ExecutionParameters)}}, [503]),
+    },
+    "/metrics": {
+        "tags": ["Operations"],
+        "security": KEY_IF_SET,
+        "responses": _responses(
+            "Counters, gauges and histograms.",
+            {"text/plain": _text("Prometheus's text format.", 'la_neuron_requests_total{status="200"} 3.0\n')},
+            [401],
+        ),
     },
 }
-
-
-def schemas() -> dict[str, Any]:
-    models = (Invocation, HuggingFaceInvocation, ResultRecord)
-    _, document = models_json_schema([(model, "validation") for model in models], ref_template=REFERENCE)
-    keys = {"error": {"type": "string"}, "type": {"type": "string"}, "status": {"type": "integer"}}
-    return {**document["$defs"], "Refusal": {"type": "object", "properties": keys, "required": list(keys)}}
-
-
-def reference_page(document: dict[str, Any]) -> str:
-    routes = [
-        (f"{method.upper()} {path}", operation["summary"])
-        for path, methods in document["paths"].items()
-        for method, operation in methods.items()
-    ]
-    sections = [_table("Routes", routes)]
-    for name in ("Invocation", "HuggingFaceInvocation", "HuggingFaceParameters"):
-        schema = document["components"]["schemas"][name]
-        keys = sorted(schema["properties"].items(), key=lambda item: "description" not in item[1])
-        sections.append(_table(name, [_row(key, field, key in schema["required"]) for key, field in keys]))
-    sections.append(_table("Refusals", [(str(status), meaning) for status, meaning in ERRORS.items()]))
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><title>la-neuron API</title>'
-        '<link rel="icon" href="data:,"><link rel="stylesheet" href="page.css"><h1>la-neuron API</h1>'
-        f'<p>From <a href="openapi.json">openapi.json</a>, which any OpenAPI tool reads.</p>{"".join(sections)}</html>'
-    )
-
-
-def _row(key: str, field: dict[str, Any], required: bool) -> tuple[str, ...]:
-    kinds = [" | ".join(each.get("enum", [each.get("type", "")])) for each in field.get("anyOf", [field])]
-    default = "required" if required else "" if field.get("default") is None else json.dumps(field["default"])
-    return key, " | ".join(kind for kind in kinds if kind != "null"), default, field.get("description", "")
-
-
-def _table(title: str, rows: list[Any]) -> str:
-    cells = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
-    return f"<h2>{title}</h2><table>{cells}</table>"
 
 
 def describe(app: FastAPI) -> None:
     document = app.openapi()  # it is built once, and kept
-    document["paths"]["/invocations"]["post"] |= INVOCATIONS
-    document["components"] = {"schemas": schemas()}
+    for path, methods in document["paths"].items():
+        for operation in methods.values():
+            operation |= OPERATIONS.get(path, {})
+    _, schemas = models_json_schema([(model, "validation") for model in MODELS], ref_template=REFERENCE)
+    document["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"apiKey": KEY_SCHEME}}
+    document["info"]["description"] = INTRODUCTION
+    document["servers"] = [{"url": ".", "description": "This server"}]  # relative, so that it holds behind a prefix

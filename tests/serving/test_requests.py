@@ -4,11 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
 from PIL import Image
 
 from la_neuron import Result, pages
 from la_neuron.serving.app import build_app
+from la_neuron.serving.examples import REPLIES, REQUESTS
+from la_neuron.serving.reference import OPERATIONS
 from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.serving.service import Service
 from la_neuron.settings import ServerOptions, Settings
@@ -29,15 +32,47 @@ def test_the_routes_are_pinned():
     assert {f"{method} {route.path}" for route in app.routes for method in route.methods - {"HEAD"}} == {
         *("POST /invocations", "GET /ping", "POST /ping", "GET /execution-parameters", "GET /metrics"),
         *("GET /", "GET /page.js", "GET /page.css", "GET /docs", "GET /openapi.json"),
+        *("GET /page.json", "GET /assets/{name}", "POST /v1/chat/completions", "GET /v1/models"),
     }
 
 
-def test_the_openapi_document_is_valid_and_has_every_setting(server):
+def test_the_openapi_document_is_valid_and_describes_every_key(server):
     document = server.http.get("/openapi.json").json()
     validate(document)
-    assert Settings.model_fields.keys() <= document["components"]["schemas"]["Invocation"]["properties"].keys()
-    page = server.http.get("/docs").text
-    assert "candidate_labels" in page and "http" not in page
+    schemas = document["components"]["schemas"]
+    assert Settings.model_fields.keys() <= schemas["Invocation"]["properties"].keys()
+    bare = {name for name, each in schemas.items() for key in each["properties"].values() if "description" not in key}
+    assert bare == {"Stats", "TokenDetail"}  # dataclasses, each described as a whole
+    assert document["paths"].keys() == OPERATIONS.keys()
+    keyed = {path for path, methods in document["paths"].items() for each in methods.values() if "security" in each}
+    assert keyed == {"/invocations", "/v1/chat/completions", "/v1/models", "/metrics"}
+
+
+def test_the_openapi_examples_run_and_the_replies_are_as_described(server):
+    components = server.http.get("/openapi.json").json()["components"]
+
+    def check(value, content):
+        OAS31Validator(content["schema"] | {"components": components}).validate(value)
+
+    def check_reply(path, reply):
+        content = OPERATIONS[path]["responses"][str(reply.status_code)]["content"]
+        kind = reply.headers["content-type"].partition(";")[0]
+        check(reply.json() if kind == "application/json" else reply.text, content[kind])
+        return reply.status_code
+
+    for path in ("/invocations", "/v1/chat/completions"):
+        body = OPERATIONS[path]["requestBody"]["content"]["application/json"]
+        for example in body["examples"].values():
+            check(example["value"], body)
+            assert check_reply(path, server.http.post(path, json=example["value"])) == 200
+        assert check_reply(path, server.http.post(path, json={})) == 400
+        shown = OPERATIONS[path]["responses"]["200"]["content"]["application/json"]
+        for example in shown["examples"].values():
+            check(example["value"], shown)
+    for path in ("/v1/models", "/execution-parameters", "/metrics"):
+        assert check_reply(path, server.http.get(path)) == 200
+    real, shown = server.http.post("/invocations", json=REQUESTS["Labels"]).json(), REPLIES["One query"]
+    assert (real.keys(), real["token_ids"]) == (shown.keys(), shown["token_ids"])
 
 
 def test_settings_reach_the_model(server, eager):
@@ -147,10 +182,11 @@ def test_a_refusal_names_its_cause(server, fields, status, words):
 def test_other_refusals_are_json_too(server):
     replies = [
         server.http.get("/nowhere"),
+        server.http.get("/assets/nothing.js"),
         server.http.get("/invocations"),
         server.http.post("/invocations", files={"a": b"b"}),
     ]
-    assert [reply.json()["status"] for reply in replies] == [404, 405, 415]
+    assert [reply.json()["status"] for reply in replies] == [404, 404, 405, 415]
 
 
 def test_a_label_that_names_a_file_is_only_a_label(server, tmp_path):

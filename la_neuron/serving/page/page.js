@@ -1,133 +1,159 @@
-// Labels come from the user and from the model, so they only ever reach the page as textContent.
-const COLOURS = ["#1f5fd6", "#c2185b", "#00796b", "#b45309", "#6d28d9", "#4d7c0f", "#0e7490", "#b91c1c"];
+// The page's state, and what each control does to it.
+import { addQuery, offerDemo, readQueries, suggestSample } from "./assets/queries.js";
+import { copy, curlCommand, saveDrawing, saveJson } from "./assets/exports.js";
+import { paintPicture, uprightBitmap } from "./assets/picture.js";
+import { ask } from "./assets/request.js";
+import { ResultsView } from "./assets/results.js";
+
+const SAMPLE = "assets/sample.png";
+const RETRY_MILLISECONDS = 1000;
+const LOADING = "The model is loading. This page will say when it is ready.";
+
 const element = (id) => document.getElementById(id);
-const colours = new Map();
-let file = null;
+let picture = null; // its file, its upright size and, for the sample, its URL
+let latestChoice = null;
 let running = null;
+let view = null;
 
-// As in results/drawing.py: most confidences are above 0.995, and differ only in their nines.
-function confidenceText(confidence) {
-  const shown = confidence < 1 ? Math.min(confidence, 0.999999) : 1;
-  return [2, 3, 4, 5, 6].map((decimals) => shown.toFixed(decimals)).find((text) => text < 1) ?? "1.00";
+function say(text, kind = "") {
+  Object.assign(element("status"), { textContent: text, className: kind });
+  if (kind === "error") element("status").scrollIntoView({ block: "nearest" });
 }
 
-function say(text, isError = false) {
-  element("status").textContent = text;
-  element("status").classList.toggle("error", isError);
+// The slider counts nines, as most confidences lie above 0.99: 1 is 0.9, and 3 is 0.999.
+function lowestConfidence() {
+  const nines = element("slider").valueAsNumber;
+  return Number((1 - 10 ** -nines).toFixed(Math.floor(nines) + 2));
 }
 
-function clear() {
-  element("marks").replaceChildren();
-  element("found").replaceChildren();
+function refresh() {
+  const lowest = lowestConfidence();
+  const count = view.filter(lowest);
+  element("lowest").textContent = lowest;
+  element("shown").textContent = `${count} of ${view.items.length} shown`;
+  element("slider").ariaValueText = String(lowest);
+  element("save-json").disabled = element("save-drawing").disabled = !view.envelope;
+  element("results").hidden = false;
+  element("command").hidden = true; // it held another threshold
 }
 
-function draw({ label, coordinates, confidence }, [width, height]) {
-  if (!colours.has(label)) colours.set(label, COLOURS[colours.size % COLOURS.length]);
-  const [x1, y1, x2, y2] = coordinates.map((at, index) => (100 * at) / (index % 2 ? height : width));
-  const [mark, caption, row] = ["span", "span", "li"].map((tag) => document.createElement(tag));
-  mark.className = coordinates.length === 2 ? "mark point" : y1 < 4 ? "mark high" : "mark";
-  Object.assign(mark.style, { left: `${x1}%`, top: `${y1}%` });
-  if (coordinates.length === 4) Object.assign(mark.style, { width: `${x2 - x1}%`, height: `${y2 - y1}%` });
-  caption.textContent = label;
-  row.textContent = confidence === null ? label : `${label} ${confidenceText(confidence)}`;
-  for (const each of [mark, row]) each.style.setProperty("--colour", colours.get(label));
-  mark.append(caption);
-  element("marks").append(mark);
-  element("found").append(row);
-}
-
-// The result is the authority: it may drop or merge boxes that were streamed.
-function show(result) {
-  clear();
-  const lists = [
-    [result.xyxy, result.labels, result.confidence],
-    [result.points, result.point_labels, result.point_confidence],
-  ];
-  for (const [places, labels, scores] of lists) {
-    places.forEach((at, index) => draw({ label: labels[index], coordinates: at, confidence: scores[index] }, result.image_size));
-  }
-  return [`${result.xyxy.length + result.points.length} found`, ...result.notices];
-}
-
-async function* records(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
-    const lines = (rest + piece.value).split("\n");
-    rest = lines.pop();
-    yield* lines.map((line) => JSON.parse(line));
-  }
-}
-
-async function ask(signal) {
-  const task = element("task").value;
-  const query = task === "detect_text" ? {} : { [task === "detect" ? "labels" : "phrase"]: element("query").value };
-  const headers = element("key").value ? { Authorization: `Bearer ${element("key").value}` } : {};
-  const address = `invocations?${new URLSearchParams({ task, ...query, stream: true })}`;
-  const response = await fetch(address, { method: "POST", body: file, headers, signal });
-  if (response.status === 401) {
-    element("key").hidden = false;
-    element("key").focus();
-    throw new Error("This server needs its API key. Type it above.");
-  }
-  const { naturalWidth, naturalHeight } = element("picture");
-  let summary = [];
-  for await (const record of records(response)) {
-    if (record.error) throw new Error(record.error);
-    if (record.detection) draw(record.detection, [naturalWidth, naturalHeight]);
-    if (record.result) summary = show(record.result);
-    if (record.done) return [`${summary[0]} by ${record.model.name}`, ...summary.slice(1)].join("\n");
-  }
-  throw new Error("The answer broke off. Try again.");
-}
-
-function stop() {
+function reset() {
   running?.abort();
-  clear();
-  colours.clear();
+  running = null;
+  view = null;
+  element("marks").replaceChildren();
+  element("results").hidden = element("stop").hidden = true;
   say("");
 }
 
 async function find() {
-  stop();
-  if (!file) return say("Choose a picture first.", true);
-  const { signal } = (running = new AbortController());
+  reset();
+  if (!picture) return say("Choose a picture first, or try the sample.", "error");
+  const request = (running = new AbortController());
+  const started = performance.now();
+  view = new ResultsView(readQueries(), picture.size);
+  element("stop").hidden = false;
   say("Looking…");
   try {
-    say(await ask(signal));
+    for await (const records of ask(picture.file, view.queries, element("key").value.trim(), request.signal)) {
+      if (request !== running) return;
+      records.forEach((record) => view.take(record));
+      refresh();
+    }
+    const seconds = ((performance.now() - started) / 1000).toFixed(1);
+    const summary = `${view.items.length} found by “${view.envelope.model.name}” in ${seconds} s.`;
+    if (view.hasWarnings) say(`${summary} See the notes with the results.`, "warning");
+    else say(summary);
   } catch (error) {
-    if (!signal.aborted) say(error.message, true);
+    if (request !== running) return;
+    const partial = view.abandon() ? " The dashed boxes are unfinished, and more may be missing." : "";
+    if (request.signal.aborted) say(`Stopped.${partial}`, "warning");
+    else say(error.message + partial, "error");
+    if (error.needsKey) {
+      element("key-row").hidden = false;
+      element("key").select();
+    }
   }
+  if (document.activeElement === element("stop")) element("find").focus();
+  element("stop").hidden = true;
 }
 
-function choose(chosen) {
-  if (!chosen) return;
-  stop();
-  file = null;
-  const picture = element("picture");
-  const reveal = (shown) => ([element("stage").hidden, element("hint").hidden] = [!shown, shown]);
-  picture.onerror = () => {
-    reveal(false);
-    say("This browser cannot show that file. Choose a JPEG, PNG or WebP picture.", true);
-  };
-  picture.onload = () => {
-    reveal(true);
-    file = chosen;
-    if (element("form").checkValidity()) find();
-  };
-  URL.revokeObjectURL(picture.src);
-  picture.src = URL.createObjectURL(chosen);
+async function choose(file, url = null) {
+  if (!file) return;
+  latestChoice = file;
+  const bitmap = await uprightBitmap(file).catch(() => null);
+  if (file !== latestChoice) return;
+  if (!bitmap) return say(`This browser cannot show ${file.name}. Choose a JPEG, PNG or WebP picture.`, "error");
+  reset();
+  picture = { file, url, size: paintPicture(element("picture"), bitmap) };
+  element("stage").style.setProperty("--ratio", picture.size[0] / picture.size[1]);
+  element("name").textContent = `${file.name}, ${picture.size.join(" × ")}`;
+  element("stage").hidden = false;
+  element("hint").hidden = true;
+  if (element("form").checkValidity()) find();
+  else say("Now say what to find.");
 }
 
+async function trySample() {
+  const response = await fetch(SAMPLE).catch(() => null);
+  if (!response?.ok) return say("The sample could not be fetched. Check that the server is running.", "error");
+  suggestSample();
+  choose(new File([await response.blob()], "sample.png", { type: "image/png" }), SAMPLE);
+}
+
+async function copyCommand() {
+  element("curl").value = curlCommand(picture, view.queries, lowestConfidence(), !element("key-row").hidden);
+  element("command").hidden = false;
+  const copied = await copy(element("curl"));
+  element("copied").textContent = [
+    copied ? "Copied." : "This browser would not copy it, so copy it from here.",
+    picture.url ? "" : `Run it in the folder that holds ${picture.file.name}.`,
+    element("key-row").hidden ? "" : "It takes the key from the variable LA_NEURON_API_KEY.",
+  ].join(" ");
+  element("command").scrollIntoView({ block: "nearest" });
+}
+
+// The page works without this, so a failure only means asking again.
+async function learnAboutServer() {
+  const response = await fetch("page.json").catch(() => null);
+  const about = response?.ok && (await response.json().catch(() => null));
+  if (!about) {
+    if (response?.status === 503 && !element("status").textContent) say(LOADING, "warning");
+    return setTimeout(learnAboutServer, RETRY_MILLISECONDS);
+  }
+  if (element("status").textContent === LOADING) say("The model is ready.");
+  if (about.needs_key) element("key-row").hidden = false;
+  if (about.demo_labels) offerDemo(about.demo_labels);
+}
+
+const clicks = {
+  add: () => addQuery().focus(),
+  stop: () => running.abort(),
+  choose: () => element("file").click(),
+  sample: trySample,
+  "save-json": () => saveJson(picture.file, view, lowestConfidence()),
+  "save-drawing": () => saveDrawing(picture, element("picture"), view.shown),
+  copy: copyCommand,
+};
+for (const [id, action] of Object.entries(clicks)) element(id).addEventListener("click", action);
+element("slider").addEventListener("input", refresh);
 element("form").addEventListener("submit", (event) => {
   event.preventDefault();
   find();
 });
-element("task").addEventListener("change", () => (element("query").disabled = element("task").value === "detect_text"));
-element("file").addEventListener("change", (event) => choose(event.target.files[0]));
-document.addEventListener("paste", (event) => choose(event.clipboardData.files[0]));
-document.addEventListener("dragover", (event) => event.preventDefault());
-document.addEventListener("drop", (event) => {
-  event.preventDefault();
-  choose(event.dataTransfer.files[0]);
+element("file").addEventListener("change", ({ target }) => {
+  choose(target.files[0]);
+  target.value = ""; // or choosing the same file again would be no change
 });
+document.addEventListener("paste", (event) => choose(event.clipboardData.files[0]));
+for (const type of ["dragover", "dragleave", "drop"]) {
+  document.addEventListener(type, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    document.body.classList.toggle("dragging", type === "dragover");
+    if (type === "drop") choose(event.dataTransfer.files[0]);
+  });
+}
+
+addQuery();
+learnAboutServer();
