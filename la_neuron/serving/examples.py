@@ -42,7 +42,7 @@ REQUESTS = {
 REQUEST_LINES = _lines(*({"id": label, "labels": [label], "image": IMAGE} for label in ("square", "circle")))
 
 _ANSWER = "<ref>square</ref><box><280><620><440><1000></box>"
-_BOX, _CONFIDENCE, _FINGERPRINT = [62.72, 138.88, 98.56, 224.0], 0.9996, "36163b1d98e6..."
+_BOX, _CONFIDENCE, _FINGERPRINT = [62.72, 138.88, 98.56, 224.0], 0.9974, "36163b1d98e6..."
 _RESULT = {
     "format_version": 1,
     "image_size": [224, 224],
@@ -52,7 +52,7 @@ _RESULT = {
     "class_id": [0],
     "spellings": ["square"],
     "whole_image": [False],
-    "certainty": [0.9995],
+    "certainty": [0.9973],
     **{key: [] for key in ("points", "point_labels", "point_confidence", "point_class_id", "point_spellings")},
     "point_certainty": [],
     "answer": f"{_ANSWER}<|im_end|>",
@@ -72,7 +72,7 @@ _ENVELOPE = {
 }
 _DETECTION = {"label": "square", "coordinates": _BOX, "confidence": _CONFIDENCE, "class_id": 0, "spelling": "square"}
 _HEAD = {"id": "chatcmpl-5f1c...", "created": 1767225600, "model": "model", "system_fingerprint": _FINGERPRINT}
-_ENDING = {"logprobs": None, "finish_reason": "stop", "stop_reason": "end", "notices": []}
+_ENDING: Record = {"logprobs": None, "finish_reason": "stop", "stop_reason": "end", "notices": []}
 
 COMPLETION = _HEAD | {
     "object": "chat.completion",
@@ -88,7 +88,7 @@ REPLIES = {
     "Chat": COMPLETION,
 }
 STREAM = _lines(
-    {"detection": _DETECTION | {"whole_image": False}, "certainty": 0.9995, "query": 0},
+    {"detection": _DETECTION | {"whole_image": False}, "certainty": 0.9973, "query": 0},
     {"result": _RESULT, "query": 0},
     {"done": True} | _ENVELOPE,
 )

@@ -117,7 +117,9 @@ OPERATIONS: dict[str, Record] = {
         "requestBody": {
             "required": True,
             "content": {
-                **_json(*map(_named, (Invocation, HuggingFaceInvocation, ChatRequest)), shown=examples.REQUESTS),
+                **_json(
+                    _named(Invocation), _named(HuggingFaceInvocation), _named(ChatRequest), shown=examples.REQUESTS
+                ),
                 "image/*": _FILE,
                 "application/pdf": _FILE,
                 JSON_LINES: _text("One JSON request a line.", examples.REQUEST_LINES),

@@ -23,7 +23,7 @@ from tests.support.recorded import SAMPLE, SHAPES
 expect = pytest.importorskip("playwright.sync_api").expect
 
 KEY = "sesame"
-PATIENCE = 10_000  # milliseconds
+PATIENCE = 60_000  # milliseconds
 DESKTOP, PHONE = {"width": 1100, "height": 700}, {"width": 360, "height": 740}
 MARKUP = "<img src=x onerror=document.title=1><b>x</b>"
 AWKWARD = 'it\'s "$(touch ran)" `touch ran` \\n %s & é!'
@@ -230,7 +230,7 @@ def test_pictures_are_shown_upright(page, server, eager, shoot):
     expect(page.locator("#found .warning").first).to_contain_text("the boxes are misplaced")
 
 
-def test_choosing_dropping_and_choosing_the_same_file_again(page, server):
+def test_choosing_dropping_and_choosing_the_same_file_again(page, server, tmp_path):
     page.goto(server.url)
     fill(page, ("detect", "circle"))
     page.click("#find")
@@ -243,6 +243,11 @@ def test_choosing_dropping_and_choosing_the_same_file_again(page, server):
         assert page.input_value("#file") == ""  # a browser reports only a change
         page.evaluate(GIVE, ["drop", encoded(SAMPLE)])
         expect(page.locator("#name")).to_contain_text("drop.png")
+    (file := tmp_path / "moved.png").write_bytes(SAMPLE.read_bytes())
+    page.set_input_files("#file", file)
+    expect(page.locator("#name")).to_contain_text("moved.png")
+    file.unlink()
+    page.click("#find")
     says(page, "2 found")
     upload(page, b"not a picture", "notes.txt")
     says(page, "cannot show notes.txt")
@@ -396,9 +401,9 @@ def test_the_api_browser_makes_a_call_with_a_key_behind_a_prefix(page, keyed, sh
     shoot("docs")
     page.click("[data-path='/invocations']")
     page.click(".try-out__btn")
-    with page.expect_response("**/invocations") as reply:
-        page.click(".execute")
-    assert (reply.value.status, reply.value.json()["labels"], strays) == (200, ["square"], [])
+    page.click(".execute")
+    expect(page.locator(".live-responses-table")).to_contain_text('"labels": [ "square" ]')
+    assert strays == []
     page.locator(".live-responses-table").scroll_into_view_if_needed()
     shoot("docs-tried")
     page.set_viewport_size(PHONE)

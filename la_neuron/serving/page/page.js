@@ -78,11 +78,13 @@ async function find() {
   element("stop").hidden = true;
 }
 
-async function choose(file, url = null) {
-  if (!file) return;
-  latestChoice = file;
+async function choose(chosen, url = null) {
+  if (!chosen) return;
+  latestChoice = chosen;
+  // A copy, as a browser will not send a file that has changed since it was chosen.
+  const file = new File([await chosen.arrayBuffer().catch(() => "")], chosen.name);
   const bitmap = await uprightBitmap(file).catch(() => null);
-  if (file !== latestChoice) return;
+  if (chosen !== latestChoice) return;
   if (!bitmap) return say(`This browser cannot show ${file.name}. Choose a JPEG, PNG or WebP picture.`, "error");
   reset();
   picture = { file, url, size: paintPicture(element("picture"), bitmap) };
@@ -98,7 +100,7 @@ async function trySample() {
   const response = await fetch(SAMPLE).catch(() => null);
   if (!response?.ok) return say("The sample could not be fetched. Check that the server is running.", "error");
   suggestSample();
-  choose(new File([await response.blob()], "sample.png", { type: "image/png" }), SAMPLE);
+  choose(new File([await response.blob()], "sample.png"), SAMPLE);
 }
 
 async function copyCommand() {
