@@ -5,6 +5,8 @@ import dataclasses
 import importlib
 import inspect
 
+from pydantic import BaseModel
+
 from la_neuron.artifact.options import CompilerOptions
 from la_neuron.cli.main import COMMANDS, build_parser
 from la_neuron.datasets.result_file import Line, Origin
@@ -18,7 +20,7 @@ from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.serving.service import Service
 from la_neuron.settings import EngineOptions, ServerOptions, Settings
 from la_neuron.stats import Stats
-from la_neuron.tasks.call import Call
+from la_neuron.tasks.call import BaseCall, Call
 from tests.support.recorded import FIXTURES
 
 PINNED = FIXTURES / "interface.txt"
@@ -44,6 +46,8 @@ def _signature(name, function):
 def _member(name, member):
     if inspect.isclass(member) and issubclass(member, BaseException):
         yield from (f"{name} is a {base.__name__}" for base in member.__mro__[1:-2])
+    elif inspect.isclass(member) and issubclass(member, dict | BaseModel | BaseCall | Stats):
+        yield name  # their fields and calls are pinned below, without what libraries add to them
     elif inspect.isclass(member):
         yield from _signature(name, member)
         for key, value in inspect.getmembers(member):
