@@ -7,6 +7,7 @@ import inspect
 
 from pydantic import BaseModel
 
+from la_neuron import ClassCounts, ClassScores, EncodedImage, RunCounts, RunScores, TokenDetail
 from la_neuron.artifact.options import CompilerOptions
 from la_neuron.cli.main import COMMANDS, build_parser
 from la_neuron.datasets.result_file import Line, Origin
@@ -25,7 +26,7 @@ from tests.support.recorded import FIXTURES
 
 PINNED = FIXTURES / "interface.txt"
 KEYWORDS = (Settings, EngineOptions, CompilerOptions, ExportOptions, ServerOptions, Profile, Origin)
-RETURNED = (Stats, Summary, Scores, Line)
+RETURNED = (Stats, Summary, Scores, Line, RunScores, ClassScores, RunCounts, ClassCounts, TokenDetail, EncodedImage)
 
 
 def _signature(name, function):
@@ -46,8 +47,8 @@ def _signature(name, function):
 def _member(name, member):
     if inspect.isclass(member) and issubclass(member, BaseException):
         yield from (f"{name} is a {base.__name__}" for base in member.__mro__[1:-2])
-    elif inspect.isclass(member) and issubclass(member, dict | BaseModel | BaseCall | Stats):
-        yield name  # their fields and calls are pinned below, without what libraries add to them
+    elif inspect.isclass(member) and issubclass(member, (dict, BaseModel, BaseCall, *RETURNED)):
+        yield name  # users read these and do not make them, so their fields and calls are pinned below
     elif inspect.isclass(member):
         yield from _signature(name, member)
         for key, value in inspect.getmembers(member):
