@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from la_neuron import Result
 from tests.serving.running import encoded, saved, scripted_server
@@ -209,12 +209,21 @@ def test_a_label_that_looks_like_html_stays_text(page, server, shoot):
     assert (page.locator("img, b").count(), page.title()) == (0, "la-neuron")
 
 
+def oriented(in_exif, in_xmp, compressed=False):
+    """What Pillow needs to save a picture with those orientations."""
+    (exif := Image.Exif()).update({271: "a camera"} | ({274: in_exif} if in_exif else {}))
+    xmp = f'<x tiff:Orientation="{in_xmp}"/>'
+    (info := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", xmp, zip=compressed)
+    return {"exif": exif, "xmp": xmp.encode(), "pnginfo": info}
+
+
 def test_pictures_are_shown_upright(page, server, eager, shoot):
     page.goto(server.url)
     stored = Image.open(SAMPLE).convert("RGB").crop((60, 0, 400, 448))
-    for kind, orientation in [("JPEG", 6), *(("WEBP", each) for each in (1, 2, 3, 4, 5, 7, 8, 6))]:
-        (exif := Image.Exif())[274] = orientation
-        upload(page, content := saved(stored, kind, exif=exif, lossless=True), name := f"{orientation}.{kind}")
+    cases = [(kind, *turns) for kind in ("JPEG", "PNG", "WEBP") for turns in ((6, 3), (1, 3), (None, 8))]
+    for kind, in_exif, in_xmp in [*cases, ("AVIF", 6, 3), *(("WEBP", each, 1) for each in (2, 3, 4, 5, 7, 8, 6))]:
+        content = saved(stored, kind, **oriented(in_exif, in_xmp), lossless=True, speed=10, subsampling="4:4:4")
+        upload(page, content, name := f"{in_exif}-{in_xmp}.{kind}")
         expect(page.locator("#name")).to_contain_text(name)
         shown = base64.b64decode(page.eval_on_selector("#picture", "canvas => canvas.toDataURL()").partition(",")[2])
         upright = np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(content))), int)
@@ -226,7 +235,7 @@ def test_pictures_are_shown_upright(page, server, eager, shoot):
     assert texts(page, "#found .warning") == []
     shoot("turned")
 
-    upload(page, saved(stored, "WEBP", xmp=b'<x tiff:Orientation="6"/>'))  # only the server reads this
+    upload(page, saved(stored, "PNG", **oriented(None, 6, compressed=True)))  # only the server reads this
     expect(page.locator("#found .warning").first).to_contain_text("the boxes are misplaced")
 
 

@@ -1,5 +1,8 @@
 // Shows a picture as the server sees it: upright, and on white.
 const LONGEST_SIDE = 4096; // phones refuse a larger canvas
+const TURNED_BY_METADATA = /^(\xff\xd8|.PNG|RIFF)/; // JPEG, PNG and WebP. An AVIF's turn is part of decoding it
+const EXIF_HEADING = /(Exif\0\0|eXIf|EXIF.{4})(?=II\*\0|MM\0\*)/s;
+const XMP_ORIENTATION = /tiff:Orientation(?:="|>)(\d)/;
 const ORIENTATION_TAG = 274;
 // By EXIF orientation, the canvas transform that sets a picture upright about its centre.
 const TURNS = {
@@ -7,32 +10,30 @@ const TURNS = {
   5: [0, 1, 1, 0], 6: [0, 1, -1, 0], 7: [0, -1, -1, 0], 8: [0, -1, 1, 0],
 };
 
-// Only some browsers turn a WebP. So its EXIF is hidden from them all, and `paintPicture` turns it.
+// Browsers differ on which orientations they follow, so it is hidden from them all, and `paintPicture` does the turn.
 export async function uprightBitmap(file) {
   const data = new DataView(await file.arrayBuffer());
-  const word = (at) => String.fromCharCode(...new Uint8Array(data.buffer.slice(at, at + 4)));
-  let orientation = 1;
-  for (let at = 12; word(8) === "WEBP" && at + 8 <= data.byteLength; ) {
-    const length = data.getUint32(at + 4, true);
-    if (word(at) === "EXIF") {
-      orientation = readOrientation(data, at + (word(at + 8) === "Exif" ? 14 : 8));
-      new Uint8Array(data.buffer).fill(0, at + 8, at + 8 + length);
-    }
-    at += 8 + length + (length % 2);
-  }
+  const text = new TextDecoder("latin1").decode(data); // a letter for each byte
+  const orientation = TURNED_BY_METADATA.test(text) && (takeExifOrientation(data, text) ?? text.match(XMP_ORIENTATION)?.[1]);
   return { pixels: await createImageBitmap(new Blob([data])), turn: TURNS[orientation] ?? TURNS[1] };
 }
 
-function readOrientation(data, start) {
+// Returns it, if there is one, and leaves `data` marked as upright.
+function takeExifOrientation(data, text) {
   try {
-    const isLittleEndian = data.getUint8(start) === "I".charCodeAt(0);
+    const { index, 0: heading } = text.match(EXIF_HEADING);
+    const start = index + heading.length;
+    const isLittleEndian = text[start] === "I";
     const short = (at) => data.getUint16(at, isLittleEndian);
     const directory = start + data.getUint32(start + 4, isLittleEndian);
     const entries = Array.from({ length: short(directory) }, (_, index) => directory + 2 + 12 * index);
     const entry = entries.find((at) => short(at) === ORIENTATION_TAG);
-    return entry ? short(entry + 8) : 1;
+    if (!entry) return null;
+    const orientation = short(entry + 8);
+    data.setUint16(entry + 8, 1, isLittleEndian);
+    return orientation;
   } catch {
-    return 1; // the server ignores damaged metadata too
+    return null; // it has no EXIF, or it is damaged, which the server ignores too
   }
 }
 
