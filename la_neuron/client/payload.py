@@ -76,7 +76,8 @@ def build_payload(picture: Picture, asked: Sequence[Asked], limit: int, stream: 
     for query, window in zip(queries, windows, strict=True):  # each still covers the same part of the scene
         if shrunk_to and query.get("tile"):
             query["tile"] = max(SMALLEST_TILE, round(query["tile"] * max(shrunk_to) / max(size)))
-        if query.get("region"):
+        query.pop("region", None)  # a server of an earlier release knows none
+        if window != part:
             query["region"] = _scaled(moved(window, -part[0], -part[1]), size, shrunk_to or size)
     notices = notices if sent is picture else picture.notices
     return Payload(json.dumps(request).encode(), picture, part, shrunk_to, notices)

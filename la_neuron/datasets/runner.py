@@ -137,10 +137,6 @@ class ServerRunner(Runner):
     def __init__(self, client: Client) -> None:
         self._job = Job(client)
 
-    @classmethod
-    def of(cls, target: str, **options: Any) -> "ServerRunner":
-        return cls(Client(target, **{"retry_seconds": RETRY_SECONDS, **options}))
-
     def weights(self) -> str:
         return self._job.first_reply.model["fingerprint"]
 
@@ -177,7 +173,7 @@ def as_runner(detector: DetectorLike) -> Runner:
     if isinstance(detector, Client):
         return ServerRunner(detector)
     if isinstance(detector, str) and is_server(detector):
-        return ServerRunner.of(detector)
+        return ServerRunner(Client(detector, retry_seconds=RETRY_SECONDS))
     if not isinstance(detector, NeuronDetector):
         raise InputError(
             "the first argument should be a NeuronDetector, a RayPool, a Client, a URL or sagemaker://NAME, "
