@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from la_neuron import ImageError, LaNeuronWarning, SettingsError, detect_dataset, export_results, read_results
+from la_neuron import (
+    Evaluation,
+    ImageError,
+    LaNeuronWarning,
+    SettingsError,
+    detect_dataset,
+    export_results,
+    read_results,
+    score_results,
+)
 from la_neuron.cli.main import build_parser
 from la_neuron.tasks.spec import parse_settings
 from tests.support.media import LEFT, TOP, with_sample
@@ -86,7 +95,7 @@ def test_what_lies_outside_the_image_is_ignored(eager):
         eager.detect(SAMPLE, SHAPES, region=(9000, 0, 9100, 50))
 
 
-def test_a_run_with_a_region_resumes_and_its_export_warns(eager, cli, tmp_path):
+def test_a_run_with_a_region_resumes_and_its_export_and_scores_warn(eager, cli, tmp_path):
     (scene, region), out = with_sample(), tmp_path / "out.jsonl"
     scene.save(tmp_path / "scene.png")
     flags = ["--labels", ",".join(SHAPES), "--region", ",".join(map(str, region)), "--out", out]
@@ -96,6 +105,13 @@ def test_a_run_with_a_region_resumes_and_its_export_warns(eager, cli, tmp_path):
     assert detect_dataset(eager, tmp_path / "scene.png", SHAPES, out=out, region=region).already_done == 1
     with pytest.warns(LaNeuronWarning, match="searched only a region"):
         export_results(out, tmp_path / "coco.json")
+    with pytest.warns(LaNeuronWarning, match="outside it count as missed"):
+        score_results(out, tmp_path / "coco.json")
+
+
+def test_the_official_evaluation_takes_no_region():
+    with pytest.raises(SettingsError, match="whole images"):
+        Evaluation("labelled.jsonl", region=(0, 0, 9, 9))
 
 
 @pytest.mark.parametrize("command", [["detect", "sagemaker://a"], ["eval"], ["sagemaker", "invoke", "a"]], ids=str)

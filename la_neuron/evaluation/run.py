@@ -151,6 +151,8 @@ class Evaluation:
         self._sizes = validated(_Sizes, {"short_side": short_side, "limit": limit}, SettingsError, "evaluation")
         if task not in (None, *EVALUATED_TASKS):
             raise SettingsError(f"unknown task {task!r:.40}: {suggestion(str(task), EVALUATED_TASKS)}")
+        if settings.get("region") is not None:
+            raise SettingsError("the official evaluation scores whole images. Leave region out")
         modes = [settings["generation_mode"]] if "generation_mode" in settings else modes
         self._settings = {
             mode: {**settings, "generation_mode": mode} for mode in ([modes] if isinstance(modes, str) else modes)

@@ -111,6 +111,9 @@ class Scoring:
                         f"{run.name} answers several tasks about {line.origin.title}. Score each run alone"
                     )
                 self._add(line.origin, line.result, pairs[ref], order.pop(ref))
+        if run.has_regions:
+            message = f"{run.name} searched only a region, so true boxes outside it count as missed"
+            warnings.warn(message, LaNeuronWarning, stacklevel=2)
         if self._unmatched:
             message = f"boxes of no class that was asked for are not scored: {self._unmatched:,}"
             warnings.warn(message, LaNeuronWarning, stacklevel=2)
