@@ -114,6 +114,19 @@ def test_the_options_of_a_drawing(plates):
     assert result.draw(blank, labels=False, colours="yellow").getpixel((100, 200)) == (255, 255, 0)
     result.draw(blank, confidence=False, font_size=60)
     assert [words for words, _ in plates] == ["0.50", "cat"] and plates[1][1][2] - plates[1][1][0] > 70
-    for options, words in [({"colors": "red"}, "did you mean 'colours'"), ({"colours": "reddish"}, "reddish")]:
-        with pytest.raises(SettingsError, match=words):
-            result.draw(blank, **options)
+    with pytest.raises(SettingsError, match="did you mean 'colours'"):
+        result.draw(blank, colors="red")
+
+
+@pytest.mark.parametrize("colours", ["reddish", ["red", "blue"], (0, 0, 256), {"cat": "reddish"}], ids=str)
+def test_what_is_no_colour_is_refused_in_plain_words(colours):
+    with pytest.raises(SettingsError, match=r"^drawing: colours: give a name, [^;]*$"):
+        RESULT.draw(SAMPLE, colours=colours)
+
+
+@pytest.mark.parametrize("place", [(200, 5), (0, 0), (200, 399), (196, 0, 206, 10)], ids=str)
+def test_a_caption_does_not_hide_its_own_point_or_small_box_at_an_edge(place, plates):
+    found = Detection("File menu", place, 0.5, 0)
+    Result((found,), (400, 400)).draw(Image.new("RGB", (400, 400)))
+    [(_, (_, top, _, bottom))] = plates
+    assert not top - 2 <= found.centre[1] <= bottom + 2

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from la_neuron.inputs.picture import Size, as_picture
 from la_neuron.results.boxes import Detection
@@ -41,6 +41,15 @@ _Channel = Annotated[int, Field(ge=0, le=255)]
 Colour = Annotated[str, AfterValidator(_colour_name)] | tuple[_Channel, _Channel, _Channel]
 
 
+def _colours(given: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """One fault, where pydantic would list one for each form."""
+    try:
+        return validate(given)
+    except ValidationError:
+        forms = "a name, #rrggbb, (red, green, blue) from 0 to 255, or a dictionary of those by label"
+        raise ValueError(f"give {forms}, not {given!r:.200}") from None
+
+
 class DrawOptions(Schema):
     labels: bool = Field(default=True, description="write each detection's label")
     confidence: bool = Field(default=True, description="write each detection's confidence")
@@ -50,7 +59,7 @@ class DrawOptions(Schema):
     font_size: Annotated[int, Field(ge=4, le=1000)] | None = Field(
         default=None, description="in pixels (default: follows the image's size and the number of captions)"
     )
-    colours: Colour | Mapping[str, Colour] | None = Field(
+    colours: Annotated[Colour | Mapping[str, Colour] | None, WrapValidator(_colours)] = Field(
         default=None, description="one for all, or one for each label: a name, #rrggbb or (red, green, blue)"
     )
 
@@ -119,16 +128,19 @@ class _Plates:
         font, margin = font_for(text, self._font_size), self._font_size / 7
         left, top, right, bottom = self._pen.textbbox((0, 0), text, font=font)
         width, height = right - left + 2 * margin, bottom - top + 2 * margin
-        # Above the box, inside its top, inside its bottom, or below it.
-        for y in (box[1] - height, box[1], box[3] - height, box[3]):
-            for x in (box[0], box[2] - width):
-                x, y = max(0, min(x, self._size[0] - width)), max(0, min(y, self._size[1] - height))
-                cells = self._taken[_cells(y, height), _cells(x, width)]
-                if not cells.any():
-                    cells.fill(True)
-                    self._pen.rectangle([x, y, x + width, y + height], fill=fill)
-                    self._pen.text((x + margin - left, y + margin - top), text, fill=_ink_on(fill), font=font)
-                    return True
+        corners = [
+            (max(0, min(x, self._size[0] - width)), max(0, min(y, self._size[1] - height)))
+            for y in (box[1] - height, box[1], box[3] - height, box[3])  # above, inside its top or bottom, or below
+            for x in (box[0], box[2] - width)
+        ]
+        middle = (box[1] + box[3]) / 2  # a plate across it would hide a point or a small box, so that comes last
+        for x, y in sorted(corners, key=lambda corner: corner[1] <= middle <= corner[1] + height):
+            cells = self._taken[_cells(y, height), _cells(x, width)]
+            if not cells.any():
+                cells.fill(True)
+                self._pen.rectangle([x, y, x + width, y + height], fill=fill)
+                self._pen.text((x + margin - left, y + margin - top), text, fill=_ink_on(fill), font=font)
+                return True
         return False
 
 
