@@ -1,6 +1,6 @@
 """The keywords of public calls, for editors and type checkers. scripts/write_keywords.py writes this file."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
@@ -40,7 +40,7 @@ class SettingsKeywords(TypedDict, total=False):
     """more labels than this are split over several prompts (default 10)"""
     ask_again: bool
     """ask again for labels that an answer never reached (default True)"""
-    region: Iterable[float] | None
+    region: Collection[float] | None
     """search only this window, x1, y1, x2, y2; boxes are still in the whole image's pixels"""
     tile: int | None
     """also search overlapping tiles of this many pixels a side"""

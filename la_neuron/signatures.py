@@ -12,7 +12,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 # These fields take more than they store.
 GIVEN_AS = {
-    "region": "Iterable[float] | None",
+    "region": "Collection[float] | None",  # no iterator, as a batch reads it for each image
     "corrections": "str | Path | Sequence[str | Path]",
 }
 

@@ -15,7 +15,7 @@ OUT = Path(__file__).parents[1] / "la_neuron" / "keywords.py"
 SCHEMAS = (Settings, Paging, EngineOptions, CompilerOptions, DrawOptions, ExportOptions, ScoringOptions)
 HEAD = '''"""The keywords of public calls, for editors and type checkers. scripts/write_keywords.py writes this file."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 '''

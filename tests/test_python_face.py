@@ -31,9 +31,11 @@ from la_neuron.client import Client
 detector = NeuronDetector.from_pretrained("a", device="cpu", slots=2)
 result = detector.detect(torch.zeros(3, 9, 9), ["cat"], min_confidence=0.5, on_detection=print)
 detector.point("a.png", "it", region=result.xyxy[0]).save("a.jpg", colours={"it": "red"})
+best = detector("a.png", "cat", on_detection=print, region=torch.ones(4))[result.confidence.argmax()].label
 detect_dataset(detector, "photos", "cat", out=None, dpi=72, tile=896)
 detector.detect("a.png", ["cat"], min_confidance=0.5)  # Unexpected keyword argument "min_confidance"
 Client("a").point("a.png", "it", generation_mode="quick")  # incompatible type
+detector.detect_batch(["a.png"], "cat", region=iter([0, 0, 9, 9]))  # No overload
 result.draw(line_widht=3)  # Unexpected keyword argument
 export_results("a.jsonl", "a.json", val_share="half")  # incompatible type
 NeuronDetector.open("a", devise="cuda")  # Unexpected keyword argument
@@ -161,6 +163,18 @@ def test_old_results_let_their_images_go_and_say_so(eager, photo, monkeypatch, t
     key = id(preview := Picture(upright).preview())
     del preview
     assert key not in originals._kept
+
+
+def test_an_image_that_many_results_share_is_counted_once(eager, photo, monkeypatch):
+    _, upright = photo
+    monkeypatch.setattr(originals, "MOST_BYTES", 4 * 700 * 600)
+    for result in eager.run_many(upright, [("detect", SHAPES)] * 3, max_new_tokens=24):
+        assert result.crops() == result.crops(upright)
+
+
+def test_a_drawing_too_long_for_its_format_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"16383.*\.png"):
+        Result((), (17_000, 2)).save(tmp_path / "a.webp", Image.new("RGB", (17_000, 2)))
 
 
 def test_a_box_of_no_area_has_a_crop_and_a_point_none():

@@ -23,9 +23,12 @@ def keep_original(preview: Image.Image, original: Original) -> None:
     _kept[id(preview)] = original, size
     weakref.finalize(preview, _kept.pop, id(preview), None)
     total = 0
-    for newer, (key, (_, size)) in enumerate(reversed(_kept.copy().items())):
-        total += size
-        if newer and (total > MOST_BYTES or newer >= MOST_IMAGES):
+    fits: dict[int, bool] = {}  # by the id of each original, as the results of one image share it
+    for newer, (key, (each, size)) in enumerate(reversed(_kept.copy().items())):
+        if id(each) not in fits:
+            total += size
+            fits[id(each)] = not newer or total <= MOST_BYTES
+        if newer >= MOST_IMAGES or not fits[id(each)]:
             _kept.pop(key, None)
 
 

@@ -229,7 +229,7 @@ class Picture:
             seen = next(iter(self._resized.values()), None)
         if seen:
             image = Image.fromarray(seen.pixels)
-        else:  # the deadline passed before it was prepared
+        else:  # only a region was prepared, a server did it, or the deadline passed first
             image = self._decoded_at((PREVIEW_SIDE, PREVIEW_SIDE)) if self._jpeg_size else self.upright
         preview = image.reduce(-(-max(image.size) // PREVIEW_SIDE))
         keep_original(preview, self._source if isinstance(self._source, bytes) else self.upright)

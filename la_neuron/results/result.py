@@ -125,7 +125,7 @@ class Result:
         return iter(self.detections)
 
     @overload
-    def __getitem__(self, index: int) -> Detection: ...
+    def __getitem__(self, index: int | np.integer) -> Detection: ...
     @overload
     def __getitem__(self, index: slice | list[int] | list[bool] | np.ndarray) -> Result: ...
     def __getitem__(self, index: Any) -> Detection | Result:
@@ -188,7 +188,11 @@ class Result:
             if image is None and picture.size != self.image_size:
                 message = "this result no longer has its image at full size. Pass it: result.save(path, image)"
                 warnings.warn(message, LaNeuronWarning, stacklevel=2)
-            self.draw(picture, **options).save(buffer := io.BytesIO(), kind, quality=QUALITY)
+            drawing = self.draw(picture, **options)
+            try:
+                drawing.save(buffer := io.BytesIO(), kind, quality=QUALITY)
+            except (OSError, ValueError) as cause:  # WebP and JPEG limit the length of a side
+                raise InputError(f"cannot write {path} as {kind}: {cause}. Save it as .png") from None
             data = buffer.getvalue()
         else:
             raise InputError(f"the name {path} should end in .json, {', '.join(DRAWING_FORMATS)}")

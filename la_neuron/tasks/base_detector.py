@@ -75,13 +75,13 @@ class BaseDetector(TaskMethods, Generic[CallT]):
         return self.submit(image, query, task, **settings).result()
 
     @overload
-    def __call__(self, image: ImageLike, labels: LabelsLike, **settings: Unpack[SettingsKeywords]) -> Result: ...
+    def __call__(self, image: ImageLike, labels: LabelsLike, **settings: Unpack[CallKeywords]) -> Result: ...
     @overload
     def __call__(
         self, image: list[Any] | tuple[Any, ...], labels: LabelsLike, **settings: Unpack[SettingsKeywords]
     ) -> list[Result]: ...
     @takes(Settings)
-    def __call__(self, image: Any, labels: LabelsLike, **settings: Unpack[SettingsKeywords]) -> Result | list[Result]:
+    def __call__(self, image: Any, labels: LabelsLike, **settings: Any) -> Result | list[Result]:
         """`detect` for one image, and `detect_batch` for a list of them."""
         if isinstance(image, list | tuple):
             return self.detect_batch(image, labels, **settings)
