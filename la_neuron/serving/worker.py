@@ -188,7 +188,8 @@ def _turns(found: list[LazyPage], work: RunRequest) -> Iterator[tuple[Record, Aw
     for number, (place, render) in enumerate(found):
         picture = None
         for index in range(len(work.request.queries)):
-            in_time = (number, index) == (0, 0) or time.monotonic() < work.deadline
+            # A chat's reply has no place for one choice's error, so a late choice runs, and ends at once with no text.
+            in_time = (number, index) == (0, 0) or work.request.chat or time.monotonic() < work.deadline
             picture = (picture or asyncio.ensure_future(render())) if in_time else None
             yield {"query": index, **place}, picture
 

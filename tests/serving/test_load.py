@@ -14,6 +14,7 @@ from la_neuron.client import Client, TooLargeError, UnauthorizedError
 from la_neuron.settings import read_options
 from tests.serving.running import PATIENCE, encoded, grey, lines, scripted_server, wait_for
 from tests.serving.scripted_server import CROWD, SLOTS
+from tests.serving.test_chat import body
 
 MAX_PROMPTS = 12
 CROWDED = {"labels": "crowd", "guards": False}  # while the server is slow, its answer takes half a minute
@@ -107,8 +108,8 @@ def test_two_large_requests_leave_room_for_small_ones(server):
 
 
 def test_boxes_are_streamed_before_the_answer_ends(server):
-    body = json.dumps({"image": encoded(grey()), "stream": True, **CROWDED})
-    with server.switched("slow"), server.http.stream("POST", "/invocations", content=body) as reply:
+    content = json.dumps({"image": encoded(grey()), "stream": True, **CROWDED})
+    with server.switched("slow"), server.http.stream("POST", "/invocations", content=content) as reply:
         records = reply.iter_lines()
         assert json.loads(next(records))["detection"]["label"] == "crowd"
         assert server.metric("admitted_prompts") == 1
@@ -125,13 +126,15 @@ def test_the_deadline_gives_the_boxes_so_far(tmp_path):
             unmarked = server.http.post("/invocations", json=hugging_face)
             plain, streamed = plain.result().json(), lines(streamed.result())[-2]["result"]
             queries = pool.submit(server.ask, grey(), queries=[CROWDED] * 3)
+            chat = pool.submit(server.http.post, "/v1/chat/completions", json=body(grey(), "crowd", n=3, guards=False))
             many = server.http.post(
                 "/invocations", content=f"{line}\n" * 3, headers={"content-type": "application/jsonl"}
             )
-            queries = queries.result().json()["results"]
+            queries, chat = queries.result().json()["results"], chat.result().raise_for_status().json()
     assert (plain["stop_reason"], plain["cut_off"], streamed["stop_reason"]) == ("deadline", True, "deadline")
     assert 0 < len(plain["xyxy"]) < len(streamed["xyxy"]) < CROWD
     assert (unmarked.status_code, unmarked.json()["type"]) == (504, "DeadlineError")
+    assert [each["stop_reason"] for each in chat["choices"]] == ["deadline"] * 3  # the last was never begun
     for outcomes in (queries, lines(many)):
         assert [each.get("stop_reason") or each["type"] for each in outcomes] == [
             "deadline",
