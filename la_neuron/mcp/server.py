@@ -1,6 +1,7 @@
 """Puts the tools on the `mcp` package's server."""
 
 import inspect
+import logging
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, redirect_stdout
@@ -33,7 +34,12 @@ class ToolServer(MCPServer[None]):
                 tools.loader.start()
                 yield
 
-        super().__init__("la-neuron", instructions=INSTRUCTIONS, version=__version__, lifespan=lifespan, log_level=None)
+        # The package adds a handler, which would double --trace. Only releases for Python 3.11 can be told not to.
+        handlers = list(logging.root.handlers)
+        super().__init__(
+            "la-neuron", instructions=INSTRUCTIONS, version=__version__, lifespan=lifespan, log_level="WARNING"
+        )
+        logging.root.handlers = handlers
         for tool in (tools.find_objects, tools.find_phrase, tools.point_at, tools.read_text):
             # In each description, as not every client shows the instructions.
             description = f"{inspect.getdoc(tool)}\n\nThe file must be under: {tools.folders}"
