@@ -135,7 +135,7 @@ def _checked_origins(listed: str) -> str:
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#]+", origin):
             raise ValueError(f"give * or origins with no path, such as https://example.com:8443, not {origin!r:.80}")
-    return ",".join(origins)
+    return ",".join(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins)
 
 
 class ServerOptions(Schema):

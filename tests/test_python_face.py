@@ -198,4 +198,6 @@ def test_saving(eager, photo, tmp_path):
     }.items():
         with pytest.raises(InputError, match=words):
             result.save(name)
-    assert path.read_bytes() == before
+    with pytest.raises(InputError, match="would replace the image"):
+        result.save(path, Image.open(path))
+    assert path.read_bytes() == before and result.save(tmp_path / "a.JPG").exists()

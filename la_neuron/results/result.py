@@ -183,7 +183,7 @@ class Result:
             data = self.to_json().encode(errors="backslashreplace")
         elif kind := DRAWING_FORMATS.get(out.suffix.lower()):
             picture = self._picture(image)
-            if picture.path and same_file(str(out), str(picture.path)):
+            if same_file(str(out), str(picture.path)) or (self.detections and _shows(out, picture)):
                 raise InputError(f"the drawing would replace the image {path}. Choose another name")
             if image is None and picture.size != self.image_size:
                 message = "this result no longer has its image at full size. Pass it: result.save(path, image)"
@@ -259,6 +259,14 @@ class Result:
         drawing.thumbnail((NOTEBOOK_SIDE, NOTEBOOK_SIDE))
         drawing.save(buffer := io.BytesIO(), "PNG")
         return buffer.getvalue()
+
+
+def _shows(file: Path, picture: Picture) -> bool:
+    """Whether it is the picture's own file, which a picture that came as pixels cannot say."""
+    try:
+        return file.is_file() and Picture(file).upright.tobytes() == picture.upright.tobytes()
+    except LaNeuronError:
+        return False
 
 
 def numbered(names: Iterable[str], ids: list[int], taken: Iterable[int] = ()) -> dict[str, int]:

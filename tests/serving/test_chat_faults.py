@@ -81,6 +81,8 @@ def test_cors_lets_only_the_named_origins_in_and_needs_no_key_for_a_preflight(se
     assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (401, ORIGIN)
     with pytest.raises(SettingsError, match="with no path"):
         read_options({"cors_origins": f"{ORIGIN}/"}, {}, in_container=False)
+    written = {"cors_origins": "https://A.example:443 http://b.example:443"}
+    assert read_options(written, {}, in_container=False).cors_origins == "https://a.example,http://b.example:443"
 
 
 def test_a_pass_that_fails_ends_a_stream_with_its_error_and_is_not_sent_again(client, server):
