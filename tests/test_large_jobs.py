@@ -275,13 +275,15 @@ def test_bad_shards_and_limits(reader, data, option, message):
         detect_dataset(reader, data, "cat", out=None, **option)
 
 
-def test_export_and_eval_take_a_folder_or_several_files(reader, data, tmp_path, cli):
+def test_export_and_eval_take_a_folder_or_several_files(reader, data, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(data)  # a glob's spelling decides the shards
     files = [tmp_path / f"{number}.jsonl" for number in range(2)]
     for number, file in enumerate(files):
-        detect_dataset(reader, data / "*/*.png", "cat", out=file, shard=(number, 2))
-        detect_dataset(reader, data / "*/*.png", "cat", out=tmp_path / "out", shard=(number, 2))
+        detect_dataset(reader, "*/*.png", "cat", out=file, shard=(number, 2))
+        detect_dataset(reader, "*/*.png", "cat", out=tmp_path / "out", shard=(number, 2))
+    (empty := tmp_path / "empty.jsonl").touch()
     assert export_results(files, tmp_path / "truth.json") == 3
-    for results in (files, [tmp_path / "out"]):
+    for results in (files, [empty, *files], [*files, empty], [tmp_path / "out"]):
         assert "3 images" in cli("export", *results, "--out", tmp_path / "boxes.csv")[1]
         assert cli("eval", *results)[1].startswith("3 images")
         for truth in (["--truth", tmp_path / "truth.json"], [tmp_path / "truth.json"]):

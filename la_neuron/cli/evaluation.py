@@ -74,7 +74,8 @@ def _names(text: str) -> list[str]:
 
 def run_eval(arguments: argparse.Namespace) -> None:
     source = arguments.model
-    is_run = not is_server(source) and holds_results(source)
+    named = [source, *arguments.labelled]
+    is_run = not is_server(source) and _may_be_results(source) and any(map(holds_results, named))
     further = [each for each in arguments.labelled if is_run and _may_be_results(each)]
     truths = [each for each in (*arguments.labelled, arguments.truth) if each is not None and each not in further]
     if len(truths) > 1:

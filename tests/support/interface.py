@@ -32,10 +32,11 @@ RETURNED = (Stats, Summary, Scores, Line, RunScores, ClassScores, RunCounts, Cla
 def _signature(name, function):
     """A line for what is required, and one for each other parameter, so that only additions leave all lines true."""
     required = []
-    for at, each in enumerate(inspect.signature(function).parameters.values()):
+    parameters = inspect.signature(function).parameters
+    for at, each in enumerate(parameters.values()):
         if each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
             yield f"{name}: takes {each.kind.description}"
-        elif each.kind == each.KEYWORD_ONLY and each.name in Settings.model_fields:
+        elif "settings" in parameters and each.name in Settings.model_fields:
             continue  # every call has them, so they are pinned once
         elif each.default is not each.empty:
             yield f"{name}: {each.name}={each.default!r}" + ("" if each.kind == each.KEYWORD_ONLY else f" at {at}")
