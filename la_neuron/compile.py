@@ -46,7 +46,7 @@ def compile_model(
 
     Any of the folders may be an s3:// address. Such an `out` is returned as a string, and any other as a `Path`.
     `target` is `cpu`, `inf2`, `trn1` or `trn2`; left out, it is an earlier artifact's, or else `cpu`. `buckets` is a
-    profile's name or path. docs/compiling.md describes the rest.
+    profile's name or path. docs/reference/compiling.md describes the rest.
     """
     compiler = validated(CompilerOptions, options, SettingsError, "options")
     donor = None if reuse_graphs is None else Artifact(reuse_graphs)

@@ -47,7 +47,7 @@ class ModelKeywords(EngineKeywords, total=False):
 class NeuronDetector(BaseDetector[Call]):
     """Finds things in images. Safe to call from many threads, whose requests then share passes.
 
-    docs/detecting.md lists the settings that every call takes, and docs/engine.md the options here.
+    docs/reference/detecting.md lists the settings that every call takes, and docs/reference/engine.md the options here.
     """
 
     @takes(EngineOptions)

@@ -1,4 +1,4 @@
-"""How an answer ended, and what it cost. docs/engine.md explains each figure."""
+"""How an answer ended, and what it cost. docs/reference/engine.md explains each figure."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Measures tiling, confidence and certainty on generated scenes. docs/performance.md has the figures.
+"""Measures tiling, confidence and certainty on generated scenes. docs/reference/performance.md has the figures.
 
 python -m scripts.measure_detection [--model MODEL] [--seeds 5] [--pictures 500]
 """

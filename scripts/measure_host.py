@@ -1,4 +1,4 @@
-"""Measures what the host adds to the device's work. docs/performance.md has the figures.
+"""Measures what the host adds to the device's work. docs/reference/performance.md has the figures.
 
 python -m scripts.measure_host [steps] [jpeg] [slots] [queue] [memory] [files]
 """

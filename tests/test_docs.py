@@ -1,18 +1,23 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from la_neuron.profiles import load_profile
 from la_neuron.settings import ServerOptions, Settings
-from tests.support.recorded import ROOT
+from tests.serving.running import started
+from tests.support.recorded import ROOT, TINY
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"(<!-- not run: .* -->\n)?```(sh|python|toml)\n((?s:.*?))```")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = r"((?:(?!```)(?s:.))*)```"
+EXAMPLE = re.compile(rf"(<!-- not run: .* -->\n)?```(sh|python|toml)\n{BLOCK}(?:\n\n```(?:text|json)\n{BLOCK})?")
+DOCUMENTED_URL = "http://127.0.0.1:8080"
 
 
 def text(page):
@@ -20,31 +25,58 @@ def text(page):
 
 
 def examples(page):
-    return [(language, code) for skipped, language, code in EXAMPLE.findall(text(page)) if not skipped]
+    return [example for skipped, *example in EXAMPLE.findall(text(page)) if not skipped]
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(needs_xla, page, cli, tmp_path, monkeypatch):
-    for name in ("la_neuron", "scripts"):
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with started(tmp_path_factory.mktemp("server"), "la_neuron", "serve", TINY) as running:
+        yield running.ready().url
+
+
+def run_command(command, cli):
+    """Ours run in this process, which saves importing torch for each."""
+    program, *arguments = shlex.split(command, comments=True) or [""]
+    if program == "la-neuron" and not {"|", ">", "&&"} & set(arguments):
+        status, output, errors = cli(*arguments)
+    else:
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        done = subprocess.run(
+            ["bash", "-eo", "pipefail", "-c", command], capture_output=True, text=True, env=os.environ | {"PATH": path}
+        )
+        status, output, errors = done.returncode, done.stdout, done.stderr
+    assert status == 0, (command, errors)
+    return output + errors
+
+
+def without_figures(output):
+    """Times and the last digits of a score differ between machines, and a table's spacing with them."""
+    return re.sub(r"\s+", "", re.sub(r"\b[0-9a-f]{12,}\b|\d+(?:[.,]\d+)*(?:e-\d+)?", "0", output))
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: f"{page.parent.name}/{page.name}")
+def test_the_examples_run_and_print_what_is_shown(needs_xla, page, cli, capsys, tmp_path, monkeypatch, request):
+    for name in ("la_neuron", "scripts", "compile"):
         (tmp_path / name).symlink_to(ROOT / name)
     monkeypatch.chdir(tmp_path)
     names = {}
-    for language, code in examples(page):
+    for language, code, shown in examples(page):
+        served = request.getfixturevalue("url") if DOCUMENTED_URL in code else DOCUMENTED_URL
+        code, output = code.replace(DOCUMENTED_URL, served), ""
         if language == "python":
             exec(code, names)
+            output = capsys.readouterr().out
         elif language == "toml":
             (tmp_path / "example.toml").write_text(code)
             load_profile("example.toml")
         else:
-            for program, *arguments in map(shlex.split, code.splitlines()):
-                if program == "python":
-                    subprocess.run([sys.executable, *arguments], check=True)
-                else:
-                    status, _, errors = cli(*arguments)
-                    assert (program, status) == ("la-neuron", 0), errors
+            output = "".join(run_command(each, cli) for each in code.replace("\\\n", " ").splitlines())
+        printed = without_figures(output.replace(served, DOCUMENTED_URL))
+        for piece in re.split(r"\n|\.\.\.", shown):
+            assert without_figures(piece) in printed, f"{piece!r} is not in:\n{output}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_links(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text(page)):
         target = page.parent / file if file else page
@@ -58,15 +90,16 @@ def test_links(page):
 
 
 def test_pages_that_the_code_names_exist_and_all_are_listed():
-    named = {name for path in ROOT.glob("la_neuron/**/*.py") for name in re.findall(r"docs/[\w-]+\.md", text(path))}
-    assert named and named <= {f"docs/{page.name}" for page in PAGES[1:]} == set(
-        re.findall(r"docs/[\w-]+\.md", text(PAGES[0]))
+    mention = re.compile(r"docs/[\w/-]+\.md")
+    named = {name for path in ROOT.glob("la_neuron/**/*.py") for name in mention.findall(text(path))}
+    assert named and named <= {str(page.relative_to(ROOT)) for page in PAGES[1:]} == set(
+        mention.findall(text(PAGES[0]))
     )
 
 
 def documented(page):
     """The default and the meaning of each name in a page's tables of three columns."""
-    rows = re.findall(r"^\| (`.*?) \|(.*?)\|([^|]*)\|$", text(ROOT / "docs" / page), re.MULTILINE)
+    rows = re.findall(r"^\| (`.*?) \|(.*?)\|([^|]*)\|$", text(ROOT / "docs/reference" / page), re.MULTILINE)
     return {
         name.strip("-").replace("-", "_"): (default.strip(), meaning.strip())
         for names, default, meaning in rows

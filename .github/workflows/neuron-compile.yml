@@ -1,4 +1,4 @@
-# The real compiler's verdict on every graph, with no Neuron device and no weights. docs/neuron.md explains it.
+# The real compiler's verdict on every graph, with no Neuron device and no weights. docs/reference/neuron.md explains it.
 name: Neuron compiler
 
 on:

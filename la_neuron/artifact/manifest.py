@@ -1,4 +1,4 @@
-"""manifest.json: what an artifact is, and what each of its files should be. docs/formats.md describes it."""
+"""manifest.json: what an artifact is, and what each of its files should be. docs/reference/formats.md describes it."""
 
 import json
 from pathlib import Path, PurePosixPath

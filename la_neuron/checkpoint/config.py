@@ -175,7 +175,7 @@ def read_config(folder: Path) -> ModelConfig:
         warnings.warn(
             f"the official trainer set none_token_id in {path} to the token 'none'. If the training data spelt it "
             f"'None', as `la-neuron export` does, set it back to {RELEASE.none_token_id}, or answers will end at the "
-            "first absent label. See docs/fine-tuning.md",
+            "first absent label. See docs/guides/fine-tuning.md",
             LaNeuronWarning,
             stacklevel=1,
         )

@@ -42,7 +42,7 @@ def is_server(location: object) -> bool:
 
 
 class Client(BaseDetector[RemoteCall]):
-    """Safe to call from many threads, whose requests the server then batches. docs/serving.md describes it."""
+    """Safe to call from many threads, whose requests the server then batches. See docs/reference/serving.md."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The official code's interfaces, on this engine. docs/official.md lists what differs."""
+"""The official code's interfaces, on this engine. docs/reference/official.md lists what differs."""
 
 from la_neuron.compat.worker import LocateAnythingWorker
 

@@ -1,4 +1,4 @@
-"""Resumes saved results: which run it is, and which file each line is about. docs/datasets.md states the rules.
+"""Resumes saved results: which run it is, and which file each line is about. See docs/reference/datasets.md.
 
 The index of a run's files is a temporary database, so memory does not grow with them.
 """

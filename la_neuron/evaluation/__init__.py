@@ -1,1 +1,1 @@
-"""Scores a model on labelled images, as the official evaluation does. docs/evaluation.md defines each figure."""
+"""Scores a model on labelled images, as the official evaluation does. See docs/reference/evaluation.md."""

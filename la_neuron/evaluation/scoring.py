@@ -1,4 +1,4 @@
-"""Scores a saved run against ground truth, class by class, with no model. docs/labelling.md defines the figures."""
+"""Scores a saved run against ground truth, class by class. See docs/reference/scoring-and-review.md."""
 
 import heapq
 import warnings

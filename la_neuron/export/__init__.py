@@ -1,1 +1,1 @@
-"""Turns saved results into other formats, with no model. docs/datasets.md is the manual."""
+"""Turns saved results into other formats, with no model. docs/reference/datasets.md is the manual."""

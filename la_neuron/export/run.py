@@ -53,7 +53,7 @@ def export_results(
     on_count: Callable[[str], None] = print,
     **options: Unpack[ExportKeywords],
 ) -> int:
-    """Writes saved results in one of the formats of docs/datasets.md, and returns how many images that holds.
+    """Writes saved results in one of the formats of docs/reference/datasets.md, and returns how many images that holds.
 
     `results` is a file, a folder of parts or a list of them. They and `out` may be in S3.
     Left out, `format` follows the suffix of `out`. What is left out is counted in a warning. With `track`,

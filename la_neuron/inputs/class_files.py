@@ -1,4 +1,4 @@
-"""Reads the classes in the class files and annotation files of this field's tools. docs/classes.md lists them."""
+"""Reads the classes in the class files and annotation files of this field's tools. See docs/reference/classes.md."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""The one rule that turns deep and floating-point values into 8 bits. docs/images.md states it."""
+"""The one rule that turns deep and floating-point values into 8 bits. docs/reference/images.md states it."""
 
 import math
 from collections.abc import Callable, Iterator

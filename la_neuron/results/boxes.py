@@ -19,7 +19,7 @@ class Detection:
     class_id: int | None = None
     spelling: str = ""  # the label as the model wrote it
     whole_image: bool = False  # the model often gives such a box when it should have said None
-    certainty: float | None = None  # ranks boxes for review. docs/detecting.md defines it
+    certainty: float | None = None  # ranks boxes for review. docs/reference/detecting.md defines it
     track_id: int | None = None  # only in an export with `track`
 
     @property

@@ -1,4 +1,4 @@
-"""Maps the model's spelling of a label to the phrases that were asked for. docs/classes.md gives the rules."""
+"""Maps the model's spelling of a label to the phrases that were asked for. See docs/reference/classes.md."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""The JSON object that a result is saved and sent as. docs/formats.md describes it."""
+"""The JSON object that a result is saved and sent as. docs/reference/formats.md describes it."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Reads the boxes that people have drawn, and pairs their images with results. docs/labelling.md lists the formats."""
+"""Reads true boxes, and pairs their images with results. See docs/reference/scoring-and-review.md."""

@@ -1,4 +1,4 @@
-"""Tells which of a run's images each labelled image is. docs/labelling.md states the rule."""
+"""Tells which of a run's images each labelled image is. docs/reference/scoring-and-review.md states the rule."""
 
 import re
 import warnings

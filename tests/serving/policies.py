@@ -1,11 +1,13 @@
-"""The IAM policies in docs/sagemaker.md, and the actions that a request needs of them."""
+"""The IAM policies in docs/reference/sagemaker.md, and the actions that a request needs of them."""
 
 import json
 import re
 
 from tests.support.recorded import ROOT
 
-_BLOCKS = re.findall(r"```json\n(.*?)```", (ROOT / "docs" / "sagemaker.md").read_text(encoding="utf-8"), re.DOTALL)
+_BLOCKS = re.findall(
+    r"```json\n(.*?)```", (ROOT / "docs/reference/sagemaker.md").read_text(encoding="utf-8"), re.DOTALL
+)
 DEPLOYER, EXECUTION_ROLE, WITH_KMS, WITH_VPC, CALLER = (
     {action for statement in block.get("Statement", [block]) for action in statement["Action"]}
     for block in map(json.loads, _BLOCKS)

@@ -140,10 +140,10 @@ def device_fault() -> str | None:
     if family():
         return (
             f"this {instance_type()} has no Neuron driver loaded. "
-            "Install the kernel's headers and aws-neuronx-dkms (docs/neuron.md)"
+            "Install the kernel's headers and aws-neuronx-dkms (docs/reference/neuron.md)"
         )
     return (
-        "this machine has no Neuron device. Use an inf2, trn1 or trn2 instance (docs/neuron.md). "
+        "this machine has no Neuron device. Use an inf2, trn1 or trn2 instance (docs/reference/neuron.md). "
         "To run here instead, compile with --target cpu or use NeuronDetector.from_checkpoint"
     )
 
