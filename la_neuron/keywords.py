@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict
 
 class SettingsKeywords(TypedDict, total=False):
     generation_mode: Literal["hybrid", "fast", "slow"]
-    """hybrid, fast or slow; the tasks that read text start from slow (default 'hybrid')"""
+    """fast (a box a step), slow (a token a step) or hybrid (fast unless unsure); text tasks use slow (default 'hybrid')"""
     temperature: float
     """sampling temperature; 0 takes the best token (default 0.7)"""
     top_p: float | None
@@ -19,15 +19,15 @@ class SettingsKeywords(TypedDict, total=False):
     max_new_tokens: int
     """the most tokens in each prompt's answer (default 2048)"""
     seed: int
-    """the same seed gives the same draws (default 0)"""
+    """the sampling seed; the same call with the same seed gives the same answer (default 0)"""
     guards: bool
-    """stop an answer that loops; off, the tokens are the official code's (default True)"""
+    """stop an answer that begins to loop; without this, the tokens are exactly the official code's (default True)"""
     speculate: bool
     """speculative decoding, which gives the same tokens in fewer passes (default True)"""
     accept_above: float | None
-    """accept a draft token unverified from this probability"""
+    """accept a draft token unverified if its probability is at least this; it can change the answer"""
     alternatives: int | None
-    """record each token's probability, and this many rival tokens"""
+    """record each token's probability, and this many of the next most likely tokens"""
     min_confidence: float
     """drop detections with a lower confidence (default 0.0)"""
     dedupe_iou: float | None
@@ -35,7 +35,7 @@ class SettingsKeywords(TypedDict, total=False):
     drop_whole_image: bool
     """drop boxes that cover nearly the whole image (default False)"""
     deadline: float | None
-    """seconds from the call, after which it returns the boxes so far"""
+    """stop after this many seconds, and return the boxes found so far"""
     labels_per_prompt: int
     """more labels than this are split over several prompts (default 10)"""
     ask_again: bool
@@ -45,7 +45,7 @@ class SettingsKeywords(TypedDict, total=False):
     tile: int | None
     """also search overlapping tiles of this many pixels a side"""
     tile_overlap: float
-    """the share of a tile that its neighbour also covers (default 0.25)"""
+    """the fraction of a tile that overlaps its neighbour (default 0.25)"""
     refine: bool
     """for ground_gui and point: ask again on a full-resolution crop (default False)"""
 
@@ -54,18 +54,18 @@ class PagingKeywords(TypedDict, total=False):
     dpi: float
     """the resolution at which a PDF's pages are rendered (default 150)"""
     stride: int
-    """take one in this many frames of a video (default 1)"""
+    """take every Nth frame of a video (default 1)"""
 
 
 class EngineKeywords(TypedDict, total=False):
     slots: int | None
-    """requests at once, at most the profile's"""
+    """how many requests run at once (default and limit: the KV cache slots that were compiled)"""
     prompt_budget: int
     """prefill tokens between two decode steps of the running requests (default 2048)"""
     draft_rows: int | None
-    """rows of a pass for each request's lookahead (default: as many as pay)"""
+    """the tokens of a pass that each request may fill with drafts (default: as many as save time)"""
     feature_cache_bytes: int
-    """the size of the encoder cache (default 268435456)"""
+    """the size of the cache of the vision encoder's outputs (default 268435456)"""
 
 
 class CompilerKeywords(TypedDict, total=False):

@@ -46,7 +46,8 @@ class DecodeSettings(Schema):
     """How one answer is decoded. The defaults are the official model's."""
 
     generation_mode: Literal["hybrid", "fast", "slow"] = Field(
-        default="hybrid", description="hybrid, fast or slow; the tasks that read text start from slow"
+        default="hybrid",
+        description="fast (a box a step), slow (a token a step) or hybrid (fast unless unsure); text tasks use slow",
     )
     temperature: float = Field(default=0.7, ge=0, le=100, description="sampling temperature; 0 takes the best token")
     top_p: Annotated[Share | None, AfterValidator(lambda p: None if p == 1 else p)] = Field(
@@ -59,16 +60,25 @@ class DecodeSettings(Schema):
         default=1.1, ge=0.01, le=100, description="penalty on tokens seen before; 1 is none"
     )
     max_new_tokens: Count = Field(default=2048, description="the most tokens in each prompt's answer")
-    seed: int = Field(default=0, ge=-(2**64), le=2**64, description="the same seed gives the same draws")
-    guards: bool = Field(default=True, description="stop an answer that loops; off, the tokens are the official code's")
+    seed: int = Field(
+        default=0,
+        ge=-(2**64),
+        le=2**64,
+        description="the sampling seed; the same call with the same seed gives the same answer",
+    )
+    guards: bool = Field(
+        default=True,
+        description="stop an answer that begins to loop; without this, the tokens are exactly the official code's",
+    )
     speculate: bool = Field(
         default=True, description="speculative decoding, which gives the same tokens in fewer passes"
     )
     accept_above: Probability | None = Field(
-        default=None, description="accept a draft token unverified from this probability"
+        default=None,
+        description="accept a draft token unverified if its probability is at least this; it can change the answer",
     )
     alternatives: Annotated[int, Field(ge=0, le=20)] | None = Field(
-        default=None, description="record each token's probability, and this many rival tokens"
+        default=None, description="record each token's probability, and this many of the next most likely tokens"
     )
 
     @property
@@ -87,7 +97,7 @@ class FilterSettings(Schema):
 
 class Settings(FilterSettings, DecodeSettings):
     deadline: Seconds | None = Field(
-        default=None, description="seconds from the call, after which it returns the boxes so far"
+        default=None, description="stop after this many seconds, and return the boxes found so far"
     )
     # The real model breaks down at about 18.
     labels_per_prompt: Count = Field(default=10, description="more labels than this are split over several prompts")
@@ -99,7 +109,7 @@ class Settings(FilterSettings, DecodeSettings):
         default=None, description="also search overlapping tiles of this many pixels a side"
     )
     tile_overlap: float = Field(
-        default=0.25, ge=0, le=0.75, description="the share of a tile that its neighbour also covers"
+        default=0.25, ge=0, le=0.75, description="the fraction of a tile that overlaps its neighbour"
     )
     refine: bool = Field(default=False, description="for ground_gui and point: ask again on a full-resolution crop")
 
@@ -108,18 +118,24 @@ class Paging(Schema):
     dpi: float = Field(
         default=DEFAULT_DPI, ge=1, le=2400, description="the resolution at which a PDF's pages are rendered"
     )
-    stride: Count = Field(default=1, description="take one in this many frames of a video")
+    stride: Count = Field(default=1, description="take every Nth frame of a video")
 
 
 class EngineOptions(Schema):
-    slots: Count | None = Field(default=None, description="requests at once, at most the profile's")
+    slots: Count | None = Field(
+        default=None,
+        description="how many requests run at once (default and limit: the KV cache slots that were compiled)",
+    )
     prompt_budget: Count = Field(
         default=2048, description="prefill tokens between two decode steps of the running requests"
     )
     draft_rows: Annotated[int, Field(ge=0)] | None = Field(
-        default=None, description="rows of a pass for each request's lookahead (default: as many as pay)"
+        default=None,
+        description="the tokens of a pass that each request may fill with drafts (default: as many as save time)",
     )
-    feature_cache_bytes: int = Field(default=256 * MIB, ge=0, description="the size of the encoder cache")
+    feature_cache_bytes: int = Field(
+        default=256 * MIB, ge=0, description="the size of the cache of the vision encoder's outputs"
+    )
 
 
 def checked_api_key(key: str) -> str:
@@ -142,24 +158,35 @@ class ServerOptions(Schema):
     """Each is a flag, and the variable LA_NEURON_<NAME>, as SageMaker passes no flags."""
 
     host: str = Field(default="127.0.0.1", description="the address to listen on; in the container it is 0.0.0.0")
-    port: int = Field(default=8080, ge=0, le=65535, description="0 takes any free port")
+    port: int = Field(default=8080, ge=0, le=65535, description="the port to listen on; 0 takes any free one")
     api_key: Annotated[str, AfterValidator(checked_api_key)] | None = Field(
-        default=None, repr=False, description="require this key. Prefer the variable: other users can see a flag"
+        default=None,
+        repr=False,
+        description="require this bearer token. Prefer its environment variable, as other users can see a flag",
     )
     replicas: Count | None = Field(
-        default=None, description="model processes (default: as many as the NeuronCores hold, or 1)"
+        default=None,
+        description="how many processes each run a copy of the model (default: as many as the NeuronCores hold, or 1)",
     )
-    deadline: Seconds = Field(default=50, description="seconds, after which a request gets its boxes so far")
+    deadline: Seconds = Field(
+        default=50, description="stop a request after this many seconds, and reply with the boxes found so far"
+    )
     stream_deadline: Seconds = Field(default=450, description="the deadline of a streamed request")
     stall_seconds: Seconds | None = Field(
-        default=None, description="restart a replica whose pass takes longer (default 60 on Neuron, otherwise 900)"
+        default=None,
+        description="restart a replica whose forward pass takes longer than this (default 60 on Neuron, otherwise 900)",
     )
-    max_body_mib: Count = Field(default=100, description="the largest request")
-    max_decoded_mib: Count = Field(default=2048, description="bodies and decoded images held at once, for each replica")
+    max_body_mib: Count = Field(default=100, description="the size of the largest request, in MiB")
+    max_decoded_mib: Count = Field(
+        default=2048, description="the memory for each replica's request bodies and decoded images, in MiB"
+    )
     max_prompts: Count | None = Field(
-        default=None, description="prompts held at once, for each replica (default 16 a slot)"
+        default=None,
+        description="running and queued prompts for each replica, past which it answers 429 (default 16 a slot)",
     )
-    default_query: str = Field(default="", description="for raw images that come with none, such as labels=cat,dog")
+    default_query: str = Field(
+        default="", description="what to find in a raw image that comes with no query, such as labels=cat,dog"
+    )
     cors_origins: Annotated[str, AfterValidator(_checked_origins)] = Field(
         default="", description="let pages of these origins call the server (CORS): separated by commas, or * for any"
     )

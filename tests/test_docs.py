@@ -11,6 +11,7 @@ import pytest
 
 from la_neuron.profiles import load_profile
 from la_neuron.settings import ServerOptions, Settings
+from scripts import write_commands
 from tests.serving.running import started
 from tests.support.recorded import ROOT, TINY
 
@@ -117,3 +118,7 @@ def test_every_setting_is_listed_with_its_default_and_a_meaning(page, schema):
             assert default == ("on" if field.default else "off"), name
         elif field.default:
             assert str(field.default) in re.findall(r"[\w.]+", default), name
+
+
+def test_the_page_of_commands_is_their_help():
+    assert text(write_commands.OUT) == write_commands.source(), "run scripts/write_commands.py"

@@ -35,7 +35,12 @@ UNUSED_FLAGS = {  # each with the variable that the official script takes its de
 
 
 def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--requests", type=Path, metavar="FILE", help='JSON Lines with "image" and "query"')
+    parser.add_argument(
+        "--requests",
+        type=Path,
+        metavar="FILE",
+        help='a JSON Lines file, with the keys "image" and "query" in each line',
+    )
     parser.add_argument("--image", action="append", default=[], help="one more image; may be repeated")
     parser.add_argument("--query", action="append", default=[], help="that image's categories, as person</c>car")
     parser.add_argument(
@@ -44,11 +49,18 @@ def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
         help="an artifact, a checkpoint's folder or a hub id (default $LA_FLASH_MODEL, or nvidia/LocateAnything-3B)",
     )
     add_lora_flag(parser)
-    parser.add_argument("--out", type=Path, metavar="FILE", help="overwritten (default: standard output)")
-    parser.add_argument("--batch-size", type=int, default=1, help="lines that share one stats (default 1)")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="the file to write, which is overwritten (default: standard output)"
+    )
+    parser.add_argument(
+        "--batch-size",
+        type=int,
+        default=1,
+        help="how many lines report one shared set of statistics; it does not change speed (default 1)",
+    )
     sampling = parser.add_argument_group("sampling", "A negative --top-p or --top-k turns it off.")
     add_flags(sampling, DecodeSettings, "max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
-    unused = parser.add_argument_group("accepted and ignored")
+    unused = parser.add_argument_group("flags of the official script that change nothing here")
     for name, variable in UNUSED_FLAGS.items():
         unused.add_argument(f"--{name.replace('_', '-')}", default=os.environ.get(variable))
     unused.add_argument("--strict-attn", action="store_true")

@@ -64,8 +64,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
         result = detector.detect(demo.SAMPLE_PICTURE, demo.LABELS)
     print(f"\nAsked for {', '.join(demo.LABELS)}, the only things that the demo model knows:\n")
     print(result_table(result))
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    result.draw().save(arguments.out)
+    result.save(arguments.out)
     print(f"\n{len(result.token_ids)} tokens in {result.stats.forward_passes} passes. Drawing: {arguments.out}")
 
 
@@ -83,11 +82,23 @@ def _demo_detector() -> NeuronDetector:
 
 
 def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, s3:// prefix or hub id; or an artifact")
-    parser.add_argument("--out", required=True, help="a folder or s3:// prefix: new, empty, or an earlier artifact")
+    parser.add_argument(
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="the weights, as a folder, an s3:// prefix or a hub id; or an artifact to compile again",
+    )
+    parser.add_argument(
+        "--out",
+        required=True,
+        help="the folder or s3:// prefix to write. It must be new, empty, or an earlier artifact",
+    )
     add_build_flags(parser)
     add_lora_flag(parser)
-    parser.add_argument("--reuse-graphs", metavar="ARTIFACT", help="take that artifact's graphs, and compile nothing")
+    parser.add_argument(
+        "--reuse-graphs",
+        metavar="ARTIFACT",
+        help="copy the compiled graphs of this artifact, so that only the weights are new",
+    )
     add_compiler_flags(parser)
 
 
@@ -102,9 +113,23 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", nargs="?", help=f"a checkpoint or an artifact (default {RELEASE_NAME})"
     )
     add_build_flags(parser, default_target=f"cpu; with --images or --rate, {DEFAULT_NEURON_TARGET}")
-    parser.add_argument("--image-size", type=image_size, default=(640, 480), help="for the estimate (default 640x480)")
-    parser.add_argument("--steps", type=int, default=8, help="boxes and labels in an answer, for the estimate (8)")
-    parser.add_argument("--quick", action="store_true", help="do not trace the graphs: use the least possible costs")
+    parser.add_argument(
+        "--image-size",
+        type=image_size,
+        default=(640, 480),
+        help="the image size that the estimate assumes (default 640x480)",
+    )
+    parser.add_argument(
+        "--steps",
+        type=int,
+        default=8,
+        help="the decode steps that the estimate assumes: about one for each box or label (default 8)",
+    )
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="skip tracing the graphs, and estimate from the least work that each shape needs",
+    )
     add_sizing_flags(parser)
 
 
@@ -197,16 +222,35 @@ def _range(ends: Iterable[float]) -> str:
 
 def add_tune_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint or an artifact; no weights are read")
-    parser.add_argument("images", metavar="IMAGE", nargs="+", help="whatever detect takes, or sizes such as 640x480")
+    parser.add_argument(
+        "images",
+        metavar="IMAGE",
+        nargs="+",
+        help="sample images, folders, PDFs or videos; or only their sizes, such as 640x480",
+    )
     asked = "repeat it for each prompt that every image is asked"
     parser.add_argument("--labels", action="append", default=[], help=f"separated by commas; {asked}")
     parser.add_argument("--prompt", action="append", default=[], help=f"a whole prompt; {asked}")
-    parser.add_argument("--out", type=Path, required=True, help="the profile to write, a .toml file")
+    parser.add_argument("--out", type=Path, required=True, help="the bucket profile to write, as a .toml file")
     parser.add_argument("--graphs", type=int, default=20, help="the most graphs to compile (default 20)")
-    parser.add_argument("--target", default="inf2", help="inf2 (the default), trn1, trn2 or cpu")
-    parser.add_argument("--slots", type=int, default=8, help="requests at once (default 8)")
-    parser.add_argument("--answer-tokens", type=int, default=2048, help="room kept for an answer (default 2048)")
-    parser.add_argument("--max-patches", type=int, default=4096, help="larger images are scaled down (default 4096)")
+    parser.add_argument(
+        "--target", default="inf2", help="the hardware to tune for: inf2 (the default), trn1, trn2 or cpu"
+    )
+    parser.add_argument(
+        "--slots", type=int, default=8, help="KV cache slots, which is how many requests run at once (default 8)"
+    )
+    parser.add_argument(
+        "--answer-tokens",
+        type=int,
+        default=2048,
+        help="tokens of each KV cache slot that are kept for the answer (default 2048)",
+    )
+    parser.add_argument(
+        "--max-patches",
+        type=int,
+        default=4096,
+        help="scale down images of more than this many 14×14 patches (default 4096)",
+    )
     add_flags(parser, Paging)
 
 

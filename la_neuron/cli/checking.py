@@ -46,7 +46,9 @@ AS_OFFICIAL = {"guards": False, "ask_again": False, "labels_per_prompt": 1000}
 
 
 def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("artifact", metavar="ARTIFACT", nargs="?", help="also check that this one can run here")
+    parser.add_argument(
+        "artifact", metavar="ARTIFACT", nargs="?", help="also check that this artifact can run on this machine"
+    )
     parser.add_argument("--cores", help="the NeuronCores to use, such as 2-3")
     parser.add_argument("--no-self-test", action="store_true", help="do not compile and run the demo model")
     parser.add_argument(
@@ -123,9 +125,11 @@ def _any_failed(findings: list[Finding]) -> bool:
 
 
 def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("artifact", metavar="ARTIFACT")
+    parser.add_argument("artifact", metavar="ARTIFACT", help="the artifact to check")
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="the checkpoint that it was compiled from")
-    parser.add_argument("images", metavar="IMAGE", nargs="*", help="default: a few pictures of shapes")
+    parser.add_argument(
+        "images", metavar="IMAGE", nargs="*", help="the images to compare on (default: a few pictures of shapes)"
+    )
     parser.add_argument("--labels", default=",".join(LABELS), help="what to find in them, separated by commas")
     parser.add_argument("--lora", metavar="ADAPTER", help="the adapter that was merged when compiling")
     parser.add_argument("--cores", help="the NeuronCores to use, such as 2-3")
@@ -168,18 +172,21 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument(
         "--workloads",
-        help=f"from {','.join(WORKLOADS)}, each with an optional :MODE (default: all; with a baseline, two)",
+        help=f"any of {','.join(WORKLOADS)}; picture:slow also sets the generation mode "
+        "(default: all, or picture,prompts with --baseline)",
     )
-    parser.add_argument("--repeats", type=int, default=3, help="of each workload (default 3)")
+    parser.add_argument("--repeats", type=int, default=3, help="how many times to run each workload (default 3)")
     parser.add_argument(
         "--baseline",
         metavar="CHECKPOINT",
         nargs="?",
         const="",
-        help="also time the code that this checkpoint carries (default: MODEL's), in both dtypes. Trust its code first",
+        help="also time the official code in this checkpoint (default: MODEL's). It is run, so you must trust it",
     )
     parser.add_argument(
-        "--rehearse", metavar="PROFILE", help="run the passes that an inf2 would with this profile, for the estimate"
+        "--rehearse",
+        metavar="PROFILE",
+        help="run the padded passes that an inf2 would with this bucket profile, to estimate its time",
     )
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     add_settings_flags(parser)

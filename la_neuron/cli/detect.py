@@ -45,19 +45,29 @@ def add_detect_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--out",
         metavar="PATH",
-        help="a JSON Lines file or a FOLDER/ of parts, local or s3://, resumed if it exists; - prints the lines",
+        help="save results to a JSON Lines file or a FOLDER/, local or s3://, and resume what it has; - prints them",
     )
-    group.add_argument("--limit", type=int, metavar="N", help="only the first N files, for a trial")
+    group.add_argument("--limit", type=int, metavar="N", help="process only the first N files, for a trial")
     group.add_argument(
-        "--shard", metavar="I/N", help="only share I of N, counting from 0; all may write to one FOLDER/"
+        "--shard",
+        metavar="I/N",
+        help="process only shard I of N, counting from 0; all the shards may write to one FOLDER/",
     )
     group.add_argument("--draw", metavar="DIR", help="save a drawing of each result here")
     add_flags(group, Paging)
     group = parser.add_argument_group("several detectors, on Ray")
     group.add_argument(
-        "--ray", nargs="?", const="", metavar="ADDRESS", help="use Ray: on this machine, or a cluster's (such as auto)"
+        "--ray",
+        nargs="?",
+        const="",
+        metavar="ADDRESS",
+        help="spread the work with Ray, on this machine or on the cluster at ADDRESS (such as auto)",
     )
-    group.add_argument("--workers", type=int, help="detectors; implies --ray (default: all the NeuronCores allow)")
+    group.add_argument(
+        "--workers",
+        type=int,
+        help="how many detectors to run; implies --ray (default: as many as the NeuronCores hold)",
+    )
     add_server_flags(parser)
     add_settings_flags(parser)
 

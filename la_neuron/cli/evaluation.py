@@ -50,20 +50,35 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = USAGE
     add_model_flags(parser)
     parser.add_argument(
-        "labelled", metavar="LABELLED.jsonl", nargs="*", help="in the official evaluation's format; or further results"
+        "labelled",
+        metavar="LABELLED.jsonl",
+        nargs="*",
+        help="labelled images in the official evaluation's format, or more result files to score together",
     )
     parser.add_argument("--images", metavar="DIR", help="the images' folder (default: where the files say)")
-    parser.add_argument("--task", choices=EVALUATED_TASKS, metavar="TASK", help="default: follows the truth")
+    parser.add_argument(
+        "--task",
+        choices=EVALUATED_TASKS,
+        metavar="TASK",
+        help="the task to run the model with (default: the one that fits the labelled data)",
+    )
     parser.add_argument("--limit", type=int, metavar="N", help="only the first N images of each data set")
     parser.add_argument("--out", metavar="DIR", help="save the model's answers here")
     parser.add_argument("--json", action="store_true", help="print the scores as JSON Lines")
     group = parser.add_argument_group("scoring class by class")
-    group.add_argument("--truth", help="COCO, YOLO, a labelling tool's export, or the official JSON Lines")
+    group.add_argument(
+        "--truth", help="the true boxes: COCO, YOLO, a labelling tool's export, or the official JSON Lines"
+    )
     add_flags(group, ScoringOptions, *BY_CLASS)
     group = parser.add_argument_group("scoring as the official code does")
     group.add_argument("--annotations", metavar="FILE", help="COCO or LVIS JSON to score COCO F1 and AP against")
-    group.add_argument("--modes", type=_names, help=f"default {','.join(MODES)}")
-    group.add_argument("--short-side", type=int, metavar="PIXELS", help="resize first; the official COCO runs use 840")
+    group.add_argument("--modes", type=_names, help=f"the generation modes to score (default {','.join(MODES)})")
+    group.add_argument(
+        "--short-side",
+        type=int,
+        metavar="PIXELS",
+        help="first resize each image so that its short side has this length; the official COCO runs use 840",
+    )
     add_server_flags(parser)
     add_settings_flags(parser)
 

@@ -16,10 +16,12 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
         help="the files or folders that `la-neuron detect --out` wrote, local or s3://",
     )
     parser.add_argument(
-        "--format", choices=list(WRITERS), help="default: follows a .json, .zip, .csv, .parquet, .txt or .mp4 name"
+        "--format",
+        choices=list(WRITERS),
+        help="the format to write; needless if --out ends in .json, .zip, .csv, .parquet, .txt or .mp4",
     )
     parser.add_argument(
-        "--out", required=True, help="a file, or for a format that holds images, a folder; local or s3://"
+        "--out", required=True, help="the file to write, or the folder for a format that holds images; local or s3://"
     )
     add_flags(parser, ExportOptions)
 

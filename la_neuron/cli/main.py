@@ -15,18 +15,18 @@ from la_neuron.version import __version__
 # Each command's module, which has `add_NAME_arguments` and `run_NAME`, and its summary.
 COMMANDS = {
     "demo": ("building", "compile the demo model, find shapes in a sample picture and draw them"),
-    "compile": ("building", "compile a checkpoint into an artifact"),
-    "plan": ("building", "show a profile's graphs, memory and estimated cost, without compiling"),
+    "compile": ("building", "compile a checkpoint ahead of time into an artifact, a folder of graphs and weights"),
+    "plan": ("building", "show a bucket profile's graphs, memory and estimated cost, without compiling"),
     "tune": ("building", "write the bucket profile that suits a sample of your images"),
     "detect": ("detect", "find things in images, folders, PDFs and videos"),
     "batch": ("batch", "run requests with the flags and JSON Lines of the official batch_infer.py"),
     "export": ("export", "turn saved results into training sets, tasks for review, tables, text or video"),
     "eval": ("evaluation", "score saved results or a model against labelled images"),
-    "serve": ("serve", "answer HTTP requests, as a SageMaker container does"),
+    "serve": ("serve", "serve the model over HTTP, with a page, OpenAI's routes and SageMaker's"),
     "mcp": ("mcp", "give an agent tools to find, point at and read things in images, over MCP"),
     "sagemaker": ("sagemaker", "deploy and manage a SageMaker endpoint"),
     "doctor": ("checking", "check this machine's Neuron device and SDK, or try the compiler on every graph"),
-    "verify": ("checking", "compare an artifact's numbers with its checkpoint's"),
+    "verify": ("checking", "check that an artifact gives the logits and boxes of its checkpoint"),
     "bench": ("checking", "measure latency and throughput"),
 }
 INTERRUPTED = 130
@@ -34,7 +34,11 @@ INTERRUPTED = 130
 
 def build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     """Only the named commands are imported and get their arguments."""
-    parser = argparse.ArgumentParser(prog="la-neuron", description="LocateAnything-3B on AWS Inferentia2 and Trainium")
+    parser = argparse.ArgumentParser(
+        prog="la-neuron",
+        description="Name things, get their boxes: LocateAnything-3B on AWS Inferentia2 and Trainium.",
+        epilog="Start with `la-neuron demo`. `la-neuron COMMAND --help` describes a command's flags.",
+    )
     parser.add_argument("--version", action="version", version=f"la-neuron {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (module_name, summary) in COMMANDS.items():

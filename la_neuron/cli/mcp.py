@@ -39,7 +39,7 @@ PROBE_SECONDS = 3  # a wrong address or key shows sooner, and a server that is w
 def add_mcp_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument(
-        "--folder", action="append", required=True, help="the tools read only files under this; may be repeated"
+        "--folder", action="append", required=True, help="a folder whose files the tools may read; may be repeated"
     )
     add_server_flags(parser)
     parser.add_argument("--region", dest="aws_region", help=argparse.SUPPRESS)

@@ -78,14 +78,37 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def add_query_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to find")
-    group.add_argument("--task", choices=TASKS, metavar="TASK", help=f"{', '.join(TASKS)} (default: follows the rest)")
+    group.add_argument(
+        "--task",
+        choices=TASKS,
+        metavar="TASK",
+        help=f"{', '.join(TASKS)} (default: detect for --labels, ground_multi for --phrase)",
+    )
     query = group.add_mutually_exclusive_group()
-    query.add_argument("--labels", help="classes, separated by commas; write name=phrase to ask in other words")
-    query.add_argument("--labels-file", type=Path, metavar="FILE", help="a class list, a data.yaml or a COCO file")
-    query.add_argument("--phrase", help="for the ground_ tasks and point (default task: ground_multi)")
+    query.add_argument(
+        "--labels", help="the classes to find, separated by commas; name=phrase describes a class in other words"
+    )
+    query.add_argument(
+        "--labels-file",
+        type=Path,
+        metavar="FILE",
+        help="read the classes from a list of names, a YOLO data.yaml or a COCO file",
+    )
+    query.add_argument(
+        "--phrase", help="a description of what to find, for the task point and those that begin with ground_"
+    )
     query.add_argument("--prompt", help="a whole prompt that you word yourself")
-    query.add_argument("--example", action="append", metavar="IMAGE", help="find things like this; may be repeated")
-    group.add_argument("--output-type", choices=["box", "point"], help="for ground_gui (default box)")
+    query.add_argument(
+        "--example",
+        action="append",
+        metavar="IMAGE",
+        help="find things like this image, which needs a model tuned for it; may be repeated",
+    )
+    group.add_argument(
+        "--output-type",
+        choices=["box", "point"],
+        help="for the task ground_gui: answer with a box (the default) or a point",
+    )
 
 
 def given_query(arguments: argparse.Namespace) -> tuple[str, Any]:
@@ -114,9 +137,17 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_lora_flag(group)
     group.add_argument("--device", help="for a checkpoint: a torch device (default cpu)")
     group.add_argument("--dtype", help="for a checkpoint: float32 or bfloat16 (default: the faster on this device)")
-    group.add_argument("--quantize", choices=["int8"], help="for a checkpoint on a CPU: multiply in int8")
-    group.add_argument("--max-patches", type=int, help="for a checkpoint: scale images down to this many patches")
-    group.add_argument("--trace", action="store_true", help="log each pass: graph, bucket, positions and tokens")
+    group.add_argument(
+        "--quantize",
+        choices=["int8"],
+        help="for a checkpoint on a CPU: do the matrix products in int8, which saves time and memory",
+    )
+    group.add_argument(
+        "--max-patches", type=int, help="for a checkpoint: scale down images of more than this many 14×14 patches"
+    )
+    group.add_argument(
+        "--trace", action="store_true", help="log each forward pass, with its graph, bucket, positions and tokens"
+    )
 
 
 def add_lora_flag(parser: argparse._ActionsContainer) -> None:
@@ -133,14 +164,24 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     model = next(action for action in parser._actions if action.dest == "model")
     model.help = f"{model.help}; or a server's URL, or sagemaker://NAME"
     group = parser.add_argument_group("when MODEL is a server", "A URL's API key is read from LA_NEURON_API_KEY.")
-    group.add_argument("--concurrency", type=int, metavar="N", help="requests in flight (default: fills one instance)")
     group.add_argument(
-        "--retry-seconds", type=float, metavar="N", help=f"to wait for a busy or lost server (default {RETRY_SECONDS})"
+        "--concurrency",
+        type=int,
+        metavar="N",
+        help="how many requests to keep in flight (default: enough to fill one instance)",
+    )
+    group.add_argument(
+        "--retry-seconds",
+        type=float,
+        metavar="N",
+        help=f"how long to keep trying a busy or unreachable server (default {RETRY_SECONDS})",
     )
     group.add_argument("--aws-region", help="the endpoint's AWS region; --region us-east-1 means the same")
     group.add_argument("--profile", help="the AWS profile to call the endpoint with")
     group.add_argument(
-        "--requests-s3", metavar="S3", help="for an asynchronous endpoint's requests (default: beside its replies)"
+        "--requests-s3",
+        metavar="S3",
+        help="the s3:// prefix for an asynchronous endpoint's requests (default: beside its replies)",
     )
 
 
@@ -196,14 +237,33 @@ def open_detector(arguments: argparse.Namespace) -> NeuronDetector:
 
 
 def add_build_flags(parser: argparse.ArgumentParser, default_target: str = DEFAULT_TARGET) -> None:
-    parser.add_argument("--target", help=f"{', '.join(TARGETS)} (default: {default_target})")
-    parser.add_argument("--buckets", help="a profile's name or path (default: follows the model)")
+    parser.add_argument(
+        "--target", help=f"the hardware to compile for: {', '.join(TARGETS)} (default: {default_target})"
+    )
+    parser.add_argument(
+        "--buckets",
+        help="the bucket profile, which lists the shapes to compile: a name or a file (default: by the model)",
+    )
     parser.add_argument("--dtype", help="float32 or bfloat16 (default: float32 for cpu, bfloat16 for Neuron)")
-    parser.add_argument("--tp", type=int, help="NeuronCores that share one copy of the model (default: one chip's)")
+    parser.add_argument(
+        "--tp",
+        type=int,
+        help="the tensor-parallel degree: NeuronCores that share one copy of the model (default: one chip's)",
+    )
     parser.add_argument("--quantize", choices=["int8"], help="store the decoder's matrices as int8")
-    parser.add_argument("--layers", type=int, help="keep this many layers of each tower, to find where numbers stray")
-    parser.add_argument("--logit-summary", **SWITCH, help="shrink the logits on the device (on by default)")
-    parser.add_argument("--slot-copy", **SWITCH, help="copy a shared prefix between KV cache slots (on by default)")
+    parser.add_argument(
+        "--layers", type=int, help="for debugging: keep only this many layers of the vision encoder and of the decoder"
+    )
+    parser.add_argument(
+        "--logit-summary",
+        **SWITCH,
+        help="send the host only the logits that decoding needs, and not the whole vocabulary's (on by default)",
+    )
+    parser.add_argument(
+        "--slot-copy",
+        **SWITCH,
+        help="compile the graph that copies a cached prefix between KV cache slots (on by default)",
+    )
 
 
 def given_build(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -215,8 +275,18 @@ def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the Neuron compiler")
     group.add_argument("--compiler-args", help='more flags for neuronx-cc, as --compiler-args="-O1"')
     group.add_argument("--workers", type=int, help="compiler processes at once (default: what memory allows)")
-    group.add_argument("--no-optimize-layouts", dest="optimize_layouts", **off, help="keep the weights' plain layout")
-    group.add_argument("--no-check", dest="check", **off, help="skip the check of each graph's HLO")
+    group.add_argument(
+        "--no-optimize-layouts",
+        dest="optimize_layouts",
+        **off,
+        help="do not let the compiler choose the weights' layout in memory",
+    )
+    group.add_argument(
+        "--no-check",
+        dest="check",
+        **off,
+        help="do not check each graph for operations that the compiler is known to refuse",
+    )
 
 
 def given_compiler_options(arguments: argparse.Namespace) -> dict[str, Any]:

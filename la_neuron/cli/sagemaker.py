@@ -49,31 +49,52 @@ def add_sagemaker_arguments(parser: argparse.ArgumentParser) -> None:
             action.add_argument("name", metavar="NAME", help="the endpoint's name")
         # For `invoke`, --region is among the settings, and takes an AWS region there too.
         flags = ["--aws-region"] if name == "invoke" else ["--aws-region", "--region"]
-        action.add_argument(*flags, metavar="REGION", help="default: that of your AWS configuration")
-        action.add_argument("--profile", help="an AWS profile")
+        action.add_argument(*flags, metavar="REGION", help="the AWS region (default: that of your AWS configuration)")
+        action.add_argument("--profile", help="the AWS profile whose credentials to use")
         if name not in ("status", "invoke"):
-            action.add_argument("--dry-run", action="store_true", help="print the calls, and change nothing")
+            action.add_argument("--dry-run", action="store_true", help="print the calls to AWS, and change nothing")
     for name in ("deploy", "update"):
         action = actions[name]
-        action.add_argument("artifact", metavar="ARTIFACT", help="a folder or an s3:// prefix, for a Neuron target")
-        action.add_argument("--image", help="what scripts/build_image.py pushed")
-        default = " or ".join(DEFAULT_INSTANCES.values()) if name == "deploy" else "as it is"
+        action.add_argument(
+            "artifact",
+            metavar="ARTIFACT",
+            help="an artifact that was compiled for Neuron, as a folder or an s3:// prefix",
+        )
+        action.add_argument("--image", help="the URI of the container image that scripts/build_image.py pushed to ECR")
+        default = (
+            ", ".join(DEFAULT_INSTANCES.values()) + ", by the artifact's chip" if name == "deploy" else "unchanged"
+        )
         action.add_argument("--instance", help=f"the instance type (default: {default})")
         action.add_argument(
-            "--env", action="append", default=[], metavar="KEY=VALUE", help="such as LA_NEURON_DEADLINE=30"
+            "--env",
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="set a variable of the server, such as LA_NEURON_DEADLINE=30; may be repeated",
         )
     deploy, invoke = actions["deploy"], actions["invoke"]
     deploy.add_argument("--role", help="the ARN of the role that the endpoint runs as")
-    deploy.add_argument("--s3", help="s3://bucket/prefix, in the same region")
-    deploy.add_argument("--async", dest="asynchronous", action="store_true", help="queue requests, through S3")
-    deploy.add_argument("--min-instances", type=int, default=1, help="default 1; with --async it may be 0")
-    deploy.add_argument("--max-instances", type=int, help="above the minimum, it turns autoscaling on")
+    deploy.add_argument("--s3", help="the s3://bucket/prefix to upload the artifact to, in the same region")
+    deploy.add_argument(
+        "--async",
+        dest="asynchronous",
+        action="store_true",
+        help="make an asynchronous endpoint, which queues requests in S3 and can scale to zero",
+    )
+    deploy.add_argument(
+        "--min-instances", type=int, default=1, help="the fewest instances (default 1); with --async it may be 0"
+    )
+    deploy.add_argument(
+        "--max-instances", type=int, help="the most instances; a number above the minimum turns autoscaling on"
+    )
     _add_control_flags(deploy)
     _add_compile_flags(actions["compile"])
-    actions["scale"].add_argument("--min-instances", type=int, help="default: as it is; 0 needs an asynchronous one")
-    actions["scale"].add_argument("--max-instances", type=int, help="default: as it is")
-    actions["status"].add_argument("--logs", action="store_true", help="also the end of the container's log")
-    invoke.add_argument("image", metavar="IMAGE")
+    actions["scale"].add_argument(
+        "--min-instances", type=int, help="the fewest instances (default: unchanged); 0 needs an asynchronous endpoint"
+    )
+    actions["scale"].add_argument("--max-instances", type=int, help="the most instances (default: unchanged)")
+    actions["status"].add_argument("--logs", action="store_true", help="also print the end of the container's log")
+    invoke.add_argument("image", metavar="IMAGE", help="the image file to send")
     add_query_flags(invoke)
     invoke.add_argument("--stream", action="store_true", help="print each box as it is decoded")
     invoke.add_argument("--json", action="store_true", help="print the whole result, as JSON")
@@ -83,26 +104,42 @@ def add_sagemaker_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a hub id, an s3:// prefix, a folder or an artifact")
     parser.add_argument("--out", required=True, help="s3://bucket/prefix for the artifact: empty, in the same region")
-    parser.add_argument("--image", help="what scripts/build_image.py pushed")
+    parser.add_argument("--image", help="the URI of the container image that scripts/build_image.py pushed to ECR")
     parser.add_argument("--role", help="the ARN of the role that the job runs as")
     parser.add_argument("--instance", default=DEFAULT_INSTANCE, help=f"a CPU instance (default {DEFAULT_INSTANCE})")
     parser.add_argument(
-        "--max-hours", type=float, default=DEFAULT_HOURS, help=f"then the job is stopped (default {DEFAULT_HOURS})"
+        "--max-hours",
+        type=float,
+        default=DEFAULT_HOURS,
+        help=f"stop the job after this many hours (default {DEFAULT_HOURS})",
     )
     add_build_flags(parser, DEFAULT_NEURON_TARGET)
     add_lora_flag(parser)
-    parser.add_argument("--reuse-graphs", metavar="ARTIFACT", help="take that artifact's graphs, and compile nothing")
+    parser.add_argument(
+        "--reuse-graphs",
+        metavar="ARTIFACT",
+        help="copy the compiled graphs of this artifact, so that only the weights are new",
+    )
     add_compiler_flags(parser)
     _add_control_flags(parser)
 
 
 def _add_control_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what your account may demand")
-    for flag, summary in {"--subnets": "run in this VPC", "--security-groups": "with these groups"}.items():
+    for flag, summary in {
+        "--subnets": "run in these subnets of a VPC",
+        "--security-groups": "the security groups to use in that VPC",
+    }.items():
         group.add_argument(flag, action="extend", type=_ids, default=[], metavar="ID,ID", help=summary)
     group.add_argument("--network-isolation", action="store_true", help="give the container no network")
     group.add_argument("--kms-key", metavar="KEY", help="encrypt the volume, and what is written to S3, with this key")
-    group.add_argument("--tag", action="append", default=[], metavar="KEY=VALUE", help="may be repeated")
+    group.add_argument(
+        "--tag",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="put this tag on everything that is made; may be repeated",
+    )
 
 
 def _ids(text: str) -> list[str]:

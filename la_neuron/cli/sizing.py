@@ -28,8 +28,15 @@ _NUMBER = re.compile(r"((?:[1-9]\d{0,2}(?:[,_ ]\d{3})+|\d*)(?:\.\d+)?(?:e[+-]?\d
 def add_sizing_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("instances, hours and dollars, as estimates")
     group.add_argument("--images", type=_count, metavar="N", help="the size of a job, such as 5,000,000 or 5M")
-    group.add_argument("--hours", type=_hours, metavar="H", help=f"the time allowed for it (default {DEFAULT_HOURS})")
-    group.add_argument("--rate", type=_rate, metavar="R", help="images a second to serve; or as 600/min, 2M/day")
+    group.add_argument(
+        "--hours", type=_hours, metavar="H", help=f"the hours in which that job must finish (default {DEFAULT_HOURS})"
+    )
+    group.add_argument(
+        "--rate",
+        type=_rate,
+        metavar="R",
+        help="the traffic that a service must take, in images a second or like 600/min or 2M/day",
+    )
     group.add_argument(
         "--throughput", type=_rate, metavar="R", help="images a second that you measured on one replica, as with bench"
     )
