@@ -7,7 +7,8 @@ from typing import Any, Literal, TypedDict
 
 class SettingsKeywords(TypedDict, total=False):
     generation_mode: Literal["hybrid", "fast", "slow"]
-    """fast (a box a step), slow (a token a step) or hybrid (fast unless unsure); text tasks use slow (default 'hybrid')"""
+    """fast (a box a step), slow (a token a step) or hybrid (fast unless unsure); text tasks use slow (default
+    'hybrid')"""
     temperature: float
     """sampling temperature; 0 takes the best token (default 0.7)"""
     top_p: float | None

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 from la_neuron.artifact.options import CompilerOptions
@@ -27,7 +28,8 @@ def source() -> str:
         lines.append(f"class {schema.__name__.removesuffix('Options')}Keywords(TypedDict, total=False):")
         for each in keywords_of(schema):
             default = "" if each.default is None else f" (default {each.default!r})"
-            lines += [f"    {each.name}: {each.kind}", f'    """{each.meaning}{default}"""']
+            docstring = textwrap.fill(f'"""{each.meaning}{default}"""', 116)
+            lines.append(textwrap.indent(f"{each.name}: {each.kind}\n{docstring}", "    "))
     command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(OUT)]
     return subprocess.run(command, input="\n".join(lines), capture_output=True, text=True, check=True).stdout
 

@@ -119,6 +119,12 @@ def test_a_stored_result_file_opens_whole(tmp_path, path):
     assert export_results(path, tmp_path / "boxes.csv") == len(records)
 
 
+def test_stored_thresholds_still_drop_their_boxes(tmp_path):
+    export_results(STORED / "results-1-region.jsonl", tmp_path / "kept.csv", thresholds=STORED / "thresholds-1.json")
+    kept = (tmp_path / "kept.csv").read_text(encoding="utf-8")
+    assert (kept.count("circle"), kept.count("square")) == (1, 1)
+
+
 def test_the_light_parts_load_no_torch():
     program = (
         "import sys, la_neuron, la_neuron.client\n"
