@@ -131,7 +131,7 @@ def test_an_image_is_scaled_to_leave_room_for_the_answer():
 def test_a_full_cache_keeps_the_boxes_so_far(mode):
     answer = "<ref>circle</ref>" + "".join(box(at, at, at + 300, at + 200) for at in range(100))
     detector = scripted(answer, context_rows=[128], cache_length=[256], answer_tokens=64)
-    with pytest.warns(LaNeuronWarning, match="full cache"):
+    with pytest.warns(LaNeuronWarning, match="full KV cache"):
         result = detector.detect(picture(4, 4), ["circle"], generation_mode=mode)
     assert result.stop_reason == "cache_full"
     assert 256 - STEP_ROWS <= result.stats.prompt_tokens + len(result.token_ids) < 256 - WINDOW

@@ -197,7 +197,7 @@ def test_no_mode_is_timed_on_another_modes_image_features(tmp_path):
         ({"gt": {"cat": [[1, 2, 3, 4, 5]]}}, {}, "a polygon"),
         ({"task_name": "keypoint", "gt": {"hand": [{"bbox": A, "keypoints": {}}]}}, {}, "gives no keypoints"),
         ({"gt": {"cat": [{"size": [4, 4], "counts": [3]}]}}, {}, "do not add up"),
-        ({"image_path": "absent.png"}, {}, "none of the images is there"),
+        ({"image_path": "absent.png"}, {}, "none of the images was found"),
         ({}, {"modes": ["quick"]}, "generation_mode"),
         ({}, {"limit": 0}, "limit"),
     ],

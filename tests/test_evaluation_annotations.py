@@ -103,7 +103,7 @@ def test_images_are_found_by_address_or_by_folder(against):
     [
         ({}, {"image_path": "9.png"}, "has no image named 9.png"),
         ({}, {"task_name": "pointing"}, "for scoring boxes by class"),
-        ({"annotations": None}, {}, "no COCO or LVIS annotations: annotations should be a valid list"),
+        ({"annotations": None}, {}, "not a valid COCO or LVIS annotation file: annotations should be a valid list"),
         ({"categories": []}, {}, "category id 0, but has no such category"),
         ({"images": []}, {}, "image id 0, but no such image"),
         ({"images": [{"id": 0, "file_name": name} for name in "ab"]}, {}, "the same id"),

@@ -103,7 +103,8 @@ class Client(BaseDetector[RemoteCall]):
 
     def clear_caches(self) -> None:
         """Only warns: a server's caches are shared by all its clients."""
-        warnings.warn(f"a client cannot clear the caches of {self.target}", LaNeuronWarning, stacklevel=2)
+        message = f"a client cannot clear the caches of {self.target}, because all its clients share them"
+        warnings.warn(message, LaNeuronWarning, stacklevel=2)
 
     def close(self) -> None:
         """Cancels what is running. A client that is simply dropped needs no closing."""

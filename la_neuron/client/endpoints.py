@@ -123,7 +123,7 @@ class RealTimeTransport(Transport):
         if queue or "does not support this inference type" in str(error):
             raise SettingsError(
                 f"{self._name} is asynchronous. Name a prefix in S3 that it may read requests from, "
-                "with --requests-s3 or a Client's s3"
+                "with --requests-s3 or Client(s3=...)"
             )
         return None
 

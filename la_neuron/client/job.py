@@ -103,7 +103,7 @@ class Job:
                 self._check_model(
                     self._probe(self.client.retry_seconds)
                 )  # it answers others, so the fault is this one's
-                return ServerError(f"{first.picture.name} failed twice, the second time alone: {outcome}")
+                return ServerError(f"{first.picture.name} failed twice, the second time when sent alone: {outcome}")
         if isinstance(outcome, (Result, *FAULTS_OF_A_FILE)):
             return outcome
         raise _stopping(outcome)
@@ -118,7 +118,7 @@ class Job:
 
     def _wait(self, call: RemoteCall) -> Outcome:
         if not wait([call.future], SILENT_SECONDS).done:
-            reason = call.refusal or "it may be slow, or an endpoint that is waking"
+            reason = call.refusal or "the server may be slow, or the endpoint may be scaling up from zero"
             warnings.warn(f"still waiting for {self.client.target}: {reason}", LaNeuronWarning, stacklevel=2)
         try:
             return call.future.result()

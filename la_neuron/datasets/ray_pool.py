@@ -67,7 +67,9 @@ class RayPool(Runner):
         on_neuron = manifest is not None and manifest.chip is not None
         self._cores_each = manifest.tensor_parallel if manifest and on_neuron else 0
         if workers is None and not on_neuron:
-            raise SettingsError("this model does not run on NeuronCores, so say how many workers to start")
+            raise SettingsError(
+                "this model does not run on NeuronCores, so say how many workers to start, with --workers N"
+            )
 
     def weights(self) -> str:
         lora = self._options.get("lora")

@@ -331,5 +331,5 @@ def _refuse_other_run(line: Line, run: Run, name: str) -> None:
     if changes := run.differences(line.origin.run, line):
         raise InputError(
             f"{name} was made with {' and '.join(changes)}. "
-            "Resume it as it was begun, choose another output file, or delete it to start again"
+            "Resume it with what it was made with, choose another output file, or delete it to start again"
         )

@@ -67,7 +67,7 @@ def with_sources(
                     if not wanted:
                         break
             if wanted:
-                raise ImageError(f"there is no {next(iter(wanted.values()))[0].title}, though it has a result")
+                raise ImageError(f"there is no {next(iter(wanted.values()))[0].title}, though the results name it")
         except ImageError as error:
             if on_missing is None:
                 raise

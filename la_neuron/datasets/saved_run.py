@@ -68,7 +68,9 @@ class SavedRun:
         (self.unmatched if result.classes else self.named_by_model).update(own_words)
         if given := dict(zip(result.classes, result.category_ids, strict=False)):
             if self.given_ids not in ({}, given):
-                raise InputError(f"{where} gives its classes other ids. Keep the runs apart")
+                raise InputError(
+                    f"{where} gives its classes other ids than earlier lines do. Export or score each run separately"
+                )
             self.given_ids, self.spare_categories = given, result.spare_categories
 
     def class_ids(self, *further: str) -> dict[str, int]:

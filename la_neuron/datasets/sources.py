@@ -175,7 +175,7 @@ def _header(path: Path, name: str) -> tuple[str, int, list[str]]:
     ]
     if not found:
         raise InputError(
-            f"{name} has no column of paths. Head it with one of {', '.join(PATH_KEYS)}. "
+            f"{name} has no column of paths. Give that column one of the headers {', '.join(PATH_KEYS)}. "
             "For S3 Inventory, give the report's manifest.json"
         )
     return min(found, key=lambda each: each[1])

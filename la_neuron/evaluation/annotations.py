@@ -75,7 +75,10 @@ class AnnotationFile:
             raise InputError(f"{self._name} has no image named {path.name}. Give the annotations of these images")
         fitting = named if len(named) == 1 else [each for each in named if _ends_alike(each[0], path)]
         if len(fitting) != 1:
-            raise InputError(f"{self._name} has {len(named)} images named {path.name}, and {path} could be any of them")
+            raise InputError(
+                f"{self._name} has {len(named)} images named {path.name}, and {path} could be any of them. "
+                "Include the image's folders in its image_path"
+            )
         return fitting[0][1]
 
     def truth(self, cases: Sequence[Case], whole: bool = True) -> Truth:

@@ -55,8 +55,8 @@ def _warn_of_merged_labels(cases: Sequence[Case]) -> None:
     if lost := [(case, count) for case in cases if (count := count_lost(case))]:
         warnings.warn(
             f"F1 leaves out {sum(count for _, count in lost):,} true or predicted shapes, first in "
-            f"{lost[0][0].image_path}: of labels that differ only in case, spaces or (for some tasks) digits and "
-            "signs, the official F1 keeps the last",
+            f"{lost[0][0].image_path}. Where labels differ only in case, spaces or (for some tasks) digits and "
+            "signs, the official F1 keeps the last label's shapes alone. Give such labels distinct names",
             LaNeuronWarning,
             stacklevel=2,
         )

@@ -58,7 +58,8 @@ def read_annotations(location: Location | None, sets: Sequence[Sequence[Case]]) 
     scored = [case for cases in sets if _has_boxes_by_class(cases) for case in cases]
     if not scored:
         raise InputError(
-            f"annotations are for scoring boxes by class, which no data set here has. Leave {location} out"
+            "an annotation file is only for scoring boxes by class (COCO F1 and AP), and no data set here is scored "
+            f"that way. Leave {location} out"
         )
     annotations = AnnotationFile(location)
     for case in scored:

@@ -35,7 +35,7 @@ def plan_prompts(case: Case, pointing: bool, task: str | None = None) -> Prompts
     split = list(dict.fromkeys(part.strip() for each in entries for part in each.split(",") if part.strip()))
     reads_text = task == "detect_text" if task else name in TEXT_SETS and not pointing
     if not split and not reads_text:
-        raise PromptError(f"the line for {case.image_path} has no categories. Name what to find")
+        raise PromptError(f"the line for {case.image_path} has no categories. List what to find under that key")
     if task:
         entries = list(dict.fromkeys(map(str.strip, entries)))
         queries: list[Any] = [None] if reads_text else [entries] if task == "detect" else entries

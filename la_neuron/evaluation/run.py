@@ -85,7 +85,7 @@ def _picture(path: str, short_side: int | None) -> tuple[Picture, float]:
         return picture, 1.0
     scale = short_side / min(picture.size)
     width, height = (max(short_side, int(side * scale)) for side in picture.size)
-    refuse_oversized((width, height), f"{path}, at that short side,")
+    refuse_oversized((width, height), f"{path}, resized to that short side,")
     resized = picture.upright.resize((width, height), Image.Resampling.BILINEAR)
     return Picture(Decoded(resized, picture.notices), path), scale
 
@@ -173,7 +173,7 @@ class Evaluation:
         for settings in self._settings.values():
             parse_settings(trials[0].prompts.task, settings)
         if not any(is_file(trial.path) for trial in trials):
-            raise InputError(f"none of the images is there, such as {trials[0].path}. Give their folder with --images")
+            raise InputError(f"none of the images was found, such as {trials[0].path}. Give their folder with --images")
         return trials
 
     def run(self, detector: NeuronDetector, progress: bool | None = None) -> list[Scores]:

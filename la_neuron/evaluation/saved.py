@@ -37,7 +37,10 @@ def scoring_options(options: Mapping[str, Any]) -> ScoringOptions:
     """Refuses an output that cannot be written before the work is done."""
     chosen = validated(ScoringOptions, options, SettingsError, "scoring")
     if "=" in Path(chosen.thresholds or "").name:
-        raise InputError("eval chooses the thresholds, and --thresholds names a file for them. `export` takes your own")
+        raise InputError(
+            "eval chooses the thresholds itself, and --thresholds names the file to save them in. "
+            "To apply your own, such as cat=0.9, give them to `la-neuron export --thresholds`"
+        )
     if Path(chosen.report or "").suffix.lower() not in ("", ".html", ".htm"):
         raise InputError(f"the report is a web page, so name it .html, not {chosen.report}")
     for out, mark in ((chosen.report, REPORT_MARK), (chosen.thresholds, THRESHOLDS_MARK)):

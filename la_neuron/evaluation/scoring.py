@@ -108,14 +108,14 @@ class Scoring:
             if line.result is not None and (ref := ImageRef.of(line.origin)) in pairs:
                 if ref not in order:
                     raise InputError(
-                        f"{run.name} answers several tasks about {line.origin.title}. Score each run alone"
+                        f"{run.name} holds results of several tasks for {line.origin.title}. Score each run separately"
                     )
                 self._add(line.origin, line.result, pairs[ref], order.pop(ref))
         if run.has_regions:
             message = f"{run.name} searched only a region, so true boxes outside it count as missed"
             warnings.warn(message, LaNeuronWarning, stacklevel=2)
         if self._unmatched:
-            message = f"boxes of no class that was asked for are not scored: {self._unmatched:,}"
+            message = f"boxes whose label matches no class that was asked for are not scored: {self._unmatched:,}"
             warnings.warn(message, LaNeuronWarning, stacklevel=2)
         if self._points:
             message = f"{truth.name} marks {self._points:,} objects with points, but only boxes can be truth"
@@ -178,7 +178,9 @@ class Scoring:
             aps, rates, kept = aps + own_aps, rates + own_rates, kept + own_kept
         if short := [each.name or "" for each in classes if each.detections and each.threshold is None]:
             goal = f"a precision of {precision:g}" if precision else "a right box"
-            warnings.warn(f"no threshold gives {goal} for {listed(short)}", LaNeuronWarning, stacklevel=2)
+            warnings.warn(
+                f"no threshold gives {goal} for {listed(short)}, so none is chosen", LaNeuronWarning, stacklevel=2
+            )
         return RunScores(self.images, classes, ClassScores.of(None, rates, np.array(aps), None, kept))
 
 

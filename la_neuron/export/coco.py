@@ -61,7 +61,10 @@ def _named_originals(selection: Selection) -> Iterator[tuple[str, Result]]:
         has_parts |= bool(origin.place)
         yield selection.run.name_of(origin) + part_suffix(origin.place), result
     if has_parts:
-        selection.notes.append("pages and frames have no image file to name. Export to a folder to have them written")
+        selection.notes.append(
+            "pages and frames have no image file, so the COCO file names images that do not exist. "
+            "Export to a folder to have them written"
+        )
 
 
 def _write_json(

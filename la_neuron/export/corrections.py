@@ -32,7 +32,9 @@ class Corrections:
         for label in dict.fromkeys(box.label for box in boxes):
             if not run.reads_text and find(label) is None and new.setdefault(loose(label), label) == label:
                 hint = "".join(f" (did you mean {each!r}?)" for each in get_close_matches(label[:80], known, n=1))
-                self.notes.append(f"the corrections add the class {label!r:.80}{hint}, which other images may hold too")
+                self.notes.append(
+                    f"the corrections add the class {label!r:.80}{hint}, which other images may show with no box"
+                )
         self.new_classes = list(new.values())
         self._find = class_finder([*known, *self.new_classes])
 
@@ -43,7 +45,9 @@ class Corrections:
         elif truth.classes:
             covered = set(map(class_finder(run.class_ids()), truth.classes))
             if lacking := [name for name in run.class_ids() if name not in covered]:
-                self.notes.append(f"{truth.name} has no class {listed(lacking)}, so its images now have no such box")
+                self.notes.append(
+                    f"{truth.name} has no class {listed(lacking)}, so the images that it corrects now have no such box"
+                )
 
     def __contains__(self, origin: Origin) -> bool:
         return bool(self._images) and ImageRef.of(origin) in self._images

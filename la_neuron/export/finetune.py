@@ -40,7 +40,10 @@ RESERVED_SPELLING = re.compile(
 
 def write_locateanything(selection: Selection, out: Path) -> int:
     if selection.options.doubtful:
-        raise InputError("doubtful picks faulty answers, which would teach mistakes. Have them corrected first")
+        raise InputError(
+            "--doubtful picks the images whose boxes are most likely wrong, and training on them would teach mistakes. "
+            "Have them corrected first"
+        )
     # The trainer has no validation, and corrected images are dear, so none is held out unasked.
     val_share = selection.options.val_share if "val_share" in selection.options.model_fields_set else 0
     counts: Counter[str] = Counter()
@@ -84,7 +87,9 @@ def _teachable(selection: Selection, holds_out: bool) -> Iterator[Found]:
                 f"The format locateanything takes {', '.join(TRAINABLE_TASKS)}"
             )
         if task == "point" and holds_out:
-            raise InputError("points are scored against boxes or masks, so they cannot be truth. Leave val_share out")
+            raise InputError(
+                "points cannot give a validation set, as scoring needs true boxes or masks. Leave val_share out"
+            )
         reserved = next(filter(None, map(RESERVED_SPELLING.search, labels)), None)
         if reserved and not reads_text(origin):
             raise InputError(

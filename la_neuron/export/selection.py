@@ -99,7 +99,7 @@ class Selection:
     def _read_thresholds(self, given: str | Path | dict[str, Any]) -> dict[str, float]:
         thresholds = read_thresholds(given, self.run.class_ids())
         if lacking := [name for name in self.run.class_ids() if name not in thresholds]:
-            self.notes.append(f"there is no threshold for {listed(lacking)}, so none of those boxes is dropped by one")
+            self.notes.append(f"there is no threshold for {listed(lacking)}, so no threshold applies to those boxes")
         return thresholds
 
     def lines(self) -> Iterator[Line]:
@@ -132,7 +132,7 @@ class Selection:
         unreviewed = (line for line in self.run.lines() if line.origin not in self._corrections)
         origins = [origin for origin, _ in most_doubtful(unreviewed, count)]
         if not origins:
-            raise InputError(f"{self.run.name} has no image left to review")
+            raise InputError(f"{self.run.name} has no image left to review: each is corrected already, or failed")
         keys = set(map(image_key, origins))
         ranks = {origin.path: -rank for rank, origin in enumerate(reversed(origins))}
         picked = [line for line in lines if image_key(line.origin) in keys]

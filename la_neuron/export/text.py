@@ -56,7 +56,7 @@ def write_text(selection: Selection, out: Path) -> int:
         pages_in_order = [page for page in pages_in_order if page.fault != MISSING]
     count = sum(page.fault not in (FAILED, MISSING) for page in pages_in_order)
     if not count and selection.left_out[OTHER_TASKS]:
-        raise InputError(f"{selection.run.name} holds no text. Make one with `la-neuron detect --task detect_text`")
+        raise InputError(f"{selection.run.name} holds no text. To read text, run `la-neuron detect --task detect_text`")
     if not count and (failed := next((page for page in pages_in_order if page.fault == FAILED), None)):
         raise InputError(f"{selection.run.name} has no page that was read. {failed.title}: {failed.text}")
     selection.refuse_empty(count)

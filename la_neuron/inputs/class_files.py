@@ -66,7 +66,11 @@ def read_class_file(path: Path) -> tuple[Category, ...]:
     except (OSError, ValueError, RuntimeError, csv.Error) as cause:
         raise PromptError(f"cannot read the labels in {path}: {getattr(cause, 'strerror', cause)}") from None
     if unlabelled:
-        _warn(path, f"{unlabelled[0].name!r} keeps its id but is not asked for. To find it, give it a phrase")
+        _warn(
+            path,
+            f"{unlabelled[0].name!r} keeps its id but is not asked for, as that name usually marks what is unlabelled. "
+            "To find it, give it a phrase",
+        )
     asked = {each.name: each.id for each in categories if each.phrases}
     if repeat := next((each for each in categories if not each.phrases and each.name in asked), None):
         _warn(path, f"{repeat.name!r} has the ids {asked[repeat.name]} and {repeat.id}. Its boxes get the first")
@@ -114,7 +118,7 @@ def _entries(path: Path) -> list[Entry]:
         return _label_map(text)
     entries = _table(text) if suffix in (".csv", ".tsv") else _headed_table(text) or _list(text)
     if len(entries) > 1 and entries[0].id is None and re.search(r"^[^#\s].*\n\s*\n\s*[^#\s]", text, re.MULTILINE):
-        _warn(path, "empty lines take no id. If one should, write 'unused' on it")
+        _warn(path, "empty lines take no id. To reserve a class id, write 'unused' on its line")
     return entries
 
 
@@ -202,7 +206,7 @@ def _table(text: str) -> list[Entry]:
         and {_key(cell) for cell in rows[0]} <= {*ID_KEYS, *PHRASE_KEYS, *NAME_COLUMNS, *COLOUR_COLUMNS}
     ):
         if len(rows) > 1:
-            raise ValueError("it has no column of names. Head the classes' column 'name'")
+            raise ValueError("it has no column of names. Give the column of class names the header 'name'")
         return []
     if len(rows) == 1 or all(len(row) == 1 for row in rows):
         return [Entry(cell) for row in rows for cell in row]
@@ -210,7 +214,7 @@ def _table(text: str) -> list[Entry]:
         entries = _list("\n".join("\t".join(row) for row in rows))
         if not any("\t" in str(each.name) for each in entries):
             return entries
-    raise ValueError("it has several columns. Head the classes' column 'name', and any others 'id' and 'phrase'")
+    raise ValueError("it has several columns. Add a header row: 'name', and if it has them 'id' and 'phrase'")
 
 
 def _headed_table(text: str, single_column: bool = False) -> list[Entry]:
@@ -367,5 +371,5 @@ def _xml(path: Path) -> list[Entry]:
     except ElementTree.ParseError as cause:
         raise ValueError(f"it is not valid XML ({cause})") from None
     if not names:
-        raise ValueError("it lists no labels, as one image's Pascal VOC file does not. Give the set's file of classes")
+        raise ValueError("it lists no labels. Give the data set's file of classes, not one image's Pascal VOC file")
     return [Entry(name) for name in dict.fromkeys(names)]

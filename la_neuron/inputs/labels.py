@@ -49,9 +49,12 @@ def read_labels(labels: object) -> tuple[Category, ...]:
     if not isinstance(labels, str):
         return categories_of(_without_repeats(entries_of(labels)))
     if labels.lower().endswith(SUFFIXES) and "," not in labels:  # never opened: it may be a stranger's request
-        raise PromptError(f"{labels!r:.80} looks like a file. To read it, give a Path; to look for it, a list")
+        raise PromptError(
+            f"{labels!r:.80} looks like a file. To read labels from it, give a pathlib.Path. "
+            "To use it as a label, put it in a list"
+        )
     if re.match(r"\s*([\[{]\s*['\"]|\[[^]]*,[^]]*]\s*$)", labels):
-        raise PromptError(f"the labels {labels!r:.60} are a list's spelling inside a string. Write them like cat,dog")
+        raise PromptError(f"the labels {labels!r:.60} look like a list inside a string. Write them like cat,dog")
     typed = (replace(each, phrases=each.phrases or (each.name,)) for each in entries_in_text(labels))
     return categories_of(_without_repeats(typed))  # whoever types "unused" means it
 
@@ -109,7 +112,7 @@ def _checked(categories: list[Category], has_ids: bool) -> tuple[Category, ...]:
                 )
     real = [each for each in categories if each.phrases]
     if not real:
-        named = next((f" but placeholders such as {each.name!r:.40}" for each in categories if each.name), "")
+        named = next((f", only placeholders such as {each.name!r:.40}" for each in categories if each.name), "")
         raise PromptError(f"no labels were given{named}. Name at least one thing to find, such as 'cat'")
     if len(by_phrase) > MAX_LABELS:
         raise PromptError(f"there are more than {MAX_LABELS:,} phrases. Ask for fewer at a time")

@@ -82,8 +82,8 @@ class PromptBuilder:
         room = self._max_tokens - text_tokens
         if room < len(pictures):
             raise PromptError(
-                f"the prompt is too long: its text takes {text_tokens} tokens, and the cache leaves {self._max_tokens} "
-                "for text and image together. Shorten it, or compile with a longer cache_length"
+                f"the prompt is too long: its text takes {text_tokens} tokens, and the KV cache leaves "
+                f"{self._max_tokens} for text and image together. Shorten it, or compile with a longer cache_length"
             )
         if sum(each.tokens(self._config, self._max_patches) for each in pictures) > room:
             # A size that followed the text's length would make each prompt on this image miss both caches.
@@ -131,7 +131,7 @@ class PromptBuilder:
 
 def _refuse_unreadable(text: str) -> None:
     if len(text) > MAX_PROMPT_CHARACTERS:
-        raise PromptError(f"the prompt is too long for any cache: {len(text):,} characters. Shorten it")
+        raise PromptError(f"the prompt is too long for any KV cache: {len(text):,} characters. Shorten it")
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -186,7 +186,10 @@ class Result:
             if same_file(str(out), str(picture.path)) or (self.detections and _shows(out, picture)):
                 raise InputError(f"the drawing would replace the image {path}. Choose another name")
             if image is None and picture.size != self.image_size:
-                message = "this result no longer has its image at full size. Pass it: result.save(path, image)"
+                message = (
+                    "this result no longer has its image at full size, so a smaller preview is drawn. "
+                    "Pass the image: result.save(path, image)"
+                )
                 warnings.warn(message, LaNeuronWarning, stacklevel=2)
             drawing = self.draw(picture, **options)
             try:

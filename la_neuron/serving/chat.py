@@ -155,7 +155,7 @@ class ChatRequest(_ChatSchema, DecodeSettings):
             )
         turns = [each for each in self.messages if each not in system]
         if (roles := [each.role for each in turns]) != ["user"]:
-            raise PromptError(f"this model holds no conversation. Send one message from the user, not {roles!r:.80}")
+            raise PromptError(f"this model answers a single turn. Send one message from the user, not {roles!r:.80}")
         images = [part.image_url.url for each in self.messages for part in each.content if part.image_url]
         if len(images) != 1:
             raise InputError(f"a request needs exactly one part of type image_url, and this has {len(images)}")

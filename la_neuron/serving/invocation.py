@@ -87,7 +87,7 @@ class InvocationHandler(Response):
         if self._clock.cancelled_caught and self._has_left:
             raise ClientDisconnect
         if self._clock.cancelled_caught:
-            waited_for = "the model was still in one pass" if self._has_body else "the body had not all arrived"
+            waited_for = "the model's forward pass had not ended" if self._has_body else "the body had not all arrived"
             raise DeadlineError(f"the deadline passed, and {waited_for}. Send a smaller image, or raise --deadline")
 
     async def _stop_when_client_leaves(self) -> None:

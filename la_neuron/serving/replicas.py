@@ -76,7 +76,9 @@ def place_replicas(
             f"{len(cores)} are visible. In a container, pass --device /dev/neuron0. `la-neuron doctor` says more"
         )
     if (replicas or 0) > len(sets):
-        raise SettingsError(f"replicas = {replicas}, but the {len(cores)} NeuronCores hold only {len(sets)}")
+        raise SettingsError(
+            f"replicas = {replicas}, but the {len(cores)} NeuronCores hold only {len(sets)}. Ask for fewer replicas"
+        )
     # Weights pass through the host on their way to the cores, and a small host cannot hold several copies.
     fitting = psutil.virtual_memory().available // (2 * sum(file.size for file in manifest.files.values()))
     return ReplicaPlacement(

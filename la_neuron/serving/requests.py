@@ -123,7 +123,9 @@ def parse_request(
     `on_chat` is called before a chat's body is checked, so that its faults can be answered in OpenAI's shape.
     """
     if content_type.startswith("multipart/"):
-        raise MediaTypeError("forms are not read. Send JSON, or the image itself as the body (curl --data-binary)")
+        raise MediaTypeError(
+            "multipart forms are not read. Send JSON, or the image itself as the body (curl --data-binary)"
+        )
     if not body:
         raise InputError("the request has no body. Send JSON, or an image's bytes")
     if content_type == "application/json" or _JSON_START.match(body):
@@ -199,7 +201,7 @@ def _json_request(data: dict[str, Any]) -> InferenceRequest:
     query = _query(QueryFields(task="detect", labels=wanted.candidate_labels, min_confidence=wanted.threshold), {})
     image = _decoded(asked.inputs, "inputs")
     if image.startswith(b"%PDF"):
-        raise ImageError('the Hugging Face reply has no place for pages. Send a PDF as {"image": ..., "labels": ...}')
+        raise ImageError('a Hugging Face request takes one image, not a PDF. Send it as {"image": ..., "labels": ...}')
     return InferenceRequest(image, [query], hugging_face=wanted)
 
 
@@ -208,7 +210,7 @@ def _chat_request(data: dict[str, Any]) -> InferenceRequest:
     url, prompt = asked.image_and_prompt()
     image, spec = _decoded(url, "image_url"), parse_query("predict", prompt)
     if image.startswith(b"%PDF"):
-        raise ImageError('a chat has no place for pages. Send a PDF to /invocations as {"image": ..., "prompt": ...}')
+        raise ImageError('a chat takes one image, not a PDF. Send it to /invocations as {"image": ..., "prompt": ...}')
     queries = [Query(spec, parse_settings(spec.task, each)) for each in asked.settings()]
     options = ChatOptions(asked.stop, asked.stream_options.include_usage)
     return InferenceRequest(image, queries, stream=asked.stream, chat=options)

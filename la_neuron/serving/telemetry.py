@@ -49,19 +49,26 @@ class Metrics(Collector):
         self._admission = admission
         self.registry = registry = CollectorRegistry()
         self.requests = Counter("la_neuron_requests", "Requests, by HTTP status", ["status"], registry=registry)
-        self.results = Counter("la_neuron_results", "Results, by how they ended", ["stop_reason"], registry=registry)
+        self.results = Counter("la_neuron_results", "Results, by stop reason", ["stop_reason"], registry=registry)
         self.seconds = Histogram(
-            "la_neuron_request_seconds", "Of answered requests", buckets=SECONDS, registry=registry
+            "la_neuron_request_seconds",
+            "Latency of the requests answered with status 200",
+            buckets=SECONDS,
+            registry=registry,
         )
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("la_neuron_admitted_prompts", "Prompts held", self._admission.held.prompts)
-        yield GaugeMetricFamily("la_neuron_admitted_bytes", "Bodies and images held", self._admission.held.bytes)
+        yield GaugeMetricFamily("la_neuron_admitted_prompts", "Prompts queued or running", self._admission.held.prompts)
+        yield GaugeMetricFamily(
+            "la_neuron_admitted_bytes",
+            "Memory reserved for request bodies and decoded images",
+            self._admission.held.bytes,
+        )
         by_replica = [
-            (GaugeMetricFamily, "replica_ready", "1 if it can serve", lambda each: bool(each.loaded)),
-            (GaugeMetricFamily, "free_slots", "Slots with no request", lambda each: each.heartbeat.free_slots),
-            (CounterMetricFamily, "replica_restarts", "Times it was started again", lambda each: each.restarts),
+            (GaugeMetricFamily, "replica_ready", "1 if the replica can serve", lambda each: bool(each.loaded)),
+            (GaugeMetricFamily, "free_slots", "KV cache slots not in use", lambda each: each.heartbeat.free_slots),
+            (CounterMetricFamily, "replica_restarts", "Restarts of the replica", lambda each: each.restarts),
             (CounterMetricFamily, "prompts", "Prompts run", lambda each: each.heartbeat.stats.requests),
             (CounterMetricFamily, "answer_tokens", "Tokens decoded", lambda each: each.heartbeat.stats.answer_tokens),
             (CounterMetricFamily, "decoder_passes", "Decoder passes", lambda each: each.heartbeat.stats.forward_passes),

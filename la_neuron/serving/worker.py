@@ -205,7 +205,7 @@ async def _take_turns(
     for place, picture in turns:
         try:
             if picture is None:
-                raise DeadlineError("the deadline passed before this was begun. Send it in a request of its own")
+                raise DeadlineError("the deadline passed before this query was begun. Send it in a request of its own")
             query = work.request.queries[place["query"]]
             result = await _answer(detector, work, query, await picture, partial(report, place))
             emit({"result": result.to_dict() | {"cut_off": result.cut_off}} | place)

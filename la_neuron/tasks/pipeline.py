@@ -43,7 +43,9 @@ LARGEST_REFINED = 0.9  # of a crop's side: a larger box might be cut by it
 _CUT_OFF = {
     "loop": "the model began to loop, so the answer was stopped there",
     "max_new_tokens": "the answer was cut off at max_new_tokens, so boxes may be missing",
-    "cache_full": "the answer was cut off by a full cache, so boxes may be missing. Use tiles or a longer cache_length",
+    "cache_full": (
+        "the answer was cut off by a full KV cache, so boxes may be missing. Use tiles or a longer cache_length"
+    ),
     "deadline": "the answer was cut off at the deadline, so boxes may be missing",
 }
 

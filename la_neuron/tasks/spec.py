@@ -159,7 +159,7 @@ def parse_settings(task: str, given: Mapping[str, object]) -> Settings:
         refinable = " and ".join(name for name, each in TASKS.items() if each.refinable)
         raise SettingsError(f"refine is for {refinable}, not {task}. For small objects, use tile")
     if settings.refine and settings.tile:
-        raise SettingsError("refine and tile are two ways to look closely. Choose one")
+        raise SettingsError("refine and tile cannot be used together. Choose one")
     return settings
 
 

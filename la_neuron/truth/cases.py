@@ -171,7 +171,11 @@ def read_cases(location: Location, needed: str | None = None) -> list[Case]:
         for where, record in json_lines(text_lines(copy, str(location)), str(location)):
             case = validated(Case, record, InputError, where)
             if needed and getattr(case, needed) is None:
-                way_out = "Add them" if needed == "categories" else "To make predictions, name a model before the file"
+                way_out = (
+                    "Add them, as a list of what to find"
+                    if needed == "categories"
+                    else "To make predictions, name a model before the file"
+                )
                 raise InputError(f"{where} has no {needed!r}. {way_out}")
             boxes = (shape for shape in case.true_shapes if isinstance(shape, tuple) and len(shape) == 4)
             if inverted is None and any(x2 < x1 or y2 < y1 for x1, y1, x2, y2 in boxes):

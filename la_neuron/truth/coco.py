@@ -86,7 +86,7 @@ def _box_from_text(box: Any, subject: str) -> tuple[float, ...]:
 
 
 def coco_document(data: object, name: str) -> CocoDocument:
-    document = validated(CocoDocument, data, InputError, f"{name} is no COCO or LVIS annotations")
+    document = validated(CocoDocument, data, InputError, f"{name} is not a valid COCO or LVIS annotation file")
     images, categories = {each.id for each in document.images}, {each.id for each in document.categories}
     for kind, records in (("images", document.images), ("categories", document.categories)):
         for id_, count in Counter(each.id for each in records).most_common(1):

@@ -40,7 +40,7 @@ def pair_with_run(truth: TruthSet, run: SavedRun) -> dict[ImageRef, TrueImage]:
     sizes = {ImageRef.of(line.origin): line.result.image_size for line in run.lines() if line.result is not None}
     pairs = pair(truth, list(sizes), f"results in {run.name}")
     faults = {
-        "were drawn without their EXIF rotation": [ref for ref, each in pairs.items() if each.is_turned(sizes[ref])],
+        "were labelled without their EXIF rotation": [ref for ref, each in pairs.items() if each.is_turned(sizes[ref])],
         "have changed since they were exported": [ref for ref, each in pairs.items() if _has_changed(ref, each)],
     }
     for fault, refs in faults.items():
@@ -95,7 +95,7 @@ def pair(truth: TruthSet, refs: list[ImageRef], kind: str) -> dict[ImageRef, Tru
     names_by_reason, clash = defaultdict(list), ""
     for at, name in enumerate(pairing.names):
         if at in other_split:
-            names_by_reason[f"are in another split than the {kind} of their names"].append(name)
+            names_by_reason[f"are in another split than the {kind} that have the same names"].append(name)
         elif at not in pairing.paired and at in pairing.unclear:
             clash = clash or listed(ref.path for ref in pairing.unclear[at][:2])
             names_by_reason[f"share a name with others, and no folder tells their {kind} apart ({clash})"].append(name)

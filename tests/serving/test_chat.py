@@ -147,7 +147,7 @@ REFUSED = {
     "did you mean 'temperature'": {"temprature": 0},
     "are one setting": {"max_tokens": 5, "max_completion_tokens": 6},
     "system message is not": {"messages": [{"role": "developer", "content": "Answer in JSON."}, WHOLE]},
-    "holds no conversation": {"messages": [WHOLE, {"role": "assistant", "content": None, "tool_calls": []}, WHOLE]},
+    "answers a single turn": {"messages": [WHOLE, {"role": "assistant", "content": None, "tool_calls": []}, WHOLE]},
     "this has 0": {"messages": [{"role": "user", "content": PROMPT}]},
     "this has 2": {"messages": [user(image_part(), image_part(), text_part())]},
     "needs a prompt": {"messages": [user(image_part())]},
@@ -155,7 +155,7 @@ REFUSED = {
     "should have the key 'text'": {"messages": [user(image_part(), {"type": "text"})]},
     'detail="low"': {"messages": [user(image_part(detail="low"), text_part())]},
     "never opens": {"messages": [user({"type": "image_url", "image_url": SAMPLE.as_uri()}, text_part())]},
-    "no place for pages": {"messages": [user(image_part(saved(Image.new("L", (9, 9)), "PDF")), text_part())]},
+    "one image, not a PDF": {"messages": [user(image_part(saved(Image.new("L", (9, 9)), "PDF")), text_part())]},
     "too long": {"messages": [user(image_part(), text_part("x " * 40_000))], "stream": True, "n": 2},
 }
 
