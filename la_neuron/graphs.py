@@ -163,16 +163,6 @@ class GraphPlan:
         """Lookahead is compiled only where its rows come nearly free."""
         return sorted({STEP_ROWS, *(rows for rows in self.profile.window_rows if batch * rows <= MAX_WINDOW_ROWS)})
 
-    def named(self, name: str) -> Graph:
-        """The graph of a name in `Stats.passes`."""
-        family, *parts = name.split("_")
-        sizes = {"b": 1, "r": 1 if family == "token" else STEP_ROWS} | {part[0]: int(part[1:]) for part in parts}
-        if family in ("window", "token"):
-            return self.decode(range(sizes["b"]), sizes["r"], sizes["l"])
-        if family == "context":
-            return self.prefill(sizes["r"], sizes["l"])
-        return self.vision(sizes["p"]) if family == "vision" else self.copy(sizes["l"])
-
     def vision(self, patches: int) -> Graph:
         return Graph("vision", smallest_holding(self.profile.patches, patches))
 

@@ -36,10 +36,23 @@ CHIPS = {name: target.chip for name, target in TARGETS.items() if target.chip}
 
 
 @dataclass(frozen=True)
+class PassCost:
+    """Roughly, the time of a decoder pass, in units of the time that the arithmetic of one row takes."""
+
+    fixed_rows: float = 0  # a CPU reads the weights and then computes, so every pass pays for the reading
+    free_rows: float = 0  # an accelerator computes this many rows while it reads the weights
+
+    def __call__(self, rows: float) -> float:
+        return self.fixed_rows + max(self.free_rows, rows)
+
+
+CPU_PASS_COST = PassCost(fixed_rows=16)  # in any dtype
+
+
+@dataclass(frozen=True)
 class Instance:
     chip: str
     cores: int
-    host_gib: int
     dollars_per_hour: float | None  # on EC2
     sagemaker_dollars_per_hour: float | None = None
 
@@ -49,12 +62,12 @@ class Instance:
 PRICES_DATED = "January 2025"
 HOURS_PER_MONTH = 730
 INSTANCES = {
-    "inf2.xlarge": Instance("inf2", 2, 16, 0.76, 0.99),
-    "inf2.8xlarge": Instance("inf2", 2, 128, 1.97, 2.36),
-    "inf2.24xlarge": Instance("inf2", 12, 384, 6.49, 7.79),
-    "inf2.48xlarge": Instance("inf2", 24, 768, 12.98, 15.58),
-    "trn1.2xlarge": Instance("trn1", 2, 32, 1.34),
-    "trn1.32xlarge": Instance("trn1", 32, 512, 21.50, 28.50),
-    "trn2.3xlarge": Instance("trn2", 4, 128, None),
-    "trn2.48xlarge": Instance("trn2", 64, 2048, None),
+    "inf2.xlarge": Instance("inf2", 2, 0.76, 0.99),
+    "inf2.8xlarge": Instance("inf2", 2, 1.97, 2.36),
+    "inf2.24xlarge": Instance("inf2", 12, 6.49, 7.79),
+    "inf2.48xlarge": Instance("inf2", 24, 12.98, 15.58),
+    "trn1.2xlarge": Instance("trn1", 2, 1.34),
+    "trn1.32xlarge": Instance("trn1", 32, 21.50, 28.50),
+    "trn2.3xlarge": Instance("trn2", 4, None),
+    "trn2.48xlarge": Instance("trn2", 64, None),
 }

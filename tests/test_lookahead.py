@@ -13,6 +13,7 @@ from la_neuron import NeuronDetector, SettingsError
 from la_neuron.artifact.options import choose_build
 from la_neuron.checkpoint.config import RELEASE
 from la_neuron.graphs import GraphPlan
+from la_neuron.hardware import CPU_PASS_COST
 from la_neuron.profiles import load_profile
 from la_neuron.tools.cost import inf2_seconds
 from scripts.scenes import make_scene
@@ -122,7 +123,7 @@ def test_a_crowd_soon_stops_paying_for_drafts_on_a_cpu():
     rows = []
     for budget in (12, None, 64):
         detector = scripted(CROWD, options={"draft_rows": budget})
-        detector.engine.backend.free_rows = None
+        detector.engine.backend.pass_cost = CPU_PASS_COST
         rows.append(detector.detect(DOT, LABELS[:2]).stats.rows_padded)
     assert rows[1] < 1.05 * rows[0] < rows[2] / 1.5
 
@@ -130,11 +131,11 @@ def test_a_crowd_soon_stops_paying_for_drafts_on_a_cpu():
 def on_an_inf2(script, draft_rows, requests):
     """The estimated time of the default profile's passes, and the passes."""
     backend = scripted(script, **load_profile("default").model_dump()).engine.backend
-    backend.plan, backend.free_rows = GraphPlan(backend.plan.profile), INF2.free_rows
+    backend.plan, backend.pass_cost = GraphPlan(backend.plan.profile), INF2.pass_cost
     detector = NeuronDetector(backend, draft_rows=draft_rows)
     results = detector.detect_batch(requests)
     assert not any(result.unanswered for result in results)
-    return inf2_seconds({backend.plan.named(name): n for name, n in detector.stats.passes.items()}), detector.stats
+    return inf2_seconds(backend.plan, detector.stats.passes), detector.stats
 
 
 def test_absent_labels_take_little_more_than_half_the_chips_time():

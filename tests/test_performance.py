@@ -18,7 +18,7 @@ from la_neuron.graphs import Graph, GraphPlan
 from la_neuron.profiles import load_profile, profile_text
 from la_neuron.tasks.spec import parse_query
 from la_neuron.tools.bench import WORKLOADS
-from la_neuron.tools.cost import LeastCost, pass_seconds, prompt_graphs
+from la_neuron.tools.cost import LeastCost, graph_named, pass_seconds, prompt_graphs
 from la_neuron.tools.tune import AXES, Tuner, sampled_requests
 from tests.support.recorded import SAMPLE, SHAPES, TINY
 from tests.support.scripted import tiny
@@ -160,7 +160,7 @@ def test_plan_counts_lookahead(cli, tmp_path):
 @pytest.mark.parametrize("name", ["default", "throughput"])
 def test_a_graph_is_found_again_by_its_name(name):
     plan = GraphPlan(load_profile(name))
-    assert [plan.named(graph.name) for graph in plan.graphs()] == plan.graphs()
+    assert [graph_named(plan, graph.name) for graph in plan.graphs()] == plan.graphs()
 
 
 CARRIED_CODE = """

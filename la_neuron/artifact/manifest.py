@@ -10,7 +10,7 @@ from la_neuron.checkpoint.config import ModelConfig
 from la_neuron.errors import ArtifactError, SettingsError
 from la_neuron.files import sha256_of
 from la_neuron.graphs import DTYPE_BYTES, GraphPlan
-from la_neuron.hardware import TARGETS, Chip
+from la_neuron.hardware import CPU_PASS_COST, TARGETS, Chip, PassCost
 from la_neuron.profiles import Profile
 from la_neuron.validation import Schema, read_json_object, validated
 
@@ -81,12 +81,11 @@ class Build(Schema):
         return TARGETS[self.target].chip
 
     @property
-    def free_rows(self) -> float | None:
-        """The rows that the chip computes in the time that it reads the decoder's weights."""
-        if self.chip is None:
-            return None
+    def pass_cost(self) -> PassCost:
+        if (chip := self.chip) is None:
+            return CPU_PASS_COST
         weight_bytes = 1 if self.quantize else DTYPE_BYTES[self.dtype]
-        return weight_bytes / self.chip.bytes_per_second * self.chip.operations_per_second[self.dtype] / 2
+        return PassCost(free_rows=weight_bytes / chip.bytes_per_second * chip.operations_per_second[self.dtype] / 2)
 
     @property
     def plan(self) -> GraphPlan:

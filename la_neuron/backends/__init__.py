@@ -1,1 +1,1 @@
-"""Where the graphs run. Each back end implements `protocol.Backend`."""
+"""Where the graphs run. Each back end implements `base.Backend`."""

@@ -9,10 +9,9 @@ import numpy as np
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.errors import PassError
 from la_neuron.graphs import Graph, GraphPlan
+from la_neuron.hardware import PassCost
 
 Inputs = dict[str, np.ndarray]  # as `Graph.inputs` lists them for float32
-
-CPU_WEIGHT_ROWS = 16  # reading the weights takes a CPU as long as this many rows of arithmetic, in any dtype
 
 
 @dataclass(frozen=True)
@@ -28,17 +27,13 @@ class Backend(ABC):
 
     survives_fork = False  # whether a process that is forked before the first pass can use it
     quantize: str | None = None  # as it is loaded; an artifact's weights may be stored so besides
-    free_rows: float | None = 200  # that an accelerator computes while it reads the weights; None on a CPU
+    pass_cost = PassCost(free_rows=200)  # of an accelerator whose rates are not known
 
     def __init__(self, name: str, source: ModelSource, plan: GraphPlan, dtype: str = "float32") -> None:
         self.name = name
         self.source = source
         self.plan = plan
         self.dtype = dtype
-
-    def pass_cost(self, rows: float) -> float:
-        """Roughly, the time of a decoder pass, in the time that the arithmetic of one row takes."""
-        return CPU_WEIGHT_ROWS + rows if self.free_rows is None else max(self.free_rows, rows)
 
     @abstractmethod
     def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:

@@ -15,6 +15,7 @@ from la_neuron.checkpoint.source import ModelSource
 from la_neuron.checkpoint.tensors import parameter_count
 from la_neuron.errors import DeviceError, PassError, SettingsError
 from la_neuron.graphs import PARTS, Graph, Part, UnpaddedPlan
+from la_neuron.hardware import CPU_PASS_COST
 from la_neuron.model import build_empty_part
 from la_neuron.model.attention import LayerCache
 from la_neuron.model.layers import Layers
@@ -60,7 +61,7 @@ class EagerBackend(TensorBackend):
         self.device = _usable_device(device)
         self.survives_fork = self.device.type == "cpu"
         if self.device.type == "cpu":
-            self.free_rows = None
+            self.pass_cost = CPU_PASS_COST
         dtype = dtype or ("float32" if self.device.type == "cpu" else "bfloat16")
         self._dtype = getattr(torch, dtype)
         # On a CPU, a large model's matrices stay as stored, and are widened piecewise when used.

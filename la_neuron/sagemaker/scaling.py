@@ -160,7 +160,7 @@ def _alarms(aws: Aws, endpoint: str, policy: Reply) -> list[Reply]:
     names = {alarm["AlarmName"] for alarm in policy.get("Alarms", [])}
     names |= {_wake_alarm(endpoint)} if policy["PolicyName"] == WAKING else set()
     found = aws.call("cloudwatch", "describe_alarms", AlarmNames=sorted(names))["MetricAlarms"] if names else []
-    settable = aws.client("cloudwatch").meta.service_model.operation_model("PutMetricAlarm").input_shape.members
+    settable = aws.service_model("cloudwatch").operation_model("PutMetricAlarm").input_shape.members
     return [
         {key: value for key, value in alarm.items() if key in settable and value not in ("", [])}
         | {"AlarmActions": [action for action in alarm.get("AlarmActions", []) if action != policy["PolicyARN"]]}

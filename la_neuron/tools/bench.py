@@ -141,7 +141,7 @@ def _rehearsal(profile: str, model: str, **options: Any) -> NeuronDetector:
     dtype = checked_dtype(options.pop("dtype")) if "dtype" in options else None
     backend = CpuBackend(source, dtype, build.buckets, options.pop("quantize", None))
     backend.name += f" as an inf2 with the profile {profile}"
-    backend.plan, backend.free_rows = build.plan, build.free_rows
+    backend.plan, backend.pass_cost = build.plan, build.pass_cost
     return NeuronDetector(backend, **options)
 
 
@@ -169,8 +169,7 @@ def time_trial(detector: NeuronDetector, trial: Trial) -> Timing:
         timing.answers += [result.answer for result in results]
         timing.boxes += sum(map(len, results))
         timing.stats += detector.stats - before
-    named = detector.engine.backend.plan.named
-    timing.inf2_seconds = inf2_seconds({named(name): count for name, count in timing.stats.passes.items()})
+    timing.inf2_seconds = inf2_seconds(detector.engine.backend.plan, timing.stats.passes)
     return timing
 
 

@@ -170,8 +170,20 @@ def request_seconds(
     return before + alone, before + together / slots
 
 
-def inf2_seconds(passes: Mapping[Graph, int]) -> float:
+def graph_named(plan: GraphPlan, name: str) -> Graph:
+    """The graph of a name in `Stats.passes`."""
+    family, *parts = name.split("_")
+    sizes = {"b": 1, "r": 1 if family == "token" else STEP_ROWS} | {part[0]: int(part[1:]) for part in parts}
+    if family in ("window", "token"):
+        return plan.decode(range(sizes["b"]), sizes["r"], sizes["l"])
+    if family == "context":
+        return plan.prefill(sizes["r"], sizes["l"])
+    return plan.vision(sizes["p"]) if family == "vision" else plan.copy(sizes["l"])
+
+
+def inf2_seconds(plan: GraphPlan, passes: Mapping[str, int]) -> float:
     """What those passes would take the real model on one inf2 chip, at the efficiency of AWS's own port."""
     build = choose_build(RELEASE, "inf2")
     least = LeastCost(build)
-    return sum(count * pass_seconds(graph, least.of(graph), build) for graph, count in passes.items())
+    graphs = [(graph_named(plan, name), count) for name, count in passes.items()]
+    return sum(count * pass_seconds(graph, least.of(graph), build) for graph, count in graphs)

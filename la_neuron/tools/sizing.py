@@ -26,7 +26,7 @@ class Fleet:
 
     @property
     def count(self) -> int:
-        return max(1, math.ceil(round(self.workload.rate / self.rate_each, 9)))  # 0.3 / 0.1 needs three, not four
+        return max(1, math.ceil(round(self.workload.rate / self.rate_each, 9)))  # 2.1 / 0.7 needs three, not four
 
     @property
     def load(self) -> float:

@@ -44,7 +44,8 @@ def real_logits(inputs: Inputs, output: DecoderOutput) -> np.ndarray:
 class Recorder(Backend):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name, backend.source, backend.plan, backend.dtype)
-        self.free_rows = backend.free_rows or self.free_rows  # on a CPU too, the wide graphs must get their turn
+        if backend.pass_cost.free_rows:  # a CPU keeps an accelerator's cost, so that its wide graphs are run too
+            self.pass_cost = backend.pass_cost
         self.passes: list[Pass] = []
         self._backend = backend
 

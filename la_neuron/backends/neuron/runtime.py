@@ -52,7 +52,7 @@ class NeuronBackend(TensorBackend):
         manifest = artifact.manifest
         name = f"neuron ({manifest.target}, {manifest.dtype}, tp {manifest.tensor_parallel})"
         super().__init__(name, artifact, manifest.plan, manifest.dtype)
-        self.logit_summary, self.free_rows = manifest.logit_summary, manifest.free_rows
+        self.logit_summary, self.pass_cost = manifest.logit_summary, manifest.pass_cost
         artifact.files()
         # The weights are mapped from their files, and leave the host's memory again before the next part's come.
         self.parts = {

@@ -21,7 +21,7 @@ class XlaBackend(TensorBackend):
     def __init__(self, artifact: Artifact, progress: bool) -> None:
         manifest = artifact.manifest
         super().__init__(f"xla (cpu, {manifest.dtype})", artifact, manifest.plan, manifest.dtype)
-        self.logit_summary, self.free_rows = manifest.logit_summary, manifest.free_rows
+        self.logit_summary, self.pass_cost = manifest.logit_summary, manifest.pass_cost
         artifact.files()
         traces = _traces(artifact, progress)
         self._parts = {graph.part: signature for graph, (_, signature) in traces.items()}
