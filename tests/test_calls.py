@@ -42,6 +42,11 @@ def test_the_iterator_is_lazy():
     assert next(taken) <= 14 and all_slots_are_free(detector)
 
 
+def test_a_negative_ahead_is_refused():
+    with pytest.raises(InputError, match="ahead should be a whole number"):
+        scripted("<box>None</box>").detect_batch([SAMPLE], "circle", ahead=-1)
+
+
 def test_a_stream_gives_each_box_and_then_the_result(eager):
     *found, result = eager.stream(SAMPLE, SHAPES)
     assert all(isinstance(each, Detection) for each in found) and found == list(result) and len(found) == 4

@@ -194,6 +194,11 @@ def test_mistakes_are_named(cli, tmp_path, monkeypatch, arguments, cause):
     assert status == 1 and re.search(cause, errors), errors
 
 
+def test_a_run_with_no_class_to_score_still_gets_its_report(tmp_path):
+    saved, truth = write_saved(tmp_path, [found(classes=[])]), write_coco(tmp_path / "t.json", {"0.png": []}, [])
+    assert score_results(saved, truth, report=tmp_path / "r.html").classes == [] and (tmp_path / "r.html").exists()
+
+
 def test_a_released_file_is_counted_and_reported_without_its_images(tmp_path):
     with pytest.warns(LaNeuronWarning, match="without their images"):
         counts = count_results(FIXTURES / "stored/results-1.jsonl", report=tmp_path / "r.html")

@@ -54,7 +54,7 @@ def write_scores_report(
     commonest = sorted((each for each in curves if each.true_boxes), key=lambda each: -each.true_boxes)
     shown = set(commonest[:MOST_CURVES])
     spread = {
-        kind: sum(_histogram(curve.scores[curve.is_right == is_right]) for curve in curves.values())
+        kind: _histogram(curve.scores[curve.is_right == is_right] for curve in curves.values())
         for kind, is_right in (("right", True), ("false", False))
     }
     _write(
@@ -74,12 +74,12 @@ def write_scores_report(
 
 def write_counts_report(out: Path, title: str, counting: Counting, counts: RunCounts, images: Location | None) -> None:
     figures = _with_pictures([_doubtful_figure(*each) for each in counting.doubtful], images)
-    spread = sum(map(_histogram, counting.confidences.values()), _histogram([]))
-    _write(out, figures, title=title, counts=counts, spread={"plain": spread})
+    _write(out, figures, title=title, counts=counts, spread={"plain": _histogram(counting.confidences.values())})
 
 
-def _histogram(confidences: Any) -> np.ndarray:
-    return np.histogram(confidences, CONFIDENCE_STEPS)[0]
+def _histogram(confidences_by_class: Iterable[Any]) -> np.ndarray:
+    counts = (np.histogram(each, CONFIDENCE_STEPS)[0] for each in confidences_by_class)
+    return sum(counts, np.zeros(len(CONFIDENCE_STEPS) - 1, int))
 
 
 def _most_confused(scores: RunScores, confusions: Counter[tuple[str | None, str | None]]) -> list[str | None]:

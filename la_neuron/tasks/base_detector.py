@@ -241,6 +241,8 @@ class BaseDetector(TaskMethods, Generic[CallT]):
     ) -> Generator[Any, None, None]:
         """Lazily and in order, the results of any number of `(image, query)` or `(image, query, settings)`."""
         self._refuse_waiting_in_callback()
+        if ahead and not (isinstance(ahead, int | np.integer) and ahead >= 1):
+            raise SettingsError(f"ahead should be a whole number of at least 1, not {ahead!r:.40}")
         calls, ahead = self._calls(requests, task, settings), ahead or self._calls_ahead
         first = list(islice(calls, ahead))
         self._start_together([each for each in first if not isinstance(each, InputError)])
