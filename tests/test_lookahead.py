@@ -18,7 +18,7 @@ from la_neuron.profiles import load_profile
 from la_neuron.tools.cost import inf2_seconds
 from scripts.scenes import make_scene
 from tests.support.recorded import GENERATIONS, SAMPLE, SHAPES, TINY, answer
-from tests.support.scripted import box, scripted
+from tests.support.scripted import ScriptedBackend, box, scripted
 
 DOT = Image.new("RGB", (56, 56))
 LABELS = [f"n{number}" for number in range(80)]
@@ -122,9 +122,9 @@ def test_draft_rows_is_a_requests_budget(rows):
 def test_a_crowd_soon_stops_paying_for_drafts_on_a_cpu():
     rows = []
     for budget in (12, None, 64):
-        detector = scripted(CROWD, options={"draft_rows": budget})
-        detector.engine.backend.pass_cost = CPU_PASS_COST
-        rows.append(detector.detect(DOT, LABELS[:2]).stats.rows_padded)
+        backend = ScriptedBackend(CROWD)
+        backend.pass_cost = CPU_PASS_COST
+        rows.append(NeuronDetector(backend, draft_rows=budget).detect(DOT, LABELS[:2]).stats.rows_padded)
     assert rows[1] < 1.05 * rows[0] < rows[2] / 1.5
 
 
