@@ -1,4 +1,4 @@
-"""Results as a folder of parts, local or in S3. Nothing in it is written twice; See docs/reference/formats.md.
+"""Results as a folder of parts, local or in S3. Nothing in it is written twice. See docs/reference/formats.md.
 
 Where resuming would rewrite a result file, it adds an amendment beside the part, and readers apply it.
 """

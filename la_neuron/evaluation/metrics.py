@@ -37,7 +37,8 @@ def score(cases: Sequence[Case], annotations: AnnotationFile | None = None, whol
     if cases[0].task_name in ACCURACY_TASKS:
         groups = sorted({case.group for case in cases if case.group})
         by_group = {group: accuracy([case for case in cases if case.group == group]) for group in groups}
-        return Scores(*head, f1=accuracy(cases), accuracy=accuracy(cases), accuracy_by_group=by_group or None)
+        overall = accuracy(cases)
+        return Scores(*head, f1=overall, accuracy=overall, accuracy_by_group=by_group or None)
     scores = Scores(*head, image_f1(cases, is_pointing(cases)))
     if not _has_boxes_by_class(cases):
         return scores

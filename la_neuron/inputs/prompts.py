@@ -25,9 +25,10 @@ class Special:
 
 
 Wording = list[str | Special | Picture]
+SYSTEM_PROMPT = "You are a helpful assistant."  # the official template's, which every prompt begins with
 LABEL_SEPARATOR = Special("</c>")
 _TURN, _TURN_END = Special("<|im_start|>"), Special("<|im_end|>")
-_OPENING: Wording = [_TURN, "system\nYou are a helpful assistant.\n", _TURN_END, "\n", _TURN, "user\n"]
+_OPENING: Wording = [_TURN, f"system\n{SYSTEM_PROMPT}\n", _TURN_END, "\n", _TURN, "user\n"]
 _CLOSING: Wording = [_TURN_END, "\n", _TURN, "assistant\n"]
 
 

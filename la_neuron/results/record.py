@@ -37,7 +37,7 @@ _IDS = ("category_ids", "spare_categories")  # written only where the user gave 
 
 _Side = Annotated[int, Field(gt=0, lt=2**31)]
 _Id = Annotated[int, Field(ge=0, lt=2**31)]
-_Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
+Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -46,13 +46,13 @@ class ResultRecord(Schema):
 
     format_version: Literal[1] = Field(description="The version of this format.")
     image_size: tuple[_Side, _Side] = Field(description="The upright original's width and height, in pixels.")
-    xyxy: list[tuple[_Pixel, _Pixel, _Pixel, _Pixel]] = Field(description="The boxes, as x1, y1, x2, y2 in pixels.")
+    xyxy: list[tuple[Pixel, Pixel, Pixel, Pixel]] = Field(description="The boxes, as x1, y1, x2, y2 in pixels.")
     labels: list[str] = Field(description="Each box's class as it was asked for, or else the model's own words.")
     confidence: list[float | None] = Field(description="Each box's score, from 0 to 1. It is not calibrated.")
     class_id: list[int | None] = Field(description="Each box's index in `classes`, or null if it is none of them.")
     spellings: list[str] = Field(description="Each box's label as the model wrote it.")
     whole_image: list[bool] = Field(description="Whether each box covers nearly all the image, as false ones often do.")
-    points: list[tuple[_Pixel, _Pixel]] = Field(description="The points, as x, y in pixels.")
+    points: list[tuple[Pixel, Pixel]] = Field(description="The points, as x, y in pixels.")
     point_labels: list[str] = Field(description="Each point's label, as in `labels`.")
     point_confidence: list[float | None] = Field(description="Each point's score, as in `confidence`.")
     point_class_id: list[int | None] = Field(description="Each point's index in `classes`, or null.")

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, model_validator
 
 from la_neuron.errors import InputError, PromptError, SettingsError
+from la_neuron.inputs.prompts import SYSTEM_PROMPT
 from la_neuron.settings import Count, DecodeSettings, Seconds, Settings
 from la_neuron.validation import Schema
 
-SYSTEM_PROMPT = "You are a helpful assistant."  # the official template's, which every prompt begins with
 MAX_CHOICES = 128
 MAX_PARTS = 100
 MAX_STOPS = 16

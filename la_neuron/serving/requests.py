@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl
 
 from la_neuron.errors import ImageError, InputError, LaNeuronError, PromptError
 from la_neuron.inputs.images import opened, upright_size
+from la_neuron.inputs.originals import BYTES_PER_PIXEL
 from la_neuron.inputs.pages import SNIFFED_BYTES, kind_of
 from la_neuron.inputs.picture import Size
 from la_neuron.protocol import (
@@ -29,7 +30,6 @@ from la_neuron.tasks.spec import TaskSpec, implied_task, parse_query, parse_sett
 from la_neuron.tasks.tiling import size_of, tile_count
 from la_neuron.validation import validated
 
-BYTES_PER_PIXEL = 4  # Pillow pads RGB
 TILE_BYTES_PER_PIXEL = 7  # the crop, and the model's copy of it
 MAX_CALLS_AT_ONCE = 4
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model
 
 from la_neuron.datasets.storage import Location, absolute, local_copy
 from la_neuron.errors import InputError, LaNeuronWarning
+from la_neuron.results.record import Pixel
 from la_neuron.text_files import json_lines, text_lines
 from la_neuron.truth.shapes import Mask, Place
 from la_neuron.validation import Schema, validated
@@ -19,7 +20,6 @@ REFERRING = "referring_object_detection"
 NO_LABEL = "default"  # the official name for truth that comes as a bare list
 SOURCE_BY_PREFIX = {"pc": "Desktop", "mobile": "Mobile", "web": "Web"}  # of a screenshot's name
 
-_Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 _Name = Annotated[str, StringConstraints(strip_whitespace=True)]
 
 
@@ -51,9 +51,7 @@ class Case(Schema):
     task_name: _Name
     gt: dict[str, list[Annotated[Any, AfterValidator(_true_shape)]]]
     categories: list[str] | None = None  # the official output leaves them out
-    extracted_predictions: dict[str, list[Annotated[tuple[_Pixel, ...], AfterValidator(_predicted_place)]]] | None = (
-        None
-    )
+    extracted_predictions: dict[str, list[Annotated[tuple[Pixel, ...], AfterValidator(_predicted_place)]]] | None = None
     confidence: dict[str, list[float]] | None = None  # beside each prediction; the official output has none
     # Only ScreenSpot-Pro's lines have these.
     data_type: str | None = None

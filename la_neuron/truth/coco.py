@@ -5,18 +5,18 @@ import sys
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import AliasChoices, ConfigDict, Field
 
 from la_neuron.errors import InputError
 from la_neuron.files import failing_as
+from la_neuron.results.record import Pixel
 from la_neuron.text_files import decode_text
 from la_neuron.truth.truth_set import TrueBox, TrueImage, TruthSet, turned_bounds
 from la_neuron.validation import Schema, validated
 
 Id = int | str
-_Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 
 
 class _Record(Schema):
@@ -26,8 +26,8 @@ class _Record(Schema):
 class _Image(_Record):
     id: Id
     file_name: str = Field(validation_alias=AliasChoices("file_name", "coco_url"))  # LVIS has only the address
-    width: _Pixel | None = None
-    height: _Pixel | None = None
+    width: Pixel | None = None
+    height: Pixel | None = None
     neg_category_ids: list[Id] | None = None
     not_exhaustive_category_ids: tuple[Id, ...] = ()
 
@@ -35,10 +35,10 @@ class _Image(_Record):
 class _Annotation(NamedTuple):
     image_id: Id
     category_id: Id
-    bbox: tuple[_Pixel, _Pixel, _Pixel, _Pixel]
+    bbox: tuple[Pixel, Pixel, Pixel, Pixel]
     iscrowd: bool = False
     text: Any = ""
-    rotation: _Pixel = 0
+    rotation: Pixel = 0
 
 
 class _Category(_Record):
