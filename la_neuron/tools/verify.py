@@ -145,9 +145,10 @@ def verify(
         if expected is None or recorded.rows is None:  # a wrong copy shows in the passes that read it
             continue
         error = np.sqrt(np.square(recorded.rows - expected).mean() / expected.var(axis=1).mean())
-        errors[recorded.graph.name] = max(errors.get(recorded.graph.name, 0.0), float(error))
+        name = recorded.graph.name
+        errors[name] = float(np.maximum(errors.get(name, 0.0), error))  # unlike `max`, it keeps a NaN
         if recorded.graph.part == "text":
-            largest = max(largest, float(np.abs(recorded.rows - expected).max()))
+            largest = float(np.maximum(largest, np.abs(recorded.rows - expected).max()))
             gaps += (expected.max(axis=1) - expected[np.arange(len(expected)), recorded.rows.argmax(axis=1)]).tolist()
     with NeuronDetector(eager) as detector:
         ours = detector.detect_batch(requests, progress=False, **SETTINGS)
