@@ -58,7 +58,10 @@ def compile_model(
     address = s3_address(out)
     versions = {"la-neuron": __version__, **tools.require_tools(build, build_folder(address) if address else Path(out))}
     if donor and not donor.manifest.has_current_graphs:
-        message = f"the graphs of {donor.location} are of an earlier format, so new ones are compiled with its options"
+        message = (
+            f"the graphs of {donor.location} are of an earlier format and cannot be reused, so new ones are compiled "
+            "with the same options"
+        )
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
         donor = None
     if donor:
@@ -98,4 +101,7 @@ def check_reusable(donor: Artifact, build: Build) -> None:
     differing = [name for name in Build.model_fields if getattr(theirs, name) != getattr(build, name)]
     if differing:
         what = ", ".join("the model's sizes or token ids" if name == "model" else name for name in differing)
-        raise CompileError(f"the graphs of {donor.location} cannot be reused: they differ in {what}. Compile anew")
+        raise CompileError(
+            f"the graphs of {donor.location} cannot be reused: they differ in {what}. Use the options that they were "
+            "compiled with, or leave out --reuse-graphs"
+        )

@@ -97,7 +97,7 @@ class Profile(Schema):
         if self.prompt_room < SHORTEST_PROMPT:
             raise ValueError(
                 f"answer_tokens = {self.answer_tokens} leaves no room for a prompt in a cache_length of "
-                f"{self.cache_length[-1]}"
+                f"{self.cache_length[-1]}. Lower answer_tokens, or raise cache_length"
             )
         return self
 

@@ -33,7 +33,7 @@ def s3_address(location: str | os.PathLike[str]) -> str | None:
 
 def refuse_remote(path: str | os.PathLike[str] | None, flag: str) -> None:
     if path and (address := s3_address(path)):
-        raise InputError(f"{flag} names a file on this machine, not {address}")
+        raise InputError(f"{flag} takes a file on this machine, not an S3 address such as {address}")
 
 
 def s3() -> Any:

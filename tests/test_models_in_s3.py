@@ -264,7 +264,7 @@ def test_a_users_file_inside_an_artifact_is_not_written_over(built, prefix, buck
     bucket.put_object(Key=f"{key(prefix)}/LICENSE", Body=b"mine")
     before = contents(bucket, prefix)
     (shutil.copytree(TINY, tmp_path / "licensed") / "LICENSE").write_text("terms")
-    with pytest.raises(ArtifactError, match="in the way: 'LICENSE'"):
+    with pytest.raises(ArtifactError, match="Move them away: 'LICENSE'"):
         rebuild(tmp_path / "licensed", prefix)
     assert contents(bucket, prefix) == before
 

@@ -122,12 +122,16 @@ def check_graph(name: str, hlo_text: str) -> None:
         raise CompileError(f"the graph {name} cannot be checked: {cause}. --no-check compiles it anyway") from None
     if refused := [fault.what for fault in found if fault.is_refused]:
         raise CompileError(
-            f"the graph {name} has what neuronx-cc cannot take: {'; '.join(refused[:FAULTS_SHOWN])}. "
-            "Use smaller buckets if a tensor is too large; --no-check tries the compiler anyway"
+            f"the graph {name} contains something that neuronx-cc cannot compile: "
+            f"{'; '.join(refused[:FAULTS_SHOWN])}. Use smaller buckets if a tensor is too large; --no-check tries the "
+            "compiler anyway"
         )
     if found:
         doubts = "; ".join(fault.what for fault in found[:FAULTS_SHOWN])
-        message = f"the graph {name} has what neuronx-cc may refuse or get wrong: {doubts}. Run `la-neuron verify`"
+        message = (
+            f"the graph {name} contains something that neuronx-cc may refuse or compile wrongly: {doubts}. Check the "
+            "artifact with `la-neuron verify`"
+        )
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
 
 

@@ -81,7 +81,9 @@ def _checked_degree(config: ModelConfig, target: str, tp: int | None) -> int:
         shared_out["key/value heads"] = text.num_key_value_heads
     for what, count in shared_out.items():
         if count % degree:
-            raise SettingsError(f"tp = {degree} cannot share out this model's {count} {what}. Use a lower degree")
+            raise SettingsError(
+                f"tp = {degree} does not divide this model's {count} {what}. Use a lower tensor-parallel degree (--tp)"
+            )
     return degree
 
 
@@ -125,6 +127,7 @@ def check_fits(build: Build) -> None:
     if build.chip and memory.total > build.chip.core_memory_bytes:
         raise ProfileError(
             f"this build needs about {memory.total / 2**30:.1f} GiB on each NeuronCore (weights "
-            f"{memory.weights / 2**30:.1f}, cache {memory.cache / 2**30:.1f}), and a core has "
-            f"{build.chip.core_memory_bytes // 2**30}. Lower slots or cache_length, raise --tp, or use bfloat16"
+            f"{memory.weights / 2**30:.1f}, KV cache {memory.cache / 2**30:.1f}), and a core has "
+            f"{build.chip.core_memory_bytes // 2**30} GiB. Lower slots or cache_length in the bucket profile, raise "
+            "--tp, or use bfloat16"
         )

@@ -271,4 +271,8 @@ def _set_aside_strangers(out: Path) -> None:
     for name in strangers:
         (kept / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(out / name, kept / name, follow_symlinks=False)
-    warnings.warn(f"files in {out} that were no part of the artifact are now in {kept}", LaNeuronWarning, stacklevel=5)
+    warnings.warn(
+        f"{out} held files that were not part of the artifact. They have been moved to {kept}",
+        LaNeuronWarning,
+        stacklevel=5,
+    )

@@ -50,7 +50,10 @@ def _upload(folder: Path, address: str) -> None:
     manifest, earlier = read_manifest(folder), _replaceable(address)
     names = {MANIFEST, *manifest.files}
     if strangers := sorted(names.intersection(_names_under(address)) - earlier):
-        raise ArtifactError(f"{address} has files that are no part of its artifact in the way: {listed(strangers)}")
+        raise ArtifactError(
+            f"{address} has files that are not part of its artifact, and the upload would overwrite them. Move them "
+            f"away: {listed(strangers)}"
+        )
     print(f"Uploading {sum(file.size for file in manifest.files.values()) / 1e6:,.0f} MB to {address}", file=sys.stderr)
     _mark(address, earlier | names)
     _delete(address, MANIFEST)

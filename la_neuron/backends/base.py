@@ -58,7 +58,10 @@ class Backend(ABC):
         }
         for name, limit in limits.items():
             if name in inputs and inputs[name].view(np.uint32).max() >= limit:  # unsigned, to catch negatives too
-                raise PassError(f"{graph.name} was given an index in {name} that is outside 0 to {limit - 1}")
+                raise PassError(
+                    f"{graph.name} was given an index in {name} that is outside 0 to {limit - 1}. This is a bug in "
+                    "la-neuron: please report it"
+                )
 
     @abstractmethod
     def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput: ...

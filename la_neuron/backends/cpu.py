@@ -155,7 +155,10 @@ class CpuBackend(EagerBackend):
         dtype = dtype or fastest_dtype(source.config)
         self._packs = can_pack(dtype)
         if quantize and not self._packs:
-            raise DeviceError("int8 needs an x86-64 processor with AVX2, and with AVX-512 if the dtype is bfloat16")
+            raise DeviceError(
+                "int8 needs an x86-64 processor with AVX2, and with AVX-512 if the dtype is bfloat16. Leave out "
+                "quantize, or try the dtype float32"
+            )
         self.quantize = quantize
         super().__init__(source, "cpu", dtype, limits)
         self.name = f"eager (cpu, {dtype}{', int8' * bool(quantize)}{', oneDNN' * self._packs})"

@@ -140,5 +140,7 @@ def _usable_device(name: str) -> torch.device:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError, TypeError) as cause:
         reason = str(cause).partition("\n")[0][:200]
-        raise DeviceError(f"PyTorch cannot use the device {name!r}: {reason}. 'cpu' works everywhere") from None
+        raise DeviceError(
+            f"PyTorch cannot use the device {name!r}: {reason}. Use the device 'cpu', which works everywhere"
+        ) from None
     return device

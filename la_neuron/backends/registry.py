@@ -119,8 +119,8 @@ def open_source(location: PathLike, lora: PathLike | None = None) -> ModelSource
 def refuse_adapter(artifact: PathLike, lora: PathLike | None) -> None:
     if lora is not None:
         raise SettingsError(
-            f"an adapter is merged into a checkpoint, and {artifact} is an artifact. Give the checkpoint, or make a "
-            f"new artifact: la-neuron compile CHECKPOINT --lora {lora} --reuse-graphs {artifact} --out NEW"
+            f"an adapter can only be merged into a checkpoint, and {artifact} is an artifact. Give the checkpoint, or "
+            f"make a new artifact: la-neuron compile CHECKPOINT --lora {lora} --reuse-graphs {artifact} --out NEW"
         )
 
 
@@ -151,7 +151,7 @@ def load_eager(
     if is_cpu(device):
         return CpuBackend(source, dtype, limits, quantize)
     if quantize:
-        raise SettingsError(f"uncompiled, int8 is for the CPU and not for {device}. Leave quantize out")
+        raise SettingsError(f"an uncompiled model runs in int8 only on the CPU, not on {device}. Leave quantize out")
     return EagerBackend(source, device, dtype, limits)
 
 

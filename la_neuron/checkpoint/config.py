@@ -155,7 +155,10 @@ class SpecialTokens:
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     if not path.is_file():
-        raise CheckpointError(f"{folder} has no config.json, so it is not a checkpoint")
+        raise CheckpointError(
+            f"{folder} has no config.json, so it is not a checkpoint. Give the folder that holds config.json and the "
+            ".safetensors files"
+        )
     data = read_json_object(path, CheckpointError)
     if data.get("model_type") != "locateanything":
         raise CheckpointError(
@@ -173,9 +176,9 @@ def read_config(folder: Path) -> ModelConfig:
     config = validated(ModelConfig, data, CheckpointError, str(path))
     if config.none_token_id == TRAINERS_NONE_TOKEN:
         warnings.warn(
-            f"the official trainer set none_token_id in {path} to the token 'none'. If the training data spelt it "
-            f"'None', as `la-neuron export` does, set it back to {RELEASE.none_token_id}, or answers will end at the "
-            "first absent label. See docs/guides/fine-tuning.md",
+            f"NVIDIA's trainer set none_token_id in {path} to the token 'none'. If the training data spelt it 'None', "
+            f"as `la-neuron export` does, set none_token_id back to {RELEASE.none_token_id} in that file, or each "
+            "answer will end at the first label that is not in the image. See docs/guides/fine-tuning.md",
             LaNeuronWarning,
             stacklevel=1,
         )
@@ -188,8 +191,8 @@ def _refuse_quantized(folder: Path, data: dict[str, Any]) -> None:
             if isinstance(section, dict) and section.get(key):
                 kind = "quantized MLX" if key == "quantization" else "quantized"
                 raise CheckpointError(
-                    f"{folder} holds a {kind} copy: its config.json has {key!r}. Use the original, {RELEASE_NAME} "
-                    "or your fine-tune in bfloat16. To make that smaller, add --quantize int8"
+                    f"{folder} holds a {kind} copy: its config.json has {key!r}. Use the original, {RELEASE_NAME} or "
+                    "your fine-tune in bfloat16. To save memory, add --quantize int8"
                 )
 
 
@@ -204,8 +207,8 @@ def _refuse_other_decoder(folder: Path, text: dict[str, Any]) -> None:
             )
     if text.get("causal_attn"):
         raise CheckpointError(
-            f"{folder} was trained with causal_attn, and only windows that attend both ways are supported. "
-            "Train with --causal_attn False"
+            f"{folder} was trained with causal_attn, and la-neuron supports only bidirectional attention within a "
+            "block of predicted tokens. Train with --causal_attn False"
         )
     if text.get("block_size", WINDOW) != WINDOW:
         raise CheckpointError(

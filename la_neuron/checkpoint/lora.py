@@ -88,7 +88,10 @@ class AdapterConfig(BaseModel):
     def scale(self, module: str, rank: int) -> float:
         expected = _by_pattern(self.rank_pattern, module, self.r)
         if rank != expected:
-            raise CheckpointError(f"the adapter's {module} has rank {rank}, but {ADAPTER_CONFIG} says {expected}")
+            raise CheckpointError(
+                f"the adapter's {module} has rank {rank}, but {ADAPTER_CONFIG} says {expected}. Use the config that "
+                "was saved with these weights"
+            )
         return _by_pattern(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
 
@@ -98,7 +101,10 @@ def _by_pattern(patterns: dict[str, int] | dict[str, float] | None, module: str,
             (value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module)), default
         )
     except (re.error, OverflowError, RecursionError) as cause:
-        raise CheckpointError(f"{ADAPTER_CONFIG} has a pattern that is no regular expression: {cause}") from None
+        raise CheckpointError(
+            f"{ADAPTER_CONFIG} has a key in rank_pattern or alpha_pattern that is not a valid regular expression: "
+            f"{cause}"
+        ) from None
 
 
 def unwrapped(stored: dict[str, StoredTensor]) -> Weights:
@@ -111,9 +117,15 @@ def with_adapter(base: Weights, folder: Path, config: AdapterConfig) -> Weights:
     """An adapter may also hold whole tensors (`modules_to_save`, trained biases), which replace the base's."""
     replacements, factors = _sorted_out(list_tensors([folder / ADAPTER_WEIGHTS]))
     if not factors:
-        raise CheckpointError(f"{folder / ADAPTER_WEIGHTS} holds no LoRA factors, so there is nothing to merge")
+        raise CheckpointError(
+            f"{folder / ADAPTER_WEIGHTS} holds no LoRA factors (lora_A and lora_B), so there is nothing to merge. "
+            "Save the adapter again with PEFT's save_pretrained()"
+        )
     if any(("magnitude" in roles) != config.use_dora for roles in factors.values()):
-        raise CheckpointError(f"the weights in {folder} disagree with use_dora in its {ADAPTER_CONFIG}")
+        raise CheckpointError(
+            f"the weights in {folder} disagree with use_dora in its {ADAPTER_CONFIG}. Use the config that was saved "
+            "with these weights"
+        )
     tensors, updates = dict(base.tensors), dict(base.updates)
     for key, tensor in replacements.items():
         name = _placed(key, tensor, base.tensors)
@@ -136,7 +148,10 @@ def _read_config(folder: Path) -> AdapterConfig:
             "Give it in place of the base model, and leave out --lora"
         )
     if not path.is_file():
-        raise CheckpointError(f"{folder} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter")
+        raise CheckpointError(
+            f"{folder} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter. Give the folder that PEFT's "
+            "save_pretrained() wrote"
+        )
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise CheckpointError(f"{folder} has no {ADAPTER_WEIGHTS}. Save the adapter with safe_serialization=True")
     config = validated(AdapterConfig, read_json_object(path, CheckpointError), CheckpointError, str(path))
@@ -155,7 +170,8 @@ def _read_config(folder: Path) -> AdapterConfig:
 
 def _cannot_merge(reason: str) -> CheckpointError:
     return CheckpointError(
-        f"{reason}, which cannot be merged exactly here. Use PEFT's merge_and_unload(), and save the whole model"
+        f"{reason}, which la-neuron cannot merge exactly. Merge the adapter with PEFT's merge_and_unload(), save the "
+        "whole model, and give that as the checkpoint"
     )
 
 
@@ -181,7 +197,10 @@ def _placed(key: str, tensor: StoredTensor, tensors: dict[str, StoredTensor]) ->
     for root in _ROOTS:
         if root + key in tensors:
             return root + key
-    raise CheckpointError(f"{tensor.path} changes {key}, which this model does not have. It was made for another model")
+    raise CheckpointError(
+        f"{tensor.path} changes {key}, which this model does not have. The adapter was made for another model: give "
+        "the base model that it was trained on"
+    )
 
 
 def _updates(
@@ -215,8 +234,9 @@ def _check_shapes(module: str, roles: dict[str, StoredTensor], shape: tuple[int,
         fits = [size for size in tensor.shape if size != 1] == [size for size in expected[role] if size != 1]
         if not fits or len(shape) < 2 or (role in ("down", "up") and len(tensor.shape) < 2):
             raise CheckpointError(
-                f"the tensor {tensor.key} in {tensor.path} has shape {list(tensor.shape)}, but {module} asks for "
-                f"{list(expected[role])}. It was made for another model"
+                f"the tensor {tensor.key} in {tensor.path} has shape {list(tensor.shape)}, but {module} needs "
+                f"{list(expected[role])}. The adapter was made for another model: give the base model that it was "
+                "trained on"
             )
         if tensor.dtype not in ("F32", "BF16", "F16"):
             raise _cannot_merge(f"the tensor {tensor.key} in {tensor.path} is {tensor.dtype}")

@@ -60,7 +60,10 @@ class Tokenizer:
     def special(self, spelling: str) -> int:
         token_id = self._tokenizer.token_to_id(spelling)
         if token_id is None:
-            raise CheckpointError(f"the tokenizer has no token {spelling}, so it is not LocateAnything's")
+            raise CheckpointError(
+                f"the tokenizer has no token {spelling}, so it is not LocateAnything's. Copy the tokenizer files from "
+                "the original checkpoint"
+            )
         return token_id
 
 
@@ -76,7 +79,9 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         built = Qwen2TokenizerFast.from_pretrained(folder, local_files_only=True)
         return Tokenizer(built.backend_tokenizer.to_str())
     except Exception as cause:  # transformers and tokenizers raise every kind, bare Exception included
-        raise CheckpointError(f"the tokenizer files in {folder} are damaged: {cause}") from None
+        raise CheckpointError(
+            f"the tokenizer files in {folder} are damaged ({cause}). Download or copy them again"
+        ) from None
 
 
 class ModelSource(ABC):
@@ -126,14 +131,17 @@ class Checkpoint(ModelSource):
     def _checked(self, stored: dict[str, StoredTensor], name: str, shape: Shape) -> StoredTensor:
         tensor = stored.get(release_name(name))
         if tensor is None:
-            raise CheckpointError(f"the tensor {release_name(name)} is missing from the weights in {self.folder}")
+            raise CheckpointError(
+                f"the tensor {release_name(name)} is missing from the weights in {self.folder}. Download or save the "
+                "whole checkpoint again"
+            )
         if name == PATCH_PROJECTION:  # stored as a convolution
             side = self.config.vision_config.patch_size
             shape = (shape[0], 3, side, side)
         if tensor.shape != shape:
             raise CheckpointError(
-                f"the tensor {tensor.key} in {tensor.path} has shape {list(tensor.shape)}, "
-                f"but config.json asks for {list(shape)}"
+                f"the tensor {tensor.key} in {tensor.path} has shape {list(tensor.shape)}, but config.json asks for "
+                f"{list(shape)}. Use the config.json that was saved with these weights"
             )
         if tensor.dtype not in ("BF16", "F32"):
             kind = "float16" if tensor.dtype == "F16" else tensor.dtype
@@ -147,7 +155,10 @@ class Checkpoint(ModelSource):
     def tokenizer(self) -> Tokenizer:
         tokenizer = read_tokenizer(self.folder)
         if tokenizer.special("<box>") != self.config.box_start_token_id:
-            raise CheckpointError(f"the tokenizer in {self.folder} disagrees with config.json on the id of <box>")
+            raise CheckpointError(
+                f"the tokenizer in {self.folder} disagrees with config.json on the id of <box>. Use the tokenizer "
+                "files that were saved with this model"
+            )
         return tokenizer
 
     @cached_property

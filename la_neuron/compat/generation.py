@@ -55,7 +55,8 @@ def counters(generations: list[Generation]) -> dict[str, int | float]:
 def notice_unused(**options: object) -> None:
     if given := [f"{name}={value!r}" for name, value in options.items() if value]:
         warnings.warn(
-            f"ignoring {', '.join(given)}: la-neuron has one attention and one scheduler, which batches by itself",
+            f"ignoring {', '.join(given)}: la-neuron has one attention implementation and one scheduler, and batches "
+            "requests automatically",
             LaNeuronWarning,
             stacklevel=3,
         )
@@ -107,10 +108,16 @@ def _generation(completion: Completion, stats: Stats, source: ModelSource) -> Ge
         completion.prompt.size, config.preprocessor.in_token_limit, config.vision_config.patch_size
     )
     if official and completion.shrunk_to not in (None, official[1]):
-        message = "an image was scaled below its official size to fit the buckets. Compile with larger ones to avoid it"
+        message = (
+            "an image was scaled below its official size to fit the largest vision bucket. To avoid that, compile "
+            "with larger `patches` in the bucket profile"
+        )
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
     if completion.stop_reason == "cache_full":
-        message = "an answer was cut off by a full cache. Compile with a longer cache_length"
+        message = (
+            "an answer was cut off because the KV cache was full. Compile with a longer cache_length in the bucket "
+            "profile"
+        )
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
     return Generation(
         completion.answer,

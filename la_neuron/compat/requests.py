@@ -78,7 +78,7 @@ def read_request(
             raise PromptError("a visual prompt needs an example: give visual_prompt or visual_prompt_box")
         return OfficialRequest(picture, raw_wording(question))
     if replace_text and replace_text not in question:
-        raise PromptError(f"replace_text is {replace_text!r:.60}, which the question does not hold")
+        raise PromptError(f"replace_text is {replace_text!r:.60}, which does not occur in the question")
     marker = replace_text or next((each for each in MARKERS if each in question), None)
     before, _, after = question.partition(marker) if marker else (f"{question}\nVisual prompt: ", "", "")
     # Only the first example takes the marker's place. The official chat template puts the others after the question.

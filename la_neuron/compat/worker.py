@@ -100,7 +100,9 @@ class LocateAnythingWorker:
             requests = list(requests)
             in_batch_runtime = not any(request.has_examples for request in requests)
         if in_batch_runtime and settings.generation_mode != "hybrid":
-            raise SettingsError("use_batch_runtime is for hybrid mode only. Leave it off: batches are as fast without")
+            raise SettingsError(
+                "use_batch_runtime is for hybrid mode only. Leave it off: batches run just as fast without it"
+            )
         generations = []
         with closing(generate(self.detector, requests, settings)) as outcomes:
             for outcome in outcomes:

@@ -1,4 +1,4 @@
-"""Notices when an answer has begun to loop. docs/reference/decoding.md says what counts as a loop, and what does not."""
+"""Notices when an answer has begun to loop. docs/reference/decoding.md says what counts as a loop."""
 
 from la_neuron.checkpoint.config import SpecialTokens
 

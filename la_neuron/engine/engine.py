@@ -48,7 +48,10 @@ class Engine:
         self.backend, self.source = backend, backend.source
         self.slots = options.slots or plan.profile.slots
         if self.slots > plan.profile.slots:
-            raise SettingsError(f"slots = {self.slots}, but this artifact was compiled with {plan.profile.slots}")
+            raise SettingsError(
+                f"slots = {self.slots}, but this artifact was compiled with {plan.profile.slots}. Ask for fewer, or "
+                "compile with a bucket profile that has more slots"
+            )
         self.failure: LaNeuronError | None = None  # once set, no more work is taken
         self._kv_cache = KVCacheManager(self.slots, plan.window_batches, plan.slot_copy)
         self._encoder_cache = EncoderCache(options.feature_cache_bytes)

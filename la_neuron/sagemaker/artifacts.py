@@ -32,7 +32,9 @@ class S3Artifact:
     def read(cls, aws: Aws, place: S3Place) -> "S3Artifact":
         objects = aws.objects(place)
         if MANIFEST not in objects:
-            raise ArtifactError(f"{place} has no {MANIFEST}. Give the place that a compile wrote its artifact to")
+            raise ArtifactError(
+                f"{place} has no {MANIFEST}. Give the s3:// prefix that `la-neuron compile` wrote the artifact to"
+            )
         with partial_copy(aws, place, [MANIFEST]) as folder:
             return cls(place, read_manifest(folder), (folder / MANIFEST).read_bytes(), objects)
 
@@ -105,8 +107,8 @@ def artifact_sdk(artifact: Deployable) -> str:
     release = sdk_release(artifact.manifest.versions)
     if release is None:
         raise SettingsError(
-            f"{artifact.folder} was compiled with packages of no known Neuron SDK ({', '.join(SDKS)}), so no image "
-            "is sure to load it. Compile it again inside the image"
+            f"{artifact.folder} was compiled with package versions that match no known Neuron SDK "
+            f"({', '.join(SDKS)}), so the container image may not load it. Compile it again inside that image"
         )
     return release
 

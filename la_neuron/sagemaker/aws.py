@@ -34,7 +34,8 @@ _OLD_REGION_NAMES = {None: "us-east-1", "": "us-east-1", "EU": "eu-west-1"}
 def checked_name(name: str) -> str:
     if len(name) > MAX_NAME or not re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?", name):
         raise SettingsError(
-            f"an endpoint's name is at most {MAX_NAME} letters, digits and inner hyphens, not {name!r:.80}"
+            f"an endpoint's name has at most {MAX_NAME} letters, digits and hyphens, with no hyphen at either end, "
+            f"not {name!r:.80}"
         )
     return name
 
@@ -84,7 +85,7 @@ class S3Place:
     def parse(cls, uri: str) -> "S3Place":
         match = re.fullmatch(r"s3://([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/([ -~]{0,800}))?", uri)
         if not match:
-            raise SettingsError(f"a place in S3 should look like s3://bucket/prefix, not {uri!r:.80}")
+            raise SettingsError(f"an S3 address should look like s3://bucket/prefix, not {uri!r:.80}")
         return cls(match[1], (match[2] or "").strip("/"))
 
     def __truediv__(self, name: str) -> "S3Place":
@@ -152,7 +153,7 @@ def worded(doing: str) -> Iterator[None]:
         raise AwsError(f"{doing} failed: {said.get('Code')}: {said.get('Message')}", cause.response) from None
     except exceptions.NoCredentialsError:
         raise AwsError(
-            "there are no AWS credentials. Run `aws configure` or `aws sso login`, or name a profile"
+            "there are no AWS credentials. Run `aws configure` or `aws sso login`, or set AWS_PROFILE"
         ) from None
     except (exceptions.BotoCoreError, Boto3Error, HTTPError) as cause:
         is_disconnected = isinstance(cause, exceptions.ConnectionError | exceptions.HTTPClientError | HTTPError)
@@ -166,7 +167,9 @@ class Aws:
             self._session = boto3.Session(region_name=region, profile_name=profile)
         self.region: str = self._session.region_name
         if not self.region:
-            raise SettingsError("no AWS region is set. Name one, or set AWS_DEFAULT_REGION")
+            raise SettingsError(
+                "no AWS region is set. Give one (--aws-region on the command line), or set AWS_DEFAULT_REGION"
+            )
         self.dry_run = dry_run
         self._clients: dict[str, Any] = {}
         self._lock = threading.Lock()  # a session is not thread-safe; its clients are

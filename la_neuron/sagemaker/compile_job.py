@@ -72,7 +72,7 @@ class CompileJob:
                 "--target names the chip that it compiles for"
             )
         if not 0 < self.max_hours <= MAX_HOURS:
-            raise SettingsError(f"a job's limit is above 0 and at most {MAX_HOURS} hours, not {self.max_hours}")
+            raise SettingsError(f"--max-hours should be above 0 and at most {MAX_HOURS}, not {self.max_hours}")
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,11 @@ def compile_in_job(
     try:
         clear_up()
     except AwsError as error:
-        warnings.warn(f"the job's inputs stay in {staging}/: {error}", LaNeuronWarning, stacklevel=2)
+        warnings.warn(
+            f"the job's inputs could not be removed, so delete {staging}/ yourself: {error}",
+            LaNeuronWarning,
+            stacklevel=2,
+        )
     S3Artifact.read(aws, place).check_sizes()
     return str(place)
 
@@ -162,7 +166,9 @@ def _checked(aws: Aws, job: CompileJob, out: S3Place) -> CompileJob:
     job.controls.check_region(aws.region)
     known = aws.service_model("sagemaker").shape_for("ProcessingInstanceType").enum
     if job.instance_type not in (*known, DEFAULT_INSTANCE):
-        raise SettingsError(f"Processing has no {job.instance_type}: {suggestion(job.instance_type, known)}")
+        raise SettingsError(
+            f"SageMaker Processing has no instance type {job.instance_type}: {suggestion(job.instance_type, known)}"
+        )
     if notice := job.controls.volume_notice(job.instance_type):
         warnings.warn(notice, LaNeuronWarning, stacklevel=3)
     if aws.dry_run:
@@ -213,7 +219,7 @@ def _resolve_build(aws: Aws, sources: Mapping[str, str], choices: Mapping[str, A
 def _configs(aws: Aws, place: S3Place, stack: ExitStack) -> Path:
     aws.check_bucket(place.bucket)
     if not (objects := aws.objects(place)):
-        raise SettingsError(f"there is nothing in {place}/")
+        raise SettingsError(f"there is nothing in {place}/. Give the prefix that holds the model's files")
     folder = stack.enter_context(partial_copy(aws, place, objects.keys() & {*CONFIG_FILES, ADAPTER_CONFIG, MANIFEST}))
     if ADAPTER_WEIGHTS in objects:
         (folder / ADAPTER_WEIGHTS).touch()  # only its presence is checked
@@ -231,7 +237,11 @@ def _input(aws: Aws, key: str, location: str, staging: S3Place, controls: Contro
     if not _is_local(location):
         if not (controls.network_isolation or controls.subnets):
             return None
-        print(f"The job may have no way to the hub, so {location} is downloaded here and uploaded for it.", flush=True)
+        print(
+            f"In a VPC or with network isolation the job may not reach the Hugging Face hub, so {location} is "
+            "downloaded here and uploaded to S3.",
+            flush=True,
+        )
         if aws.dry_run:
             return _Input(staging / key, path)
     if holds_artifact(location):

@@ -35,7 +35,10 @@ class Controls:
         if self.kms_key is not None and not _KMS_KEY.fullmatch(self.kms_key):
             raise SettingsError(f"a KMS key is given by its ARN, its id or alias/NAME, not {self.kms_key!r:.100}")
         if len(self.tags) > MAX_TAGS:
-            raise SettingsError(f"there are {len(self.tags)} tags, and SageMaker has room for {MAX_TAGS} beside ours")
+            raise SettingsError(
+                f"there are {len(self.tags)} tags. Give at most {MAX_TAGS}: AWS allows 50, and la-neuron adds three "
+                "of its own"
+            )
         for key, value in self.tags.items():
             if not (re.fullmatch(f"{_TAG_LETTER}{{1,128}}", key) and re.fullmatch(f"{_TAG_LETTER}{{0,256}}", value)):
                 raise SettingsError(
@@ -43,7 +46,10 @@ class Controls:
                     f"and _.:/=+-@, not {key!r:.60} = {value!r:.60}"
                 )
             if key.lower().startswith(RESERVED_TAG_PREFIXES):
-                raise SettingsError(f"the tag {key} is reserved, as are all in {' and '.join(RESERVED_TAG_PREFIXES)}")
+                raise SettingsError(
+                    f"the tag {key} is reserved, as is every key that starts with "
+                    f"{' or '.join(RESERVED_TAG_PREFIXES)}. Choose another key"
+                )
 
     def check_region(self, region: str) -> None:
         key = _KMS_KEY.fullmatch(self.kms_key or "")

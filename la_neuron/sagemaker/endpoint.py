@@ -42,13 +42,20 @@ def deploy(aws: Aws, artifact: Deployable | PathLike, recipe: Recipe, least: int
         endpoint = describe(aws, name)
         if endpoint and endpoint["EndpointConfigName"] != revision.name:
             revision.discard(keep_files=True)
-            return "Another deploy took the name meanwhile. Its endpoint, and files that it may share, were left alone."
+            return (
+                "Another deploy took the name meanwhile. Its endpoint was left alone, and so were the files in S3, "
+                "which it may be using."
+            )
         if endpoint:
             _delete_endpoint(aws, name, is_scaled=False)
         revision.discard()
         return "Everything that this deploy made has been removed."
 
-    with or_else(undo, f"{name} may still be billing. Run: la-neuron sagemaker delete {name}, or status to see it"):
+    with or_else(
+        undo,
+        f"{name} may still be billing. Check with `la-neuron sagemaker status {name}`, or remove it with `la-neuron "
+        f"sagemaker delete {name}`",
+    ):
         revision.create(previous=None)
         request = {"EndpointName": name, "EndpointConfigName": revision.name, "Tags": tag_list(recipe.tags)}
         aws.change_when_visible("sagemaker", "create_endpoint", **request)
@@ -86,7 +93,7 @@ def update(
     def undo() -> str:
         endpoint = settled(aws, name)
         if endpoint and endpoint["EndpointConfigName"] == revision.name:
-            return f"{name} did move to {revision.name}."
+            return f"{name} was updated all the same, and now serves {revision.name}."
         if endpoint and endpoint["EndpointStatus"] != "InService":
             return f"{name} is {endpoint['EndpointStatus']}, so nothing was removed."
         revision.discard()
@@ -134,17 +141,24 @@ def delete(aws: Aws, name: str) -> None:
         _refuse_foreign(aws, name, endpoint["EndpointArn"])
         _delete_endpoint(aws, name, is_scaled=True)
     if not revisions.remove_all(aws, name) and not endpoint:
-        raise SettingsError(f"there is no endpoint {name} in {aws.region}, and nothing left of one")
+        raise SettingsError(
+            f"there is no endpoint {name} in {aws.region}, and no model or config of one is left to delete. Check the "
+            "name and the region"
+        )
 
 
 def current_revision(aws: Aws, name: str, changing: bool = False) -> Revision:
     endpoint = existing(aws, name)
     if changing and endpoint["EndpointStatus"] not in ("InService", "UpdateRollbackFailed"):
-        raise SettingsError(f"{name} is {endpoint['EndpointStatus']}. It can be changed only while it is InService")
+        raise SettingsError(
+            f"{name} is {endpoint['EndpointStatus']}. It can be changed only while it is InService: wait for that, or "
+            "delete it if it has failed"
+        )
     revision = Revision.read(aws, endpoint["EndpointConfigName"])
     if revision.tags.get(OWNER_TAG) != name:
         raise SettingsError(
-            f"{name} runs the config {revision.name}, which la-neuron did not make, so it is left alone"
+            f"{name} runs the config {revision.name}, which la-neuron did not make, so it is left alone. Manage it "
+            "with the tool that made it, or in the AWS console"
         )
     return revision
 
@@ -176,7 +190,10 @@ def _show_terms(artifact: Deployable, recipe: Recipe, most: int) -> None:
 
 def _refuse_foreign(aws: Aws, name: str, arn: str) -> None:
     if tags_of(aws, arn).get(OWNER_TAG) != name:
-        raise SettingsError(f"{name} was not made by la-neuron sagemaker deploy, so it is left alone")
+        raise SettingsError(
+            f"{name} was not made by la-neuron sagemaker deploy, so it is left alone. Delete it with the tool that "
+            "made it, or in the AWS console"
+        )
 
 
 def _with_live_tags(aws: Aws, recipe: Recipe) -> Recipe:
@@ -228,7 +245,7 @@ def _restore(aws: Aws, recipe: Recipe, set_aside: scaling.Scaling) -> None:
             is_new = aws.dry_run or not scaling.target_of(aws, recipe.name)  # deregistering may be what failed
             scaling.apply(aws, recipe.name, set_aside, recipe.controls.tags if is_new else {})
     except BaseException:
-        print("Autoscaling could not be put back. These calls do it:")
+        print("Autoscaling could not be put back. To restore it, make these AWS calls yourself:")
         scaling.apply(Aws(aws.region, dry_run=True), recipe.name, set_aside, recipe.controls.tags)
         raise
 
@@ -249,7 +266,7 @@ def _delete_endpoint(aws: Aws, name: str, is_scaled: bool) -> None:
         if is_scaled:
             scaling.remove(aws, name)
     except AwsError as error:
-        print(f"warning: its autoscaling, if it has any, stays: {error}")
+        print(f"warning: any autoscaling of {name} could not be removed, so remove it in the AWS console: {error}")
     aws.remove("sagemaker", "delete_endpoint", EndpointName=name)
     settled(aws, name)
 

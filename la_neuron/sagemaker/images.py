@@ -14,7 +14,7 @@ FIRST_RISKY_RUNTIME = (2, 32)  # its release notes say that it does not start on
 
 def check_region(uri: str, region: str) -> None:
     if (found := EcrImage.parse(uri).region) != region:
-        raise SettingsError(f"the image is in {found}, and SageMaker is asked in {region}. Push the image to {region}")
+        raise SettingsError(f"the image is in {found}, but SageMaker will run in {region}. Push the image to {region}")
 
 
 def describe(aws: Aws, uri: str) -> Reply:
@@ -67,7 +67,7 @@ def check_loads(held: list[str], is_first_release: bool, artifact: Deployable) -
     if not is_first_release and not artifact.manifest.has_current_graphs:
         raise SettingsError(
             f"{artifact.folder} has graphs of format {artifact.manifest.format_version}, which the image no longer "
-            "runs. Migrate it by compiling the artifact itself, which needs no checkpoint"
+            "runs. Migrate it, which needs no checkpoint: `la-neuron compile ARTIFACT --out NEW`"
         )
     if is_first_release and artifact.manifest.has_current_graphs:
         raise SettingsError(

@@ -46,7 +46,8 @@ class Recipe:
         known = list(ENDPOINT_INSTANCES)
         if self.instance_type not in known:
             raise SettingsError(
-                f"{self.instance_type!r:.60} is no Neuron instance: {suggestion(self.instance_type, known)}"
+                f"{self.instance_type!r:.60} is not a Neuron instance type that SageMaker offers: "
+                f"{suggestion(self.instance_type, known)}"
             )
         _check_environment(self.environment)
         if len(self.controls.subnets) == 1:
@@ -114,7 +115,8 @@ def _check_environment(environment: Mapping[str, str]) -> None:
             )
     if read_options({}, environment, in_container=True).api_key:
         raise SettingsError(
-            "SageMaker strips the header that carries an API key. IAM guards an endpoint: leave the key out"
+            "SageMaker strips the header that carries an API key, and controls access with IAM instead. Leave out "
+            f"{VARIABLE_PREFIX}API_KEY"
         )
 
 
@@ -151,5 +153,5 @@ def _check_instance(recipe: Recipe, manifest: Manifest) -> None:
     if recipe.instance_type not in fitting:
         raise SettingsError(
             f"{recipe.instance_type} has {recipe.instance.cores} {recipe.instance.chip} cores, and the artifact needs "
-            f"{cores} of {manifest.target}. Use {' or '.join(fitting)}"
+            f"{cores} {manifest.target} cores. Use {' or '.join(fitting)}"
         )

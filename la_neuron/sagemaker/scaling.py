@@ -35,11 +35,12 @@ class Scaling:
 def check_range(least: int, most: int, asynchronous: bool) -> None:
     if not 0 <= least <= most <= MAX_INSTANCES or most < 1:
         raise SettingsError(
-            f"instances need 0 <= min <= max, with max from 1 to {MAX_INSTANCES}, not {least} to {most}"
+            f"the range of instances, {least} to {most}, is not possible. --max-instances must be from 1 to "
+            f"{MAX_INSTANCES}, and --min-instances from 0 to that maximum"
         )
     if least == 0 and not asynchronous:
         raise SettingsError(
-            "a real-time endpoint keeps at least one instance. To scale to zero, add --async to its deploy"
+            "a real-time endpoint keeps at least one instance. To scale to zero, add --async when you deploy it"
         )
 
 

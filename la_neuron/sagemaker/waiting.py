@@ -27,7 +27,7 @@ def polled(aws: Aws, ask: Callable[[], T], seconds: float) -> T:
             if not error.is_transient or time.monotonic() > give_up:
                 raise UnknownOutcomeError(str(error), error.response) from None
             if not has_said:
-                aws.say(f"Still waiting, though {error}")
+                aws.say(f"A call to AWS failed, and will be retried: {error}")
                 has_said = True
         time.sleep(seconds)
 
@@ -41,7 +41,10 @@ def or_else(undo: Callable[[], str], advice: str) -> Iterator[None]:
         raise UnknownOutcomeError(f"{failure}\nNothing was stopped or removed. {advice}", failure.response) from None
     except BaseException as failure:
         if isinstance(failure, KeyboardInterrupt):
-            print("Clearing up, once AWS allows it. Ctrl-C again leaves things as they are.", flush=True)
+            print(
+                "Clearing up, which may have to wait for AWS. Press Ctrl-C again to leave things as they are.",
+                flush=True,
+            )
         try:
             outcome = undo()
         except AwsError as error:

@@ -188,7 +188,8 @@ class OwnCode:
             model = AutoModel.from_pretrained(checkpoint, dtype=self._dtype, trust_remote_code=True)
         except (OSError, ImportError, ValueError) as cause:
             raise CheckpointError(
-                f"the baseline needs a checkpoint that carries its code, and that code's packages: {cause}"
+                "the baseline needs a checkpoint that includes its Python model code, and the packages which that "
+                f"code imports: {cause}"
             ) from None
         self._model = model.to(device).eval()
 

@@ -161,10 +161,16 @@ def _examine_runtime(release: str | None) -> Finding:
     fix = f"sudo apt-get install --allow-downgrades {packages}"
     if found < _numbers(wanted):
         return Finding(
-            "FAIL", "runtime", f"{version} is older than this SDK's {wanted}, whose graphs it may refuse: {fix}"
+            "FAIL",
+            "runtime",
+            f"{version} is older than this SDK's {wanted}, and may refuse the SDK's graphs. Run: {fix}",
         )
     blocks = "" if device.runtime_has_async_mode() else ", and has no asynchronous mode, so each pass blocks the host"
-    return Finding("note", "runtime", f"{version} is newer than this SDK's {wanted}{blocks}. For the SDK's own: {fix}")
+    return Finding(
+        "note",
+        "runtime",
+        f"{version} is newer than this SDK's {wanted}{blocks}. To install the matching runtime: {fix}",
+    )
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -209,4 +215,7 @@ def _late_error_faults(artifact: Path, cores: object) -> list[str]:
 
     if fails(np.nan) and not fails(1.0):
         return []
-    return [f"a NaN did not fail its own pass, and that alone. Set {device.IN_FLIGHT}=0, and try again"]
+    return [
+        "the device did not report a NaN in the pass that caused it, so the wrong request could fail. Set "
+        f"{device.IN_FLIGHT}=0, and try again"
+    ]

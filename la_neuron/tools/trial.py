@@ -82,7 +82,10 @@ class Trial:
         # A copy reads and writes every byte, so even at the chip's limit it takes twice as long as this.
         if seconds[1] - seconds[0] < (sizes[1] - sizes[0]) / CHIPS[self._build.target].bytes_per_second:
             return Finding("ok", "KV cache", f"it is updated in place: a pass takes {times}")
-        cure = "Answers are still right. Fewer slots or a shorter cache_length lose less. Please report this"
+        cure = (
+            "Answers are still right, and fewer slots or a shorter cache_length make the copy cheaper. Please report "
+            "this"
+        )
         return Finding("note", "KV cache", f"it is copied, not updated in place: a pass takes {times}. {cure}")
 
     def _timed(self, part: CompiledPart, build: Build) -> dict[str, float]:

@@ -94,7 +94,10 @@ class Tuner:
             answer_tokens=answer_tokens,
         )
         if _graph_count(profile) > budget:
-            raise SettingsError(f"{slots} slots need at least {_graph_count(profile)} graphs, not {budget}")
+            raise SettingsError(
+                f"{slots} slots need at least {_graph_count(profile)} graphs, not {budget}. Raise --graphs, or lower "
+                "--slots"
+            )
         candidates = self._candidates(longest)
         while True:
             profile = self._settled(profile, candidates, budget)

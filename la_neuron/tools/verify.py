@@ -110,7 +110,9 @@ class Verification:
         limits, weights = self.limits, self.differing_weights
         faults = [f"{len(weights)} tensors differ from the checkpoint's, first {weights[0]}"] if weights else []
         faults += [
-            f"{graph} strays by {error:.2g}" for graph, error in self.errors.items() if not error <= limits.error
+            f"{graph} has a relative error of {error:.2g}"
+            for graph, error in self.errors.items()
+            if not error <= limits.error
         ]
         faults += ["too few tokens agree"] * (self.token_agreement < limits.token_agreement)
         return faults + ["the boxes differ"] * (self.box_iou < limits.box_iou)
@@ -129,7 +131,10 @@ def verify(
     depth = max(artifact.config.vision_config.num_hidden_layers, artifact.config.text_config.num_hidden_layers)
     reference.config = reference.config.with_layers(depth)
     if reference.config != artifact.config:
-        raise CheckpointError(f"{checkpoint} has other sizes or token ids than {artifact_folder} was compiled from")
+        raise CheckpointError(
+            f"{checkpoint} has other sizes or token ids than the model that {artifact_folder} was compiled from. Give "
+            "that model's checkpoint"
+        )
     precision = artifact.manifest.quantize or artifact.manifest.dtype
     differing = _differing_weights(artifact, reference)
     theirs, passes = _run_compiled(artifact_folder, requests, cores, progress)

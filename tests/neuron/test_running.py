@@ -37,7 +37,7 @@ def test_by_default_it_takes_only_the_cores_that_it_needs(host, inf2_artifact):
 
 def test_mismatches_name_both_sides(host, inf2_artifact, monkeypatch):
     assert "cores 0-11" in refusal(inf2_artifact, monkeypatch, cores="12-13")
-    assert "starting at a chip's first" in refusal(inf2_artifact, monkeypatch, cores=[1, 2])
+    assert "starting at the first core of a chip" in refusal(inf2_artifact, monkeypatch, cores=[1, 2])
     host.hold_first_chip()
     assert "0 of 2 are free. Stop process 4242" in refusal(inf2_artifact, monkeypatch, cores="0-1")
     host.write("sys/devices/virtual/dmi/id/product_name", "trn2.48xlarge")
@@ -86,7 +86,7 @@ def test_verify_passes_and_then_finds_a_spoiled_layer(host, inf2_artifact, tmp_p
     spoil_weights(spoiled, "weights/text-rank1-000.safetensors", "rank1.text.layers.1.mlp.down_proj.weight")
     status, out, _ = cli("verify", spoiled, TINY)
     assert status == 1
-    assert "layers.1.mlp.down_proj.weight" in out and "strays" in out
+    assert "layers.1.mlp.down_proj.weight" in out and "has a relative error" in out
 
 
 @pytest.mark.parametrize(

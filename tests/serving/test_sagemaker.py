@@ -113,9 +113,9 @@ def test_a_dry_run_prints_the_calls_and_changes_nothing(sagemaker, account):
 @pytest.mark.parametrize(
     ("flags", "artifact", "words"),
     [
-        (["--instance", "ml.trn1.2xlarge"], {}, "needs 2 of inf2. Use ml.inf2.xlarge or"),
+        (["--instance", "ml.trn1.2xlarge"], {}, "needs 2 inf2 cores. Use ml.inf2.xlarge or"),
         ([], {"tensor_parallel": 8}, "Use ml.inf2.24xlarge or ml.inf2.48xlarge"),
-        (["--instance", "ml.g5.xlarge"], {}, "no Neuron instance"),
+        (["--instance", "ml.g5.xlarge"], {}, "not a Neuron instance"),
         ([], {"target": "cpu"}, "--target inf2"),
         ([], {"sdk": "other"}, "no known Neuron SDK"),
         (["--image", NEWER_IMAGE], {}, "holds Neuron SDK 2.31.1, and the artifact was compiled with SDK 2.28.0"),
@@ -123,7 +123,7 @@ def test_a_dry_run_prints_the_calls_and_changes_nothing(sagemaker, account):
         (["--image", f"{REPOSITORY}:la-neuron-9-sdk2.28.0"], {}, "there is no image"),
         (["--image", f"{REPOSITORY}:la-neuron-0.1.0-sdk2.28.0"], {}, "cannot read this artifact's format"),
         ([], {"format_version": 1}, "Migrate it"),
-        (["--instance", "ml.trn2.3xlarge"], {"target": "trn2"}, "no Neuron instance"),
+        (["--instance", "ml.trn2.3xlarge"], {"target": "trn2"}, "not a Neuron instance"),
         (["--image", "la-neuron:latest"], {}, "should be in your ECR"),
         (["--region", "eu-west-1"], {}, "Push the image to eu-west-1"),
         (["--region", "eu-west-1", "--image", IMAGE.replace("us-east-1", "eu-west-1")], {}, "bucket is in us-east-1"),
@@ -131,7 +131,7 @@ def test_a_dry_run_prints_the_calls_and_changes_nothing(sagemaker, account):
         (["--role", "admin"], {}, "should be an ARN"),
         (["--min-instances", 0], {}, "add --async"),
         (["--env", "LA_NEURON_DEADLINE=soon"], {}, "deadline"),
-        (["--env", "LA_NEURON_API_KEY=k"], {}, "IAM guards"),
+        (["--env", "LA_NEURON_API_KEY=k"], {}, "controls access with IAM"),
         (["--env", "A=" + "b" * 1025], {}, "1,024 bytes"),
         (["--subnets", "subnet-0a,subnet-0b"], {}, "both --subnets and --security-groups"),
         (["--subnets", "subnet-0a", "--security-groups", "sg-0c"], {}, "two subnets or more"),
@@ -141,7 +141,7 @@ def test_a_dry_run_prints_the_calls_and_changes_nothing(sagemaker, account):
         (["--tag", "la-neuron:endpoint=other"], {}, "is reserved"),
         (["--tag", "team=a,b"], {}, "letters, digits, spaces"),
         ([], {"at": "s3://bucket/nothing"}, "s3://bucket/nothing has no manifest.json"),
-        ([], {"name": "la_neuron"}, "inner hyphens"),
+        ([], {"name": "la_neuron"}, "no hyphen at either end"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -208,7 +208,7 @@ def test_refused_autoscaling_keeps_the_endpoint_awake_and_scale_finishes_it(sage
 def test_scale(sagemaker, account):
     sagemaker("deploy", "--async", "--instance", "inf2.24xlarge")
     assert "give --min-instances" in sagemaker("scale")[1]
-    assert "min <= max" in sagemaker("scale", "--min-instances", 3, "--max-instances", 2)[1]
+    assert "--min-instances from 0 to that maximum" in sagemaker("scale", "--min-instances", 3, "--max-instances", 2)[1]
     assert "up to 4 × ml.inf2.24xlarge" in sagemaker("scale", "--max-instances", 4)[1]
     assert account.inventory()["scaling"] == [(1, 4)]
     assert account.sent("PutScalingPolicy")[0]["TargetTrackingScalingPolicyConfiguration"]["TargetValue"] == 36
@@ -332,7 +332,7 @@ def test_ctrl_c_while_it_starts_leaves_nothing(sagemaker, account, monkeypatch):
 def test_when_clearing_up_fails_delete_finishes_it(sagemaker, account):
     account.failure, account.denied = "no capacity", {"DeleteEndpoint"}
     said = sagemaker("deploy")[1]
-    assert "no capacity" in said and "may still be billing. Run: la-neuron sagemaker delete finder" in said
+    assert "no capacity" in said and "may still be billing" in said and "`la-neuron sagemaker delete finder`" in said
     account.denied = {"DeleteModel"}
     assert sagemaker("delete")[0] == 1
     account.denied = set()

@@ -15,7 +15,9 @@ from la_neuron.errors import ArtifactError, SettingsError
 
 def require_tools(build: Build, out: Path) -> dict[str, str]:
     if re.search(r"""[\s'"\\]""", path := str(out.expanduser().resolve())):  # the SDK puts it among the flags, unquoted
-        raise SettingsError(f"the Neuron SDK cannot compile in a path with a space or a quote: {path}. Choose another")
+        raise SettingsError(
+            f"the Neuron SDK cannot compile in a path with a space or a quote: {path}. Choose another output folder"
+        )
     versions = sdk.require_sdk()
     sdk.aim_at(build.target)
     sdk.import_nxd()  # a broken install should not come to light after the weights' download

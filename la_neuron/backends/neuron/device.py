@@ -161,12 +161,12 @@ def cores_fault(chip: Chip, needed: int, chosen: list[int] | None) -> str | None
     present = chip.cores * device_count()
     if chosen is not None:
         if chosen[-1] >= present:
-            return f"core {chosen[-1]} was asked for, and this machine has cores 0-{present - 1}"
+            return f"core {chosen[-1]} was asked for, and this machine has cores 0-{present - 1}. Choose among those"
         in_line = chosen == list(range(chosen[0], chosen[-1] + 1)) and chosen[0] % min(needed, chip.cores) == 0
         if len(chosen) < needed or not in_line:
             return (
-                f"the artifact needs {needed} neighbouring NeuronCores, starting at a chip's first, "
-                f"and cores {chosen} were chosen"
+                f"the artifact needs {needed} neighbouring NeuronCores, starting at the first core of a chip, but "
+                f"cores {chosen} were chosen. Change --cores or {VISIBLE_CORES}"
             )
     # neuron-ls may only say which chips are in use, and one-core artifacts can share a chip.
     busy = {} if _claimed else busy_cores(chip, whole_chips=needed >= chip.cores)

@@ -44,7 +44,7 @@ FLAGS = (
 VISION_FLAGS = "--internal-max-instruction-limit=15000000"
 BYTES_PER_WORKER = 24 * 2**30  # an estimate: AWS gives no figure for one compiler process
 LAYOUT_GRAPH = "weight_layouts"
-WITHOUT_COPY = "The engine works without that graph: prompts that run at once each prefill their image again."
+WITHOUT_COPY = "The artifact works without that graph, but concurrent prompts on one image will each prefill it again."
 WITHOUT_LAYOUTS = "The text graphs compiled with the weights' plain layout instead, which may decode more slowly."
 _LEVEL = re.compile(r"(?<!\S)(?:-O ?|--optlevel[= ])(\d)")
 
@@ -76,7 +76,7 @@ class Outcome:
 def write_graphs(build: Build, stage: Stage, options: CompilerOptions) -> Build:
     parts = [CompiledPart(graphs, build, stage.work, options) for graphs in graphs_by_part(build)]
     if failures := [failure for part in parts for failure in part.failures(part.graphs)]:
-        kept = "The graphs that compiled are kept: run the command again, with your change, to go on from them."
+        kept = "The graphs that compiled are kept, and will be reused when you run the command again with your change."
         raise CompileError("\n".join([*failures, kept]))
     (stage.folder / GRAPHS).mkdir()
     (stage.folder / "logs").mkdir()

@@ -105,4 +105,7 @@ def _check(shard: dict[str, Tensor], module: nn.Module) -> None:
         found = shard.get(name)
         if found is None or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
             got = "nothing" if found is None else f"{found.dtype} {list(found.shape)}"
-            raise CompileError(f"sharding gave {got} for {name}, which should be {wanted.dtype} {list(wanted.shape)}")
+            raise CompileError(
+                f"sharding gave {got} for {name}, which should be {wanted.dtype} {list(wanted.shape)}. Check the "
+                "Neuron SDK's versions with `la-neuron doctor`"
+            )

@@ -60,7 +60,10 @@ def export_graphs(build: Build, stage: Stage, options: CompilerOptions) -> Build
 
 def load(artifact: Artifact, cores: object, progress: bool) -> Backend:
     if cores is not None:
-        raise SettingsError(f"cores names NeuronCores, but {artifact.location} was compiled for the cpu target")
+        raise SettingsError(
+            f"the option cores chooses NeuronCores, but {artifact.location} was compiled for the cpu target. Leave it "
+            "out"
+        )
     from la_neuron.backends.xla.runtime import XlaBackend
 
     return XlaBackend(artifact, progress)

@@ -43,7 +43,8 @@ class XlaBackend(TensorBackend):
         if needed > psutil.virtual_memory().total:
             raise DeviceError(
                 f"this artifact needs {needed / 2**30:.1f} GiB, and this machine has "
-                f"{psutil.virtual_memory().total / 2**30:.1f} GiB. Uncompiled, the model needs about half"
+                f"{psutil.virtual_memory().total / 2**30:.1f} GiB. Use a larger machine, or run the checkpoint "
+                "uncompiled, which needs about half as much"
             )
 
     def _compile(self, artifact: Artifact, graph: Graph, hlo: bytes, signature: Signature) -> calls.Executable:
