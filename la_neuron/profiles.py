@@ -103,7 +103,7 @@ class Profile(Schema):
 
 
 def shipped_profiles() -> dict[str, Path]:
-    package = Path(__file__).parent
+    package = Path(__file__).resolve().parent
     folder = package / "buckets" if (package / "buckets").is_dir() else package.parent / "buckets"  # wheel or clone
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 

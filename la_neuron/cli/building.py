@@ -198,7 +198,7 @@ def _print_estimate(build: Build, cost_of: Callable[[Graph], Cost], size: tuple[
 
     lookahead = "The profile has no window_rows, so each step takes a pass."
     if build.plan.widest_window([0]) > STEP_ROWS:
-        lookahead = f"Lookahead is taken to leave {LOOKAHEAD_SHARE:.0%} of the passes, where a graph has rows for it."
+        lookahead = f"Speculative decoding is assumed to save {1 - LOOKAHEAD_SHARE:.0%} of the decoder's passes."
     latencies, shares = zip(estimate(1), estimate(AWS_PORT_EFFICIENCY), strict=True)
     print(
         f"\nEstimate, not measured on a device: a {size[0]}×{size[1]} image and {steps} decode steps, at on-demand "

@@ -162,9 +162,7 @@ def _verification_table(report: Verification) -> str:
     ]
     verdict = "PASSED"
     if report.faults:
-        verdict = (
-            f"FAILED: {'; '.join(report.faults[:4])}. Compiling with --layers 1, 2, 4... shows where numbers stray."
-        )
+        verdict = f"FAILED: {'; '.join(report.faults[:4])}. To find the faulty layer, compile with --layers 1, 2, 4..."
     return f"{table(['against the float32 eager model', 'found', 'limit'], rows)}\n\n{verdict}"
 
 

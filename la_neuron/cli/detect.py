@@ -125,7 +125,9 @@ class _Report:
         parts += [] if summary.files else ["None of the files falls to this shard"]
         places = [f" Results: {self._out}"] if self._out not in (None, STANDARD_OUTPUT) else []
         places += [f" Drawings: {draw}"] if draw else []
-        self._aside(f"{', '.join(parts)}.{''.join(places)}")
+        if self._out not in (None, STANDARD_OUTPUT) and self._tables > TABLES_BESIDE_A_FILE:
+            self._aside(f"Only the first {TABLES_BESIDE_A_FILE} results are printed above.")
+        self._aside(f"{', '.join(parts)}.{'.'.join(places)}")
 
     def _aside(self, text: str) -> None:
         _say(printable(text), sys.stderr)

@@ -1,4 +1,4 @@
-"""Results as a training set for the official LocateAnything trainer. docs/guides/fine-tuning.md describes its files."""
+"""Results as a training set for the official LocateAnything trainer. docs/reference/formats.md describes its files."""
 
 import hashlib
 import json
