@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo quick test lint
+.PHONY: demo quick test all-tests lint
 
 demo: $(VENV)/has-xla
 	$(BIN)/la-neuron demo
@@ -11,7 +11,13 @@ demo: $(VENV)/has-xla
 quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
-test: lint
+# The linters run beside the tests.
+test: $(VENV)/has-dev
+	$(MAKE) --no-print-directory --jobs 2 lint all-tests
+
+# With PYTHONDONTWRITEBYTECODE set, each process that a test starts would otherwise compile these sources again.
+all-tests: $(VENV)/has-dev
+	$(BIN)/python -m compileall -q la_neuron tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/has-dev

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ os.environ.update(
 
 from la_neuron import NeuronDetector, compile_model
 from la_neuron.cli.main import main
+from tests.support import speed
 from tests.support.folders import grey_reader
 from tests.support.recorded import SHARED, TINY
 
@@ -35,11 +37,32 @@ SLOW_PARTS = (
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
+def pytest_configure():
+    speed.prepare_graphs_quickly()
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return speed.Scheduling(config, log) if config.getoption("dist") == "loadfile" else None
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         is_compiled = hasattr(item, "callspec") and item.callspec.params.get("detector") == "compiled"
         if is_compiled or SLOW_FIXTURES & set(item.fixturenames) or any(part in item.nodeid for part in SLOW_PARTS):
             item.add_marker("slow")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_service_models():
+    with speed.shared_service_models():
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """What outlives a file's tests is mostly imported modules, which each full collection would walk again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -62,13 +85,16 @@ def needs_xla():
 
 @pytest.fixture(scope="session")
 def artifact(needs_xla, tmp_path_factory):
-    """The demo profile. Its graphs take half a minute to prepare, once in each process."""
+    """The demo profile. Its graphs take over a minute to prepare, once in each process."""
     return compile_model(TINY, tmp_path_factory.mktemp("compiled") / "demo", progress=False)
 
 
 @pytest.fixture(scope="session")
 def compiled(artifact):
-    with NeuronDetector(artifact) as detector:
+    """A file that uses it belongs in `speed.DEMO_GRAPH_USERS`."""
+    with speed.optimised_graphs():
+        detector = NeuronDetector(artifact)
+    with detector:
         yield detector
 
 

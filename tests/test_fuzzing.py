@@ -136,6 +136,8 @@ def fuzz(target, folder):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_only_our_errors_come_out(target, tmp_path):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # each target has a new process, but the imports are done once
+    with ProcessPoolExecutor(1, context) as process:
         outcomes = process.submit(fuzz, target, tmp_path).result()
     assert outcomes.total() == ROUNDS and outcomes["read"] and (outcomes["refused"] or target == "answer")

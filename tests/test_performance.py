@@ -201,5 +201,9 @@ def test_bench_runs_a_checkpoints_own_code_and_compares_the_answers(eager, cli, 
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "code.py").write_text(CARRIED_CODE)
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    if status:  # the other case starts the measuring processes, which spend their time on imports
+        monkeypatch.setattr("la_neuron.cli.checking._in_own_process", lambda measure, *given: measure(*given))
+        monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+        monkeypatch.setattr(sys, "path", [*sys.path])
     found, out, _ = cli("bench", TINY, "--baseline", tmp_path, "--repeats", "1", "--workloads", f"picture:{mode}")
     assert found == status and ("The answers differ" in out) == bool(status)

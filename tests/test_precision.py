@@ -18,10 +18,10 @@ from tests.support.recorded import FIXTURES, TINY
 LONG = Profile(patches=(4,), context_rows=(512,), cache_length=(8192,))
 
 
-def logits(dtype, graph, steps):
+def logits(dtype, passes):
     backend = EagerBackend(Checkpoint(TINY), "cpu", dtype, LONG)
     feeds = InputBuilder(backend.source.config.text_config, GraphPlan(LONG).cache)
-    outputs = [backend.decode(graph, feeds.build(graph, [BatchEntry(0, step, 1.0)])[0]) for step in steps]
+    outputs = [backend.decode(graph, feeds.build(graph, [BatchEntry(0, step, 1.0)])[0]) for graph, step in passes]
     assert np.isfinite(outputs[-1].wait()).all()
     return outputs[-1].fetch_logits(0)
 
@@ -30,12 +30,13 @@ def test_logits_stay_close_past_position_4096():
     """bfloat16 cannot tell positions 16 apart there, so this fails if an angle is ever made in it."""
     tokens = np.random.default_rng(0).integers(0, 400, 4608).tolist()
     steps = [Step(start, tokens[start : start + 512]) for start in range(0, len(tokens), 512)]
-    narrow, wide = (logits(dtype, Graph("window", 512, 4608), steps) for dtype in ("bfloat16", "float32"))
+    passes = [(Graph("window", 512, 512 * count), step) for count, step in enumerate(steps, 1)]
+    narrow, wide = (logits(dtype, passes) for dtype in ("bfloat16", "float32"))
     assert np.sqrt(np.square(narrow - wide).mean()) < 0.03 * wide.std()
 
 
 def test_the_shortest_prompt_in_the_largest_bucket_is_finite():
-    assert np.isfinite(logits("bfloat16", Graph("window", 512, 8192), [Step(0, [5], (1,))])).all()
+    assert np.isfinite(logits("bfloat16", [(Graph("window", 512, 8192), Step(0, [5], (1,)))])).all()
 
 
 def test_sums_and_softmax_are_float32_in_a_bfloat16_graph(needs_xla):

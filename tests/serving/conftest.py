@@ -7,7 +7,7 @@ from tests.serving.running import started
 from tests.support.recorded import TINY
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """The demo checkpoint, run eagerly, so its answers are those of the `eager` detector."""
     with started(tmp_path_factory.mktemp("server"), "la_neuron", "serve", TINY) as running:
