@@ -103,17 +103,17 @@ class ExportKeywords(TypedDict, total=False):
     drop_whole_image: bool
     """drop boxes that cover nearly the whole image (default False)"""
     images: str | Path | None
-    """the data set's folder, if it has moved"""
+    """the images' folder, if they have moved since the run"""
     val_share: float
-    """the share kept for validation; locateanything keeps none unless it is given (default 0.2)"""
+    """the fraction of images kept for validation; for locateanything, none unless this is given (default 0.2)"""
     fps: float
-    """for video: still images shown a second (default 1.0)"""
+    """for video: how many still images to show each second (default 1.0)"""
     keep_cut_off: bool
-    """let in images whose answer was cut off (default False)"""
+    """also export images whose answer was cut off (default False)"""
     keep_unanswered: bool
-    """let in images with labels that got no answer (default False)"""
+    """also export images with labels that got no answer (default False)"""
     keep_unmatched: bool
-    """let in boxes of no class, as further classes (default False)"""
+    """also export boxes whose label matches no class, as new classes (default False)"""
     keep_missing: bool
     """for a COCO file: list images without looking for them (default False)"""
     track: bool
@@ -121,23 +121,23 @@ class ExportKeywords(TypedDict, total=False):
     thresholds: str | Path | dict[str, Any] | None
     """the lowest confidence for each class: a file from `eval`, or cat=0.9,dog=0.8"""
     doubtful: int | None
-    """only the N images most worth a look"""
+    """export only the N images that most need a review"""
     corrections: str | Path | Sequence[str | Path]
     """a labelling tool's export, whose boxes replace the model's; may be repeated (default [])"""
     only_corrected: bool
-    """only the images that the corrections hold (default False)"""
+    """export only the images that are in the corrections (default False)"""
     image_url: str | None
-    """for label-studio: the address of the images' folder"""
+    """for label-studio: the URL at which it finds the images' folder"""
 
 
 class ScoringKeywords(TypedDict, total=False):
     iou: float
-    """the overlap with a true box that makes a box right (default 0.5)"""
+    """the IoU with a true box at which a box counts as right (default 0.5)"""
     precision: float | None
     """choose thresholds for this precision, not the best F1"""
     thresholds: str | Path | None
     """save the thresholds to this file, for `export`"""
     report: str | Path | None
-    """write one HTML page to this file"""
+    """write a report to this HTML file"""
     images: str | Path | None
     """the images' folder, if they have moved"""

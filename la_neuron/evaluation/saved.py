@@ -26,10 +26,10 @@ from la_neuron.validation import Schema, validated
 
 
 class ScoringOptions(Schema):
-    iou: Share = Field(default=0.5, description="the overlap with a true box that makes a box right")
+    iou: Share = Field(default=0.5, description="the IoU with a true box at which a box counts as right")
     precision: Share | None = Field(default=None, description="choose thresholds for this precision, not the best F1")
     thresholds: str | Path | None = Field(default=None, description="save the thresholds to this file, for `export`")
-    report: str | Path | None = Field(default=None, description="write one HTML page to this file")
+    report: str | Path | None = Field(default=None, description="write a report to this HTML file")
     images: str | Path | None = Field(default=None, description="the images' folder, if they have moved")
 
 

@@ -38,30 +38,34 @@ def _as_list(files: object) -> object:
 
 
 class ExportOptions(FilterSettings):
-    images: str | Path | None = Field(default=None, description="the data set's folder, if it has moved")
+    images: str | Path | None = Field(default=None, description="the images' folder, if they have moved since the run")
     val_share: float = Field(
         default=0.2,
         ge=0,
         lt=1,
-        description="the share kept for validation; locateanything keeps none unless it is given",
+        description="the fraction of images kept for validation; for locateanything, none unless this is given",
     )
-    fps: float = Field(default=1.0, ge=0.01, le=240, description="for video: still images shown a second")
-    keep_cut_off: bool = Field(default=False, description="let in images whose answer was cut off")
-    keep_unanswered: bool = Field(default=False, description="let in images with labels that got no answer")
-    keep_unmatched: bool = Field(default=False, description="let in boxes of no class, as further classes")
+    fps: float = Field(default=1.0, ge=0.01, le=240, description="for video: how many still images to show each second")
+    keep_cut_off: bool = Field(default=False, description="also export images whose answer was cut off")
+    keep_unanswered: bool = Field(default=False, description="also export images with labels that got no answer")
+    keep_unmatched: bool = Field(
+        default=False, description="also export boxes whose label matches no class, as new classes"
+    )
     keep_missing: bool = Field(default=False, description="for a COCO file: list images without looking for them")
     track: bool = Field(default=False, description="give each object an id across a video's frames, and count them")
     thresholds: str | Path | dict[str, Any] | None = Field(
         default=None, description="the lowest confidence for each class: a file from `eval`, or cat=0.9,dog=0.8"
     )
     doubtful: Annotated[int, Field(ge=1)] | None = Field(
-        default=None, description="only the N images most worth a look"
+        default=None, description="export only the N images that most need a review"
     )
     corrections: Annotated[list[str | Path], BeforeValidator(_as_list)] = Field(
         default=[], description="a labelling tool's export, whose boxes replace the model's; may be repeated"
     )
-    only_corrected: bool = Field(default=False, description="only the images that the corrections hold")
-    image_url: str | None = Field(default=None, description="for label-studio: the address of the images' folder")
+    only_corrected: bool = Field(default=False, description="export only the images that are in the corrections")
+    image_url: str | None = Field(
+        default=None, description="for label-studio: the URL at which it finds the images' folder"
+    )
 
     @property
     def picks_images(self) -> bool:

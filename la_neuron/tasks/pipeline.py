@@ -268,11 +268,11 @@ def _shrunk_notices(closest: list[Completion], searched: str) -> list[str]:
     """One at most."""
     for each in closest:
         if each.shrunk_to:
-            subject, way_out = ("a tile", "smaller tiles") if each.prompt.is_part else (searched, "tiles")
+            subject, way_out = ("a tile", "smaller tiles") if each.prompt.is_part else (searched, "tiles, a region")
             sizes = "{}×{} to {}×{}".format(*each.prompt.size, *each.shrunk_to)
             return [
-                f"{subject} was scaled down from {sizes} to fit the buckets. Boxes are still in the image's own "
-                f"pixels. For small objects, use {way_out} or larger buckets"
+                f"{subject} was scaled down from {sizes} to fit the model's largest input. Boxes are still in the "
+                f"image's own pixels. For small objects, use {way_out} or a larger input (buckets or max_patches)"
             ]
     return []
 
