@@ -72,7 +72,7 @@ class CompileJob:
                 "--target names the chip that it compiles for"
             )
         if not 0 < self.max_hours <= MAX_HOURS:
-            raise SettingsError(f"--max-hours should be above 0 and at most {MAX_HOURS}, not {self.max_hours}")
+            raise SettingsError(f"--max-hours should be above 0 and at most {MAX_HOURS} hours, not {self.max_hours}")
 
 
 @dataclass(frozen=True)
