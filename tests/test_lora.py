@@ -271,7 +271,7 @@ def test_the_official_trainers_none_token_is_pointed_out(tmp_path):
     def as_trained(config):
         config["none_token_id"], config["text_config"]["vocab_size"] = 6697, 7000
 
-    with pytest.warns(LaNeuronWarning, match="set it back to 4064"):
+    with pytest.warns(LaNeuronWarning, match="set none_token_id back to 4064"):
         read_config(altered_checkpoint(tmp_path / "trained", config=as_trained))
 
 
