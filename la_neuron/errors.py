@@ -81,5 +81,5 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError as cause:
         raise MissingPackageError(
             f"{purpose} needs the package {module.split('.')[0]} ({cause}). "
-            f"Install the extra '{extra}', la-neuron[{extra}]: in a clone, pip install '.[{extra}]'"
+            f"Install the extra '{extra}', la-neuron[{extra}]: in a clone, pip install -e '.[{extra}]'"
         ) from None

@@ -151,7 +151,7 @@ def test_a_validation_share_that_cannot_be_used_is_explained(tmp_path):
     results = run(tmp_path, CAT, "cat")
     with pytest.raises(InputError, match="Lower val_share"):
         exported(results, val_share=0.999999)
-    with pytest.raises(InputError, match="Leave val_share out"):
+    with pytest.raises(InputError, match="Leave --val-share out"):
         exported(run(tmp_path, CAT, "cat", "points.jsonl", task="point"), val_share=0.5)
     with pytest.warns(LaNeuronWarning, match=r"there is no val\.jsonl"):
         exported(results, val_share=0.000001)

@@ -201,3 +201,10 @@ def test_saving(eager, photo, tmp_path):
     with pytest.raises(InputError, match="would replace the image"):
         result.save(path, Image.open(path))
     assert path.read_bytes() == before and result.save(tmp_path / "a.JPG").exists()
+
+
+def test_a_notice_names_the_callers_own_line(eager):
+    with pytest.warns(LaNeuronWarning, match="cut off") as caught:
+        eager.point(SAMPLE, "circle", max_new_tokens=1)
+        eager([SAMPLE], "circle", max_new_tokens=1)
+    assert {each.filename for each in caught} == {__file__}

@@ -59,7 +59,7 @@ def write_locateanything(selection: Selection, out: Path) -> int:
                 counts[split] += 1
         selection.refuse_empty(counts.total())
         if not counts["train"]:
-            raise InputError(f"every image of {selection.run.name} fell in the validation share. Lower val_share")
+            raise InputError(f"every image of {selection.run.name} fell in the validation share. Lower --val-share")
         if not counts["val"]:
             (folder.path / VAL).unlink()
             if val_share:
@@ -88,7 +88,7 @@ def _teachable(selection: Selection, holds_out: bool) -> Iterator[Found]:
             )
         if task == "point" and holds_out:
             raise InputError(
-                "points cannot give a validation set, as scoring needs true boxes or masks. Leave val_share out"
+                "points cannot give a validation set, as scoring needs true boxes or masks. Leave --val-share out"
             )
         reserved = next(filter(None, map(RESERVED_SPELLING.search, labels)), None)
         if reserved and not reads_text(origin):

@@ -1,8 +1,10 @@
 """A call in flight: it feeds its pipeline's prompts to the engine a few at a time, and parses their answers."""
 
 import asyncio
+import sys
 import threading
 import time
+import traceback
 import warnings
 from abc import ABC, abstractmethod
 from collections import deque
@@ -246,8 +248,14 @@ class Call(BaseCall):
 def announced(result: Result) -> Result:
     """Raises a result's notices as warnings. Call it on the caller's own thread."""
     for notice in result.notices:
-        warnings.warn(notice, NoticeWarning, stacklevel=4)
+        warnings.warn(notice, NoticeWarning, stacklevel=_callers_level())
     return result
+
+
+def _callers_level() -> int:
+    """Of the nearest frame outside this package. Each task's method reaches `announced` at another depth."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, name in enumerate(modules, 1) if not name.startswith("la_neuron.")), 1)
 
 
 def in_order(
