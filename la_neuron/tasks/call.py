@@ -255,7 +255,7 @@ def announced(result: Result) -> Result:
 def _callers_level() -> int:
     """Of the nearest frame outside this package. Each task's method reaches `announced` at another depth."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((level for level, name in enumerate(modules, 1) if not name.startswith("la_neuron.")), 1)
+    return next((level for level, name in enumerate(modules, 1) if not name.startswith(("la_neuron.", "tqdm."))), 1)
 
 
 def in_order(
