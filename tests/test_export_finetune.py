@@ -149,7 +149,7 @@ def test_held_out_images_are_truth_for_eval(scenes, cli, tmp_path):
 
 def test_a_validation_share_that_cannot_be_used_is_explained(tmp_path):
     results = run(tmp_path, CAT, "cat")
-    with pytest.raises(InputError, match="Lower val_share"):
+    with pytest.raises(InputError, match="Lower --val-share"):
         exported(results, val_share=0.999999)
     with pytest.raises(InputError, match="Leave --val-share out"):
         exported(run(tmp_path, CAT, "cat", "points.jsonl", task="point"), val_share=0.5)

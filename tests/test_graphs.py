@@ -39,7 +39,7 @@ def traced(function, spec):
     ],
 )
 def test_the_check_refuses_what_the_compiler_is_known_to(function, spec, fault):
-    with pytest.raises(CompileError, match=f"the graph g has .*({fault})"):
+    with pytest.raises(CompileError, match=f"the graph g contains .*({fault})"):
         check_graph("g", traced(function, spec))
 
 
@@ -53,7 +53,7 @@ def test_the_check_refuses_what_the_compiler_is_known_to(function, spec, fault):
     ],
 )
 def test_the_check_only_warns_of_the_rest(function, spec, fault):
-    with pytest.warns(LaNeuronWarning, match=f"the graph g has .*{fault}"):
+    with pytest.warns(LaNeuronWarning, match=f"the graph g contains .*{fault}"):
         check_graph("g", traced(function, spec))
 
 

@@ -291,4 +291,4 @@ def test_a_wrong_address_is_named(opener, address, error, message):
 )
 def test_an_output_that_must_be_local_does_not_become_a_folder_named_s3(command, cli):
     status, _, errors = cli(*command, "s3://models/a.toml")
-    assert status == 1 and "on this machine, not s3://models/a.toml" in errors
+    assert status == 1 and "on this machine, not an S3 address such as s3://models/a.toml" in errors
