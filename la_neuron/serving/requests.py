@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from la_neuron.errors import ImageError, InputError, LaNeuronError, PromptError
-from la_neuron.inputs.images import opened, upright_size
+from la_neuron.inputs.images import opened
 from la_neuron.inputs.originals import BYTES_PER_PIXEL
 from la_neuron.inputs.pages import SNIFFED_BYTES, kind_of
 from la_neuron.inputs.picture import Size
@@ -77,7 +78,7 @@ class Cost:
 
 def image_size(image: bytes, name: str = "the image") -> Size:
     with opened(image, name) as header:
-        return upright_size(header)
+        return header.size  # as stored: to find a PNG's orientation, Pillow decodes all of it
 
 
 def cost_of(request: InferenceRequest, size: Size, slots: int, pages: int = 1) -> Cost:
@@ -89,9 +90,11 @@ def cost_of(request: InferenceRequest, size: Size, slots: int, pages: int = 1) -
 
 
 def _searched(size: Size, query: Query) -> Size:
-    """At most. A region may lie outside one page and inside another."""
-    width, height = size_of(query.settings.region) if query.settings.region else size
-    return min(width, size[0]), min(height, size[1])
+    """At most, however the image is turned. A region may lie outside one page and inside another."""
+    if query.settings.region is None:
+        return size
+    width, height = size_of(query.settings.region)
+    return max(((min(width, across), min(height, down)) for across, down in (size, size[::-1])), key=math.prod)
 
 
 def _own_bytes(query: Query, size: Size, slots: int) -> int:

@@ -13,6 +13,7 @@ from la_neuron.protocol import Invocation
 from la_neuron.serving.chat import ChatRequest
 from la_neuron.serving.requests import cost_of, image_size, parse_lines, parse_request
 from tests.serving.running import encoded, grey
+from tests.support.recorded import SAMPLE
 
 IMAGE = encoded(grey())
 PARTS = [{"type": "image_url", "image_url": {"url": IMAGE}}, {"type": "text", "text": "Point to: circle."}]
@@ -95,3 +96,14 @@ def test_bodies_that_would_be_slow_to_parse_are_refused_unread(body):
 def test_the_usual_spellings_of_base64(spell):
     body = b"\xef\xbb\xbf" + json.dumps({"image": spell(IMAGE), "labels": "a"}).encode()
     assert parse_request(body, "text/plain").image == grey()
+
+
+def test_a_request_is_priced_without_decoding_its_png(monkeypatch):
+    decoded = []
+    monkeypatch.setattr("PIL.PngImagePlugin.PngImageFile.load", lambda image: decoded.append(image))
+    assert image_size(SAMPLE.read_bytes()) == (448, 448) and not decoded
+
+
+def test_a_regions_price_holds_however_the_image_is_turned():
+    request = parse_request(b"pixels", "image/png", "labels=cat&tile=100&tile_overlap=0&region=0,0,100,400")
+    assert cost_of(request, (400, 100), 8).prompts == cost_of(request, (100, 400), 8).prompts == 4 + 1
