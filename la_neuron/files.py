@@ -29,7 +29,7 @@ def failing_as(action: str) -> Iterator[None]:
         from_aws = any(type(each).__module__.startswith(("botocore", "aio")) for each in (cause, cause.__cause__))
         if not from_aws and not isinstance(cause, OSError):
             raise
-        advice = "Check the address and the AWS credentials" if from_aws else ("Fix that")
+        advice = "Check the address and the AWS credentials" if from_aws else "Fix that"
         reason = str(getattr(cause, "strerror", None) or cause).rstrip(".")
         raise StorageError(f"cannot {action}: {reason}. {advice}, then run the same command again") from None
 

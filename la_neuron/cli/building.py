@@ -17,6 +17,7 @@ from la_neuron.cli.options import (
     add_compiler_flags,
     add_flags,
     add_lora_flag,
+    add_reuse_flag,
     given,
     given_build,
     given_compiler_options,
@@ -94,11 +95,7 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_build_flags(parser)
     add_lora_flag(parser)
-    parser.add_argument(
-        "--reuse-graphs",
-        metavar="ARTIFACT",
-        help="copy the compiled graphs of this artifact, so that only the weights are new",
-    )
+    add_reuse_flag(parser)
     add_compiler_flags(parser)
 
 

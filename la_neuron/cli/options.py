@@ -270,6 +270,14 @@ def given_build(arguments: argparse.Namespace) -> dict[str, Any]:
     return given(arguments, "target", "buckets", "dtype", "tp", "quantize", "layers", "logit_summary", "slot_copy")
 
 
+def add_reuse_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--reuse-graphs",
+        metavar="ARTIFACT",
+        help="copy the compiled graphs of this artifact, so that only the weights are new",
+    )
+
+
 def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
     off: dict[str, Any] = {"action": "store_false", "default": None}
     group = parser.add_argument_group("the Neuron compiler")

@@ -7,6 +7,7 @@ from la_neuron.cli.options import (
     add_compiler_flags,
     add_lora_flag,
     add_query_flags,
+    add_reuse_flag,
     add_settings_flags,
     given_build,
     given_compiler_options,
@@ -115,11 +116,7 @@ def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_build_flags(parser, DEFAULT_NEURON_TARGET)
     add_lora_flag(parser)
-    parser.add_argument(
-        "--reuse-graphs",
-        metavar="ARTIFACT",
-        help="copy the compiled graphs of this artifact, so that only the weights are new",
-    )
+    add_reuse_flag(parser)
     add_compiler_flags(parser)
     _add_control_flags(parser)
 

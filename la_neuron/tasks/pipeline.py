@@ -233,12 +233,13 @@ def _result(
     stop_reason = max((each.stop_reason for each in completions), key=get_args(StopReason).index)
     missed = {spec.labels[index].class_id for each in unanswered for index in each.unanswered}
     names = [spec.classes[index].name for index in sorted(missed)]
-    whole = "the whole image" if completions[0].prompt.size == picture.size else "the region"
+    is_whole = completions[0].prompt.size == picture.size
     closest = [each for each in completions if each.prompt.is_part] or completions
-    notices = picture.notices + _shrunk_notices(closest, whole.replace("whole ", ""))
+    notices = picture.notices + _shrunk_notices(closest, "the image" if is_whole else "the region")
     notices += [_CUT_OFF[stop_reason]] if stop_reason in _CUT_OFF else []
     if names:
-        where = _where([each.prompt for each in unanswered], whole) if closest[0].prompt.is_part else ""
+        overview = "the whole image" if is_whole else "the region"
+        where = _where([each.prompt for each in unanswered], overview) if closest[0].prompt.is_part else ""
         notices.append(f"the model gave no answer for {', '.join(map(repr, names)):.300}{where}")
     return Result(
         tuple(found),
@@ -257,8 +258,8 @@ def _result(
     )
 
 
-def _where(prompts: list[SubPrompt], whole: str) -> str:
-    places = [f"the tile {each.region}" if each.is_part else whole for each in prompts]
+def _where(prompts: list[SubPrompt], overview: str) -> str:
+    places = [f"the tile {each.region}" if each.is_part else overview for each in prompts]
     places = list(dict.fromkeys(places))
     more = f" and {len(places) - TILES_NAMED:,} more tiles" if len(places) > TILES_NAMED else ""
     return f" in {', '.join(places[:TILES_NAMED])}{more}"
