@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+MODEL ?= nvidia/LocateAnything-3B
 
-.PHONY: demo quick test all-tests lint
+.PHONY: demo quick test all-tests lint gpu-check
 
 demo: $(VENV)/has-xla
 	$(BIN)/la-neuron demo
@@ -19,6 +20,12 @@ test: $(VENV)/has-dev
 all-tests: $(VENV)/has-dev
 	$(BIN)/python -m compileall -q la_neuron tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Needs an NVIDIA card. BENCH_FLAGS=--baseline also times the official code.
+gpu-check: $(VENV)/has-serve
+	$(BIN)/python -m scripts.gpu_check
+	$(BIN)/la-neuron doctor
+	$(BIN)/la-neuron bench $(MODEL) --device cuda --workloads picture,picture:slow,prompts,screen,scenes $(BENCH_FLAGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

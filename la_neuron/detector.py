@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import logging
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,16 +14,16 @@ from typing import Any
 from typing_extensions import Unpack
 
 from la_neuron.backends.base import Backend
-from la_neuron.backends.registry import holds_artifact, load_compiled, load_eager, refuse_adapter
+from la_neuron.backends.registry import Variant, holds_artifact, load_checkpoint, load_compiled, refuse_adapter
 from la_neuron.checkpoint.hub import PathLike
 from la_neuron.engine.engine import Engine
 from la_neuron.errors import DeviceError, SettingsError
 from la_neuron.inputs.picture import EncodedImage, ImageLike, Picture, as_picture
 from la_neuron.inputs.prompts import PromptBuilder
 from la_neuron.keywords import EngineKeywords
-from la_neuron.profiles import SHORTEST_PROMPT
+from la_neuron.profiles import MAX_PATCHES, SHORTEST_PROMPT
 from la_neuron.s3 import s3_address
-from la_neuron.settings import EngineOptions, Settings
+from la_neuron.settings import AUTO, EngineOptions, Settings
 from la_neuron.signatures import takes
 from la_neuron.stats import Stats
 from la_neuron.tasks.base_detector import BaseDetector
@@ -30,7 +33,9 @@ from la_neuron.tasks.spec import TaskSpec
 from la_neuron.validation import validated
 
 CALLS_AHEAD_PER_SLOT = 4  # enough that one long answer at the head of the line does not leave slots idle
-HOST_THREADS = 4  # they prepare prompts, parse answers and run callbacks
+HOST_THREADS = min(max(4, os.cpu_count() or 1), 16)  # they resize images, parse answers and run callbacks
+
+_log = logging.getLogger("la_neuron")
 
 
 class ModelKeywords(EngineKeywords, total=False):
@@ -65,11 +70,24 @@ class NeuronDetector(BaseDetector[Call]):
             refuse_adapter(artifact, given.pop("lora", None))
         engine_options = validated(EngineOptions, given, SettingsError, "options")
         backend = artifact if isinstance(artifact, Backend) else load_compiled(artifact, cores, progress)
-        source, profile = backend.source, backend.plan.profile
         self._engine = Engine(backend, engine_options)
-        self._prompt_builder = PromptBuilder(source.config, source.tokenizer, profile.patches[-1], profile.prompt_room)
+        self._limit_images(backend.profile.patches[-1])
+        self._most_patches: int | None = None  # that a resumed run may ask for, if the user has left the size open
         self._pool = ThreadPoolExecutor(HOST_THREADS, self._thread_name)
         self._process = None if backend.survives_fork else os.getpid()
+
+    def _limit_images(self, max_patches: int) -> None:
+        backend = self.engine.backend
+        source, profile = backend.source, backend.profile.model_copy(update={"patches": (max_patches,)})
+        self._prompt_builder = PromptBuilder(source.config, source.tokenizer, max_patches, profile.prompt_room)
+        self._variant = Variant.of(source, profile, backend.dtype, backend.quantize)
+
+    def _resuming(self, recorded: Variant) -> NeuronDetector:
+        """The same engine, with the image size of a run that began elsewhere, as far as this device allows."""
+        resumed = copy.copy(self)
+        if self._most_patches:
+            resumed._limit_images(min(self._most_patches, recorded.patch_limit(self.engine.source.config)))
+        return resumed
 
     @classmethod
     @takes(EngineOptions)
@@ -84,24 +102,39 @@ class NeuronDetector(BaseDetector[Call]):
         lora: PathLike | None = None,
         **options: Unpack[EngineKeywords],
     ) -> NeuronDetector:
-        """Runs a checkpoint (a folder or a hub id) with nothing compiled: tuned on a CPU, and plainly elsewhere.
+        """Runs a checkpoint (a folder or a hub id) with nothing compiled, on a torch device or on "auto".
 
         `lora` is a PEFT adapter (a folder or a hub id), which is merged into the weights as they load.
         """
-        validated(EngineOptions, options, SettingsError, "options")
-        slots = options.pop("slots", None)
-        return cls(load_eager(checkpoint, device, dtype, max_patches, slots, quantize, lora), **options)
+        checked = validated(EngineOptions, options, SettingsError, "options")
+        wishes = dict(checked, dtype=dtype, max_patches=max_patches, quantize=quantize)
+        backend = load_checkpoint(checkpoint, device, wishes, lora)
+        detector = cls(backend, **options)
+        if max_patches is None:
+            detector._most_patches = MAX_PATCHES if backend.takes_any_image else backend.profile.patches[-1]
+        return detector
 
     @classmethod
     @takes(EngineOptions)
     def open(cls, model: PathLike, *, progress: bool = False, **options: Unpack[ModelKeywords]) -> NeuronDetector:
-        """An artifact or a checkpoint, with the options of `NeuronDetector` or `from_checkpoint`."""
-        given: dict[str, Any] = dict(options)
+        """An artifact or a checkpoint, with the options of `NeuronDetector` or `from_checkpoint`.
+
+        A checkpoint runs on an NVIDIA card if there is one. The choice is logged, and with `progress` also printed.
+        """
+        given: dict[str, Any] = {name: value for name, value in options.items() if (name, value) != ("device", AUTO)}
         if holds_artifact(model):
-            if eager_only := sorted(options.keys() & {"device", "dtype", "max_patches", "quantize"}):
+            if eager_only := sorted(given.keys() & {"device", "dtype", "max_patches", "quantize"}):
                 raise SettingsError(f"{eager_only[0]} is for a checkpoint: {model} had it fixed when it was compiled")
             return cls(model, progress=progress, **given)
-        return cls.from_checkpoint(model, **given)
+        detector = cls.from_checkpoint(model, given.pop("device", AUTO), **given)
+        backend, patches = detector.engine.backend, detector._variant.max_patches
+        choice = (
+            f"Running on {backend.name}, with {detector.engine.slots} slots and images of up to {patches:,} patches"
+        )
+        _log.info(choice)
+        if progress:
+            print(choice, file=sys.stderr)
+        return detector
 
     @classmethod
     @takes(EngineOptions)
@@ -121,9 +154,7 @@ class NeuronDetector(BaseDetector[Call]):
             raise SettingsError("a checkpoint runs on one device. Give device_map as 'auto', 'cpu' or 'cuda:0'")
         if (dtype := options.pop("dtype", torch_dtype)) not in (None, "auto"):
             options["dtype"] = dtype
-        if device_map == "auto":
-            device_map = None if holds_artifact(model) else _best_device()
-        if device_map is not None:
+        if device_map not in (None, AUTO):
             options.setdefault("device", f"cuda:{device_map}" if isinstance(device_map, int) else str(device_map))
         if revision is not None and not (s3_address(model) or Path(model).expanduser().exists()):
             model = f"{model}@{revision}"  # a folder has no revisions, and transformers ignores one there too
@@ -178,9 +209,3 @@ class NeuronDetector(BaseDetector[Call]):
     def __repr__(self) -> str:
         backend = self.engine.backend
         return f"NeuronDetector({backend.source.name}, {backend.name}, {self.engine.slots} slots)"
-
-
-def _best_device() -> str:
-    import torch
-
-    return "cuda" if torch.cuda.is_available() else "cpu"

@@ -85,6 +85,12 @@ class Graph:
     def logit_rows(self) -> int:
         return min(self.rows, self.head_rows or self.rows)
 
+    def batch_index(self, number: int, slot: int) -> int:
+        """Where a pass's step of that number lies. A prefill has one batch entry, which takes all its steps."""
+        if self.family == "context":
+            return 0
+        return number if self.takes_slots else slot
+
     @cached_property
     def name(self) -> str:
         if self.family == "vision":

@@ -1,5 +1,7 @@
 """What can be compiled for: the targets, their chips and their instances, from AWS's documentation."""
 
+import ctypes
+import os
 from dataclasses import dataclass
 
 
@@ -47,6 +49,15 @@ class PassCost:
 
 
 CPU_PASS_COST = PassCost(fixed_rows=16)  # in any dtype
+GPU_PASS_COST = PassCost(fixed_rows=100, free_rows=128)  # fitted to the decoder's matrix products alone, on an H200
+
+
+def has_nvidia_driver() -> bool:
+    """One whose cards are all hidden does not count. It needs no torch, which takes seconds to import."""
+    try:
+        return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and bool(ctypes.CDLL("libcuda.so.1"))
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class PagingKeywords(TypedDict, total=False):
 
 class EngineKeywords(TypedDict, total=False):
     slots: int | None
-    """how many requests run at once (default and limit: the KV cache slots that were compiled)"""
+    """how many requests run at once (default: an artifact's slots, 8 on a CPU, what fits on a GPU)"""
     prompt_budget: int
     """prefill tokens between two decode steps of the running requests (default 2048)"""
     draft_rows: int | None

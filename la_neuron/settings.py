@@ -15,6 +15,8 @@ SMALLEST_TILE = 28  # one image token
 DEFAULT_DPI = 150
 
 MIB = 2**20
+AUTO = "auto"  # the device
+FEATURE_CACHE_BYTES = 256 * MIB
 VARIABLE_PREFIX = "LA_NEURON_"
 SAGEMAKER_MODEL = "/opt/ml/model"
 # Unless told otherwise, a batch job waits 600 s and an asynchronous call 900. In both, SageMaker holds the queue and
@@ -124,7 +126,7 @@ class Paging(Schema):
 class EngineOptions(Schema):
     slots: Count | None = Field(
         default=None,
-        description="how many requests run at once (default and limit: the KV cache slots that were compiled)",
+        description="how many requests run at once (default: an artifact's slots, 8 on a CPU, what fits on a GPU)",
     )
     prompt_budget: Count = Field(
         default=2048, description="prefill tokens between two decode steps of the running requests"
@@ -134,7 +136,7 @@ class EngineOptions(Schema):
         description="the tokens of a pass that each request may fill with drafts (default: as many as save time)",
     )
     feature_cache_bytes: int = Field(
-        default=256 * MIB, ge=0, description="the size of the cache of the vision encoder's outputs"
+        default=FEATURE_CACHE_BYTES, ge=0, description="the size of the cache of the vision encoder's outputs"
     )
 
 
@@ -166,7 +168,7 @@ class ServerOptions(Schema):
     )
     replicas: Count | None = Field(
         default=None,
-        description="how many processes each run a copy of the model (default: as many as the NeuronCores hold, or 1)",
+        description="how many processes run a copy of the model (default: what the NeuronCores hold, one a GPU, or 1)",
     )
     deadline: Seconds = Field(
         default=50, description="stop a request after this many seconds, and reply with the boxes found so far"

@@ -1,12 +1,10 @@
 """Measures what the host adds to the device's work. docs/reference/performance.md has the figures.
 
-python -m scripts.measure_host [steps] [jpeg] [slots] [queue] [memory] [files]
+python -m scripts.measure_host [jpeg] [slots] [queue] [memory] [files]
 """
 
 import argparse
-import hashlib
 import io
-import itertools
 import multiprocessing
 import random
 import statistics
@@ -16,7 +14,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -24,10 +21,9 @@ import torch
 from PIL import Image, ImageFilter
 
 from la_neuron import LaNeuronWarning, NeuronDetector, compile_model, demo, detect_dataset
-from la_neuron.backends.base import Backend, DecoderOutput, Inputs
+from la_neuron.backends.static import StaticBackend
 from la_neuron.backends.tensors import example_inputs
 from la_neuron.checkpoint.config import RELEASE, STEP_ROWS
-from la_neuron.graphs import Graph
 from la_neuron.inputs.patches import PatchMaker
 from la_neuron.inputs.picture import Picture
 from la_neuron.profiles import Profile
@@ -58,54 +54,7 @@ def small_detector(profile: Profile = SMALL) -> NeuronDetector:
         return NeuronDetector(compile_model(demo.CHECKPOINT, Path(folder) / "model", buckets=profile, progress=False))
 
 
-class Replaying(Backend):
-    """Answers a pass that it has seen from memory, so that the host's processor is as undisturbed as beside a chip."""
-
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend.name, backend.source, backend.plan)
-        self.steps: list[tuple[int, float]] = []  # a step's requests, and the seconds from its end to the next pass
-        self._backend = backend
-        self._outputs: dict[bytes, Any] = {}
-        self._ended: tuple[int, float] | None = None
-
-    def _recalled(self, run: Callable[[Graph, Inputs], Any], graph: Graph, inputs: Inputs) -> Any:
-        key = hashlib.sha1(b"".join(array.tobytes() for array in inputs.values())).digest()
-        return self._outputs.get(key) or self._outputs.setdefault(key, [run(graph, inputs)])
-
-    def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:
-        return self._recalled(self._backend.encode, graph, inputs)[0]
-
-    def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
-        if self._ended and graph.family != "context":
-            self.steps.append((self._ended[0], time.perf_counter() - self._ended[1]))
-        [output] = self._recalled(self._backend.decode, graph, inputs)
-        summary, requests = output.wait(), int(inputs["row_mask"][:, -1, -1].sum())
-        self._ended = None if graph.family == "context" else (requests, time.perf_counter())
-        return DecoderOutput(lambda: summary, output.fetch_logits)
-
-    def _copy(self, graph: Graph, inputs: Inputs) -> None:
-        self._backend.copy(graph, inputs)
-
-    def clear_cache(self) -> None:
-        self._backend.clear_cache()
-
-
-def steps(model: str) -> None:
-    """Everything between two passes: reading the rows, the guards, scheduling, and the next inputs."""
-    backend, images = Replaying(NeuronDetector.open(model).engine.backend), list(scenes(8))
-    print(f"host time a step, with a vocabulary of {backend.source.config.text_config.vocab_size:,}:")
-    times: dict[tuple[Any, int], list[float]] = {case: [] for case in itertools.product(("hybrid", "slow"), (1, 8))}
-    with NeuronDetector(backend) as detector:
-        for repeat, (mode, count) in itertools.product(range(200), times):  # in turn, as a machine's speed drifts
-            backend.steps = []
-            detector.clear_caches()
-            detector.detect_batch(images[:count], KINDS, generation_mode=mode, progress=False)
-            times[mode, count] += [1000 * gap for requests, gap in backend.steps if repeat and requests == count]
-    for (mode, count), each in times.items():
-        print(f"  {mode}, {count} at once: median {np.median(each):.2f} ms, 90% under {np.percentile(each, 90):.2f} ms")
-
-
-def jpeg(_: str) -> None:
+def jpeg() -> None:
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (3024, 4032, 3), np.uint8))
     scene = make_scene(random.Random(0), noise.size, 5).image
     Image.blend(scene, noise.filter(ImageFilter.GaussianBlur(1.5)), 0.5).save(file := io.BytesIO(), "JPEG", quality=92)
@@ -126,9 +75,10 @@ def jpeg(_: str) -> None:
         )
 
 
-def slots(_: str) -> None:
+def slots() -> None:
     def step(detector: NeuronDetector) -> Callable[[], object]:
         backend = detector.engine.backend
+        assert isinstance(backend, StaticBackend)
         graph = backend.plan.decode([0], STEP_ROWS, 1)
         inputs = example_inputs(graph, backend.source.config, backend.plan.cache)
         return lambda: backend.decode(graph, inputs).wait()
@@ -138,7 +88,7 @@ def slots(_: str) -> None:
     print(f"a batch-1 step: {1000 * one:.2f} ms with 1 slot, {1000 * many:.2f} ms with 64; ratio {many / one:.2f}")
 
 
-def queue(_: str) -> None:
+def queue() -> None:
     detector, images = small_detector(), list(scenes(2000))
 
     def all_at_once(count: int) -> None:
@@ -152,7 +102,7 @@ def queue(_: str) -> None:
     print(f"a queue of 200: {short:.1f} s; of 2,000: {long:.1f} s; ratio {long / short:.2f}")
 
 
-def memory(_: str) -> None:
+def memory() -> None:
     from la_neuron.backends.xla.calls import compile_count
 
     detector, marks = small_detector(), []
@@ -178,7 +128,7 @@ def folder_run(count: int) -> tuple[float, int]:
     return seconds, peak_bytes()
 
 
-def files(_: str) -> None:
+def files() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as process:
         (short, small), (long, large) = process.map(folder_run, [500, 5000], chunksize=1)
     print(
@@ -187,13 +137,12 @@ def files(_: str) -> None:
     )
 
 
-MEASURES = {measure.__name__: measure for measure in (steps, jpeg, slots, queue, memory, files)}
+MEASURES = {measure.__name__: measure for measure in (jpeg, slots, queue, memory, files)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Measures what the host adds to the device's work.")
     parser.add_argument("measures", nargs="+", choices=MEASURES)
-    parser.add_argument("--model", default=demo.CHECKPOINT, help="for steps: an artifact or a checkpoint")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", LaNeuronWarning)
     for name in arguments.measures:
-        MEASURES[name](arguments.model)
+        MEASURES[name]()

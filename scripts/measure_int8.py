@@ -10,11 +10,12 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from la_neuron import demo
 from la_neuron.artifact.weights import graph_tensor, quantized, scale_name
+from la_neuron.backends.base import Entry
 from la_neuron.backends.cpu import CpuLayers, PackedInt8Linear, can_pack
+from la_neuron.backends.input_builder import InputBuilder
 from la_neuron.checkpoint.config import STEP_ROWS, ModelConfig, TextConfig, read_config
 from la_neuron.checkpoint.tensors import is_quantized
 from la_neuron.decoding.sequence import Step
-from la_neuron.engine.input_builder import BatchEntry, InputBuilder
 from la_neuron.graphs import DTYPE_BYTES, CacheShape, Graph, in_token_order
 from la_neuron.model.decoder import Decoder
 from la_neuron.model.layers import Int8Linear, Layers, Linear
@@ -66,7 +67,7 @@ def our_logits(config: ModelConfig, theirs: dict[str, torch.Tensor], tokens: lis
     decoder, builder = our_decoder(config, theirs, cache, form), InputBuilder(config.text_config, cache)
     graph, rows = Graph("window", STEP_ROWS, len(tokens)), []
     for start in range(0, len(tokens), STEP_ROWS):
-        inputs, _ = builder.build(graph, [BatchEntry(0, Step(start, tokens[start : start + STEP_ROWS]), 1.0)])
+        inputs, _ = builder.build(graph, [Entry(0, Step(start, tokens[start : start + STEP_ROWS]), 1.0)])
         rows.append(decoder(**{name: torch.from_numpy(array) for name, array in inputs.items()})[0])
     return torch.from_numpy(in_token_order(torch.cat(rows).float().numpy(), config.text_config.vocab_size))
 

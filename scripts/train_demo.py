@@ -99,7 +99,7 @@ class Student(nn.Module):
             for at, of in enumerate((kind, shape))
         ]
         looks[0][:, end] = (kind >= 0) & ~looks[0].any(-1)  # with none of its class, at the image's end
-        given = self.text.attention_inputs(turn[0][None], turn[1][None], torch.zeros(1, 0), visible[None], None)
+        given = self.text.masked_attention(turn[0][None], turn[1][None], torch.zeros(1, 0), visible[None], None)
         guide = x.new_zeros(())
         for depth, layer in enumerate(self.text.layers):
             if depth == 1:
@@ -109,7 +109,7 @@ class Student(nn.Module):
                 query, key = rotate(heads[:, 0], *turn), rotate(heads[:, text.num_attention_heads], *turn)
                 scores = (query[asked] @ key.T / math.sqrt(text.head_size)).masked_fill(~visible[asked], -1e9)
                 guide = guide - scores.log_softmax(-1).masked_fill(~looks[depth - 1][asked], -1e9).logsumexp(-1).mean()
-            x, _ = layer(x, given)
+            x = layer(x, given)
         return self.text.norm(x), guide
 
     def loss(self, lesson: Lesson, embedding: Tensor, progress: float) -> tuple[Tensor, Tensor]:

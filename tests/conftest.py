@@ -13,6 +13,7 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
     HF_HUB_OFFLINE="1",
+    CUDA_VISIBLE_DEVICES="",  # so that the device `auto` means the same on every machine
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",  # the demo model's products are too small to share out
 )

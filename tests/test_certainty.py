@@ -8,13 +8,13 @@ import pytest
 
 from la_neuron import Detection, InputError, Result, parse_answer, read_results
 from la_neuron.checkpoint.config import read_config
-from la_neuron.decoding.sampling import Vocabulary
+from la_neuron.decoding.logits import Vocabulary
 from la_neuron.decoding.sequence import Sequence
 from la_neuron.protocol import detection_from, detection_record
 from la_neuron.settings import DecodeSettings
 from la_neuron.tasks.pipeline import AnswerReader, SubPrompt
 from la_neuron.tasks.spec import TaskSpec
-from tests.support.logits import summarised_rows
+from tests.support.logits import advance, summarised
 from tests.support.recorded import FIXTURES, SAMPLE, TINY
 from tests.support.scripted import box, tiny
 
@@ -36,8 +36,8 @@ def decoded(*units):
         row[list(shares)] = np.log(list(shares.values()))
     settings = DecodeSettings(generation_mode="slow", temperature=0, repetition_penalty=1, speculate=False)
     sequence = Sequence([0], b"", settings, VOCABULARY, 1024)
-    for row in summarised_rows(logits, VOCABULARY, settings):
-        sequence.advance(sequence.next_step(), lambda _, row=row: row)
+    for row in logits:
+        advance(sequence, summarised(row[None], VOCABULARY, settings))
     reader = AnswerReader(SubPrompt((0, 0, 1000, 1000), False, []), TaskSpec("predict"), tiny()[0])
     return reader.read(sequence.answer)
 

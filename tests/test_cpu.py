@@ -10,7 +10,8 @@ import torch
 
 from la_neuron import DeviceError, NeuronDetector, SettingsError
 from la_neuron.backends import cpu
-from la_neuron.backends.eager import EagerBackend, eager_profile
+from la_neuron.backends.eager import EagerBackend
+from la_neuron.backends.placement import eager_profile
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.model.attention import Segment, attend
 from la_neuron.tools.verify import mean_box_iou
@@ -28,7 +29,7 @@ NARROW = [
 
 @pytest.fixture(scope="module")
 def reference():
-    with NeuronDetector(EagerBackend(Checkpoint(TINY), "cpu", "float32", eager_profile("cpu", None, 8))) as plain:
+    with NeuronDetector(EagerBackend(Checkpoint(TINY), "float32", eager_profile("cpu", None, 8))) as plain:
         return plain.detect_batch(IMAGES, SHAPES, temperature=0)
 
 

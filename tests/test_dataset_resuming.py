@@ -19,8 +19,8 @@ from la_neuron import (
     export_results,
     read_results,
 )
-from la_neuron.backends.registry import Variant, planned_variant
-from la_neuron.datasets.runner import LocalRunner
+from la_neuron.backends.registry import plan_variant
+from la_neuron.datasets.runner import DetectorRunner, ModelRunner
 from tests.support.folders import (
     MIXED_LINES,
     grey_reader,
@@ -33,8 +33,6 @@ from tests.support.folders import (
 from tests.support.killed_runs import STAGES
 from tests.support.mutations import mutations
 from tests.support.recorded import FIXTURES, SAMPLE, TINY
-
-VARIANT = Variant(layers=(1, 1), dtype="float32", quantize=None, max_patches=64)
 
 
 @pytest.fixture
@@ -88,8 +86,8 @@ def test_it_resumes_at_another_path_with_new_dates(reader, data, out, tmp_path, 
 def test_a_finished_run_loads_no_model_and_writes_nothing(reader, data, out):
     detect_dataset(reader, data, "cat", out=out)
     before = out.stat()
-    saved = next(read_results(out)).origin
-    runner = LocalRunner(lambda: saved.run.weights, lambda: saved.model_variant, lambda: pytest.fail("it was loaded"))
+    runner = DetectorRunner(reader)
+    runner.start = lambda: pytest.fail("it was loaded")
     assert detect_dataset(runner, data, "cat", out=out, speculate=False, temperature=0.7).already_done == 5
     assert (out.stat().st_ino, out.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
@@ -140,7 +138,7 @@ def test_a_failed_file_is_tried_again_and_has_one_line(reader, out, tmp_path):
         ({"task": "point"}, "another task"),
         ({"seed": 1}, "seed was the default"),
         ({"stride": 2}, "stride was 1"),
-        ({"detector": LocalRunner(lambda: "f" * 64, lambda: VARIANT, None)}, "other weights"),
+        ({"detector": ModelRunner(str(FIXTURES / "stored/artifact-2-cpu"), {})}, "other weights"),
         ({"query": {4: "cat", 7: "dog"}}, "other ids for the classes"),
     ],
 )
@@ -172,7 +170,7 @@ def test_another_variant_of_the_model_is_refused(eager, cli, out, model, flags, 
 def test_a_loaded_model_is_the_variant_that_was_planned(out):
     options = {"dtype": "bf16", "max_patches": 66}
     detect_dataset(NeuronDetector.open(TINY, **options), SAMPLE, "circle", out=out, max_new_tokens=1)
-    assert next(read_results(out)).origin.model_variant == planned_variant(TINY, options)
+    assert next(read_results(out)).origin.model_variant == plan_variant(TINY, options)[0]
 
 
 def test_a_file_of_the_release_resumes_and_exports_under_the_ids_of_the_labels(eager, out, tmp_path):

@@ -1,16 +1,18 @@
 """From logits to tokens: the official window rules, the summary, and sampling."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.stats import chisquare
 
 from la_neuron.checkpoint.config import RELEASE, WINDOW, read_config
-from la_neuron.decoding.sampling import Distribution, SeenTokens, Vocabulary
+from la_neuron.decoding.logits import Logits, Vocabulary
 from la_neuron.decoding.sequence import CAUSAL, Sequence
 from la_neuron.decoding.window import decide
 from la_neuron.graphs import CANDIDATE_GROUPS
 from la_neuron.settings import DecodeSettings
-from tests.support.logits import official_probabilities, summarised_rows
+from tests.support.logits import distributions, official_probabilities, summarised
 from tests.support.recorded import FIXTURES, TINY, read_lines
 
 NARROW, WIDE = Vocabulary(read_config(TINY)), Vocabulary(RELEASE)
@@ -24,10 +26,9 @@ SETTINGS = [
 ]
 
 
-def decision(rows, vocabulary, seen, settings, uniforms):
-    seen = SeenTokens(vocabulary, seen)
+def decision(logits, seen, settings, uniforms):
     hybrid = settings.generation_mode == "hybrid"
-    return decide(lambda at: Distribution(rows[at], settings, seen), uniforms.__getitem__, vocabulary.markup, hybrid)
+    return decide(distributions(logits, settings, seen), uniforms.__getitem__, logits.vocabulary.markup, hybrid)
 
 
 def test_every_recorded_window():
@@ -36,7 +37,7 @@ def test_every_recorded_window():
         for row, pairs in zip(logits, case["logits"], strict=True):
             row[[token for token, _ in pairs]] = [value for _, value in pairs]
         settings = DecodeSettings(**case["settings"])
-        found = decision(summarised_rows(logits, NARROW, settings), NARROW, case["seen"], settings, [0.5] * WINDOW)
+        found = decision(summarised(logits, NARROW, settings), case["seen"], settings, [0.5] * WINDOW)
         assert (found.kind, found.tokens) == (case["kind"], case["tokens"]), number
 
 
@@ -66,22 +67,30 @@ def test_the_summary_decides_as_the_full_logits_do(kind):
     for settings in SETTINGS * (1 if kind == "flat" else 3):
         logits, seen = synthetic_window(kind, rng)
         uniforms = rng.random(WINDOW).tolist()
-        short, full = summarised_rows(logits, WIDE, settings), summarised_rows(logits, WIDE, settings)
-        for row in full:
-            row.complete()
-        assert decision(short, WIDE, seen, settings, uniforms) == decision(full, WIDE, seen, settings, uniforms)
-        for ours, theirs, uniform in zip(summarised_rows(logits, WIDE, settings), full, uniforms, strict=True):
-            first, second = (Distribution(row, settings, SeenTokens(WIDE, seen)) for row in (ours, theirs))
-            assert first.pick(uniform) == second.pick(uniform)
+        short, full = summarised(logits, WIDE, settings), Logits(WIDE, logits, None)
+        assert decision(short, seen, settings, uniforms) == decision(full, seen, settings, uniforms)
+        ours, theirs = (distributions(each, settings, seen) for each in (short, full))
+        for row, uniform in enumerate(uniforms):
+            assert ours(row).pick(partial(float, uniform)) == theirs(row).pick(partial(float, uniform))
+
+
+@pytest.mark.parametrize("settings", [each for each in SETTINGS if each.top_p or each.top_k])
+def test_a_row_after_drafts_is_penalised_for_them_too(settings):
+    logits, seen = synthetic_window("plain", np.random.default_rng(3))
+    drafted = logits.argmax(axis=1).tolist()
+    rows = distributions(summarised(logits, WIDE, settings), settings, seen, drafted)
+    for row in range(WINDOW):
+        expected = official_probabilities(logits[row], seen + drafted, settings)
+        assert rows(row).tokens == np.argsort(-expected, kind="stable")[: np.count_nonzero(expected)].tolist()
 
 
 def test_a_confident_row_needs_no_full_logits():
     logits, seen = synthetic_window("plain", np.random.default_rng(1))
     logits[:, 77] = 30
     for settings in SETTINGS[:5]:
-        rows = summarised_rows(logits, WIDE, settings)
-        assert decision(rows, WIDE, seen, settings, [0.5] * WINDOW).tokens == [77] * WINDOW
-        assert not any(row.is_complete for row in rows)
+        rows = summarised(logits, WIDE, settings)
+        assert decision(rows, seen, settings, [0.5] * WINDOW).tokens == [77] * WINDOW
+        assert not rows.fetched
 
 
 @pytest.mark.parametrize(
@@ -93,11 +102,10 @@ def test_draws_follow_the_models_distribution(settings):
     likely = [5, 5 + CANDIDATE_GROUPS, 5 + 2 * CANDIDATE_GROUPS, 9, 500, 501, 900, NARROW.markup.none]
     logits[0, likely] = [9.0, 8.8, 8.6, 8.0, 9.2, 7.5, 8.3, 7.9]
     seen, draws = [5, 500], []
+    row = distributions(summarised(logits, NARROW, settings), settings, seen)(0)
     for seed in range(3000):
         sequence = Sequence(seen, b"one image", settings.model_copy(update={"seed": seed}), NARROW, 512)
-        if seed % 100 == 0:  # afresh now and then, as a row that has been completed stays so
-            [row] = summarised_rows(logits, NARROW, settings)
-        draws.append(sequence.distribution(row).pick(sequence.uniform(len(seen), CAUSAL)))
+        draws.append(row.pick(partial(sequence.uniform, len(seen), CAUSAL)))
     expected = official_probabilities(logits[0], seen, settings) * len(draws)
     counts = np.bincount(draws, minlength=NARROW.size)
     assert not counts[expected == 0].any()
@@ -109,6 +117,6 @@ def test_draws_follow_the_models_distribution(settings):
 def test_flat_logits_score_low_at_any_setting():
     flat = np.zeros((1, NARROW.size), np.float32)
     for settings in (DecodeSettings(top_k=1), DecodeSettings(temperature=0.01, top_p=0.01)):
-        [row] = summarised_rows(flat, NARROW, settings)
-        assert row.support(NARROW.markup.box) == pytest.approx(1 / NARROW.size, rel=1e-4)
-        assert row.support(NARROW.markup.coordinates[500]) == pytest.approx(41 / NARROW.size, rel=1e-4)
+        row = summarised(flat, NARROW, settings)
+        assert row.scored(0, NARROW.markup.box).support == pytest.approx(1 / NARROW.size, rel=1e-4)
+        assert row.scored(0, NARROW.markup.coordinates[500]).support == pytest.approx(41 / NARROW.size, rel=1e-4)

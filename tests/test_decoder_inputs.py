@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from la_neuron import NeuronDetector, compile_model
+from la_neuron.backends.base import Entry, SlotCopy
 from la_neuron.decoding.sequence import Step
-from la_neuron.engine.input_builder import BatchEntry, InputBuilder
 from la_neuron.graphs import GraphPlan
 from la_neuron.profiles import Profile, load_profile, shipped_profiles
 from tests.support.recorded import GENERATIONS, SAMPLE, SHAPES, TINY, request
@@ -13,15 +13,10 @@ from tests.support.recorded import GENERATIONS, SAMPLE, SHAPES, TINY, request
 PREFIX = list(range(40, 60))
 
 
-def prefill(backend, steps):
+def prefill(backend, steps, copies=()):
     """The logits of each slot's step."""
-    entries = [BatchEntry(slot, step, 1.0) for slot, step in steps.items()]
-    rows, logit_rows = (sum(getattr(step, name) for step in steps.values()) for name in ("rows", "logit_rows"))
-    graph = backend.plan.prefill(rows, entries[0].step.start, logit_rows)
-    builder = InputBuilder(backend.source.config.text_config, backend.plan.cache)
-    inputs, places = builder.build(graph, entries)
-    logits = backend.decode(graph, inputs | builder.image_inputs(graph, entries[0].step, [])).fetch_logits(0)
-    return logits[[row for place in places for row in place.rows]]
+    output = backend.run_decoder([Entry(slot, step, is_prefill=True) for slot, step in steps.items()], copies)
+    return np.array([output.fetch_row(row) for row in range(len(output.logits))])
 
 
 def with_window(tokens):
@@ -48,8 +43,7 @@ def test_one_pass_prefills_two_prompts_on_one_prefix_into_their_own_slots(backen
     next_step = Step(at + 2, [5], reads=range(at + 2, at + 3))
     expected = prefill(backend, {0: next_step})
     prefill(backend, {1: Step(0, [3] * 30)})
-    backend.copy(backend.plan.copy(at), {"source": np.array([0], np.int32), "slot": np.array([1], np.int32)})
-    together = prefill(backend, dict(enumerate(map(with_window, prompts))))
+    together = prefill(backend, dict(enumerate(map(with_window, prompts))), [SlotCopy(0, 1, at)])
     assert np.abs(together - np.concatenate(apart)).max() < 1e-3
     assert np.abs(prefill(backend, {1: next_step}) - expected).max() < 1e-3
 

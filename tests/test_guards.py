@@ -60,7 +60,7 @@ def test_real_repetition_is_kept(name):
 def test_the_real_models_answers():
     for row in read_lines(PUBLISHED):
         guard, tokens = LoopGuard(SpecialTokens(tiny()[0].config)), token_ids(row["answer"])
-        start = next((start for start in map(guard.loop_start, tokens) if start is not None), None)
+        start = guard.loop_start(tokens)
         assert (start is not None) == ("loop" in row["note"] or "forced to run" in row["note"]), row
         kept, whole = (
             parse_answer(tiny()[0].tokenizer.decode(each), (1000, 1000)) for each in (tokens[:start], tokens)

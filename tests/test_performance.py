@@ -5,23 +5,28 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from la_neuron import NeuronDetector
 from la_neuron.artifact.options import choose_build
-from la_neuron.backends.eager import EagerBackend, eager_profile
+from la_neuron.backends.eager import EagerBackend
+from la_neuron.backends.placement import eager_profile
 from la_neuron.checkpoint.config import RELEASE
+from la_neuron.cli.checking import _agree
 from la_neuron.demo import LABELS
 from la_neuron.graphs import Graph, GraphPlan
+from la_neuron.model.attention import Segment, attend
 from la_neuron.profiles import load_profile, profile_text
 from la_neuron.tasks.spec import parse_query
-from la_neuron.tools.bench import WORKLOADS
+from la_neuron.tools.bench import USUAL_WORKLOADS, WORKLOADS, fuse_vision_attention
 from la_neuron.tools.cost import LeastCost, graph_named, pass_seconds, prompt_graphs
 from la_neuron.tools.tune import AXES, Tuner, sampled_requests
 from tests.support.recorded import SAMPLE, SHAPES, TINY
-from tests.support.scripted import tiny
+from tests.support.scripted import box, tiny
 
 PHOTOS = [
     (640, 480),
@@ -57,7 +62,7 @@ def test_plan_prints_in_an_ascii_locale():
 
 
 def test_the_cost_model_counts_what_pytorch_counts_in_a_real_pass():
-    detector, counted = NeuronDetector(EagerBackend(tiny()[0], "cpu", "float32", eager_profile("cpu", None, 1))), {}
+    detector, counted = NeuronDetector(EagerBackend(tiny()[0], "float32", eager_profile("cpu", None, 1))), {}
     backend, least = detector.engine.backend, LeastCost(choose_build(tiny()[0].config, "cpu"))
     start = backend._start
 
@@ -125,12 +130,13 @@ def test_tune_writes_a_profile_that_holds_its_sample(cli, tmp_path):
     )
 
 
-def test_bench_runs_every_workload(cli, tmp_path):
+def test_bench_runs_the_usual_workloads(cli, tmp_path):
     flags = ["--repeats", "1", "--max-patches", "256", "--max-new-tokens", "12", "--json", tmp_path / "figures.json"]
     status, out, _ = cli("bench", TINY, *flags)
     figures = json.loads((tmp_path / "figures.json").read_text())["workloads"]
-    assert status == 0 and "latency p95" in out and list(figures) == [f"{name}:hybrid" for name in WORKLOADS]
+    assert status == 0 and "latency p95" in out and list(figures) == [f"{name}:hybrid" for name in USUAL_WORKLOADS]
     assert figures["screen:hybrid"]["vision, s"] > figures["screen-again:hybrid"]["vision, s"] == 0
+    assert 0 < figures["queue:hybrid"]["device busy, %"] <= 100 and figures["queue:hybrid"]["images a second"] > 0
     assert 0 < figures["picture:hybrid"]["first box, s"] <= figures["picture:hybrid"]["latency p50, s"]
 
 
@@ -202,8 +208,26 @@ def test_bench_runs_a_checkpoints_own_code_and_compares_the_answers(eager, cli, 
     (tmp_path / "code.py").write_text(CARRIED_CODE)
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     if status:  # the other case starts the measuring processes, which spend their time on imports
-        monkeypatch.setattr("la_neuron.cli.checking._in_own_process", lambda measure, *given: measure(*given))
+        monkeypatch.setattr("la_neuron.cli.checking.in_own_process", lambda measure, *given: measure(*given))
         monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
         monkeypatch.setattr(sys, "path", [*sys.path])
     found, out, _ = cli("bench", TINY, "--baseline", tmp_path, "--repeats", "1", "--workloads", f"picture:{mode}")
     assert found == status and ("The answers differ" in out) == bool(status)
+
+
+def test_the_scenes_are_all_different():
+    assert len({image.tobytes() for image, _ in WORKLOADS["scenes"]().requests}) == 256
+
+
+def test_on_a_gpu_the_baselines_vision_attention_is_fused_and_its_boxes_are_compared(monkeypatch):
+    official = SimpleNamespace(VL_VISION_ATTENTION_FUNCTIONS={"sdpa": None})
+    monkeypatch.setitem(sys.modules, "official_vit", official)
+    fuse_vision_attention(SimpleNamespace(vision_model=type("Encoder", (), {"__module__": "official_vit"})()))
+    given = torch.randn(3, 20, 4, 16)
+    queries, keys, values = given.transpose(1, 2)
+    expected = attend(queries / 4, Segment(keys, values, torch.ones(1, 1, 20, dtype=torch.bool)))
+    fused = official.VL_VISION_ATTENTION_FUNCTIONS["sdpa"](*given, q_cu_seqlens=None, k_cu_seqlens=None)
+    torch.testing.assert_close(fused, expected.transpose(0, 1).flatten(1))
+
+    ours, close, far = ([f"<ref>cat</ref>{box(left, 0, 500, 500)}"] for left in (0, 5, 300))
+    assert _agree(ours, close, "cuda:0") and not _agree(ours, far, "cuda:0") and not _agree(ours, close, "cpu")

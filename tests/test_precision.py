@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from la_neuron import NeuronDetector, compile_model
+from la_neuron.backends.base import Entry
 from la_neuron.backends.eager import EagerBackend
+from la_neuron.backends.input_builder import InputBuilder
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.decoding.sequence import Step
 from la_neuron.demo import sample_requests
-from la_neuron.engine.input_builder import BatchEntry, InputBuilder
 from la_neuron.graphs import Graph, GraphPlan
 from la_neuron.profiles import Profile
 from la_neuron.tools.verify import Recorder, verify
@@ -19,9 +20,9 @@ LONG = Profile(patches=(4,), context_rows=(512,), cache_length=(8192,))
 
 
 def logits(dtype, passes):
-    backend = EagerBackend(Checkpoint(TINY), "cpu", dtype, LONG)
+    backend = EagerBackend(Checkpoint(TINY), dtype, LONG)
     feeds = InputBuilder(backend.source.config.text_config, GraphPlan(LONG).cache)
-    outputs = [backend.decode(graph, feeds.build(graph, [BatchEntry(0, step, 1.0)])[0]) for graph, step in passes]
+    outputs = [backend.decode(graph, feeds.build(graph, [Entry(0, step, 1.0)])[0]) for graph, step in passes]
     assert np.isfinite(outputs[-1].wait()).all()
     return outputs[-1].fetch_logits(0)
 

@@ -5,11 +5,14 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
+from la_neuron import NeuronDetector, compile_model
 from la_neuron.checkpoint.config import read_config
 from la_neuron.checkpoint.source import read_tokenizer
 from la_neuron.inputs.picture import Picture, official_sizes
 from la_neuron.inputs.prompts import PromptBuilder, raw_wording
-from tests.support.recorded import FIXTURES, GENERATIONS, SHARED, answer, read_lines, request
+from la_neuron.profiles import Profile
+from tests.support.recorded import FIXTURES, GENERATIONS, SHARED, TINY, answer, read_lines, request
+from tests.support.speed import optimised_graphs
 
 
 def test_every_generation_takes_the_official_steps(detector):
@@ -34,6 +37,19 @@ def test_speculation_keeps_the_tokens_and_saves_passes(detector):
 def test_every_generation_as_one_batch(detector):
     results = detector.predict_batch([request(case) for case in GENERATIONS])
     assert [result.token_ids for result in results] == [case["token_ids"] for case in GENERATIONS]
+
+
+@pytest.mark.parametrize("target", [None, pytest.param("cpu", marks=pytest.mark.slow)])
+def test_every_generation_32_at_a_time(target, tmp_path):
+    model = TINY
+    if target:
+        pytest.importorskip("la_neuron.backends.xla.calls", exc_type=ImportError)
+        profile = Profile(patches=1024, context_rows=128, cache_length=512, slots=32, answer_tokens=128)
+        model = compile_model(TINY, tmp_path / "model", target, profile, progress=False)
+    with optimised_graphs(), NeuronDetector.open(model, slots=32) as detector:
+        results = detector.predict_batch([request(case) for case in GENERATIONS])
+    assert [result.token_ids for result in results] == [case["token_ids"] for case in GENERATIONS]
+    assert max(int(name.split("_")[1][1:]) for name in detector.stats.passes if name.startswith("window")) > 16
 
 
 @pytest.mark.parametrize("name", ["11-hybrid", "21-hybrid", "22-hybrid"])

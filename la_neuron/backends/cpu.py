@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from la_neuron.artifact.weights import INT8_LIMIT, quantized
-from la_neuron.backends.eager import EagerBackend, EagerLayers, is_large
+from la_neuron.backends.eager import EagerBackend, FusedLayers, is_large, load_parts
 from la_neuron.checkpoint.config import ModelConfig
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.errors import DeviceError
+from la_neuron.graphs import Part
 from la_neuron.model.attention import Segment
-from la_neuron.model.layers import NORM_EPSILON, Linear
+from la_neuron.model.layers import Linear
 from la_neuron.profiles import Profile
 
 PACKED_FOR_ROWS = 512  # a hint; any number works
@@ -110,16 +111,10 @@ def _activation_limit() -> int:
     return INT8_LIMIT if is_exact else INT8_LIMIT // 2
 
 
-class CpuLayers(EagerLayers):
+class CpuLayers(FusedLayers):
     def __init__(self, dtype: torch.dtype, quantize: str | None) -> None:
         super().__init__(dtype)
         self._attention_dtype = torch.float64 if quantize or dtype == torch.bfloat16 else torch.float32
-
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return F.layer_norm(x, weight.shape, weight, bias, NORM_EPSILON)
-
-    def gelu(self, x: Tensor) -> Tensor:
-        return F.gelu(x, approximate="tanh")
 
     def attend_in_image(self, queries: Tensor, patches: Segment) -> Tensor:
         keys, values = (each[:, : int(patches.mask.sum())].contiguous() for each in (patches.keys, patches.values))
@@ -151,6 +146,8 @@ class CpuLayers(EagerLayers):
 
 
 class CpuBackend(EagerBackend):
+    takes_any_image = True
+
     def __init__(self, source: ModelSource, dtype: str | None, limits: Profile, quantize: str | None = None) -> None:
         dtype = dtype or fastest_dtype(source.config)
         self._packs = can_pack(dtype)
@@ -160,11 +157,11 @@ class CpuBackend(EagerBackend):
                 "quantize, or try the dtype float32"
             )
         self.quantize = quantize
-        super().__init__(source, "cpu", dtype, limits)
+        super().__init__(source, dtype, limits)
         self.name = f"eager (cpu, {dtype}{', int8' * bool(quantize)}{', oneDNN' * self._packs})"
 
-    def _layers(self) -> EagerLayers:
-        return CpuLayers(self._dtype, self.quantize)
+    def _load(self) -> dict[Part, nn.Module]:
+        return load_parts(self.source, self.plan.cache, CpuLayers(self._dtype, self.quantize), self._filled)
 
     def _filled(self, name: str, layer: nn.Module, stored: dict[str, Tensor]) -> nn.Module:
         if isinstance(layer, Linear) and self._packs:

@@ -7,10 +7,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from la_neuron.artifact.manifest import MANIFEST, UPLOADING, Build, checked_dtype
+from la_neuron.artifact.manifest import MANIFEST, UPLOADING, Build
 from la_neuron.artifact.options import CompilerOptions
 from la_neuron.artifact.store import Artifact, Stage
 from la_neuron.backends.base import Backend
+from la_neuron.backends.static import StaticBackend
 from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig, read_config
 from la_neuron.checkpoint.source import (
     CONFIG_FILES,
@@ -22,8 +23,9 @@ from la_neuron.checkpoint.source import (
     read_tokenizer,
 )
 from la_neuron.errors import ArtifactError, DeviceError, SettingsError
-from la_neuron.profiles import Profile
+from la_neuron.profiles import MAX_PATCHES, Profile
 from la_neuron.s3 import S3Folder, naming_addresses, s3_address
+from la_neuron.settings import AUTO
 from la_neuron.validation import Schema
 
 BACKENDS = {"xla": ("cpu",), "neuron": ("inf2", "trn1", "trn2")}  # with the targets that each serves
@@ -40,7 +42,7 @@ class Toolchain(Protocol):
     def export_graphs(self, build: Build, stage: Stage, options: CompilerOptions) -> Build:
         """Returns the build as it came out: a graph that the engine can do without may be left out."""
 
-    def load(self, artifact: Artifact, cores: object, progress: bool) -> Backend: ...
+    def load(self, artifact: Artifact, cores: object, progress: bool) -> StaticBackend: ...
 
 
 class Variant(Schema):
@@ -63,20 +65,30 @@ class Variant(Schema):
             ),
         )
 
+    def patch_limit(self, config: ModelConfig) -> int:
+        """The `max_patches` that gives this size. The official rounding takes an image past the checkpoint's limit."""
+        return self.max_patches if self.max_patches < config.preprocessor.in_token_limit else MAX_PATCHES
 
-def planned_variant(location: PathLike, options: Mapping[str, Any]) -> Variant:
-    """Of `NeuronDetector.open(location, **options)`, with no model loaded."""
+
+def plan_variant(
+    location: PathLike, options: Mapping[str, Any], recorded: Variant | None = None, is_here: bool = True
+) -> tuple[Variant, dict[str, Any]]:
+    """Of `NeuronDetector.open(location, **options)`, with no model loaded, and the options that then give it for sure.
+
+    The dtype and the image size follow `recorded`, unless the options name them. `is_here` is false for a device that
+    is on another machine.
+    """
     source = open_source(location, options.get("lora"))
     if isinstance(source, Artifact):
-        return Variant.of(source, source.manifest.buckets, source.manifest.dtype, None)
+        return Variant.of(source, source.manifest.buckets, source.manifest.dtype, None), dict(options)
 
-    from la_neuron.backends.cpu import fastest_dtype
-    from la_neuron.backends.eager import eager_profile, is_cpu
+    from la_neuron.backends.placement import Wishes, place
 
-    device = options.get("device", "cpu")
-    dtype = options.get("dtype") or (fastest_dtype(source.config) if is_cpu(device) else "bfloat16")
-    limits = eager_profile(device, options.get("max_patches"), None)
-    return Variant.of(source, limits, checked_dtype(dtype), options.get("quantize"))
+    resumed = {"dtype": recorded.dtype, "max_patches": recorded.patch_limit(source.config)} if recorded else {}
+    wishes = Wishes.of(resumed | {name: value for name, value in options.items() if value is not None})
+    device = options.get("device", AUTO)
+    placed = place(source.config, device, wishes) if is_here else wishes.placed_unseen(str(device), source.config)
+    return Variant.of(source, placed.limits, placed.dtype, placed.quantize), {**options, **placed.options}
 
 
 def toolchain(build: Build) -> Toolchain:
@@ -124,35 +136,17 @@ def refuse_adapter(artifact: PathLike, lora: PathLike | None) -> None:
         )
 
 
-def load_compiled(location: PathLike, cores: object, progress: bool) -> Backend:
+def load_compiled(location: PathLike, cores: object, progress: bool) -> StaticBackend:
     artifact = Artifact(location)
     _refuse_after_fork(artifact.manifest.backend)
     return toolchain(artifact.manifest).load(artifact, cores, progress)
 
 
-def load_eager(
-    location: PathLike,
-    device: str,
-    dtype: object,
-    max_patches: int | None,
-    slots: int | None,
-    quantize: str | None,
-    lora: PathLike | None = None,
-) -> Backend:
-    dtype = None if dtype is None else checked_dtype(dtype)
-    if quantize not in (None, "int8"):
-        raise SettingsError(f"quantize should be 'int8' or None, not {quantize!r:.40}")
-    source = open_source(location, lora)
+def load_checkpoint(location: PathLike, device: object, options: Mapping[str, Any], lora: PathLike | None) -> Backend:
+    from la_neuron.backends.placement import Wishes, place
 
-    from la_neuron.backends.cpu import CpuBackend
-    from la_neuron.backends.eager import EagerBackend, eager_profile, is_cpu
-
-    limits = eager_profile(device, max_patches, slots)
-    if is_cpu(device):
-        return CpuBackend(source, dtype, limits, quantize)
-    if quantize:
-        raise SettingsError(f"an uncompiled model runs in int8 only on the CPU, not on {device}. Leave quantize out")
-    return EagerBackend(source, device, dtype, limits)
+    wishes, source = Wishes.of(options), open_source(location, lora)
+    return place(source.config, device, wishes).load(source)
 
 
 @cache

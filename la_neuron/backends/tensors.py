@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from la_neuron.artifact.manifest import Build
-from la_neuron.backends.base import Backend, DecoderOutput, Inputs
+from la_neuron.backends.input_builder import Inputs
+from la_neuron.backends.static import GraphOutput, StaticBackend
 from la_neuron.checkpoint.config import ModelConfig
 from la_neuron.graphs import CacheShape, Graph, InputSpecs, in_token_order
 
@@ -36,7 +37,7 @@ def _as_tensors(inputs: Inputs, specs: InputSpecs) -> dict[str, Tensor]:
     return {name: torch.from_numpy(inputs[name]).to(getattr(torch, dtype)) for name, (_, dtype) in specs.items()}
 
 
-class TensorBackend(Backend):
+class TensorBackend(StaticBackend):
     logit_summary = True
 
     @abstractmethod
@@ -51,9 +52,9 @@ class TensorBackend(Backend):
     def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:
         return self._run(graph, inputs)(0)
 
-    def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
+    def _decode(self, graph: Graph, inputs: Inputs) -> GraphOutput:
         fetch, vocabulary = self._run(graph, inputs), self.source.config.text_config.vocab_size
-        return DecoderOutput(
+        return GraphOutput(
             lambda: fetch(graph.batch) if self.logit_summary else None,
             lambda row: in_token_order(fetch(row), vocabulary),
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,7 @@ LICENCE_NOTICE = (
     "NVIDIA's LocateAnything-3B weights, and what is compiled or fine-tuned from them, "
     "are for non-commercial use (research or evaluation) only."
 )
+TEXTS_REMEMBERED = 128  # every prompt of a run has the same template and labels
 
 
 class Tokenizer:
@@ -50,9 +51,11 @@ class Tokenizer:
         self._tokenizer.encode_special_tokens = True
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        encode = partial(self._tokenizer.encode, add_special_tokens=False)
+        self._encoded = lru_cache(TEXTS_REMEMBERED)(lambda text: encode(text).ids)
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        return list(self._encoded(text))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(token_ids), skip_special_tokens=False)

@@ -2,11 +2,8 @@
 
 import argparse
 import json
-import multiprocessing
 import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,8 @@ import numpy as np
 from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import CompilerOptions, choose_build
 from la_neuron.artifact.store import Artifact
-from la_neuron.backends.registry import holds_artifact
+from la_neuron.backends.neuron.device import device_count
+from la_neuron.backends.registry import holds_artifact, plan_variant
 from la_neuron.checkpoint.config import RELEASE
 from la_neuron.cli.options import (
     add_build_flags,
@@ -32,11 +30,16 @@ from la_neuron.cli.tables import counted, table
 from la_neuron.compile import resolve_build
 from la_neuron.demo import LABELS, sample_requests
 from la_neuron.errors import DeviceError, SettingsError
+from la_neuron.graphs import PHASES
+from la_neuron.hardware import has_nvidia_driver
+from la_neuron.results.parsing import parse_answer
 from la_neuron.s3 import refuse_remote
+from la_neuron.settings import AUTO
 from la_neuron.tasks.spec import parse_settings
-from la_neuron.tools.bench import WORKLOADS, Run, Timing, Trial, time_baseline, time_model
+from la_neuron.threads import in_own_process
+from la_neuron.tools.bench import USUAL_WORKLOADS, WORKLOADS, Run, Timing, Trial, is_gpu, time_baseline, time_model
 from la_neuron.tools.doctor import Finding, examine, examine_compiling, self_test, target_here
-from la_neuron.tools.verify import Verification, verify
+from la_neuron.tools.verify import LIMITS, Verification, mean_box_iou, verify
 from la_neuron.validation import suggestion, validated
 
 TRIAL_LAYERS = 2
@@ -50,7 +53,7 @@ def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
         "artifact", metavar="ARTIFACT", nargs="?", help="also check that this artifact can run on this machine"
     )
     parser.add_argument("--cores", help="the NeuronCores to use, such as 2-3")
-    parser.add_argument("--no-self-test", action="store_true", help="do not compile and run the demo model")
+    parser.add_argument("--no-self-test", action="store_true", help="do not run the demo model on the device")
     parser.add_argument(
         "--compile",
         action="store_true",
@@ -77,6 +80,11 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
         raise SettingsError("the flags that describe a build are for `la-neuron doctor --compile`")
     artifact = Artifact(arguments.artifact) if arguments.artifact else None
     manifest = artifact.manifest if artifact else None
+    if artifact is None and has_nvidia_driver() and not device_count():
+        from la_neuron.tools.doctor_gpu import examine_cards
+
+        yield from examine_cards(with_self_test=not arguments.no_self_test)
+        return
     findings = list(examine(artifact, arguments.cores))
     yield from findings
     if not (_any_failed(findings) or arguments.no_self_test or (manifest and manifest.chip is None)):
@@ -171,7 +179,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workloads",
         help=f"any of {','.join(WORKLOADS)}; picture:slow also sets the generation mode "
-        "(default: all, or picture,prompts with --baseline)",
+        "(default: all but scenes, or picture,prompts with --baseline)",
     )
     parser.add_argument("--repeats", type=int, default=3, help="how many times to run each workload (default 3)")
     parser.add_argument(
@@ -194,19 +202,24 @@ def run_bench(arguments: argparse.Namespace) -> int:
     refuse_remote(arguments.json, "--json")
     compared = arguments.baseline is not None
     trials, options = _trials(arguments, compared), model_options(arguments)
-    baselines = []
+    baselines, device = [], "cpu"
     if compared and arguments.lora is not None:
         raise SettingsError("the baseline's code cannot load an adapter, so leave out --lora or --baseline")
     if compared:
         manifest = Artifact(arguments.model).manifest if holds_artifact(arguments.model) else None
         checkpoint = arguments.baseline or (manifest.source.name if manifest else arguments.model)
-        baselines = _baselines(checkpoint, options.get("device", "cpu"), trials)
-        ours = _in_own_process(time_model, arguments.model, options, trials, arguments.rehearse)
+        if options.get("device", AUTO) == AUTO and not (manifest or arguments.rehearse) and has_nvidia_driver():
+            options = in_own_process(plan_variant, arguments.model, options)[1]  # so that both take the same device
+        device = options.get("device", "cpu").replace(AUTO, "cpu")
+        baselines = _baselines(checkpoint, device, trials)
+        # Each has a process of its own, and so the whole host and its own peak of memory.
+        ours = in_own_process(time_model, arguments.model, options, trials, arguments.rehearse)
     else:
         start_trace(arguments)
         ours = time_model(arguments.model, options, trials, arguments.rehearse)
     figures = {
-        trial.name: _figures(ours.timings[at]) | (_comparison(ours.timings[at], baselines, at) if compared else {})
+        trial.name: _figures(ours.timings[at])
+        | (_comparison(ours.timings[at], baselines, at, device) if compared else {})
         for at, trial in enumerate(trials)
     }
     totals = {"peak host memory, GiB": ours.peak_bytes / 2**30, "first answer, s": ours.first_answer}
@@ -230,10 +243,12 @@ def run_bench(arguments: argparse.Namespace) -> int:
 
 
 def _baselines(checkpoint: str, device: str, trials: list[Trial]) -> list[Run]:
-    """Which dtype is faster depends on the processor, and float32 may not fit in its memory."""
-    runs = [_in_own_process(time_baseline, checkpoint, "bfloat16", device, trials)]
+    """On a CPU, which dtype is faster depends on the processor, and float32 may not fit in its memory."""
+    runs = [in_own_process(time_baseline, checkpoint, "bfloat16", device, trials)]
+    if is_gpu(device):
+        return runs
     try:
-        runs.append(_in_own_process(time_baseline, checkpoint, "float32", device, trials))
+        runs.append(in_own_process(time_baseline, checkpoint, "float32", device, trials))
     except DeviceError as error:
         print(f"The baseline is left out in float32: {error}", file=sys.stderr)
     return runs
@@ -244,7 +259,7 @@ def _trials(arguments: argparse.Namespace, compared: bool) -> list[Trial]:
         raise SettingsError(f"--repeats should be at least 1, not {arguments.repeats}")
     common = {"generation_mode": "hybrid", "temperature": 0, **(AS_OFFICIAL if compared else {})}
     trials = []
-    for entry in (arguments.workloads or ("picture,prompts" if compared else ",".join(WORKLOADS))).split(","):
+    for entry in (arguments.workloads or ("picture,prompts" if compared else ",".join(USUAL_WORKLOADS))).split(","):
         name, _, mode = entry.strip().partition(":")
         if name not in WORKLOADS:
             raise SettingsError(f"unknown workload {name!r}: {suggestion(name, list(WORKLOADS))}")
@@ -252,15 +267,6 @@ def _trials(arguments: argparse.Namespace, compared: bool) -> list[Trial]:
         parse_settings("detect", settings)
         trials.append(Trial(name, settings, arguments.repeats))
     return trials
-
-
-def _in_own_process(measure: Callable[..., Run], *arguments: Any) -> Run:
-    """So that each has the whole host, and a peak memory of its own."""
-    try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(measure, *arguments).result()
-    except BrokenProcessPool:
-        raise DeviceError("a measuring process was killed, most likely for want of memory") from None
 
 
 def _figures(timing: Timing) -> dict[str, Any]:
@@ -277,8 +283,9 @@ def _figures(timing: Timing) -> dict[str, Any]:
         "latency p95, s": float(np.percentile(timing.latencies, 95)),
         "boxes a second": timing.boxes / total,
         "images a second": len(timing.latencies) / total,
+        "device busy, %": 100 * sum(stats.seconds.get(phase, 0) for phase in set(PHASES.values())) / total,
         "decoder passes": stats.forward_passes / repeats,
-        "real model on an inf2, ms (estimate)": 1000 * timing.inf2_seconds / repeats,
+        "real model on an inf2, ms (estimate)": timing.inf2_seconds and 1000 * timing.inf2_seconds / repeats,
         **{f"{phase}, s": stats.seconds.get(phase, 0) / repeats for phase in ("vision", "context", "decode", "host")},
         "host time a pass, ms": 1000 * stats.seconds.get("host", 0) / max(1, stats.forward_passes),
         **{
@@ -288,14 +295,22 @@ def _figures(timing: Timing) -> dict[str, Any]:
     }
 
 
-def _comparison(ours: Timing, baselines: list[Run], trial: int) -> dict[str, Any]:
+def _comparison(ours: Timing, baselines: list[Run], trial: int, device: str) -> dict[str, Any]:
     """Against the baseline's faster dtype."""
     seconds = {f"{run.description}, s": float(np.median(run.timings[trial].seconds)) for run in baselines}
     return seconds | {
         "baseline, s": min(seconds.values()),
         "times the baseline's speed": min(seconds.values()) / float(np.median(ours.seconds)),
-        "answers agree": any(ours.answers == run.timings[trial].answers for run in baselines),
+        "answers agree": any(_agree(ours.answers, run.timings[trial].answers, device) for run in baselines),
     }
+
+
+def _agree(ours: list[str], theirs: list[str], device: str) -> bool:
+    """On a GPU, bfloat16 rounds differently in every kernel, so the boxes are compared and not the tokens."""
+    if not is_gpu(device):
+        return ours == theirs
+    first, second = ([parse_answer(answer, (1000, 1000)) for answer in each] for each in (ours, theirs))
+    return mean_box_iou(first, second) >= LIMITS["bfloat16"].box_iou
 
 
 def _cell(value: object) -> str:

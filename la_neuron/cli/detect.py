@@ -66,7 +66,7 @@ def add_detect_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--workers",
         type=int,
-        help="how many detectors to run; implies --ray (default: as many as the NeuronCores hold)",
+        help="how many detectors to run; implies --ray (default: as many as the NeuronCores or GPUs hold)",
     )
     add_server_flags(parser)
     add_settings_flags(parser)

@@ -25,7 +25,10 @@ COMMANDS = {
     "serve": ("serve", "serve the model over HTTP, with a page, OpenAI's routes and SageMaker's"),
     "mcp": ("mcp", "give an agent tools to find, point at and read things in images, over MCP"),
     "sagemaker": ("sagemaker", "deploy and manage a SageMaker endpoint"),
-    "doctor": ("checking", "check this machine's Neuron device and SDK, or try the compiler on every graph"),
+    "doctor": (
+        "checking",
+        "check this machine's GPUs, or its Neuron device and SDK, or try the compiler on every graph",
+    ),
     "verify": ("checking", "check that an artifact gives the logits and boxes of its checkpoint"),
     "bench": ("checking", "measure latency and throughput"),
 }

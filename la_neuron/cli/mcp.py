@@ -28,7 +28,7 @@ from la_neuron.mcp.folders import Folders
 from la_neuron.mcp.loading import ModelLoader
 from la_neuron.settings import EngineOptions, Paging, Settings
 from la_neuron.tasks.base_detector import BaseDetector
-from la_neuron.tasks.threads import DaemonPool
+from la_neuron.threads import DaemonPool
 from la_neuron.validation import validated
 
 SET_BY_THE_AGENT = ("region", "tile", "refine")

@@ -9,15 +9,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from la_neuron.backends.registry import open_source, planned_variant
 from la_neuron.client.client import Client, is_server
 from la_neuron.client.endpoints import SAGEMAKER
 from la_neuron.client.job import RETRY_SECONDS
 from la_neuron.datasets.ray_pool import RayPool
-from la_neuron.datasets.runner import LocalRunner, Runner, ServerRunner
+from la_neuron.datasets.runner import ModelRunner, Runner, ServerRunner
 from la_neuron.datasets.storage import is_file
 from la_neuron.detector import NeuronDetector
-from la_neuron.engine.engine import TRACE
+from la_neuron.engine.accounts import TRACE
 from la_neuron.errors import PromptError, SettingsError
 from la_neuron.hardware import DEFAULT_TARGET, TARGETS
 from la_neuron.inputs.labels import SUFFIXES
@@ -135,12 +134,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(group, EngineOptions, "slots", "draft_rows")
     group.add_argument("--cores", help="for a Neuron artifact: the NeuronCores to use, such as 2-3")
     add_lora_flag(group)
-    group.add_argument("--device", help="for a checkpoint: a torch device (default cpu)")
+    group.add_argument(
+        "--device", help="for a checkpoint: auto (the default: an NVIDIA card, or else the CPU), cpu, cuda:1 or another"
+    )
     group.add_argument("--dtype", help="for a checkpoint: float32 or bfloat16 (default: the faster on this device)")
     group.add_argument(
         "--quantize",
         choices=["int8"],
-        help="for a checkpoint on a CPU: do the matrix products in int8, which saves time and memory",
+        help="for a checkpoint: hold the matrices as int8, which saves memory, and on a CPU time too",
     )
     group.add_argument(
         "--max-patches", type=int, help="for a checkpoint: scale down images of more than this many 14×14 patches"
@@ -209,11 +210,8 @@ def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
     if is_server(arguments.model):
         return stack.enter_context(closing(ServerRunner(open_client(arguments))))
     refuse_server_flags(arguments)
-    return LocalRunner(
-        lambda: open_source(arguments.model, arguments.lora).fingerprint,
-        lambda: planned_variant(arguments.model, model_options(arguments)),
-        lambda: stack.enter_context(open_detector(arguments)),
-    )
+    start_trace(arguments)
+    return stack.enter_context(closing(ModelRunner(arguments.model, model_options(arguments))))
 
 
 def dataset_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:

@@ -13,7 +13,7 @@ from la_neuron.results.result import Result
 from la_neuron.stats import Stats
 from la_neuron.tasks.call import BaseCall, Outcome
 from la_neuron.tasks.methods import OnDetection
-from la_neuron.tasks.threads import DaemonPool
+from la_neuron.threads import DaemonPool
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from typing_extensions import Unpack
 
 from la_neuron.artifact.store import Artifact
 from la_neuron.backends.neuron.device import VISIBLE_CORES, parse_cores
-from la_neuron.backends.registry import Variant, holds_artifact, open_source, planned_variant, refuse_adapter
+from la_neuron.backends.registry import Variant, holds_artifact, open_source, plan_variant, refuse_adapter
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.datasets.result_file import Line
 from la_neuron.datasets.resume import PendingFile
@@ -27,6 +27,7 @@ from la_neuron.datasets.storage import absolute
 from la_neuron.detector import ModelKeywords, NeuronDetector
 from la_neuron.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError, StorageError, require
 from la_neuron.s3 import s3_address
+from la_neuron.settings import AUTO
 
 NEURON_CORES = "neuron_cores"  # Ray counts them, and gives each worker its own in NEURON_RT_VISIBLE_CORES
 LOCAL = "local"
@@ -45,7 +46,8 @@ class RayPool(Runner):
     """Give it to `detect_dataset` in place of a detector. Every node must see `model` and the files, as it does in S3.
 
     It joins the Ray that this process already has, or the cluster at `address`; otherwise it starts one on this
-    machine for the run. Left out, `workers` is as many as the NeuronCores allow. `options` go to each detector.
+    machine for the run. Left out, `workers` is as many as the NeuronCores allow, or with `device="cuda"` the GPUs.
+    `options` go to each detector.
     """
 
     def __init__(
@@ -59,16 +61,23 @@ class RayPool(Runner):
         if (lora := options.get("lora")) is not None:
             options["lora"] = _for_workers(lora)
         self._workers, self._options = workers, options
+        self._planned: dict[str, Any] | None = None  # with the variant fixed, or each worker would choose its own
         self._weights_in_s3: str | None = None
         self._address = address or os.environ.get("RAY_ADDRESS") or LOCAL
         manifest = Artifact(model).manifest if holds_artifact(model) else None
         if manifest is not None:
             refuse_adapter(model, options.get("lora"))
-        on_neuron = manifest is not None and manifest.chip is not None
-        self._cores_each = manifest.tensor_parallel if manifest and on_neuron else 0
-        if workers is None and not on_neuron:
+        if manifest is None and options.get("device", AUTO) == AUTO:  # the driver cannot see the workers' cards
+            options["device"] = "cpu"
+        self._resource, self._each = "CPU", 1
+        if manifest and manifest.chip:
+            self._resource, self._each = NEURON_CORES, manifest.tensor_parallel
+        elif options.get("device") == "cuda":
+            self._resource = "GPU"
+        if workers is None and self._resource == "CPU":
             raise SettingsError(
-                "this model does not run on NeuronCores, so say how many workers to start, with --workers N"
+                "this model runs on CPUs, so say how many workers to start, with --workers N. For one on each GPU, "
+                "give --device cuda"
             )
 
     def weights(self) -> str:
@@ -78,12 +87,13 @@ class RayPool(Runner):
             self._weights_in_s3 = fingerprint
         return fingerprint
 
-    def variant(self) -> Variant:
-        return planned_variant(self._model, self._options)
+    def variant(self, recorded: Variant | None) -> Variant:
+        variant, self._planned = plan_variant(self._model, self._options, recorded, is_here=False)
+        return variant
 
     def start(self) -> None:
-        if not holds_artifact(self._model):  # or each worker would choose the fastest on its own processor
-            self._options["dtype"] = self.variant().dtype
+        if self._planned is None:
+            self.variant(None)
         self._ray = require("ray", "ray", "Running on Ray")
 
     def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
@@ -114,12 +124,18 @@ class RayPool(Runner):
             self._ray.init(self._address, **quiet)
 
     def _start_worker(self) -> Any:
-        needs = {"num_cpus": 0, "resources": {NEURON_CORES: self._cores_each}} if self._cores_each else {"num_cpus": 1}
-        return self._ray.remote(**needs)(_Worker).remote(self._model, self._options, self._weights_in_s3)
+        needs: dict[str, dict[str, Any]] = {
+            "CPU": {"num_cpus": 1},
+            "GPU": {"num_cpus": 0, "num_gpus": 1},
+            NEURON_CORES: {"num_cpus": 0, "resources": {NEURON_CORES: self._each}},
+        }
+        return self._ray.remote(**needs[self._resource])(_Worker).remote(
+            self._model, self._planned, self._weights_in_s3
+        )
 
     def _worker_count(self, may_grow: bool) -> int:
         """A worker that Ray has no room for waits, which is what makes an autoscaler add a node."""
-        resource, each = (NEURON_CORES, self._cores_each) if self._cores_each else ("CPU", 1)
+        resource, each = self._resource, self._each
         room = sum(int(node["Resources"].get(resource, 0) // each) for node in self._ray.nodes() if node["Alive"])
         if room < (self._workers or 1):
             shortage = f"Ray has room for {room} workers with {each} {resource} each, not {self._workers or 1}"

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from la_neuron.backends.registry import Variant
@@ -307,6 +308,14 @@ def _blob(text: str) -> bytes:
 
 def _text(blob: bytes) -> str:
     return blob.decode(errors="surrogatepass")
+
+
+def recorded_variant(output: object) -> Variant | None:
+    """Of the run that the output's lines belong to, if it has any that say so."""
+    if not isinstance(output, Output):
+        return None
+    lines = chain([output.line_of_another_shard()], (line for _, line in output.saved_lines()))
+    return next((line.origin.model_variant for line in lines if line and line.origin.model_variant), None)
 
 
 def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> None:

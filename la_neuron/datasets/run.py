@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 from la_neuron.datasets.drawings import draw_missing, refuse_drawing_over
 from la_neuron.datasets.result_file import STANDARD_OUTPUT, Line, Output, open_result_file
 from la_neuron.datasets.result_folder import is_result_folder, open_result_folder
-from la_neuron.datasets.resume import ResumeIndex, open_index, resume
+from la_neuron.datasets.resume import ResumeIndex, open_index, recorded_variant, resume
 from la_neuron.datasets.runner import DetectorLike, as_runner, parse_run
 from la_neuron.datasets.shards import Shard
 from la_neuron.datasets.sources import is_manifest, list_files
@@ -73,7 +73,7 @@ def detect_dataset(
         _list_inputs(index, locations, share, limit)
         _refuse_overwriting(index, locations, out, spec.draw)
         with _open_output(out, share, is_shared=shard is not None) as output:
-            run = spec.as_run(runner.weights(), runner.variant()) if output else None
+            run = spec.as_run(runner.weights(), runner.variant(recorded_variant(output))) if output else None
             _prepare_folder(spec.draw)
             if run and isinstance(output, Output):
                 resume(output, index, run, shown)

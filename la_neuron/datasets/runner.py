@@ -4,14 +4,14 @@ import hashlib
 import json
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from la_neuron.backends.registry import Variant
+from la_neuron.backends.registry import Variant, open_source, plan_variant
 from la_neuron.client.client import Client, is_server
 from la_neuron.client.job import RETRY_SECONDS, Job
 from la_neuron.datasets.drawings import save_drawing
@@ -37,7 +37,7 @@ from la_neuron.s3 import is_remote
 from la_neuron.settings import Paging
 from la_neuron.tasks.call import Call, Outcome, announced, in_order
 from la_neuron.tasks.spec import TASKS, TaskSpec, parse_query, parse_settings
-from la_neuron.tasks.threads import chain_ahead
+from la_neuron.threads import chain_ahead
 from la_neuron.validation import validated
 
 HASH_LETTERS = 16
@@ -102,8 +102,8 @@ class Runner(ABC):
         """Their fingerprint."""
 
     @abstractmethod
-    def variant(self) -> Variant | None:
-        """None if it cannot be known."""
+    def variant(self, recorded: Variant | None) -> Variant | None:
+        """None if it cannot be known. What the user has left open follows the run that is resumed, if it can."""
 
     @abstractmethod
     def start(self) -> None: ...
@@ -112,20 +112,45 @@ class Runner(ABC):
     def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]: ...
 
 
-class LocalRunner(Runner):
-    def __init__(
-        self, weights: Callable[[], str], variant: Callable[[], Variant], load: Callable[[], NeuronDetector]
-    ) -> None:
-        self._weights, self._variant, self._load = weights, variant, load
+class ModelRunner(Runner):
+    """Loads a model only when there is work for it. `options` are those of `NeuronDetector.open`."""
+
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        self._model, self._options = model, options
+        self._detector: NeuronDetector | None = None
 
     def weights(self) -> str:
-        return self._weights()
+        return open_source(self._model, self._options.get("lora")).fingerprint
 
-    def variant(self) -> Variant:
-        return self._variant()
+    def variant(self, recorded: Variant | None) -> Variant:
+        variant, self._options = plan_variant(self._model, self._options, recorded)
+        return variant
 
     def start(self) -> None:
-        self._detector = self._load()
+        self._detector = NeuronDetector.open(self._model, progress=True, **self._options)
+
+    def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
+        assert self._detector
+        return detect_files(self._detector, job, files)
+
+    def close(self) -> None:
+        if self._detector:
+            self._detector.close()
+
+
+class DetectorRunner(Runner):
+    def __init__(self, detector: NeuronDetector) -> None:
+        self._detector = detector
+
+    def weights(self) -> str:
+        return self._detector.engine.source.fingerprint
+
+    def variant(self, recorded: Variant | None) -> Variant:
+        self._detector = self._detector._resuming(recorded) if recorded else self._detector
+        return self._detector._variant
+
+    def start(self) -> None:
+        """It is loaded already."""
 
     def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
         return detect_files(self._detector, job, files)
@@ -140,7 +165,7 @@ class ServerRunner(Runner):
     def weights(self) -> str:
         return self._job.first_reply.model["fingerprint"]
 
-    def variant(self) -> Variant | None:
+    def variant(self, recorded: Variant | None) -> Variant | None:
         if (variant := self._job.first_reply.variant) is None:
             message = (
                 f"{self._job.client.target} runs an earlier release, which does not say its model's dtype or "
@@ -179,9 +204,7 @@ def as_runner(detector: DetectorLike) -> Runner:
             "the first argument should be a NeuronDetector, a RayPool, a Client, a URL or sagemaker://NAME, "
             f"not {repr(detector) if isinstance(detector, str) else type(detector).__name__:.80}"
         )
-    backend = detector.engine.backend
-    variant = Variant.of(backend.source, backend.plan.profile, backend.dtype, backend.quantize)
-    return LocalRunner(lambda: backend.source.fingerprint, lambda: variant, lambda: detector)
+    return DetectorRunner(detector)
 
 
 @dataclass(frozen=True)

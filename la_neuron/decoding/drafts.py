@@ -4,12 +4,11 @@ A unit is what one window decides: a box, or up to six tokens of a label.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from copy import copy
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from la_neuron.checkpoint.config import WINDOW, SpecialTokens
-from la_neuron.decoding.sampling import LogitRow
+from la_neuron.decoding.logits import Scored
 
 # Estimates of how often drafts are right. They decide only which drafts are worth their rows.
 COORDINATE_IS_RIGHT = 0.75
@@ -22,7 +21,7 @@ class DraftToken(NamedTuple):
     """A token of speculative decoding, which a causal row of the next pass verifies."""
 
     token: int
-    row: LogitRow | None = None  # the window row that it came from, if it was not implied by the grammar
+    trusted: Scored | None = None  # by its window's row, if `accept_above` lets it through unverified
 
 
 def draft_rest(begun: list[int], draft_at: Callable[[int], DraftToken], markup: SpecialTokens) -> list[DraftToken]:
@@ -81,12 +80,12 @@ class LabelDrafter:
         self._closed = "label" if token == self._markup.ref_end else "nothing" if said == self._absent else "box"
         self._open = ()
 
-    def glimpse(self, drafted: list[int], predicted: Callable[[int], int]) -> None:
+    def glimpse(self, drafted: list[int], predicted: list[int]) -> None:
         """A window that followed a rejected draft decides nothing, but is a good guess at its label's first box."""
         markup = self._markup
-        if drafted[-1] == markup.ref_end and markup.ref in drafted and predicted(1) in markup.coordinates:
+        if drafted[-1] == markup.ref_end and markup.ref in drafted and predicted[1] in markup.coordinates:
             label = drafted[-1 - drafted[::-1].index(markup.ref) :]
-            coordinates = takewhile(markup.coordinates.__contains__, map(predicted, range(1, WINDOW - 1)))
+            coordinates = takewhile(markup.coordinates.__contains__, predicted[1 : WINDOW - 1])
             self._first_boxes[tuple(label)] = (markup.box, *coordinates, markup.box_end)
 
     def ends_unit(self, drafted: list[int]) -> bool:
@@ -110,7 +109,10 @@ class LabelDrafter:
         return next(iter(self._labels), ())
 
     def _after(self, tokens: list[int]) -> "LabelDrafter":
-        ahead = copy(self) if tokens else self
+        if not tokens:
+            return self
+        ahead = object.__new__(LabelDrafter)  # `copy.copy` takes five times as long
+        ahead.__dict__.update(self.__dict__)
         for token in tokens:
             ahead.add(token)
         return ahead

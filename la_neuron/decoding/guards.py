@@ -31,12 +31,22 @@ class LoopGuard:
         """How many of the tokens so far come before any loop that could yet be found."""
         return min([self._count - len(self._stretch), *self._repeats[:1], *self._slivers[:1]])
 
-    def loop_start(self, token: int) -> int | None:
-        """Takes the next token. If the answer now loops, returns how many of its tokens come before the loop."""
-        self._count += 1
-        self._stretch.append(token)
-        if token != self._markup.box_end:
-            return self._text_loop_start()
+    def loop_start(self, tokens: list[int]) -> int | None:
+        """Takes the next tokens. If the answer now loops, returns how many of its tokens come before the loop."""
+        for token in tokens:
+            self._count += 1
+            self._stretch.append(token)
+            if token == self._markup.box_end:
+                start = self._box_loop_start()
+            elif len(self._stretch) >= TEXT_LOOP_TOKENS:
+                start = self._text_loop_start()
+            else:
+                continue
+            if start is not None:
+                return start
+        return None
+
+    def _box_loop_start(self) -> int | None:
         stretch, self._stretch = self._stretch, []
         opened = stretch.index(self._markup.box) if self._markup.box in stretch else 0
         if opened and tuple(stretch[:opened]) != self._label:
@@ -57,14 +67,16 @@ class LoopGuard:
 
         Lines of text and books on a shelf are aligned and thin too, but they keep their thickness and their distance.
         """
-        is_box = len(box) == 4 and all(token in self._markup.coordinates for token in box)
+        coordinates = self._markup.coordinates
+        is_box = len(box) == 4 and min(box) in coordinates and max(box) in coordinates
         previous, self._previous = self._previous, box if is_box else ()
         for along, across in ((0, 1), (1, 0)) if previous and is_box else ():
-            aligned = all(abs(box[edge] - previous[edge]) <= SAME_EDGE for edge in (across, across + 2))
+            if max(abs(box[across] - previous[across]), abs(box[across + 2] - previous[across + 2])) > SAME_EDGE:
+                continue
             low, high = sorted(box[along::2])
             previous_low, previous_high = sorted(previous[along::2])
             overlap = min(high, previous_high) - max(low, previous_low)
-            if aligned and overlap >= -SAME_EDGE:
+            if overlap >= -SAME_EDGE:
                 self._thickest = max(self._thickest, previous_high - previous_low)
                 thickness = high - low
                 dwindled = thickness <= HAIRLINE or 2 * thickness <= self._thickest or 2 * overlap > thickness
@@ -74,8 +86,6 @@ class LoopGuard:
 
     def _text_loop_start(self) -> int | None:
         stretch = self._stretch
-        if len(stretch) < TEXT_LOOP_TOKENS:
-            return None
         for period in range(1, min(LONGEST_TEXT_PERIOD, len(stretch) // TEXT_LOOP_REPEATS) + 1):
             span = max(TEXT_LOOP_TOKENS, TEXT_LOOP_REPEATS * period)
             if stretch[-1] == stretch[-1 - period] and stretch[period - span :] == stretch[-span:-period]:

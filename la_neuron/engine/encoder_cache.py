@@ -2,8 +2,7 @@
 
 from collections import OrderedDict
 
-import numpy as np
-
+from la_neuron.backends.base import Features
 from la_neuron.inputs.picture import ModelImage
 
 MAX_IMAGES = 256  # so that memory settles early with small images too
@@ -12,18 +11,18 @@ MAX_IMAGES = 256  # so that memory settles early with small images too
 class EncoderCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._features: OrderedDict[bytes, np.ndarray] = OrderedDict()  # the least recently used first
+        self._features: OrderedDict[bytes, Features] = OrderedDict()  # the least recently used first
         self._bytes = 0
 
     def __contains__(self, image: ModelImage) -> bool:
         return self in image.pinned_features or image.key in self._features
 
-    def get(self, image: ModelImage) -> np.ndarray:
+    def get(self, image: ModelImage) -> Features:
         features = image.pinned_features[self] if self in image.pinned_features else self._features[image.key]
         self.put(image, features)
         return features
 
-    def put(self, image: ModelImage, features: np.ndarray) -> None:
+    def put(self, image: ModelImage, features: Features) -> None:
         """The latest always stays, even over the limit, for the next prompt on the same image."""
         if self._features.pop(image.key, None) is None:
             self._bytes += features.nbytes
@@ -31,7 +30,7 @@ class EncoderCache:
         while (self._bytes > self._max_bytes and len(self._features) > 1) or len(self._features) > MAX_IMAGES:
             self._bytes -= self._features.popitem(last=False)[1].nbytes
 
-    def pin(self, image: ModelImage) -> np.ndarray:
+    def pin(self, image: ModelImage) -> Features:
         """Its features then live as long as the image does, whatever this cache evicts."""
         image.pinned_features[self] = features = self.get(image)
         return features

@@ -1,4 +1,4 @@
-"""The one thread that talks to the device, its loop of schedule, run and record, and the way to give it work."""
+"""The one thread that talks to the device, its loop of schedule, launch and record, and the way to give it work."""
 
 import atexit
 import hashlib
@@ -7,21 +7,26 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from la_neuron.backends.base import Backend
-from la_neuron.decoding.sequence import Sequence, Step
+from la_neuron.backends.base import Backend, DecoderOutput, VisionOutput
+from la_neuron.decoding.logits import Vocabulary
+from la_neuron.decoding.sampling import Sampler
+from la_neuron.decoding.sequence import Sequence
+from la_neuron.engine import accounts
+from la_neuron.engine.accounts import TRACE
 from la_neuron.engine.encoder_cache import EncoderCache
 from la_neuron.engine.kv_cache import KVCacheManager
 from la_neuron.engine.lookahead import Lookahead
-from la_neuron.engine.model_runner import Logits, ModelRunner, PassFailure, PassOutput
-from la_neuron.engine.scheduler import Batch, DecodeBatch, EngineRequest, PrefillBatch, Scheduler, VisionBatch
-from la_neuron.errors import DeviceError, LaNeuronError, RequestCancelledError, SettingsError
-from la_neuron.graphs import DTYPE_BYTES, PHASES, Graph
+from la_neuron.engine.model_runner import THREAD_NAME as PASS_THREAD_NAME
+from la_neuron.engine.model_runner import ModelRunner, PassOutput
+from la_neuron.engine.request import EngineRequest
+from la_neuron.engine.scheduler import Batch, DecoderBatch, Scheduler, VisionBatch
+from la_neuron.errors import DeviceError, LaNeuronError, NumericalError, RequestCancelledError, SettingsError
 from la_neuron.inputs.picture import ModelImage
 from la_neuron.inputs.prompts import Prompt
 from la_neuron.settings import DecodeSettings, EngineOptions
@@ -29,10 +34,7 @@ from la_neuron.stats import Stats
 
 IDLE_SECONDS = 1.0  # then the thread ends, so that a detector that nobody holds can be freed
 THREAD_NAME = "la-neuron-engine"
-
-TRACE = logging.getLogger("la_neuron.trace")  # every pass, which `--trace` turns on
-if TRACE.level == logging.NOTSET:
-    TRACE.setLevel(logging.WARNING)  # an application that logs at INFO has not asked for every pass
+DAMAGED_WEIGHTS = "The weights may be damaged; `la-neuron verify` compares them with their checkpoint"
 
 T = TypeVar("T")
 
@@ -40,24 +42,31 @@ _log = logging.getLogger("la_neuron")
 _awake: set["Engine"] = set()
 
 
+class _Pass(NamedTuple):
+    batch: Batch
+    output: Future[PassOutput]
+    launch_seconds: float
+
+
 class Engine:
     """Its public methods may be called from any thread. They post to the engine's own, which alone has the state."""
 
     def __init__(self, backend: Backend, options: EngineOptions) -> None:
-        plan = backend.plan
         self.backend, self.source = backend, backend.source
-        self.slots = options.slots or plan.profile.slots
-        if self.slots > plan.profile.slots:
+        self.slots = options.slots or backend.profile.slots
+        if self.slots > backend.profile.slots:
             raise SettingsError(
-                f"slots = {self.slots}, but this artifact was compiled with {plan.profile.slots}. Ask for fewer, or "
-                "compile with a bucket profile that has more slots"
+                f"slots = {self.slots}, but this artifact was compiled with {backend.profile.slots}. Ask for fewer, "
+                "or compile with a bucket profile that has more slots"
             )
         self.failure: LaNeuronError | None = None  # once set, no more work is taken
-        self._kv_cache = KVCacheManager(self.slots, plan.window_batches, plan.slot_copy)
+        self._kv_cache = KVCacheManager(self.slots, backend.batch_widths, backend.copies_slots)
         self._encoder_cache = EncoderCache(options.feature_cache_bytes)
-        lookahead = Lookahead(plan, backend.pass_cost, options.draft_rows)
-        self._scheduler = Scheduler(plan, self._kv_cache, self._encoder_cache, lookahead, options.prompt_budget)
-        self._runner = ModelRunner(backend)
+        lookahead = Lookahead(backend, options.draft_rows)
+        self._scheduler = Scheduler(backend, self._kv_cache, self._encoder_cache, lookahead, options.prompt_budget)
+        self._vocabulary = Vocabulary(self.source.config)
+        self._runner = ModelRunner(backend, self._vocabulary)
+        self._in_flight: deque[_Pass] = deque()
         self._totals = Stats()
         self._inbox: deque[Callable[[], None]] = deque()
         self._changed = threading.Condition()
@@ -80,7 +89,7 @@ class Engine:
     def new_sequence(self, prompt: Prompt, settings: DecodeSettings, labels: Iterable[str] = ()) -> Sequence:
         """`labels` are those that the answer is expected to repeat."""
         identity = hashlib.sha256(prompt.identity.astype("<i8").data).digest()
-        vocabulary, length = self._runner.vocabulary, self.backend.plan.cache.length
+        vocabulary, length = self._vocabulary, self.backend.profile.cache_length[-1]
         return Sequence(
             prompt.token_ids, identity, settings, vocabulary, length, map(self.source.tokenizer.encode, labels)
         )
@@ -102,12 +111,10 @@ class Engine:
 
         def pin() -> np.ndarray:
             if image not in self._encoder_cache:
-                batch, started = VisionBatch(image, []), time.monotonic()
-                output = self._runner.run(batch)
-                if isinstance(output, PassFailure):
-                    raise output.error
-                self._record(batch, output, started)
-            return self._encoder_cache.pin(image)
+                self._launch(VisionBatch([image]), time.monotonic())
+                if error := self._record(self._in_flight.popleft()):
+                    raise error
+            return self.backend.read_features(self._encoder_cache.pin(image))
 
         return self._between_passes(pin)
 
@@ -124,78 +131,95 @@ class Engine:
             thread.join()
 
     def _step(self) -> None:
+        """Launches a pass if the device has room for one, or else records the oldest if it has ended."""
         now = time.monotonic()
         for request in self._scheduler.overdue(now):
             request.sequence.stop_reason = "deadline"
             self._finish(request)
-        if batch := self._scheduler.schedule(now):
-            self._record(batch, self._runner.run(batch, self._scheduler.next_image()), now)
+        if len(self._in_flight) < self.backend.passes_in_flight and (batch := self._scheduler.schedule(now)):
+            self._launch(batch, now)
+        elif self._in_flight:
+            with self._changed:  # a request that arrives meanwhile may fill the device's queue
+                self._changed.wait_for(lambda: self._inbox or self._in_flight[0].output.done())
+        if self._in_flight and self._in_flight[0].output.done():
+            self._record(self._in_flight.popleft())
 
-    def _record(self, batch: Batch, output: PassOutput | PassFailure, started: float) -> None:
-        """All that a pass changes: caches, sequences, statistics, and which requests have ended."""
-        if isinstance(output, PassFailure):
-            self._record_failure(batch, output)
-            return
-        accounts = [self._totals, *(request.sequence.stats for request in batch.requests)]
+    def _launch(self, batch: Batch, started: float) -> None:
+        launched = self._runner.launch(batch)
+        launched.add_done_callback(partial(_notify, self._changed))
+        self._in_flight.append(_Pass(batch, launched, time.monotonic() - started))
+
+    def _record(self, launched: _Pass) -> BaseException | None:
+        """All that a pass changes: caches, sequences, statistics, and which requests have ended. Returns its error."""
+        batch, error = launched.batch, launched.output.exception()
+        self._busy_since = started = time.monotonic()
+        if error is not None and (isinstance(error, DeviceError) or not isinstance(error, Exception)):
+            raise error
+        if error is not None:
+            return self._record_failure(batch, error, batch.requests)
+        output, sampler = launched.output.result()
+        if output.non_finite:
+            what = "image features" if isinstance(batch, VisionBatch) else "logits"
+            error = NumericalError(
+                f"{output.ran.graph.name} gave non-finite {what} (NaN or infinity). {DAMAGED_WEIGHTS}"
+            )
+            return self._record_failure(
+                batch, error, [r for at, r in enumerate(batch.requests) if at in output.non_finite]
+            )
+        ran, errors = [output.ran], {}
         if isinstance(batch, VisionBatch):
-            self._record_features(batch.image, output, accounts)
-            errors = {}
+            assert isinstance(output, VisionOutput)
+            self._scheduler.record_features(batch, output.features, started)
+            accounts.add_vision(self._totals, batch, output.ran.graph)
         else:
-            errors = self._record_tokens(batch, output)
-        on_host = time.monotonic() - started - sum(seconds for _, seconds in output.seconds)
-        for stats in accounts:
-            stats.add_time("host", on_host)
-            for graph, seconds in output.seconds:
-                stats.add_pass(graph.name, PHASES[graph.family], seconds)
-        for request in output.logits:
-            if request in errors or request.sequence.stop_reason:
+            assert isinstance(output, DecoderOutput) and sampler
+            ran, errors = [*output.copies, output.ran], self._record_tokens(batch, output, sampler)
+        waited = sum(seconds for _, seconds in ran) if self.backend.passes_in_flight == 1 else 0
+        requests = [each for each in dict.fromkeys(batch.requests) if each.ended_at is None]
+        on_host = launched.launch_seconds - waited + time.monotonic() - started
+        accounts.add_times([self._totals, *(each.sequence.stats for each in requests)], ran, on_host)
+        for request in requests if sampler else ():
+            if request.sequence.stop_reason or request in errors:
                 self._finish(request, errors.get(request))
             elif request.streams:
                 request.on_update(request)
+        return None
 
-    def _record_features(self, image: ModelImage, output: PassOutput, accounts: list[Stats]) -> None:
-        assert output.features is not None
-        self._encoder_cache.put(image, output.features)
-        TRACE.info("%s: %d×%d patches", output.graph.name, *image.grid)
-        for stats in accounts:
-            stats.patches_used += image.patches
-            stats.patches_padded += output.graph.rows
-
-    def _record_tokens(self, batch: PrefillBatch | DecodeBatch, output: PassOutput) -> dict[EngineRequest, Exception]:
+    def _record_tokens(
+        self, batch: DecoderBatch, output: DecoderOutput, sampler: Sampler
+    ) -> dict[EngineRequest, Exception]:
         """Advances each sequence, and returns the errors of those for which the host's own work failed."""
-        errors, graph, dtype = {}, output.graph, self.backend.dtype
-        for request, step in batch.steps.items():
-            if request.copy_from is not None:
-                copy = output.seconds[0][0].name
-                TRACE.info(
-                    "%s: request %d, slot %s from slot %s", copy, request.number, request.slot, request.copy_from
-                )
-            sequence, known = request.sequence, len(request.sequence.tokens)
+        errors, first = {}, 0
+        known = [len(each.sequence.tokens) for each in batch.requests] if TRACE.isEnabledFor(logging.INFO) else None
+        for request, entry in zip(batch.requests, batch.entries, strict=True):
             try:
-                sequence.advance(step, output.logits[request].row)
+                if request.ended_at is None:
+                    request.sequence.advance(entry.step, sampler, first)
             except DeviceError:
                 raise
             except Exception as error:
                 errors[request] = error
-            _count(sequence.stats, graph, 1, [step], [output.logits[request].logits], dtype)
-            if TRACE.isEnabledFor(logging.INFO):
-                self._trace(graph, request, step, sequence.tokens[known:])
-        entries = list({each.logits for each in output.logits.values()})
-        _count(self._totals, graph, graph.batch, list(batch.steps.values()), entries, dtype)
-        self._scheduler.update(batch)
+            first += entry.step.logit_rows
+        self._scheduler.record_steps(batch)
+        accounts.add_decoder(self._totals, batch, output, sampler.logits, self.backend.dtype)
+        if known:
+            accounts.trace_decoder(batch, output, known, self.source.tokenizer)
         return errors
 
-    def _record_failure(self, batch: Batch, failure: PassFailure) -> None:
-        if not isinstance(batch, VisionBatch):  # a NaN spreads even from masked entries of the KV cache
+    def _record_failure(self, batch: Batch, error: Exception, suspects: list[EngineRequest]) -> Exception:
+        """Among several suspects the fault may have spread from one, so each then runs alone."""
+        if isinstance(batch, VisionBatch):
+            self._scheduler.record_features(batch, [], time.monotonic())
+        else:  # a NaN spreads even from masked entries of the KV cache, and so to the passes behind this one
+            wait([each.output for each in self._in_flight])
+            self._in_flight = deque(each for each in self._in_flight if isinstance(each.batch, VisionBatch))
             self.backend.clear_cache()
-            self._scheduler.preempt_all([] if failure.culprits else batch.requests, time.monotonic())
-        for request in failure.culprits:
-            self._finish(request, failure.error)
-
-    def _trace(self, graph: Graph, request: EngineRequest, step: Step, committed: list[int]) -> None:
-        positions = f"{step.start}-{step.end - 1}{' + window' * len(step.windows)}"
-        where = f"{graph.name}: request {request.number}, slot {request.slot}, positions {positions}"
-        TRACE.info("%s -> %r %s", where, self.source.tokenizer.decode(committed), committed)
+            self._scheduler.preempt_all(time.monotonic())
+        for request in suspects:
+            request.suspect = True
+        if len(set(suspects)) == 1 and suspects[0].ended_at is None:
+            self._finish(suspects[0], error)
+        return error
 
     def _finish(self, request: EngineRequest, error: Exception | None = None) -> None:
         self._scheduler.remove(request)
@@ -212,6 +236,11 @@ class Engine:
         done: Future[T] = Future()
 
         def run() -> None:
+            try:
+                while self._in_flight and not self.failure:
+                    self._record(self._in_flight.popleft())
+            except BaseException as cause:
+                self._fail(cause)
             try:
                 if self.failure:
                     raise self.failure
@@ -233,7 +262,7 @@ class Engine:
 
     def _work(self) -> None:
         while self._await_work():
-            self._busy_since = time.monotonic()
+            self._busy_since = self._busy_since or time.monotonic()
             try:
                 while self._inbox:
                     self._inbox.popleft()()
@@ -243,13 +272,16 @@ class Engine:
                 self._fail(cause)
             if self.failure:
                 self._finish_all(self.failure)
-            self._busy_since = None
+                wait([each.output for each in self._in_flight])  # the back end may outlive this engine
+                self._in_flight.clear()
+            if not self._in_flight:
+                self._busy_since = None
 
     def _await_work(self) -> bool:
         with self._changed:
-            if not (self._inbox or self._scheduler.has_work or self.failure):
+            if not (self._inbox or self._in_flight or self._scheduler.has_work or self.failure):
                 self._changed.wait(IDLE_SECONDS)
-            if self._inbox or self._scheduler.has_work:
+            if self._inbox or self._in_flight or self._scheduler.has_work:
                 return True
             self._thread = None
             _awake.discard(self)
@@ -264,18 +296,9 @@ class Engine:
         return self.failure
 
 
-def _count(stats: Stats, graph: Graph, batch: int, steps: list[Step], logits: list[Logits], dtype: str) -> None:
-    """What a decoder pass needed and what it computed, for these steps in `batch` of the graph's batch rows."""
-    stats.forward_passes += 1
-    stats.rows_padded += batch * graph.rows
-    stats.cache_padded += batch * graph.length
-    stats.bytes_fetched += 0 if logits[0].summary is None else batch * logits[0].summary.nbytes
-    stats.rows_used += sum(step.rows for step in steps)
-    stats.cache_used += sum(step.start for step in steps[: len(logits)])  # prompts in one entry share their prefix
-    for each in logits:
-        if each.fetched is not None:
-            stats.full_logit_fetches += 1
-            stats.bytes_fetched += each.fetched.size * DTYPE_BYTES[dtype]
+def _notify(changed: threading.Condition, _: object) -> None:
+    with changed:
+        changed.notify()
 
 
 @atexit.register
@@ -284,5 +307,5 @@ def _close_all() -> None:
     for engine in list(_awake):
         engine.close()
     for thread in threading.enumerate():
-        if thread.name == THREAD_NAME:  # one that has just gone idle may still be freeing its model
+        if thread.name in (THREAD_NAME, PASS_THREAD_NAME):  # one that has just gone idle may still be freeing its model
             thread.join()

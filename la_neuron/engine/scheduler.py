@@ -1,97 +1,76 @@
-"""Decides what the device does next. It runs nothing and is told the time, so it can be tested with no back end."""
+"""Decides what the device does next. It runs nothing and is told the time, so it can be tested with no device.
+
+A request is in at most one pass at a time, because only the host can tell how many tokens a step commits. So the device
+is kept busy with other requests: the images of those that wait, or the other half of a large batch.
+"""
 
 import heapq
 import itertools
-import time
 import weakref
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from la_neuron.backends.base import Backend, Entry, Features, SlotCopy
 from la_neuron.checkpoint.config import WINDOW
-from la_neuron.decoding.sequence import Sequence, Step
+from la_neuron.decoding.sequence import Step
 from la_neuron.engine.encoder_cache import EncoderCache
 from la_neuron.engine.kv_cache import KVCacheManager
 from la_neuron.engine.lookahead import Lookahead
-from la_neuron.graphs import GraphPlan
+from la_neuron.engine.request import EngineRequest, FairQueue
 from la_neuron.inputs.picture import ModelImage
-from la_neuron.inputs.prompts import Prompt, common_length
+from la_neuron.inputs.prompts import common_length
 
-_numbers = itertools.count(1)
+VISION_PASSES_AHEAD = 2  # of the requests that have slots: one that is ready for the next prefill, and one in flight
+SPLIT_COST = 1.15  # two passes may cost this many times as much as one, since the host's work then hides behind them
 
 
 @dataclass(eq=False)
-class EngineRequest:
-    """One prompt on its way through the engine. Times are on the clock of `time.monotonic`."""
-
-    prompt: Prompt
-    sequence: Sequence
-    owner: object  # its call. Slots are shared fairly between owners, however many requests each has
-    on_update: Callable[["EngineRequest"], None]  # called on the engine's thread, when it ends
-    streams: bool = False  # if so, `on_update` is also called after each pass
-    deadline: float | None = None
-    number: int = field(default_factory=_numbers.__next__)
-    queued_at: float = field(default_factory=time.monotonic)
-    started_at: float | None = None
-    ended_at: float | None = None
-    error: Exception | None = None
-    slot: int | None = None
-    copy_from: int | None = None  # the slot that holds its prefix, until its first prefill chunk has run
-    features: dict[ModelImage, np.ndarray] = field(default_factory=dict)  # held through its prefill, against eviction
-    suspect: bool = False  # it shared a pass that failed, so it runs alone from now on
-
-
-@dataclass
 class VisionBatch:
-    image: ModelImage
-    requests: list[EngineRequest]  # the one that waits for it, or none for `Engine.encode`
+    images: list[ModelImage] = field(default_factory=list)
+    requests: list[EngineRequest] = field(
+        default_factory=list
+    )  # the one that asked for each, unless `Engine.encode` did
 
 
-@dataclass
-class _DecoderBatch:
-    steps: dict[EngineRequest, Step]
+@dataclass(eq=False)
+class DecoderBatch:
+    """Prefill chunks first, and then decode steps. A prompt's last chunk also starts to decode."""
 
-    @property
-    def requests(self) -> list[EngineRequest]:
-        return list(self.steps)
-
-
-class DecodeBatch(_DecoderBatch):
-    """One decode step of each of these requests."""
+    requests: list[EngineRequest] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)  # one for each request
+    copies: list[SlotCopy] = field(default_factory=list)
 
 
-@dataclass
-class PrefillBatch(_DecoderBatch):
-    """The next chunk of one prompt, or the text of several that share a prefix. A last chunk also starts to decode."""
-
-    features: list[tuple[int, np.ndarray]]  # of each image that the chunk touches, with the image's position
-
-
-Batch = VisionBatch | PrefillBatch | DecodeBatch
+Batch = VisionBatch | DecoderBatch
 
 
 class Scheduler:
-    """A request waits for a slot, is prefilled, and then runs. Prefill comes first, up to `prefill_budget` tokens."""
+    """A request has its images encoded, gets a slot, is prefilled, and then runs.
+
+    Prefill comes first, up to `prefill_budget` tokens. Passes run in the order in which they are scheduled, so a slot
+    may be given away while a pass that uses it is still in flight.
+    """
 
     def __init__(
         self,
-        plan: GraphPlan,
+        backend: Backend,
         kv_cache: KVCacheManager,
         encoder_cache: EncoderCache,
         lookahead: Lookahead,
         prefill_budget: int,
     ) -> None:
-        self._plan = plan
+        self._backend = backend
         self._kv_cache = kv_cache
         self._encoder_cache = encoder_cache
         self._lookahead = lookahead
         self._prefill_budget = prefill_budget
         self._prefilled_since_decode = 0
-        self._waiting = _FairQueue()
-        self._prefilling: list[EngineRequest] = []  # one alone until its images are in, so that others can reuse them
+        self._waiting = FairQueue()
+        self._prefilling: list[EngineRequest] = []
         self._running: list[EngineRequest] = []
+        self._in_pass: dict[EngineRequest, Entry] = {}
+        self._encoding: set[bytes] = set()  # the images in flight
+        self._copies: list[SlotCopy] = []  # they go with the next decoder pass, so before anything else is written
         self._deadlines: list[tuple[float, int, weakref.ref[EngineRequest]]] = []
 
     @property
@@ -109,9 +88,12 @@ class Scheduler:
 
     def remove(self, request: EngineRequest) -> None:
         self._waiting.discard(request)
+        self._in_pass.pop(request, None)
+        request.features = {}
         if request.slot is not None:
             self._kv_cache.release(request.slot)
-            request.slot, request.features = None, {}
+            self._waiting.release(request)
+            request.slot = None
             (self._prefilling if request in self._prefilling else self._running).remove(request)
 
     def overdue(self, now: float) -> Iterator[EngineRequest]:
@@ -121,143 +103,203 @@ class Scheduler:
                 yield request
 
     def schedule(self, now: float) -> Batch | None:
-        """One pass, so that arrivals, cancellations and deadlines are seen between any two."""
-        may_prefill = not self._running or self._prefilled_since_decode < self._prefill_budget
-        while may_prefill and not self._prefilling and self._waiting and self._kv_cache.free:
-            request = self._waiting.next_up(self._running)
-            self._admit(request, now)
-            (self._prefilling if _needs_prefill(request) else self._running).append(request)
-        if may_prefill and self._prefilling:
-            while self._waiting and self._kv_cache.free and self._join_prefill(now):
-                pass
-            return self._prefill()
-        requests = [each for each in self._running if each.suspect][:1] or self._running
-        if not requests:
-            return None
-        steps = self._lookahead.decode([each.sequence for each in requests], [each.slot or 0 for each in requests])
-        return DecodeBatch(dict(zip(requests, steps, strict=True)))
+        """The next pass. None if nothing should start before one that is in flight has been recorded."""
+        batch = DecoderBatch()
+        if not self._running or self._prefilled_since_decode < self._prefill_budget:
+            self._add_prefills(batch, now)
+            if not batch.requests and (self._prefilling or (self._waiting and self._kv_cache.free)):
+                return self._vision(now)  # the next prompt waits for its image, or for a pass in flight
+        self._add_decodes(batch)
+        is_overlapped = bool(self._in_pass or self._encoding)
+        if not batch.requests or not self._pays_apart(batch.entries, self._upcoming_steps()):
+            return self._vision(now)
+        if self._backend.passes_in_flight > 1 and not (is_overlapped or self._waiting or batch.entries[0].is_prefill):
+            half = len(batch.entries) // 2
+            if half and self._pays_apart(batch.entries[:half], batch.entries[half:]):
+                del batch.requests[half:], batch.entries[half:]
+        return self._started(batch)
 
-    def next_image(self) -> ModelImage | None:
-        """The image that is likely to be encoded next, which the host can prepare during a pass."""
-        image = self._waiting.next_up(self._running).prompt.images[0][1] if self._waiting else None
-        return None if image is None or image in self._encoder_cache else image
+    def record_features(self, batch: VisionBatch, features: Iterable[Features], now: float) -> None:
+        """A pass that failed has no features."""
+        self._encoding.difference_update(image.key for image in batch.images)
+        encoded = dict(zip(batch.images, features, strict=False))
+        for image, own in encoded.items():
+            self._encoder_cache.put(image, own)
+        for request, image in zip(batch.requests, batch.images, strict=False):
+            request.queued_at = now
+            if image in encoded and request in self._waiting:
+                request.features[image.key] = encoded[image]
 
-    def update(self, batch: PrefillBatch | DecodeBatch) -> None:
+    def record_steps(self, batch: DecoderBatch) -> None:
         """After the batch has run, and its sequences have advanced."""
         for request in batch.requests:
-            assert request.slot is not None
-            self._kv_cache.record(request.slot, request.prompt, request.sequence.cached)
-        if isinstance(batch, DecodeBatch):
-            self._prefilled_since_decode = 0
-            return
-        tokens = sum(len(step.tokens) for step in batch.steps.values())
-        self._prefilled_since_decode = self._prefilled_since_decode + tokens if self._running else 0
-        for request in batch.requests:
-            request.copy_from = None
-            if not _needs_prefill(request):
-                request.features = {}
-                self._prefilling.remove(request)
-                self._running.append(request)
+            if entry := self._in_pass.pop(request, None):  # or else it has ended meanwhile
+                self._kv_cache.record(entry.slot, request.prompt, request.sequence.cached)
+                if entry.is_prefill and not _needs_prefill(request):
+                    self._start_running(request)
 
-    def preempt_all(self, suspects: Iterable[EngineRequest], now: float) -> None:
+    def preempt_all(self, now: float) -> None:
         """For when the KV cache is lost. Every placed request goes to the head of the queue, and keeps its tokens."""
-        for request in suspects:
-            request.suspect = True
         for request in reversed(self._placed()):
             self.remove(request)
             request.queued_at = now
             self._waiting.add(request, first=True)
+        self._copies = []
         self._kv_cache.forget_free()
 
-    def _admit(self, request: EngineRequest, now: float, wanted: int = 0) -> None:
-        self._waiting.take(request)
-        placement = self._kv_cache.allocate(request.prompt, not self._placed() and not self._waiting, wanted)
-        request.slot, request.copy_from = placement.slot, placement.copy_from
-        request.started_at = request.started_at or now
-        request.sequence.start(placement.reused, waited=now - request.queued_at)
+    def _start_running(self, request: EngineRequest) -> None:
+        request.features = {}
+        self._prefilling.remove(request)
+        self._running.append(request)
 
-    def _join_prefill(self, now: float) -> bool:
-        """Admits the next request to the coming prefill pass, if it needs only its own text after the same images.
+    def _add_prefills(self, batch: DecoderBatch, now: float) -> None:
+        """Prompts that have slots, and then those that can get one, for as long as the pass holds them."""
+        for request in itertools.chain(
+            [each for each in self._prefilling if each not in self._in_pass], self._admit(now)
+        ):
+            if not self._join(batch, request) or request.suspect or not batch.entries[-1].step.logit_rows:
+                return
 
-        A pass has one mask for the cache, so all its prompts start where the first two of them part.
-        """
-        first, request = self._prefilling[0], self._waiting.next_up(self._placed())
-        start = min(first.sequence.cached, common_length(first.prompt.identity, request.prompt.identity[:-1]))
-        group = [*self._prefilling, request]
-        if not self._plan.slot_copy or any(each.suspect or start < each.prompt.images_end for each in group):
-            return False
-        steps = [each.sequence.next_step() for each in group]
-        rows = sum(step.rows + step.start - start for step in steps)
+    def _admit(self, now: float) -> Iterator[EngineRequest]:
+        """Gives slots to waiting requests, one at a time, and yields each one that needs a prefill."""
+        while self._waiting and self._kv_cache.free:
+            request = next(iter(self._waiting))
+            if self._missing_images(request) or any(_will_share_image(each, request) for each in self._prefilling):
+                return
+            self._waiting.take(request)
+            found = self._kv_cache.find(request.prompt)
+            alone = not (self._running or self._prefilling or self._waiting)
+            request.slot, reused = self._kv_cache.allocate(request.prompt, found, alone)
+            if found and found.slot != request.slot:
+                self._copies.append(SlotCopy(found.slot, request.slot, reused))
+            request.stop_waiting(now)
+            request.sequence.start(reused)
+            self._prefilling.append(request)
+            if _needs_prefill(request):
+                yield request
+            else:
+                self._start_running(request)
+
+    def _join(self, batch: DecoderBatch, request: EngineRequest) -> bool:
+        """The first prompt always joins, if only with a chunk."""
+        requests, steps = (
+            [*batch.requests, request],
+            [*(each.step for each in batch.entries), request.sequence.next_step()],
+        )
+        if not batch.requests:
+            if steps[0].rows > (chunk_rows := self._backend.profile.context_rows[-1]):
+                steps = [request.sequence.next_chunk(chunk_rows)]
+            batch.requests, batch.entries = requests, [_prefill_entry(request, steps[0])]
+            return True
+        if not self._backend.is_ragged:  # all start where any two of them part
+            start = min(common_length(requests[0].prompt.identity, request.prompt.identity), *(s.start for s in steps))
+            if any(start < each.prompt.images_end for each in requests):
+                return False
+            steps = [each.sequence.next_step(start) for each in requests]
+        rows, entries = sum(step.rows for step in steps), list(map(_prefill_entry, requests, steps))
         in_budget = not self._running or self._prefilled_since_decode + rows <= self._prefill_budget
-        if not (in_budget and self._plan.prefill_holds(rows, sum(step.logit_rows for step in steps))):
+        if request.suspect or not in_budget or self._backend.cost(entries) is None:
             return False
-        self._admit(request, now, start)
-        self._prefilling.append(request)
-        for each in group:
-            each.sequence.rewind(start)
+        batch.requests, batch.entries = requests, entries
         return True
 
-    def _prefill(self) -> VisionBatch | PrefillBatch:
-        request, features = self._prefilling[0], []
-        steps = self._lookahead.prefill([each.sequence for each in self._prefilling])
-        if steps[0].rows > (chunk_rows := self._plan.profile.context_rows[-1]):
-            steps = [request.sequence.next_chunk(chunk_rows)]
+    def _add_decodes(self, batch: DecoderBatch) -> None:
+        """They ride on a prefill if the back end has a graph for that."""
+        ready = [each for each in self._running if each not in self._in_pass]
+        if batch.requests and (not self._backend.is_ragged or any(each.suspect for each in batch.requests + ready)):
+            return
+        ready = [each for each in ready if each.suspect][:1] or ready
+        entries = batch.entries + [_entry(each, each.sequence.next_step()) for each in ready]
+        if not batch.requests or self._backend.cost(entries) is not None:
+            batch.requests, batch.entries = batch.requests + ready, entries
+
+    def _upcoming_steps(self) -> list[Entry]:
+        """Roughly, what the requests that are in flight will decode next."""
+        return [
+            Entry(entry.slot, Step(0, [0], (1,))) if entry.is_prefill else entry
+            for entry in self._in_pass.values()
+            if entry.step.logit_rows
+        ]
+
+    def _pays_apart(self, first: list[Entry], second: list[Entry]) -> bool:
+        """Whether two passes are worth it, where one would read the weights only once."""
+        together = self._backend.cost(first + second) if second else None
+        return (
+            together is None or sum(self._backend.cost(each) or 0 for each in (first, second)) <= SPLIT_COST * together
+        )
+
+    def _started(self, batch: DecoderBatch) -> DecoderBatch:
+        for request, entry in zip(batch.requests, batch.entries, strict=True):
+            if entry.step.start < request.sequence.cached:
+                request.sequence.rewind(entry.step.start)
+        batch.entries = self._lookahead.extend([each.sequence for each in batch.requests], batch.entries)
+        batch.copies, self._copies = self._copies, []
+        self._in_pass.update(zip(batch.requests, batch.entries, strict=True))
+        if self._running and batch.entries[-1].is_prefill:
+            self._prefilled_since_decode += sum(len(entry.step.tokens) for entry in batch.entries)
+        else:
+            self._prefilled_since_decode = 0
+        return batch
+
+    def _vision(self, now: float) -> VisionBatch | None:
+        """The images that the next requests lack, as many as share a pass. They need no slot for that."""
+        batch, ahead, taken, counted = VisionBatch(), 0.0, 0.0, set()
+        for request, image in self._upcoming_images():
+            share = self._backend.vision_share(image)
+            ahead += 0 if image.key in counted else share
+            counted.add(image.key)
+            if ahead > VISION_PASSES_AHEAD and request is not next(iter(self._waiting)):
+                break
+            if image.key in self._encoding or image not in self._missing_images(request):
+                continue
+            if batch.images and (taken + share > 1 or request.suspect or batch.requests[0].suspect):
+                break
+            if request not in batch.requests:
+                request.stop_waiting(now)
+                request.queued_at = now
+            batch.images.append(image)
+            batch.requests.append(request)
+            self._encoding.add(image.key)
+            taken += share
+        return batch if batch.images else None
+
+    def _upcoming_images(self) -> Iterator[tuple[EngineRequest, ModelImage]]:
+        for request in itertools.islice(self._waiting, VISION_PASSES_AHEAD * self._backend.profile.slots):
+            for _, image in request.prompt.images:
+                yield request, image
+
+    def _missing_images(self, request: EngineRequest) -> list[ModelImage]:
+        """Those that neither cache spares it. It takes hold of the features that the encoder cache has."""
+        missing = []
         for start, image in request.prompt.images:
-            if start < steps[0].end and steps[0].start < start + image.tokens:
-                if image not in request.features:
-                    if image not in self._encoder_cache:
-                        return VisionBatch(image, [request])
-                    request.features[image] = self._encoder_cache.get(image)
-                features.append((start, request.features[image]))
-        return PrefillBatch(dict(zip(self._prefilling, steps, strict=True)), features)
+            if image.key in request.features:
+                continue
+            if image in self._encoder_cache:
+                request.features[image.key] = self._encoder_cache.get(image)
+            elif not (found := self._kv_cache.find(request.prompt)) or found.length < start + image.tokens:
+                missing.append(image)
+        return missing
 
     def _placed(self) -> list[EngineRequest]:
         return self._running + self._prefilling
 
 
+def _entry(request: EngineRequest, step: Step) -> Entry:
+    assert request.slot is not None
+    return Entry(request.slot, step, request.sequence.sampling.temperature)
+
+
+def _prefill_entry(request: EngineRequest, step: Step) -> Entry:
+    touched = [(at, image) for at, image in request.prompt.images if at < step.end and step.start < at + image.tokens]
+    return Entry(*_entry(request, step)[:3], True, [(at, request.features[image.key]) for at, image in touched])
+
+
 def _needs_prefill(request: EngineRequest) -> bool:
     """Whether more is pending than a decode step carries."""
-    in_image = request.sequence.cached < request.prompt.images_end
-    return request.copy_from is not None or in_image or len(request.sequence.next_step().tokens) > WINDOW
+    return request.sequence.cached < request.prompt.images_end or len(request.sequence.next_step().tokens) > WINDOW
 
 
-class _FairQueue:
-    """First come, first served, except that an owner with many requests cannot keep the others waiting."""
-
-    def __init__(self) -> None:
-        self._by_owner: OrderedDict[object, OrderedDict[EngineRequest, None]] = OrderedDict()
-
-    def __bool__(self) -> bool:
-        return bool(self._by_owner)
-
-    def __contains__(self, request: EngineRequest) -> bool:
-        return request in self._by_owner.get(request.owner, ())
-
-    def of(self, owner: object) -> Iterable[EngineRequest]:
-        return itertools.chain(*self._by_owner.values()) if owner is None else self._by_owner.get(owner, ())
-
-    def add(self, request: EngineRequest, first: bool = False) -> None:
-        requests = self._by_owner.setdefault(request.owner, OrderedDict())
-        requests[request] = None
-        if first:
-            requests.move_to_end(request, last=False)
-            self._by_owner.move_to_end(request.owner, last=False)
-
-    def discard(self, request: EngineRequest) -> None:
-        if request in self:
-            del self._by_owner[request.owner][request]
-            if not self._by_owner[request.owner]:
-                del self._by_owner[request.owner]
-
-    def take(self, request: EngineRequest) -> None:
-        """Its owner goes to the back, or calls that keep adding prompts could hold every slot for ever."""
-        self._by_owner.move_to_end(request.owner)
-        self.discard(request)
-
-    def next_up(self, running: Iterable[EngineRequest]) -> EngineRequest:
-        """The oldest request of the owner that holds the fewest slots."""
-        held = Counter(request.owner for request in running)
-        owner = next((owner for owner in self._by_owner if owner not in held), None)
-        if owner is None:
-            owner = min(self._by_owner, key=held.__getitem__)
-        return next(iter(self._by_owner[owner]))
+def _will_share_image(placed: EngineRequest, waiting: EngineRequest) -> bool:
+    """Whether the one is still prefilling an image that the other can reuse by waiting."""
+    is_same = placed.prompt.images[0][1].key == waiting.prompt.images[0][1].key
+    return is_same and placed.sequence.cached < placed.prompt.images_end

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from la_neuron.checkpoint.config import MERGE, ModelConfig
+from la_neuron.checkpoint.config import MERGE, ModelConfig, VisionConfig
 from la_neuron.inputs.picture import ModelImage
 
 ROTARY_BASE = 10_000
@@ -12,13 +12,21 @@ CUBIC_SHARPNESS = -0.75  # torch's kernel, which the model was trained with; Pil
 GRIDS_REMEMBERED = 4
 
 
+def pixel_scaling(config: ModelConfig) -> tuple[np.ndarray, np.ndarray]:
+    """A byte is multiplied by the first, and the second is taken off. Each is [channel, 1, 1]."""
+    deviation = np.array(config.preprocessor.image_std, np.float32)[:, None, None]
+    return 1 / (255 * deviation), np.array(config.preprocessor.image_mean, np.float32)[:, None, None] / deviation
+
+
+def rotary_frequencies(vision: VisionConfig) -> np.ndarray:
+    return (ROTARY_BASE ** (-np.arange(0, vision.head_size, 4) / vision.head_size)).astype(np.float32)
+
+
 class PatchMaker:
     def __init__(self, config: ModelConfig, position_table: np.ndarray) -> None:
         self._vision = config.vision_config
         self._table = position_table
-        deviation = np.array(config.preprocessor.image_std, np.float32)[:, None, None]
-        self._scale = 1 / (255 * deviation)
-        self._offset = np.array(config.preprocessor.image_mean, np.float32)[:, None, None] / deviation
+        self._scale, self._offset = pixel_scaling(config)
         self._placement = lru_cache(GRIDS_REMEMBERED)(self._make_placement)
 
     def inputs(self, image: ModelImage, bucket: int) -> dict[str, np.ndarray]:
@@ -35,9 +43,7 @@ class PatchMaker:
         height, width, channels = self._table.shape
         by_row = _cubic_weights(height, rows) @ self._table.reshape(height, -1)
         positions = _cubic_weights(width, columns) @ by_row.reshape(rows, width, channels)
-        head = self._vision.head_size
-        frequencies = (ROTARY_BASE ** (-np.arange(0, head, 4) / head)).astype(np.float32)
-        row, column = np.indices(grid, np.float32)[..., None] * frequencies
+        row, column = np.indices(grid, np.float32)[..., None] * rotary_frequencies(self._vision)
         angles = _by_block(np.stack([column, row], axis=-1).reshape(rows, columns, -1))
         tables = {
             "positions": _by_block(positions),

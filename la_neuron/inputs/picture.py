@@ -86,7 +86,7 @@ class ModelImage:
     grid: tuple[int, int]  # rows and columns of patches
     shrunk: bool
     key: bytes = field(init=False)
-    pinned_features: WeakKeyDictionary[object, np.ndarray] = field(default_factory=WeakKeyDictionary)  # by encoder
+    pinned_features: WeakKeyDictionary[object, Any] = field(default_factory=WeakKeyDictionary)  # by encoder
 
     def __post_init__(self) -> None:
         digest = hashlib.sha256(repr(self.grid).encode())
@@ -227,7 +227,9 @@ class Picture:
             return self.path.absolute()
         with self._lock:
             seen = next(iter(self._resized.values()), None)
-        if seen:
+        if seen and not seen.shrunk and self._upright:
+            image = self._upright
+        elif seen:
             image = Image.fromarray(seen.pixels)
         else:  # only a region was prepared, a server did it, or the deadline passed first
             image = self._decoded_at((PREVIEW_SIDE, PREVIEW_SIDE)) if self._jpeg_size else self.upright

@@ -9,7 +9,7 @@ from typing import Any
 
 from la_neuron.errors import DeviceError
 from la_neuron.tasks.base_detector import BaseDetector
-from la_neuron.tasks.threads import DaemonPool
+from la_neuron.threads import DaemonPool
 
 WAIT_SECONDS = 30  # many clients give a call 60, and then tell the agent nothing of why
 

@@ -1,9 +1,9 @@
-"""The Qwen2 decoder and its logit summary. One `forward` serves every text graph, with masks from the host."""
+"""The Qwen2 decoder and its logit summary. One `forward` serves every rectangular graph, with masks from the host."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from la_neuron.checkpoint.config import ModelConfig, SpecialTokens, TextConfig
@@ -11,30 +11,46 @@ from la_neuron.graphs import ABSENT_LOGIT, BEST_PER_GROUP, CANDIDATE_GROUPS, Cac
 from la_neuron.model.attention import LayerCache, Segment, rotate
 from la_neuron.model.layers import Layers, parameter
 
-KeysAndValues = tuple[Tensor, Tensor]
+# From a layer's fused projection, [rows, (query heads + 2 · key heads) · d], to what its queries read, [rows, width].
+# It alone knows which request each row belongs to, so it is all that depends on a pass's layout.
+Attention = Callable[["SelfAttention", Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class AttentionInputs:
-    """The same for every layer of a pass."""
+class MaskedAttention:
+    """Reads the cache as it was before the pass, and the pass's own rows, which `new` keeps to be written later."""
 
     cos: Tensor  # [batch, 1, rows, head size / 2]
     sin: Tensor
     cache_mask: Tensor  # [batch · key heads, 1, length]
     row_mask: Tensor  # [batch · key heads, query heads a key head · rows, rows]
     slot: Tensor | None
+    new: list[Tensor] = field(default_factory=list)  # keys, values, keys...
+
+    def __call__(self, layer: "SelfAttention", qkv: Tensor) -> Tensor:
+        batch, length, size = len(self.cos), self.cache_mask.shape[-1], layer.head_size
+        heads = qkv.reshape(batch, len(qkv) // batch, -1, size).transpose(1, 2)
+        queries = rotate(heads[:, : layer.query_heads], self.cos, self.sin, size**-0.5)
+        keys = rotate(heads[:, layer.query_heads : -layer.key_heads], self.cos, self.sin).flatten(0, 1)
+        values = heads[:, -layer.key_heads :].flatten(0, 1)
+        self.new.extend((keys, values))
+        segments = [Segment(keys, values, self.row_mask)]
+        if length:
+            cached_keys = layer.key_cache.read(self.slot, batch, length)
+            segments.append(Segment(cached_keys, layer.value_cache.read(self.slot, batch, length), self.cache_mask))
+        # The query heads that share a key head become rows of one product, so no key is repeated.
+        read = layer.attend(queries.reshape(len(keys), -1, size), *segments)
+        return read.reshape(queries.shape).transpose(1, 2).reshape(len(qkv), -1)
 
 
 class RmsNorm(nn.Module):
-    def __init__(self, config: TextConfig, dtype: torch.dtype) -> None:
+    def __init__(self, config: TextConfig, layers: Layers) -> None:
         super().__init__()
-        self.epsilon = config.rms_norm_eps
-        self.weight = parameter(config.hidden_size, dtype=dtype)
+        self.normalize, self.epsilon = layers.rms_norm, config.rms_norm_eps
+        self.weight = parameter(config.hidden_size, dtype=layers.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        normal = wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + self.epsilon)
-        return (normal * self.weight.float()).to(x.dtype)
+        return self.normalize(x, self.weight, self.epsilon)
 
 
 class SelfAttention(nn.Module):
@@ -49,20 +65,8 @@ class SelfAttention(nn.Module):
         self.key_cache = LayerCache(cache, self.key_heads, self.head_size, layers.dtype, layers.writes_in_place)
         self.value_cache = LayerCache(cache, self.key_heads, self.head_size, layers.dtype, layers.writes_in_place)
 
-    def forward(self, x: Tensor, given: AttentionInputs) -> tuple[Tensor, KeysAndValues]:
-        """Reads the cache as it was before the pass, and the pass's own rows, which it returns to be written later."""
-        batch, length, size = len(given.cos), given.cache_mask.shape[-1], self.head_size
-        heads = self.qkv_proj(x).reshape(batch, len(x) // batch, -1, size).transpose(1, 2)
-        queries = rotate(heads[:, : self.query_heads], given.cos, given.sin, size**-0.5)
-        keys = rotate(heads[:, self.query_heads : -self.key_heads], given.cos, given.sin).flatten(0, 1)
-        values = heads[:, -self.key_heads :].flatten(0, 1)
-        segments = [Segment(keys, values, given.row_mask)]
-        if length:
-            cached_keys = self.key_cache.read(given.slot, batch, length)
-            segments.append(Segment(cached_keys, self.value_cache.read(given.slot, batch, length), given.cache_mask))
-        # The query heads that share a key head become rows of one product, so no key is repeated.
-        read = self.attend(queries.reshape(len(keys), -1, size), *segments)
-        return self.o_proj(read.reshape(queries.shape).transpose(1, 2).reshape(len(x), -1)), (keys, values)
+    def forward(self, x: Tensor, attention: Attention) -> Tensor:
+        return self.o_proj(attention(self, self.qkv_proj(x)))
 
 
 class GatedMlp(nn.Module):
@@ -70,24 +74,24 @@ class GatedMlp(nn.Module):
         super().__init__()
         self.gate_proj = layers.column(config.hidden_size, config.intermediate_size, bias=False)
         self.up_proj = layers.column(config.hidden_size, config.intermediate_size, bias=False)
+        self.gate = layers.gate
         self.down_proj = layers.row(config.intermediate_size, config.hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.gate(self.gate_proj(x), self.up_proj(x)))
 
 
 class DecoderLayer(nn.Module):
     def __init__(self, config: TextConfig, cache: CacheShape, layers: Layers) -> None:
         super().__init__()
-        self.input_layernorm = RmsNorm(config, layers.dtype)
+        self.input_layernorm = RmsNorm(config, layers)
         self.self_attn = SelfAttention(config, cache, layers)
-        self.post_attention_layernorm = RmsNorm(config, layers.dtype)
+        self.post_attention_layernorm = RmsNorm(config, layers)
         self.mlp = GatedMlp(config, layers)
 
-    def forward(self, x: Tensor, given: AttentionInputs) -> tuple[Tensor, KeysAndValues]:
-        read, new = self.self_attn(self.input_layernorm(x), given)
-        x = x + read
-        return x + self.mlp(self.post_attention_layernorm(x)), new
+    def forward(self, x: Tensor, attention: Attention) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), attention)
+        return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Decoder(nn.Module):
@@ -101,9 +105,23 @@ class Decoder(nn.Module):
         self.query_heads, self.key_heads = text.heads_per_rank(layers.degree)
         self.embed_tokens = layers.embedding(text.vocab_size, text.hidden_size)
         self.layers = nn.ModuleList(DecoderLayer(text, cache, layers) for _ in range(text.num_hidden_layers))
-        self.norm = RmsNorm(text, layers.dtype)
+        self.norm = RmsNorm(text, layers)
         self.lm_head = layers.whole(text.hidden_size, head_token_ids(text.vocab_size).size, bias=False)
         self.caches = [each for each in self.modules() if isinstance(each, LayerCache)]  # keys, values, keys...
+
+    def hidden(self, tokens: Tensor, features: Tensor | None, is_image: Tensor | None, attention: Attention) -> Tensor:
+        """The last layer's output, [rows, width]. `features` replace the embeddings where `is_image` is true."""
+        x = self.embed_tokens(tokens).to(self.dtype)
+        if features is not None and is_image is not None:
+            x = torch.where(is_image[..., None] > 0, features, x)
+        x = x.flatten(0, -2)
+        for layer in self.layers:
+            x = layer(x, attention)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In the head's order."""
+        return self.lm_head(self.norm(hidden))
 
     def forward(
         self,
@@ -131,35 +149,30 @@ class Decoder(nn.Module):
             return (self.caches[-1].entries[0, 0, 0],)  # a graph must return something
         assert tokens is not None and write_slot is not None and write_position is not None
         assert cos is not None and sin is not None and cache_mask is not None and row_mask is not None
-        x = self.embed_tokens(tokens).to(self.dtype)
-        if features is not None and is_image is not None:
-            x = torch.where(is_image[..., None] > 0, features, x)
-        x, given, new = x.flatten(0, 1), self.attention_inputs(cos, sin, cache_mask, row_mask, slot), []
-        for layer in self.layers:
-            x, keys_and_values = layer(x, given)
-            new += keys_and_values
+        attention = self.masked_attention(cos, sin, cache_mask, row_mask, slot)
+        x = self.hidden(tokens, features, is_image, attention)
         # Adds 0, but only once the last layer has run. A compiler that is free to write before attention has read
         # must copy the whole cache to be safe, and XLA's CPU does.
         places = self.caches[0].places(write_slot, write_position) + (x[0, 0] * x[0, 0] < 0).int()
-        for cache, entries in zip(self.caches, new, strict=True):
+        for cache, entries in zip(self.caches, attention.new, strict=True):
             cache.write(places, entries)
 
         if logit_rows is not None:
             x = x.index_select(0, logit_rows.flatten())
-        logits = self.lm_head(self.norm(x)).unflatten(0, (len(tokens), -1))
+        logits = self.logits(x).unflatten(0, (len(tokens), -1))
         by_request = tuple(logits[index] for index in range(len(tokens)))
         if not self.logit_summary:
             return by_request
         assert temperature is not None
         return (*by_request, summarise(logits, temperature, self.markup, self.vocabulary))
 
-    def attention_inputs(
+    def masked_attention(
         self, cos: Tensor, sin: Tensor, cache_mask: Tensor, row_mask: Tensor, slot: Tensor | None
-    ) -> AttentionInputs:
+    ) -> MaskedAttention:
         batch, rows, _ = row_mask.shape
         by_key_head = cache_mask[:, None, None].expand(-1, self.key_heads, -1, -1).flatten(0, 1)
         by_query_head = row_mask[:, None].expand(-1, self.query_heads, -1, -1).reshape(batch * self.key_heads, -1, rows)
-        return AttentionInputs(cos[:, None], sin[:, None], by_key_head > 0, by_query_head > 0, slot)
+        return MaskedAttention(cos[:, None], sin[:, None], by_key_head > 0, by_query_head > 0, slot)
 
 
 def summarise(logits: Tensor, temperature: Tensor, markup: SpecialTokens, vocabulary: int) -> Tensor:

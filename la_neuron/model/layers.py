@@ -104,6 +104,14 @@ class Layers:
         normal = centred * torch.rsqrt((centred * centred).mean(-1, keepdim=True) + NORM_EPSILON)
         return (normal * weight.float() + bias.float()).to(x.dtype)
 
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        wide = x.float()
+        normal = wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + epsilon)
+        return (normal * weight.float()).to(x.dtype)
+
+    def gate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
+
     def gelu(self, x: Tensor) -> Tensor:
         """Its tanh form, written out because torch-neuronx replaces F.gelu."""
         y = x.float()

@@ -1,10 +1,15 @@
 """MoonViT and the projector: patches in, one feature for every four patches out."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig, VisionConfig
 from la_neuron.model.attention import Segment, rotate
 from la_neuron.model.layers import Layers, parameter
+
+# From a block's fused projection, [patches, 3 · width], to what its queries read, [patches, width].
+Attention = Callable[["VisionBlock", Tensor], Tensor]
 
 
 class LayerNorm(nn.Module):
@@ -41,12 +46,8 @@ class VisionBlock(nn.Module):
         self.norm1 = LayerNorm(width, layers)
         self.mlp = VisionMlp(config, layers)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor) -> Tensor:
-        patches = len(x)
-        qkv = self.wqkv(self.norm0(x)).reshape(patches, 3, self.heads, -1).permute(1, 2, 0, 3)
-        queries, keys = rotate(qkv[0], cos, sin, qkv.shape[-1] ** -0.5), rotate(qkv[1], cos, sin)
-        read = self.attend(queries, Segment(keys, qkv[2], visible))
-        x = x + self.wo(read.transpose(0, 1).reshape(patches, -1))
+    def forward(self, x: Tensor, attention: Attention) -> Tensor:
+        x = x + self.wo(attention(self, self.wqkv(self.norm0(x))))
         return x + self.mlp(self.norm1(x))
 
 
@@ -67,10 +68,20 @@ class VisionEncoder(nn.Module):
             layers.row(text_width, text_width, bias=True),
         )
 
-    def forward(self, patches: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, is_patch: Tensor) -> tuple[Tensor]:
-        """Rows are patches, ordered by 2×2 block so that merging is a reshape; `is_patch` is 0 for padding."""
+    def features(self, patches: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """Rows are patches, ordered by 2×2 block so that merging is a reshape."""
         x = self.patch_projection(patches) + positions
-        visible = (is_patch > 0).reshape(1, 1, -1)
         for block in self.blocks:
-            x = block(x, cos, sin, visible)
-        return (self.projector(self.final_layernorm(x).reshape(len(x) // PATCHES_PER_TOKEN, -1)),)
+            x = block(x, attention)
+        return self.projector(self.final_layernorm(x).reshape(len(x) // PATCHES_PER_TOKEN, -1))
+
+    def forward(self, patches: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, is_patch: Tensor) -> tuple[Tensor]:
+        """Of one image. `is_patch` is 0 for padding."""
+        visible = (is_patch > 0).reshape(1, 1, -1)
+
+        def attention(block: VisionBlock, fused: Tensor) -> Tensor:
+            qkv = fused.reshape(len(patches), 3, block.heads, -1).permute(1, 2, 0, 3)
+            queries, keys = rotate(qkv[0], cos, sin, qkv.shape[-1] ** -0.5), rotate(qkv[1], cos, sin)
+            return block.attend(queries, Segment(keys, qkv[2], visible)).transpose(0, 1).reshape(len(patches), -1)
+
+        return (self.features(patches, positions, attention),)

@@ -1,4 +1,4 @@
-"""The front's hold on its replicas: placing them on NeuronCores, keeping them alive, and routing to them."""
+"""The front's hold on its replicas: placing them on devices, keeping them alive, and routing to them."""
 
 import asyncio
 import itertools
@@ -18,10 +18,11 @@ import psutil
 
 from la_neuron.artifact.store import Artifact
 from la_neuron.backends.neuron.device import parse_cores, visible_cores
-from la_neuron.backends.registry import holds_artifact, refuse_adapter
+from la_neuron.backends.registry import holds_artifact, read_model_config, refuse_adapter
 from la_neuron.detector import NeuronDetector
-from la_neuron.engine.engine import TRACE
+from la_neuron.engine.accounts import TRACE
 from la_neuron.errors import DeviceError, SettingsError
+from la_neuron.hardware import has_nvidia_driver
 from la_neuron.protocol import Record, ReplicaLostError, ServerError, UnavailableError
 from la_neuron.serving.telemetry import log
 from la_neuron.serving.worker import (
@@ -37,7 +38,9 @@ from la_neuron.serving.worker import (
     RunRequest,
     run_worker,
 )
+from la_neuron.settings import AUTO
 from la_neuron.stats import Stats
+from la_neuron.threads import in_own_process
 
 NEURON_STALL_SECONDS = 60  # the runtime itself gives up on a graph after 30
 CPU_STALL_SECONDS = 900  # the real model's largest vision pass takes a small CPU minutes
@@ -66,6 +69,9 @@ def place_replicas(
     manifest = Artifact(model).manifest if holds_artifact(model) else None
     if manifest is not None:
         refuse_adapter(model, options.get("lora"))
+    elif str(options.get("device", AUTO)).startswith((AUTO, "cuda")) and has_nvidia_driver():
+        places = in_own_process(_places_on_cards, model, replicas, options)  # the front should hold no card's memory
+        return ReplicaPlacement([partial(load, **each) for each in places], loads_at_once=len(places))
     if manifest is None or manifest.chip is None:
         return ReplicaPlacement([load] * (replicas or 1), loads_at_once=replicas or 1)
     cores = parse_cores(options["cores"]) if "cores" in options else visible_cores(manifest.chip)
@@ -86,7 +92,23 @@ def place_replicas(
     )
 
 
-def _load(model: str, trace: bool, **options: Any) -> NeuronDetector:
+def _places_on_cards(model: str, replicas: int | None, options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each replica's further options. All get the image size of the smallest card, so that they answer alike."""
+    from la_neuron.backends.placement import Wishes, falling_back, share_cards
+
+    device, config, wishes = str(options.get("device", AUTO)), read_model_config(model), Wishes.of(options)
+    with falling_back(device):
+        places = share_cards(config, device, replicas, wishes)
+        patches = min(placed.limits.patches[-1] for placed, _ in places)
+        return [placed.options | {"max_patches": patches, "memory_share": share} for placed, share in places]
+    return [{"device": "cpu"}] * (replicas or 1)
+
+
+def _load(model: str, trace: bool, memory_share: float = 1, **options: Any) -> NeuronDetector:
+    if memory_share < 1:
+        from la_neuron.backends.placement import take_share
+
+        take_share(options["device"], memory_share)
     if trace:
         TRACE.setLevel(logging.INFO)
     return NeuronDetector.open(model, **options)
@@ -158,7 +180,14 @@ class Replica:
                 self._hear(first)
                 return False
             self.loaded, self._heard_at = first, time.monotonic()
-            log("replica ready", replica=self.index, pid=process.pid, slots=first.slots, model=first.model)
+            log(
+                "replica ready",
+                replica=self.index,
+                pid=process.pid,
+                slots=first.slots,
+                model=first.model,
+                backend=first.backend,
+            )
             on_load(first)
             watchdog = asyncio.create_task(self._kill_if_stalled(process))
             async for message in messages:

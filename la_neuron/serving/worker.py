@@ -17,7 +17,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from la_neuron.backends.registry import Variant
 from la_neuron.demo import is_demo_model
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import ImageError, LaNeuronError
@@ -80,6 +79,7 @@ class Loaded:
     slots: int
     variant: Record | None = None
     is_demo: bool = False
+    backend: str = ""  # with its device and dtype
 
 
 @dataclass(frozen=True)
@@ -143,8 +143,8 @@ async def _serve(end: socket.socket, loader: Loader) -> None:
         detector = loader()
         backend = detector.engine.backend
         model = {"name": backend.source.name, "fingerprint": backend.source.fingerprint}
-        variant = Variant.of(backend.source, backend.plan.profile, backend.dtype, backend.quantize)
-        channel.send(Loaded(model, detector.engine.slots, variant.model_dump(), is_demo_model(backend.source.config)))
+        variant, is_demo = detector._variant.model_dump(), is_demo_model(backend.source.config)
+        channel.send(Loaded(model, detector.engine.slots, variant, is_demo, backend.name))
     except (LaNeuronError, OSError) as error:
         channel.send(Failed(str(error)))
         return

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 from la_neuron import demo
 from la_neuron.decoding.sequence import Committed
 from la_neuron.engine.engine import Engine
-from la_neuron.engine.scheduler import EngineRequest
+from la_neuron.engine.request import EngineRequest
 from la_neuron.errors import DeviceError, LaNeuronError, NoticeWarning, RequestCancelledError
 from la_neuron.inputs.picture import Picture
 from la_neuron.inputs.prompts import PromptBuilder
@@ -30,6 +30,7 @@ from la_neuron.tasks.pipeline import AnswerReader, Completion, SubPrompt, label_
 from la_neuron.tasks.spec import TaskSpec, repeated_labels
 
 PROMPTS_AHEAD_PER_SLOT = 2  # prepared at once by one call: enough that no slot waits for the host
+STARTED_TOGETHER = 8  # calls of a batch. More would leave the device idle while their images are resized
 
 Tag = TypeVar("Tag")
 Outcome = Result | LaNeuronError
@@ -118,10 +119,12 @@ class Call(BaseCall):
 
     @staticmethod
     def start_together(calls: list["Call"], engine: Engine, pool: Executor) -> None:
-        """None starts before each has prepared its first prompts, so they share their passes from the first."""
+        """A few start at a time, once each has prepared its first prompts, so they share passes from the first."""
         if engine.failure:
             raise engine.failure
-        engine.add([request for requests in pool.map(Call._advance, calls) for request in requests])
+        prepared = pool.map(Call._advance, calls)
+        while group := list(islice(prepared, STARTED_TOGETHER)):
+            engine.add([request for requests in group for request in requests])
 
     def _on_update(self, request: EngineRequest) -> None:
         """On the engine's thread, which only hands over the new tokens."""

@@ -12,7 +12,7 @@ from typing import TypeVar, get_args
 from la_neuron.checkpoint.config import SpecialTokens
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.decoding.sequence import Committed
-from la_neuron.engine.scheduler import EngineRequest
+from la_neuron.engine.request import EngineRequest
 from la_neuron.errors import SettingsError
 from la_neuron.inputs.picture import Picture, Size
 from la_neuron.results.boxes import Detection, TokenDetail, as_boxes, coincides, found_twice, without_repeats
@@ -44,7 +44,8 @@ _CUT_OFF = {
     "loop": "the model began to loop, so the answer was stopped there",
     "max_new_tokens": "the answer was cut off at max_new_tokens, so boxes may be missing",
     "cache_full": (
-        "the answer was cut off by a full KV cache, so boxes may be missing. Use tiles or a longer cache_length"
+        "the answer was cut off by a full KV cache, so boxes may be missing. Use tiles or a longer cache_length, "
+        "which on a GPU comes with fewer slots"
     ),
     "deadline": "the answer was cut off at the deadline, so boxes may be missing",
 }

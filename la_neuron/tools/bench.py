@@ -1,15 +1,15 @@
 """The workloads of `bench`, and their timing on a detector and on the code that a checkpoint carries."""
 
 import contextlib
+import queue
 import resource
 import sys
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 from PIL import Image
@@ -17,17 +17,21 @@ from PIL import Image
 from la_neuron.artifact.manifest import checked_dtype
 from la_neuron.artifact.options import choose_build
 from la_neuron.backends.registry import open_source
+from la_neuron.backends.static import StaticBackend
 from la_neuron.checkpoint.config import RELEASE
 from la_neuron.checkpoint.source import MODEL_FILES, locate
 from la_neuron.demo import LABELS, SAMPLE_PICTURE
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import CheckpointError, LaNeuronWarning, SettingsError
 from la_neuron.inputs.picture import Picture
-from la_neuron.results.result import Result
 from la_neuron.s3 import s3_address
 from la_neuron.stats import Stats
+from la_neuron.tasks.call import Call
 from la_neuron.tasks.spec import TASKS, parse_settings
 from la_neuron.tools.cost import inf2_seconds
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 COLOURED = ("red circle", "green square", "blue triangle", "yellow diamond")
 PHOTO_SIZES = ((640, 480), (448, 448), (500, 375), (320, 240), (427, 640), (640, 360), (224, 224), (800, 600))
@@ -67,6 +71,13 @@ def _queue() -> Workload:
     return Workload([(_picture().transpose(turn).resize(size), list(LABELS)) for turn in turns for size in PHOTO_SIZES])
 
 
+def _scenes() -> Workload:
+    """Each is another crop, so that no cache helps."""
+    picture = _picture()
+    crops = [(left, top, *picture.size) for left in range(16) for top in range(16)]
+    return Workload([(picture.resize((640, 480), box=crop), list(LABELS)) for crop in crops])
+
+
 def _labels() -> Workload:
     absent = [f"{kind}{name}" for kind in ("", "toy ", "broken ", "wooden ") for names in ABSENT for name in names]
     return Workload([(_picture(), [*LABELS, *absent])])
@@ -79,7 +90,9 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "screen": lambda: Workload([(_screen(), ["circle"])]),
     "screen-again": lambda: Workload([(_screen(), ["square"])], earlier=[(_screen(), ["circle"])]),
     "labels": _labels,
+    "scenes": _scenes,
 }
+USUAL_WORKLOADS = [name for name in WORKLOADS if name != "scenes"]  # which would take the real model hours on a CPU
 
 
 @dataclass(frozen=True)
@@ -103,7 +116,7 @@ class Timing:
     answers: list[str] = field(default_factory=list)
     boxes: int = 0
     stats: Stats = field(default_factory=Stats)
-    inf2_seconds: float = 0.0  # an estimate, for the passes that were run
+    inf2_seconds: float | None = None  # an estimate, for the passes that were run, if an inf2 has their like
 
 
 @dataclass(frozen=True)
@@ -148,28 +161,29 @@ def _rehearsal(profile: str, model: str, **options: Any) -> NeuronDetector:
 def time_trial(detector: NeuronDetector, trial: Trial) -> Timing:
     workload, timing = WORKLOADS[trial.workload](), Timing()
 
-    def follow(request: Request, started: float) -> Result:
-        first_box = None
-        for event in detector.stream(*request, **trial.settings):
-            if first_box is None and not isinstance(event, Result):
-                first_box = time.perf_counter() - started
-        timing.latencies.append(time.perf_counter() - started)
-        timing.first_boxes += [] if first_box is None else [first_box]
-        assert isinstance(event, Result)
-        return event
+    def follow(request: Request, started: float) -> tuple[Call, list[float], queue.SimpleQueue[float]]:
+        boxes: list[float] = []
+        ended: queue.SimpleQueue[float] = queue.SimpleQueue()
+        call = detector.submit(
+            *request, on_detection=lambda _: boxes.append(time.perf_counter() - started), **trial.settings
+        )
+        call.future.add_done_callback(lambda _: ended.put(time.perf_counter() - started))
+        return call, boxes, ended
 
     for _ in range(trial.repeats):
         detector.clear_caches()
         detector.detect_batch(workload.earlier, progress=False, **trial.settings)
-        before, count = detector.stats, len(workload.requests)
-        with ThreadPoolExecutor(count) as callers:
-            started = time.perf_counter()
-            results = list(callers.map(follow, workload.requests, [started] * count))
-            timing.seconds.append(time.perf_counter() - started)
+        before, started = detector.stats, time.perf_counter()
+        followed = [follow(request, started) for request in workload.requests]
+        results = [call.result() for call, _, _ in followed]
+        timing.seconds.append(time.perf_counter() - started)
+        timing.latencies += [ended.get() for _, _, ended in followed]
+        timing.first_boxes += [boxes[0] for _, boxes, _ in followed if boxes]
         timing.answers += [result.answer for result in results]
         timing.boxes += sum(map(len, results))
         timing.stats += detector.stats - before
-    timing.inf2_seconds = inf2_seconds(detector.engine.backend.plan, timing.stats.passes)
+    if isinstance(backend := detector.engine.backend, StaticBackend):
+        timing.inf2_seconds = inf2_seconds(backend.plan, timing.stats.passes)
     return timing
 
 
@@ -181,17 +195,20 @@ class OwnCode:
         from transformers import AutoModel, AutoProcessor
 
         self._dtype, self._device = getattr(torch, dtype), device
+        on_gpu = {"attn_implementation": "sdpa"} if is_gpu(device) else {}
         if s3_address(checkpoint):
             checkpoint = str(locate(checkpoint, [*MODEL_FILES, "*.py", "*.jinja"]))
         try:
             self._processor = AutoProcessor.from_pretrained(checkpoint, trust_remote_code=True)
-            model = AutoModel.from_pretrained(checkpoint, dtype=self._dtype, trust_remote_code=True)
+            model = AutoModel.from_pretrained(checkpoint, dtype=self._dtype, trust_remote_code=True, **on_gpu)
         except (OSError, ImportError, ValueError) as cause:
             raise CheckpointError(
                 "the baseline needs a checkpoint that includes its Python model code, and the packages which that "
                 f"code imports: {cause}"
             ) from None
         self._model = model.to(device).eval()
+        if on_gpu:
+            fuse_vision_attention(model)
 
     def answer(self, request: Request, given: dict[str, Any]) -> str:
         import torch
@@ -208,12 +225,33 @@ class OwnCode:
             return self._model.generate(**inputs, **settings, tokenizer=self._processor.tokenizer, use_cache=True)
 
 
+def is_gpu(device: str) -> bool:
+    return device.startswith("cuda")
+
+
+def fuse_vision_attention(model: Any) -> None:
+    """The official call of SDPA has a dense mask and 3-D inputs, which keep it from every fused kernel."""
+    import torch
+
+    def fused(queries: "Tensor", keys: "Tensor", values: "Tensor", **_: object) -> "Tensor":
+        """For one image, which is all that a workload's prompt has."""
+        queries, keys, values = (each.transpose(0, 1)[None] for each in (queries, keys, values))
+        return torch.nn.functional.scaled_dot_product_attention(queries, keys, values)[0].transpose(0, 1).flatten(1)
+
+    try:
+        sys.modules[type(model.vision_model).__module__].VL_VISION_ATTENTION_FUNCTIONS["sdpa"] = fused
+    except AttributeError as cause:
+        raise CheckpointError(
+            f"the baseline's vision encoder is not the official one, so it cannot be fused: {cause}"
+        ) from None
+
+
 def time_baseline(checkpoint: str, dtype: str, device: str, trials: list[Trial]) -> Run:
     with contextlib.redirect_stdout(sys.stderr):
         code = OwnCode(checkpoint, dtype, device)
         code.answer(WORKLOADS["picture"]().requests[0], FIRST_CALL)
         first_answer, timings = _process_age(), [_time_trial(code, trial) for trial in trials]
-        return Run(f"baseline, {dtype}", timings, peak_bytes(), first_answer)
+        return Run(f"baseline, {dtype}{', fused' * is_gpu(device)}", timings, peak_bytes(), first_answer)
 
 
 def _time_trial(code: OwnCode, trial: Trial) -> Timing:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from la_neuron.artifact.store import Artifact
-from la_neuron.backends.base import Backend, DecoderOutput, Inputs
+from la_neuron.backends.input_builder import Inputs
 from la_neuron.backends.registry import load_compiled, open_source
+from la_neuron.backends.static import GraphOutput, StaticBackend
 from la_neuron.checkpoint.source import ModelSource, PathLike
 from la_neuron.checkpoint.tensors import is_quantized, release_name, tensor_shapes
 from la_neuron.detector import NeuronDetector
@@ -34,15 +35,15 @@ def real_features(inputs: Inputs, features: np.ndarray) -> np.ndarray:
     return features[inputs["is_patch"][:: len(inputs["is_patch"]) // len(features)] > 0]
 
 
-def real_logits(inputs: Inputs, output: DecoderOutput) -> np.ndarray:
+def real_logits(inputs: Inputs, output: GraphOutput) -> np.ndarray:
     is_real = inputs["row_mask"].sum(axis=-1) > 0
     if "logit_rows" in inputs:
         is_real = is_real.take(inputs["logit_rows"])
     return np.concatenate([output.fetch_logits(index)[rows] for index, rows in enumerate(is_real) if rows.any()])
 
 
-class Recorder(Backend):
-    def __init__(self, backend: Backend) -> None:
+class Recorder(StaticBackend):
+    def __init__(self, backend: StaticBackend) -> None:
         super().__init__(backend.name, backend.source, backend.plan, backend.dtype)
         if backend.pass_cost.free_rows:  # a CPU keeps an accelerator's cost, so that its wide graphs are run too
             self.pass_cost = backend.pass_cost
@@ -54,7 +55,7 @@ class Recorder(Backend):
         self.passes.append(Pass(graph, inputs, real_features(inputs, features)))
         return features
 
-    def _decode(self, graph: Graph, inputs: Inputs) -> DecoderOutput:
+    def _decode(self, graph: Graph, inputs: Inputs) -> GraphOutput:
         output = self._backend.decode(graph, inputs)
         self.passes.append(Pass(graph, inputs, real_logits(inputs, output)))
         return output
@@ -67,7 +68,7 @@ class Recorder(Backend):
         self._backend.clear_cache()
 
 
-def replay(recorded: Pass, backend: Backend) -> np.ndarray | None:
+def replay(recorded: Pass, backend: StaticBackend) -> np.ndarray | None:
     """Passes must be replayed in their order, as each reads the cache that the earlier ones wrote."""
     if recorded.graph.family == "copy":
         backend.copy(recorded.graph, recorded.inputs)
@@ -142,7 +143,7 @@ def verify(
 
     from la_neuron.backends.eager import EagerBackend
 
-    eager = EagerBackend(reference, "cpu", "float32", artifact.manifest.buckets)
+    eager = EagerBackend(reference, "float32", artifact.manifest.buckets)
     errors: dict[str, float] = {}
     largest, gaps = 0.0, []
     for recorded in passes:

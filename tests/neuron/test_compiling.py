@@ -36,9 +36,9 @@ def build(out, checkpoint=TINY, **options):
     return compile_model(checkpoint, out, "inf2", FEW_GRAPHS, **{"layers": 1, "progress": False} | options)
 
 
-@pytest.mark.parametrize("tp", [1, 2, 4])
-def test_recorded_generations_at_each_degree(host, tmp_path, tp):
-    buckets = FEW_GRAPHS.model_copy(update={"patches": (256, 1024), "cache_length": (256, 512), "slots": 4})
+@pytest.mark.parametrize(("tp", "slots"), [(1, 32), (2, 4), (4, 4)])
+def test_recorded_generations_at_each_degree(host, tmp_path, tp, slots):
+    buckets = FEW_GRAPHS.model_copy(update={"patches": (256, 1024), "cache_length": (256, 512), "slots": slots})
     out = compile_model(TINY, tmp_path / "model", "inf2", buckets, "float32", tp=tp, progress=False)
     with NeuronDetector(out) as detector:
         results = detector.predict_batch([request(case) for case in GENERATIONS])

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from la_neuron.decoding.sampling import LogitRow
+from la_neuron.decoding.logits import Logits
+from la_neuron.decoding.sampling import Sampler, Sampling, SeenTokens
 from la_neuron.graphs import head_token_ids
 from la_neuron.model.decoder import summarise
 
@@ -16,11 +17,26 @@ def summary_of(logits, temperature, markup):
     return summarise(torch.from_numpy(outputs), torch.from_numpy(temperature), markup, size).numpy()
 
 
-def summarised_rows(logits, vocabulary, settings):
-    [summary] = summary_of(
-        logits[None], np.full((1, len(logits)), settings.sampling_temperature, np.float32), vocabulary.markup
-    )
-    return [LogitRow(vocabulary, summary[at], lambda at=at: logits[at]) for at in range(len(logits))]
+def summarised(logits, vocabulary, settings):
+    heat = np.full((1, len(logits)), settings.sampling_temperature, np.float32)
+    return Logits(vocabulary, summary_of(logits[None], heat, vocabulary.markup)[0], logits.__getitem__)
+
+
+def distributions(logits, settings, seen, drafted=()):
+    """A function from each row's number to its distribution."""
+    sampler, sampling, rows = Sampler(logits), Sampling.of(settings), range(len(logits.likeliest))
+    sampler.expect(rows, sampling, SeenTokens(logits.vocabulary, seen), drafted)
+    sampler.sweep()
+    committed = SeenTokens(logits.vocabulary, [*seen, *drafted])
+    return lambda row: sampler.distributions[row] or sampler.complete(row, sampling, committed)
+
+
+def advance(sequence, logits):
+    """By its plain step."""
+    step, sampler = sequence.next_step(), Sampler(logits)
+    sequence.expect(step, sampler, 0)
+    sampler.sweep()
+    sequence.advance(step, sampler, 0)
 
 
 def official_probabilities(logits, seen, settings):

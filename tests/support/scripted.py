@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 
 from la_neuron import NeuronDetector
-from la_neuron.backends.base import Backend, DecoderOutput
+from la_neuron.backends.static import GraphOutput, StaticBackend
 from la_neuron.checkpoint.config import WINDOW, SpecialTokens
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.graphs import UnpaddedPlan
@@ -32,7 +32,7 @@ def box(*coordinates):
     return "<box>" + "".join(f"<{value}>" for value in coordinates) + "</box>"
 
 
-class ScriptedBackend(Backend):
+class ScriptedBackend(StaticBackend):
     """`script(prompt, brightness)` gives an answer's text, from the prompt's and from the image's mean in 0 to 1.
 
     The answer is followed by the end token. `before_pass(graph, inputs)` may wait, or raise.
@@ -72,7 +72,7 @@ class ScriptedBackend(Backend):
             rows = inputs["logit_rows"][entry] % graph.rows if "logit_rows" in inputs else range(graph.rows)
             predicted = self._predicted({name: each[entry] for name, each in inputs.items()})
             logits[entry, range(graph.logit_rows), predicted[rows]] = SURE
-        return DecoderOutput(lambda: summary_of(logits, inputs["temperature"], self.markup), logits.__getitem__)
+        return GraphOutput(lambda: summary_of(logits, inputs["temperature"], self.markup), logits.__getitem__)
 
     def _predicted(self, given):
         """The token of each row of one batch entry, in which each step is its causal rows and then its windows."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import CompilerOptions
 from la_neuron.artifact.store import Artifact, Stage
-from la_neuron.backends.base import Backend
 from la_neuron.backends.neuron import device, sdk
+from la_neuron.backends.static import StaticBackend
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.errors import ArtifactError, SettingsError
 
@@ -36,7 +36,7 @@ def export_graphs(build: Build, stage: Stage, options: CompilerOptions) -> Build
     return write_graphs(build, stage, options)
 
 
-def load(artifact: Artifact, cores: object, progress: bool) -> Backend:
+def load(artifact: Artifact, cores: object, progress: bool) -> StaticBackend:
     if fault := device.format_fault(artifact):
         raise ArtifactError(fault)
     device.check_device(artifact.manifest)

@@ -48,6 +48,8 @@ class LoadedPart:
 
 
 class NeuronBackend(TensorBackend):
+    passes_in_flight = 2
+
     def __init__(self, artifact: Artifact, progress: bool) -> None:
         manifest = artifact.manifest
         name = f"neuron ({manifest.target}, {manifest.dtype}, tp {manifest.tensor_parallel})"

@@ -8,7 +8,7 @@ from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import CompilerOptions
 from la_neuron.artifact.store import GRAPHS, Artifact, Stage, write_weights
 from la_neuron.artifact.weights import stored_form
-from la_neuron.backends.base import Backend
+from la_neuron.backends.static import StaticBackend
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.checkpoint.tensors import POSITION_TABLE, tensor_shapes
 from la_neuron.errors import SettingsError, require
@@ -58,7 +58,7 @@ def export_graphs(build: Build, stage: Stage, options: CompilerOptions) -> Build
     return build
 
 
-def load(artifact: Artifact, cores: object, progress: bool) -> Backend:
+def load(artifact: Artifact, cores: object, progress: bool) -> StaticBackend:
     if cores is not None:
         raise SettingsError(
             f"the option cores chooses NeuronCores, but {artifact.location} was compiled for the cpu target. Leave it "

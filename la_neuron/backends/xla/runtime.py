@@ -18,6 +18,8 @@ TRANSPOSED_BLOCK = 256  # rows at a time, which stay in the processor's cache
 
 
 class XlaBackend(TensorBackend):
+    passes_in_flight = 2
+
     def __init__(self, artifact: Artifact, progress: bool) -> None:
         manifest = artifact.manifest
         super().__init__(f"xla (cpu, {manifest.dtype})", artifact, manifest.plan, manifest.dtype)

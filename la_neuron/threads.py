@@ -1,29 +1,33 @@
-"""Threads for work that waits on a network or a disk."""
+"""Threads for work that waits on a network, a disk or a device, and a process for work that must leave no trace."""
 
+import multiprocessing
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from la_neuron.errors import DeviceError
 
 Value = TypeVar("Value")
 
 
 class DaemonPool:
-    """Runs jobs in order, on at most `limit` threads. It holds none while it is idle, so it needs no closing.
+    """Runs jobs in order, on at most `limit` threads. Each ends when it has been idle for `linger` seconds.
 
     Python waits at exit for a `ThreadPoolExecutor`, so Ctrl-C would hang until every server had answered.
     """
 
-    def __init__(self, limit: int, name: str) -> None:
+    def __init__(self, limit: int, name: str, linger: float = 0) -> None:
         self.limit = limit  # it may be changed at any time
-        self._name = name
+        self._name, self._linger = name, linger
         self._waiting: deque[Callable[[], None]] = deque()
-        self._threads = 0
-        self._lock = threading.Lock()
+        self._threads = self._idle = 0
+        self._lock = threading.Condition()
 
     def submit(self, job: Callable[[], Value]) -> Future[Value]:
         future: Future[Value] = Future()
@@ -37,7 +41,8 @@ class DaemonPool:
 
         with self._lock:
             self._waiting.append(run)
-            for _ in range(min(len(self._waiting), self.limit - self._threads)):
+            self._lock.notify()
+            for _ in range(min(len(self._waiting) - self._idle, self.limit - self._threads)):
                 threading.Thread(target=self._work, name=self._name, daemon=True).start()
                 self._threads += 1
         return future
@@ -45,11 +50,24 @@ class DaemonPool:
     def _work(self) -> None:
         while True:
             with self._lock:
+                if not self._waiting:
+                    self._idle += 1
+                    self._lock.wait(self._linger)
+                    self._idle -= 1
                 if not self._waiting or self._threads > self.limit:
                     self._threads -= 1
                     return
                 run = self._waiting.popleft()
             run()
+            del run  # or an idle thread would keep all that its last job held
+
+
+def in_own_process(work: Callable[..., Value], *arguments: Any) -> Value:
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(work, *arguments).result()
+    except BrokenProcessPool:
+        raise DeviceError("a helping process was killed, most likely for want of memory") from None
 
 
 def chain_ahead(generators: Iterable[Generator[Value, None, None]], ahead: int) -> Generator[Value, None, None]:

@@ -1,25 +1,18 @@
 """Lays a pass's steps out as a decoder graph's inputs. The host makes the masks, so graphs know no decoding rule."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from la_neuron.backends.base import Inputs
+from la_neuron.backends.base import Entry
 from la_neuron.checkpoint.config import WINDOW, TextConfig
-from la_neuron.decoding.sequence import Step
 from la_neuron.graphs import CacheShape, Graph
 
+Inputs = dict[str, np.ndarray]  # as `Graph.inputs` lists them for float32
+
 _NOT_KEPT = -1
-
-
-class BatchEntry(NamedTuple):
-    """One request's part in a pass."""
-
-    slot: int
-    step: Step
-    temperature: float
 
 
 class Place(NamedTuple):
@@ -40,23 +33,28 @@ def _row_mask(causal: int, windows: tuple[int, ...]) -> np.ndarray:
     return mask
 
 
+def rotary_tables(config: TextConfig, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The cosines and sines of each position, [length, head size / 2]."""
+    exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / config.head_size
+    angles = np.arange(length, dtype=np.float32)[:, None] * (1 / np.float32(config.rope_theta) ** exponents)
+    return np.cos(angles), np.sin(angles)
+
+
 class InputBuilder:
     def __init__(self, config: TextConfig, cache: CacheShape) -> None:
         self._config = config
         self._cache = cache
-        exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / config.head_size
-        angles = np.arange(cache.length, dtype=np.float32)[:, None] * (1 / np.float32(config.rope_theta) ** exponents)
-        self._cos, self._sin = np.cos(angles), np.sin(angles)
+        self._cos, self._sin = rotary_tables(config, cache.length)
         self._masks = [config.text_mask_token_id] * (WINDOW - 1)
 
-    def build(self, graph: Graph, entries: list[BatchEntry]) -> tuple[Inputs, list[Place]]:
+    def build(self, graph: Graph, entries: Sequence[Entry]) -> tuple[Inputs, list[Place]]:
         """A prefill graph's one batch entry takes all the steps, one after another, and reads the first one's slot.
 
         Padding is on the left. Only causal rows are kept in their slots; the rest go to spare positions.
         """
-        by_index: list[list[BatchEntry]] = [[] for _ in range(graph.batch)]
+        by_index: list[list[Entry]] = [[] for _ in range(graph.batch)]
         for number, entry in enumerate(entries):
-            by_index[0 if graph.family == "context" else number if graph.takes_slots else entry.slot].append(entry)
+            by_index[graph.batch_index(number, entry.slot)].append(entry)
         shape, gathers = (graph.batch, graph.rows), graph.logit_rows < graph.rows
         cache_mask, row_mask = np.zeros((graph.batch, graph.length), np.int32), np.zeros((*shape, graph.rows), np.int32)
         # Lists, turned into arrays once: a numpy call for each slice of each entry would cost several times as much.
@@ -70,7 +68,7 @@ class InputBuilder:
             out = graph.logit_rows - sum(each.step.logit_rows for each in packed)
             for column, padding in zip(columns, (0, 0, _NOT_KEPT), strict=True):
                 column += [padding] * row
-            for slot, step, heat in packed:
+            for slot, step, heat, *_ in packed:
                 tokens += step.tokens
                 positions += range(step.start, step.end)
                 slots += [slot] * len(step.tokens) + [_NOT_KEPT] * (step.rows - len(step.tokens))
@@ -101,10 +99,13 @@ class InputBuilder:
             inputs["logit_rows"] = logit_rows + graph.rows * np.arange(graph.batch, dtype=np.int32)[:, None]
         if graph.takes_slots:
             inputs["slot"] = np.array([packed[0].slot for packed in by_index], np.int32)
+        if graph.family == "context":
+            inputs |= self._image_inputs(graph, entries[0])
         return inputs, [places[entry.slot] for entry in entries]
 
-    def image_inputs(self, graph: Graph, step: Step, images: Iterable[tuple[int, np.ndarray]]) -> Inputs:
-        """`images` are the start and the features of each image that this chunk touches. It has the pass to itself."""
+    def _image_inputs(self, graph: Graph, entry: Entry) -> Inputs:
+        """A chunk that touches an image has the pass to itself."""
+        step, images = entry.step, cast(Sequence[tuple[int, np.ndarray]], entry.images)
         features = np.zeros((1, graph.rows, self._config.hidden_size), np.float32)
         is_image = np.zeros((1, graph.rows), np.int32)
         shift = graph.rows - step.rows - step.start  # from a position to its row
