@@ -71,8 +71,9 @@ def test_an_answer_moves_up_a_bucket(compiled, eager, mode, speculate, edge, gri
 
 
 def test_a_prefill_chunk_that_cuts_through_the_image(compiled, eager, monkeypatch):
-    plan = compiled.engine.backend.plan
-    monkeypatch.setattr(plan, "profile", plan.profile.model_copy(update={"context_rows": (32,)}))
+    backend = compiled.engine.backend
+    for holder in (backend, backend.plan):
+        monkeypatch.setattr(holder, "profile", holder.profile.model_copy(update={"context_rows": (32,)}))
     with NeuronDetector(compiled.engine.backend) as short_chunks:
         assert same_answer(short_chunks, eager, picture(10, 10), DETECT).passes_of("context") >= 5
     compiled.clear_caches()

@@ -11,6 +11,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 
 from la_neuron import Detection, InputError, LaNeuronWarning, RequestCancelledError
 from tests.support.recorded import SAMPLE, SHAPES, TINY
@@ -191,3 +192,15 @@ work = lambda: threading.main_thread().join() or print(len(detector.detect({str(
 threading.Thread(target=work).start()
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2\n"
+
+
+@pytest.mark.parametrize(("side", "taken"), [(50, 100), (1000, 20), (3000, 16)])
+def test_a_batch_holds_fewer_calls_of_large_images(side, taken, monkeypatch, tmp_path):
+    monkeypatch.setattr("la_neuron.tasks.call.MOST_PIXELS", 20 * 10**6)
+    Image.new("1", (side, side)).save(tmp_path / "page.png")
+    detector, count = scripted("<box>None</box>", patches=[16], slots=25), itertools.count()
+    results = detector.iterate(((tmp_path / "page.png", "Look.") for _ in count), "predict")
+    monkeypatch.setattr(detector, "_start_together", lambda calls: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+    assert next(count) == taken

@@ -84,7 +84,7 @@ def test_millions_of_files_are_listed_as_they_are_needed_and_one_late_worker_is_
 def test_a_cluster_that_has_only_its_head_needs_to_be_told_how_many_workers():
     def pool(workers):
         made = RayPool(demo.CHECKPOINT, 1)
-        made._workers, made._cores_each = workers, 2  # as for an inf2 artifact
+        made._workers, made._resource, made._each = workers, "neuron_cores", 2  # as for an inf2 artifact
         made._ray = SimpleNamespace(nodes=lambda: [{"Alive": True, "Resources": {"CPU": 4}}])
         return made
 

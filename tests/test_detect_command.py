@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from la_neuron import Result, demo
-from la_neuron.cli import options
+from la_neuron import NeuronDetector, Result, demo
 from tests.support.folders import read_records, write_grey
 from tests.support.scripted import box, scripted
 
@@ -22,7 +21,7 @@ def answering(monkeypatch):
     def install(answer):
         prompts = []
         monkeypatch.setattr(
-            options, "open_detector", lambda _: scripted(lambda text, _: prompts.append(text) or answer)
+            NeuronDetector, "open", lambda *_, **__: scripted(lambda text, _: prompts.append(text) or answer)
         )
         return prompts
 
@@ -106,7 +105,7 @@ def test_settings_reach_the_model_and_repeated_notices_are_counted(cli, answerin
 )
 def test_mistakes_are_refused_before_the_model_loads(cli, image, monkeypatch, arguments, message):
     monkeypatch.chdir(image.parent)
-    monkeypatch.setattr(options, "open_detector", lambda _: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(NeuronDetector, "open", lambda *_, **__: pytest.fail("the model was loaded"))
     status, printed, errors = cli("detect", MODEL, image, *arguments)
     assert (status, printed, errors.count("\n")) == (1, "", 1)
     assert message in errors

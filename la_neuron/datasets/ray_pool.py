@@ -87,13 +87,13 @@ class RayPool(Runner):
             self._weights_in_s3 = fingerprint
         return fingerprint
 
-    def variant(self, recorded: Variant | None) -> Variant:
+    def variant(self, recorded: Variant | None = None) -> Variant:
         variant, self._planned = plan_variant(self._model, self._options, recorded, is_here=False)
         return variant
 
     def start(self) -> None:
         if self._planned is None:
-            self.variant(None)
+            self.variant()
         self._ray = require("ray", "ray", "Running on Ray")
 
     def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:

@@ -15,12 +15,12 @@ if TRACE.level == logging.NOTSET:
 
 
 def add_times(accounts: list[Stats], ran: list[Timed], on_host: float) -> None:
+    for stats in accounts:
+        stats.add_time("host", on_host)
     for graph, seconds in ran:
         name, phase = graph.name, PHASES[graph.family]
         for stats in accounts:
             stats.add_pass(name, phase, seconds)
-    for stats in accounts:
-        stats.add_time("host", on_host)
 
 
 def add_vision(totals: Stats, batch: VisionBatch, graph: Graph) -> None:

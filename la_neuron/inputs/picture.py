@@ -7,6 +7,7 @@ import math
 import os
 import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -17,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from la_neuron.checkpoint.config import MERGE, PATCHES_PER_TOKEN, ModelConfig
-from la_neuron.errors import ImageError
+from la_neuron.errors import ImageError, LaNeuronError
 from la_neuron.inputs.images import (
     Decoded,
     decoding,
@@ -174,11 +175,25 @@ class Picture:
         return self._jpeg_size or self.upright.size
 
     @cached_property
+    def pixel_count(self) -> int:
+        """With nothing decoded. 0 if the header cannot be read, which decoding will report."""
+        if isinstance(self._source, Image.Image):
+            return math.prod(self._source.size)
+        with suppress(LaNeuronError):
+            if not self._is_pipe:
+                with opened(self._source, self.name) as header:
+                    return math.prod(header.size)
+        return 0
+
+    @property
+    def _is_pipe(self) -> bool:
+        """It can be read only once."""
+        return self.path is not None and os.path.exists(self.path) and not self.path.is_file()  # noqa: PTH110
+
+    @cached_property
     def _jpeg_size(self) -> Size | None:
         """From the header alone, so that a JPEG need never be decoded in full. None for anything else."""
-        if isinstance(self._source, Image.Image):
-            return None
-        if self.path and os.path.exists(self.path) and not self.path.is_file():  # noqa: PTH110  (a pipe reads once)
+        if isinstance(self._source, Image.Image) or self._is_pipe:
             return None
         with open_file(self._source, self.name) as file:
             if file.read(len(JPEG_START)) != JPEG_START:

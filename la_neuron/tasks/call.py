@@ -6,9 +6,10 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
@@ -31,6 +32,8 @@ from la_neuron.tasks.spec import TaskSpec, repeated_labels
 
 PROMPTS_AHEAD_PER_SLOT = 2  # prepared at once by one call: enough that no slot waits for the host
 STARTED_TOGETHER = 8  # calls of a batch. More would leave the device idle while their images are resized
+# A batch keeps this many calls going whatever their images, and more only while those add up to fewer pixels than that.
+FEW_CALLS, MOST_PIXELS = 16, 200 * 10**6
 
 Tag = TypeVar("Tag")
 Outcome = Result | LaNeuronError
@@ -62,6 +65,11 @@ class BaseCall(ABC):
             return announced((yield from asyncio.wrap_future(self.future).__await__()))
         finally:
             self.cancel()
+
+    @property
+    def held_picture(self) -> Picture | None:
+        """The one that it may keep decoded in this process."""
+        return None
 
     def done(self) -> bool:
         return self.future.done()
@@ -106,12 +114,16 @@ class Call(BaseCall):
         self._engine, self._prompt_builder, self._pool = engine, prompt_builder, pool
         self._spec, self._settings, self._on_detection = spec, settings, on_detection
         self._deadline = None if settings.deadline is None else time.monotonic() + settings.deadline
-        self._turns = self._run(picture)
+        self._turns, self._picture = self._run(picture), weakref.ref(picture)
         self._updates: deque[_Update] = deque()
         self._tokens_sent: dict[int, int] = {}  # by request; only the engine's thread touches it
         self._lock = threading.Lock()
         self._has_turn = False
         self._preparing_seconds = 0.0
+
+    @property
+    def held_picture(self) -> Picture | None:
+        return self._picture()
 
     def start(self) -> "Call":
         self._wake()
@@ -268,15 +280,27 @@ def in_order(
     calls = iter(calls)
     line: deque[tuple[Tag, BaseCall | LaNeuronError]] = deque()
     try:
-        line.extend(islice(calls, ahead))
+        fill_line(line, calls, ahead)
         while line:
             outcome = _outcome(line[0][1])
             yield line.popleft()[0], outcome
-            line.extend(islice(calls, 1))
+            fill_line(line, calls, ahead)
     finally:
         for _, call in line:
             if isinstance(call, BaseCall):
                 call.cancel()
+
+
+def fill_line(line: deque[tuple[Tag, Any]], calls: Iterator[tuple[Tag, Any]], ahead: int) -> None:
+    """A GPU's many slots want many calls ahead, but as many large photos would fill the host's memory."""
+    while len(line) < ahead:
+        if len(line) >= FEW_CALLS:
+            held = {call.held_picture for _, call in line if isinstance(call, BaseCall)}
+            if sum(picture.pixel_count for picture in held if picture) >= MOST_PIXELS:
+                return
+        if (call := next(calls, None)) is None:
+            return
+        line.append(call)
 
 
 def _outcome(call: BaseCall | LaNeuronError) -> Outcome:

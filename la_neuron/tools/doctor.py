@@ -165,11 +165,11 @@ def _examine_runtime(release: str | None) -> Finding:
             "runtime",
             f"{version} is older than this SDK's {wanted}, and may refuse the SDK's graphs. Run: {fix}",
         )
-    blocks = "" if device.runtime_has_async_mode() else ", and has no asynchronous mode, so each pass blocks the host"
+    lacks = "" if device.runtime_has_async_mode() else ", and has no asynchronous mode"
     return Finding(
         "note",
         "runtime",
-        f"{version} is newer than this SDK's {wanted}{blocks}. To install the matching runtime: {fix}",
+        f"{version} is newer than this SDK's {wanted}{lacks}. To install the matching runtime: {fix}",
     )
 
 

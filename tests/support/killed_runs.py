@@ -14,7 +14,7 @@ from tests.support.scripted import tiny
 # The function, and the call of it that never returns.
 STAGES = {
     "listing": (resume.ResumeIndex, "_names", 3),
-    "loading": (runner.LocalRunner, "start", 1),
+    "loading": (runner.DetectorRunner, "start", 1),
     "reading": (runner, "content_hash", 5),
     "drawing": (Path, "replace", 2),
     "between lines": (result_file.LineStream, "append", 3),
