@@ -33,7 +33,8 @@ from la_neuron.tasks.spec import TaskSpec
 from la_neuron.validation import validated
 
 CALLS_AHEAD_PER_SLOT = 4  # enough that one long answer at the head of the line does not leave slots idle
-HOST_THREADS = min(max(4, os.cpu_count() or 1), 16)  # they resize images, parse answers and run callbacks
+# They resize images, parse answers and run callbacks. More than there are cores would starve the engine's threads.
+HOST_THREADS = min(max(2, os.cpu_count() or 1), 16)
 
 _log = logging.getLogger("la_neuron")
 

@@ -266,9 +266,10 @@ def test_further_prompts_reuse_the_images_prefix_and_share_one_prefill_and_the_d
         rig = Rig(slots=4, in_flight=in_flight)
         first, *further = (rig.add(images=[2], text=[token]) for token in (7, 8, 9, 10))
         batches = rig.drain()
-        assert kinds(batches) == "VPPPDDD" and [len(each.copies) for each in batches[1:]] == [0, 0, 0, 3, 0, 0]
-        assert batches[4].requests == [first, *further]
-        assert [entry.step.tokens for entry in batches[4].entries[1:]] == [[8], [9], [10]]
+        assert kinds(batches) == "VPPPPDD"
+        prefill, decode = batches[4:6]
+        assert (prefill.requests, [entry.step.tokens for entry in prefill.entries]) == (further, [[8], [9], [10]])
+        assert len(prefill.copies) == 3 and decode.requests == [first, *further]
 
 
 def test_longer_texts_on_one_image_share_a_prefill_from_where_they_part():

@@ -170,12 +170,13 @@ class Scheduler:
             found = self._kv_cache.find(request.prompt)
             alone = not (self._running or self._prefilling or self._waiting)
             request.slot, reused = self._kv_cache.allocate(request.prompt, found, alone)
-            if found and found.slot != request.slot:
-                self._copies.append(SlotCopy(found.slot, request.slot, reused))
+            source = found.slot if found else request.slot
+            if source != request.slot:
+                self._copies.append(SlotCopy(source, request.slot, reused))
             request.stop_waiting(now)
             request.sequence.start(reused)
             self._prefilling.append(request)
-            if _needs_prefill(request):
+            if source != request.slot or _needs_prefill(request):  # so it keeps step with the image's other prompts
                 yield request
             else:
                 self._start_running(request)

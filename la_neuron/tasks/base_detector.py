@@ -4,10 +4,9 @@ import os
 import queue
 import threading
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Generic, Literal, TypeVar, overload
 from weakref import WeakValueDictionary
 
@@ -23,11 +22,13 @@ from la_neuron.results.result import Result
 from la_neuron.settings import Settings
 from la_neuron.signatures import takes
 from la_neuron.stats import Stats
-from la_neuron.tasks.call import BaseCall, Outcome, announced, fill_line, in_order
+from la_neuron.tasks.call import BaseCall, Outcome, announced, in_order
 from la_neuron.tasks.methods import CallKeywords, OnDetection, TaskMethods, collect
 from la_neuron.tasks.spec import TaskSpec, parse_query, parse_settings
 
 Asked = tuple[TaskSpec, Settings]
+
+STARTED_TOGETHER = 8  # calls of a batch. More would leave the device idle while their images are resized
 
 CallT = TypeVar("CallT", bound=BaseCall)
 DetectorT = TypeVar("DetectorT")
@@ -244,13 +245,12 @@ class BaseDetector(TaskMethods, Generic[CallT]):
         self._refuse_waiting_in_callback()
         if ahead and not (isinstance(ahead, int | np.integer) and ahead >= 1):
             raise SettingsError(f"ahead should be a whole number of at least 1, not {ahead!r:.40}")
-        calls, ahead = enumerate(self._calls(requests, task, settings)), ahead or self._calls_ahead
-        first: deque[tuple[int, CallT | InputError]] = deque()
-        fill_line(first, calls, ahead)
-        self._start_together([each for _, each in first if not isinstance(each, InputError)])
-        started = chain(first, ((at, each if isinstance(each, InputError) else each.start()) for at, each in calls))
+        calls, ahead = self._calls(requests, task, settings), ahead or self._calls_ahead
+        first = list(islice(calls, min(ahead, STARTED_TOGETHER)))
+        self._start_together([each for each in first if not isinstance(each, InputError)])
+        started = chain(first, (each if isinstance(each, InputError) else each.start() for each in calls))
         del first
-        with closing(in_order(started, ahead)) as outcomes:
+        with closing(in_order(enumerate(started), ahead)) as outcomes:
             for _, outcome in outcomes:
                 if isinstance(outcome, LaNeuronError) and not return_errors:
                     raise outcome

@@ -14,7 +14,6 @@ from concurrent.futures import Executor, Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from la_neuron import demo
@@ -31,12 +30,12 @@ from la_neuron.tasks.pipeline import AnswerReader, Completion, SubPrompt, label_
 from la_neuron.tasks.spec import TaskSpec, repeated_labels
 
 PROMPTS_AHEAD_PER_SLOT = 2  # prepared at once by one call: enough that no slot waits for the host
-STARTED_TOGETHER = 8  # calls of a batch. More would leave the device idle while their images are resized
 # A batch keeps this many calls going whatever their images, and more only while those add up to fewer pixels than that.
 FEW_CALLS, MOST_PIXELS = 16, 200 * 10**6
 
 Tag = TypeVar("Tag")
 Outcome = Result | LaNeuronError
+_Tagged = tuple[Tag, "BaseCall | LaNeuronError"]
 
 
 class _Update(NamedTuple):
@@ -131,12 +130,10 @@ class Call(BaseCall):
 
     @staticmethod
     def start_together(calls: list["Call"], engine: Engine, pool: Executor) -> None:
-        """A few start at a time, once each has prepared its first prompts, so they share passes from the first."""
+        """None starts before each has prepared its first prompts, so they share their passes from the first."""
         if engine.failure:
             raise engine.failure
-        prepared = pool.map(Call._advance, calls)
-        while group := list(islice(prepared, STARTED_TOGETHER)):
-            engine.add([request for requests in group for request in requests])
+        engine.add([request for requests in pool.map(Call._advance, calls) for request in requests])
 
     def _on_update(self, request: EngineRequest) -> None:
         """On the engine's thread, which only hands over the new tokens."""
@@ -273,25 +270,23 @@ def _callers_level() -> int:
     return next((level for level, name in enumerate(modules, 1) if not name.startswith(("la_neuron.", "tqdm."))), 1)
 
 
-def in_order(
-    calls: Iterable[tuple[Tag, BaseCall | LaNeuronError]], ahead: int
-) -> Generator[tuple[Tag, Outcome], None, None]:
+def in_order(calls: Iterable[_Tagged[Tag]], ahead: int) -> Generator[tuple[Tag, Outcome], None, None]:
     """Each call's result or its own error, beside its tag. It keeps `ahead` calls going; only a dead device raises."""
     calls = iter(calls)
-    line: deque[tuple[Tag, BaseCall | LaNeuronError]] = deque()
+    line: deque[_Tagged[Tag]] = deque()
     try:
-        fill_line(line, calls, ahead)
+        _fill_line(line, calls, ahead)
         while line:
             outcome = _outcome(line[0][1])
             yield line.popleft()[0], outcome
-            fill_line(line, calls, ahead)
+            _fill_line(line, calls, ahead)
     finally:
         for _, call in line:
             if isinstance(call, BaseCall):
                 call.cancel()
 
 
-def fill_line(line: deque[tuple[Tag, Any]], calls: Iterator[tuple[Tag, Any]], ahead: int) -> None:
+def _fill_line(line: deque[_Tagged[Tag]], calls: Iterator[_Tagged[Tag]], ahead: int) -> None:
     """A GPU's many slots want many calls ahead, but as many large photos would fill the host's memory."""
     while len(line) < ahead:
         if len(line) >= FEW_CALLS:
