@@ -34,7 +34,7 @@ from la_neuron.validation import validated
 
 CALLS_AHEAD_PER_SLOT = 4  # enough that one long answer at the head of the line does not leave slots idle
 # They resize images, parse answers and run callbacks. More than there are cores would starve the engine's threads.
-HOST_THREADS = min(max(2, os.cpu_count() or 1), 16)
+HOST_THREADS = min(max(2, len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1), 16)
 
 _log = logging.getLogger("la_neuron")
 
@@ -73,6 +73,7 @@ class NeuronDetector(BaseDetector[Call]):
         backend = artifact if isinstance(artifact, Backend) else load_compiled(artifact, cores, progress)
         self._engine = Engine(backend, engine_options)
         self._limit_images(backend.profile.patches[-1])
+        self._owns_backend = backend is not artifact
         self._most_patches: int | None = None  # that a resumed run may ask for, if the user has left the size open
         self._pool = ThreadPoolExecutor(HOST_THREADS, self._thread_name)
         self._process = None if backend.survives_fork else os.getpid()
@@ -80,7 +81,7 @@ class NeuronDetector(BaseDetector[Call]):
     def _limit_images(self, max_patches: int) -> None:
         backend = self.engine.backend
         source, profile = backend.source, backend.profile.model_copy(update={"patches": (max_patches,)})
-        self._prompt_builder = PromptBuilder(source.config, source.tokenizer, max_patches, profile.prompt_room)
+        self._prompt_builder = PromptBuilder(source.config, source.tokenizer, max_patches, backend.prompt_room)
         self._variant = Variant.of(source, profile, backend.dtype, backend.quantize)
 
     def _resuming(self, recorded: Variant) -> NeuronDetector:
@@ -111,6 +112,7 @@ class NeuronDetector(BaseDetector[Call]):
         wishes = dict(checked, dtype=dtype, max_patches=max_patches, quantize=quantize)
         backend = load_checkpoint(checkpoint, device, wishes, lora)
         detector = cls(backend, **options)
+        detector._owns_backend = True
         if max_patches is None:
             detector._most_patches = MAX_PATCHES if backend.takes_any_image else backend.profile.patches[-1]
         return detector
@@ -203,8 +205,10 @@ class NeuronDetector(BaseDetector[Call]):
         self.engine.clear_caches()
 
     def close(self) -> None:
-        """Cancels what is running. A detector that is simply dropped needs no closing."""
+        """Cancels what is running, and frees a GPU's memory. A detector that is simply dropped needs no closing."""
         self.engine.close()
+        if self._owns_backend:
+            self.engine.backend.release()
         self._pool.shutdown(wait=not self._in_callback())
 
     def __repr__(self) -> str:

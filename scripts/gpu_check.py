@@ -8,14 +8,15 @@ import sys
 import warnings
 from pathlib import Path
 
-from la_neuron import LaNeuronError, LaNeuronWarning, NeuronDetector, demo
+from la_neuron import LaNeuronError, NeuronDetector, demo
+from la_neuron.errors import DeviceError, NoticeWarning
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 TOGETHER = 32
 
 
 def main(device: str = "cuda") -> int:
-    warnings.simplefilter("ignore", LaNeuronWarning)
+    warnings.simplefilter("ignore", NoticeWarning)
     cases = [json.loads(line) for line in (FIXTURES / "generations.jsonl").read_text(encoding="utf-8").splitlines()]
     requests = [(FIXTURES / case["image"], case["prompt"], case["settings"] | {"guards": False}) for case in cases]
     failures = 0
@@ -23,6 +24,8 @@ def main(device: str = "cuda") -> int:
         with NeuronDetector.from_checkpoint(
             demo.CHECKPOINT, device, dtype="float32", max_patches=4096, slots=slots
         ) as detector:
+            if not detector.engine.backend.name.startswith("cuda"):
+                raise DeviceError(f"the CUDA back end did not load, so there is nothing to check: this is {detector}")
             results = detector.predict_batch(requests, progress=False)
         wrong = [case["case"] for case, each in zip(cases, results, strict=True) if each.token_ids != case["token_ids"]]
         print(f"{detector}: {len(cases) - len(wrong)} of {len(cases)} recorded answers are exact", *wrong)

@@ -20,7 +20,7 @@ from la_neuron import (
     read_results,
 )
 from la_neuron.backends.registry import plan_variant
-from la_neuron.datasets.runner import DetectorRunner, ModelRunner
+from la_neuron.datasets.runner import DetectorRunner, LazyRunner
 from tests.support.folders import (
     MIXED_LINES,
     grey_reader,
@@ -138,7 +138,7 @@ def test_a_failed_file_is_tried_again_and_has_one_line(reader, out, tmp_path):
         ({"task": "point"}, "another task"),
         ({"seed": 1}, "seed was the default"),
         ({"stride": 2}, "stride was 1"),
-        ({"detector": ModelRunner(str(FIXTURES / "stored/artifact-2-cpu"), {})}, "other weights"),
+        ({"detector": LazyRunner(str(FIXTURES / "stored/artifact-2-cpu"), {})}, "other weights"),
         ({"query": {4: "cat", 7: "dog"}}, "other ids for the classes"),
     ],
 )

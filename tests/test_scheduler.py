@@ -57,6 +57,11 @@ def kinds(batches):
     )
 
 
+def mark_of(batch):
+    """What keeps a request out of shared passes of this kind."""
+    return "encodes_alone" if isinstance(batch, VisionBatch) else "suspect"
+
+
 class Rig:
     def __init__(
         self, slots=2, budget=2048, can_copy=True, encoder_bytes=2**20, in_flight=1, is_ragged=False, free_rows=200
@@ -94,7 +99,7 @@ class Rig:
         assert batch or self.in_flight or not self.live, "it idles while there is work"
         if batch is None:
             return None
-        assert len(set(batch.requests)) == 1 or not any(each.suspect for each in batch.requests)
+        assert len(set(batch.requests)) == 1 or not any(getattr(each, mark_of(batch)) for each in batch.requests)
         if isinstance(batch, VisionBatch):
             being_encoded = [image for each in self.in_flight for image in getattr(each, "images", ())]
             assert len({*batch.images, *being_encoded}) == len(batch.images) + len(being_encoded)
@@ -151,7 +156,7 @@ class Rig:
             self.slots = [[] for _ in self.slots]
             self.scheduler.preempt_all(self.now)
         for request in suspects:
-            request.suspect = True
+            setattr(request, mark_of(batch), True)
         if len(set(suspects)) == 1 and suspects[0] in self.live:
             self.end(suspects[0])
 
@@ -288,6 +293,20 @@ def test_the_prefill_budget_keeps_a_running_request_moving():
             pass
         rig.add(images=[2, 2])
         assert max(map(len, kinds(rig.drain()).replace("V", "").split("D"))) == longest_wait
+
+
+def test_images_whose_requests_are_cancelled_do_not_starve_a_running_one():
+    rig = Rig(budget=5)
+    rig.add(answer=50)
+    while kinds([rig.step()]) != "D":
+        pass
+    passes = ""
+    for image in range(3, 23):
+        doomed = rig.add(image, images=[image])
+        passes += kinds([rig.launch()])
+        rig.end(doomed)
+        rig.record()
+    assert passes.count("D") >= 3
 
 
 def test_a_small_call_gets_a_slot_although_more_large_calls_wait_than_there_are_slots():

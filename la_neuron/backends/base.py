@@ -84,6 +84,7 @@ class Backend(ABC):
         self.source = source
         self.profile = profile
         self.dtype = dtype
+        self.prompt_room = profile.prompt_room  # images are scaled down to keep a prompt within it
 
     @property
     def copies_slots(self) -> bool:
@@ -113,11 +114,14 @@ class Backend(ABC):
 
     @abstractmethod
     def read_features(self, features: Features) -> np.ndarray:
-        """Brings them to the host, as float32."""
+        """Brings them to the host, as float32. An entry takes such an array in place of the handle."""
 
     @abstractmethod
     def clear_cache(self) -> None:
         """Zeroes the KV cache, as a NaN spreads even from an entry that is masked. No pass may be in flight."""
+
+    def release(self) -> None:  # noqa: B027
+        """Gives a shared device's memory back now. Nothing runs after this."""
 
 
 @contextmanager

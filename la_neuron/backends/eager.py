@@ -193,5 +193,8 @@ class PlainBackend(EagerBackend):
         layers = FusedLayers(self._dtype)
         return load_parts(self.source, self.plan.cache, layers, partial(filled_on, self.device, layers, self.quantize))
 
+    def release(self) -> None:
+        self.parts.clear()
+
     def _zeros(self, shape: torch.Size) -> Tensor:
         return torch.zeros(shape, dtype=self._dtype, device=self.device)

@@ -12,6 +12,7 @@ from la_neuron.artifact.manifest import checked_dtype
 from la_neuron.backends.base import Backend
 from la_neuron.backends.cpu import CpuBackend, fastest_dtype
 from la_neuron.backends.cuda import memory
+from la_neuron.backends.cuda.card import Card, free_bytes, take_share
 from la_neuron.backends.eager import PlainBackend
 from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, ModelConfig
 from la_neuron.checkpoint.source import ModelSource
@@ -21,8 +22,9 @@ from la_neuron.settings import AUTO, FEATURE_CACHE_BYTES
 from la_neuron.validation import validated
 
 CPU_PATCHES = 4096  # the checkpoint's own limit would keep a laptop busy for many minutes a photo
-CHUNK_ROWS = 512
+EAGER_CHUNK_ROWS = 512
 OLDEST_TUNED = (8, 0)  # flash attention and bfloat16 begin there
+OTHER_USERS = "Close other detectors and programs that use the card"
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,26 @@ class Placement:
         return {"device": self.device, "dtype": self.dtype, "max_patches": self.limits.patches[-1]}
 
     def load(self, source: ModelSource) -> Backend:
-        if is_cpu(self.device):
-            return CpuBackend(source, self.dtype, self.limits, self.quantize)
         try:
-            if not self.is_tuned:
-                return PlainBackend(source, self.device, self.dtype, self.limits, self.quantize)
-            from la_neuron.backends.cuda.backend import Card, CudaBackend
-
-            return CudaBackend(source, Card(self.device), self.dtype, self.limits, self.quantize)
+            with torch.inference_mode(False):  # the caller's would make tensors that other threads cannot write
+                backend = self._backend(source)
         except (torch.OutOfMemoryError, PassError):
             raise DeviceError(
-                f"the model does not fit in the memory of {self.device}. Stop other programs that use it, or try "
-                "fewer slots, a lower max_patches, or quantize int8"
+                f"the model does not fit in the memory of {self.device}. {OTHER_USERS}, or try fewer slots, a lower "
+                "max_patches, or quantize int8"
             ) from None
+        # Free memory sets the slots' length, and must not also change an image's size unrecorded.
+        backend.prompt_room = self.limits.model_copy(update={"cache_length": (MAX_SEQUENCE,)}).prompt_room
+        return backend
+
+    def _backend(self, source: ModelSource) -> Backend:
+        if is_cpu(self.device):
+            return CpuBackend(source, self.dtype, self.limits, self.quantize)
+        if not self.is_tuned:
+            return PlainBackend(source, self.device, self.dtype, self.limits, self.quantize)
+        from la_neuron.backends.cuda.backend import CudaBackend  # it imports Triton
+
+        return CudaBackend(source, Card(self.device), self.dtype, self.limits, self.quantize)
 
 
 def is_cpu(device: object) -> bool:
@@ -66,7 +75,7 @@ def eager_profile(device: str, max_patches: int | None, slots: int | None) -> Pr
         max_patches = CPU_PATCHES if on_cpu else MAX_PATCHES
     limits = {
         "patches": [max_patches - max_patches % PATCHES_PER_TOKEN if isinstance(max_patches, int) else max_patches],
-        "context_rows": [CHUNK_ROWS],
+        "context_rows": [EAGER_CHUNK_ROWS],
         "window_rows": [MAX_WINDOW_ROWS],
         "cache_length": [MAX_SEQUENCE],
         "slots": slots or (8 if on_cpu else 4),  # only the CPU leaves unused slots unpaid for
@@ -112,7 +121,7 @@ def place(config: ModelConfig, device: object, wishes: Wishes) -> Placement:
         return placement
     if obstacle := tuning_obstacle(name):
         warnings.warn(f"{name} runs plain PyTorch, which is several times slower: {obstacle}", LaNeuronWarning, 2)
-    max_patches = wishes.max_patches and placement.limits.patches[-1]
+    max_patches = None if wishes.max_patches is None else placement.limits.patches[-1]
     footprint = memory.Footprint(
         config, placement.dtype, wishes.quantize, max_patches, wishes.slots, not obstacle, wishes.feature_cache_bytes
     )
@@ -121,6 +130,13 @@ def place(config: ModelConfig, device: object, wishes: Wishes) -> Placement:
     sizes = {"patches": (fit.patches,), "slots": fit.slots, "cache_length": (fit.cache_length,)}
     limits = placement.limits.model_copy(update=sizes | ({} if obstacle else {"context_rows": (memory.CHUNK_ROWS,)}))
     return Placement(name, placement.dtype, wishes.quantize, limits, is_tuned=not obstacle)
+
+
+def load(source: ModelSource, device: object, wishes: Wishes) -> Backend:
+    placement = place(source.config, device, wishes)
+    with falling_back("cpu" if is_cpu(placement.device) else str(device)):  # the fit was only an estimate
+        return placement.load(source)
+    return place(source.config, "cpu", wishes).load(source)
 
 
 @contextmanager
@@ -150,11 +166,9 @@ def _too_small(device: str, free: int, footprint: memory.Footprint) -> str:
         if (smaller := replace(footprint, **change)).least < footprint.least:
             footprint, flags = smaller, [*flags, flag]
         if footprint.least <= free:
-            return f"{fault}. Try {' and '.join(flags)}, or stop other programs that use the card"
-    return (
-        f"{fault}. Even with --quantize int8 it needs {footprint.least / memory.GIB:.1f}. Stop other programs that use "
-        "the card, or use a larger one or --device cpu"
-    )
+            return f"{fault}. {OTHER_USERS}, or try {' and '.join(flags)}"
+    least = f"Even with --quantize int8 it needs {footprint.least / memory.GIB:.1f}"
+    return f"{fault}. {least}. {OTHER_USERS}, or use a larger one or --device cpu"
 
 
 def share_cards(
@@ -188,10 +202,6 @@ def share_cards(
     return [placed[card] for card in chosen]
 
 
-def take_share(card: str, share: float) -> None:
-    torch.cuda.set_per_process_memory_fraction(share, torch.device(card).index)
-
-
 def usable_device(name: Any) -> str:
     """Its full name, with a card's number."""
     try:
@@ -201,14 +211,6 @@ def usable_device(name: Any) -> str:
         raise DeviceError(
             f"PyTorch cannot use the device {str(name)!r}: {reason}. Use the device 'cpu', which works everywhere"
         ) from None
-
-
-def free_bytes(device: str) -> int:
-    """What this process may still take, which is less than the card has free if it has a share of the card."""
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    share = torch.cuda.get_per_process_memory_fraction(torch.device(device).index)
-    return min(free, int(share * total) - torch.cuda.memory_reserved(device))
 
 
 def tuning_obstacle(device: str) -> str | None:

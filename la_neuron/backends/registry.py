@@ -143,10 +143,10 @@ def load_compiled(location: PathLike, cores: object, progress: bool) -> StaticBa
 
 
 def load_checkpoint(location: PathLike, device: object, options: Mapping[str, Any], lora: PathLike | None) -> Backend:
-    from la_neuron.backends.placement import Wishes, place
+    from la_neuron.backends.placement import Wishes, load
 
-    wishes, source = Wishes.of(options), open_source(location, lora)
-    return place(source.config, device, wishes).load(source)
+    wishes = Wishes.of(options)
+    return load(open_source(location, lora), device, wishes)
 
 
 @cache

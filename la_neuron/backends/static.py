@@ -1,5 +1,6 @@
 """Passes as rectangular graphs, whose masks and indices the host makes: what Neuron, XLA and plain PyTorch run."""
 
+import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -52,6 +53,7 @@ class StaticBackend(Backend):
             table = thread.submit(lambda: source.read(POSITION_TABLE).float().numpy().copy()).result()
         self._patches = PatchMaker(source.config, table)
         self._inputs = InputBuilder(source.config.text_config, plan.cache)
+        self._device_lock = threading.Lock()  # full logits are fetched out of turn, which not every runtime allows
 
     @property
     def copies_slots(self) -> bool:
@@ -79,7 +81,7 @@ class StaticBackend(Backend):
         [image] = images
         graph = self.plan.vision(image.patches)
         inputs = self._patches.inputs(image, graph.rows)
-        with turn, on_device():
+        with turn, self._device_lock, on_device():
             started = time.monotonic()
             features = self.encode(graph, inputs)[: image.tokens].copy()
             ran = Timed(graph, time.monotonic() - started)
@@ -92,21 +94,26 @@ class StaticBackend(Backend):
         graph = self._graph(entries, max(each.step.start for each in entries))
         assert graph
         inputs, places = self._inputs.build(graph, entries)
-        with turn, on_device():
+        with turn, self._device_lock, on_device():
             copied, started = [self._run_copy(each) for each in copies], time.monotonic()
             output = self.decode(graph, inputs)
             summary = output.wait()
-            fetch = cache(on_device()(output.fetch_logits))
+            fetch = cache(output.fetch_logits)
             by_index = {index: fetch(index) if summary is None else summary[index] for index, _ in places}
             ran = Timed(graph, time.monotonic() - started)
         # Any NaN or infinity shows in the summary's log-sum-exp.
         is_finite = {at: np.isfinite(rows if summary is None else rows[:, -1]).all() for at, rows in by_index.items()}
         wanted = [(index, row) for index, rows in places for row in rows]
+
+        def fetch_row(row: int) -> np.ndarray:
+            with self._device_lock, on_device():
+                return fetch(wanted[row][0])[wanted[row][1]]
+
         return DecoderOutput(
             ran,
             copied,
             np.concatenate([by_index[index][rows] for index, rows in places]),
-            None if summary is None else lambda row: fetch(wanted[row][0])[wanted[row][1]],
+            None if summary is None else fetch_row,
             [number for number, (index, _) in enumerate(places) if not is_finite[index]],
         )
 

@@ -13,7 +13,7 @@ from la_neuron.client.client import Client, is_server
 from la_neuron.client.endpoints import SAGEMAKER
 from la_neuron.client.job import RETRY_SECONDS
 from la_neuron.datasets.ray_pool import RayPool
-from la_neuron.datasets.runner import ModelRunner, Runner, ServerRunner
+from la_neuron.datasets.runner import LazyRunner, Runner, ServerRunner
 from la_neuron.datasets.storage import is_file
 from la_neuron.detector import NeuronDetector
 from la_neuron.engine.accounts import TRACE
@@ -211,7 +211,7 @@ def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
         return stack.enter_context(closing(ServerRunner(open_client(arguments))))
     refuse_server_flags(arguments)
     start_trace(arguments)
-    return stack.enter_context(closing(ModelRunner(arguments.model, model_options(arguments))))
+    return stack.enter_context(closing(LazyRunner(arguments.model, model_options(arguments))))
 
 
 def dataset_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:

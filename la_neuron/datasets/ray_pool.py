@@ -61,7 +61,7 @@ class RayPool(Runner):
         if (lora := options.get("lora")) is not None:
             options["lora"] = _for_workers(lora)
         self._workers, self._options = workers, options
-        self._planned: dict[str, Any] | None = None  # with the variant fixed, or each worker would choose its own
+        self._planned = dict(options)  # `variant` fixes what they leave open, or each worker would choose its own
         self._weights_in_s3: str | None = None
         self._address = address or os.environ.get("RAY_ADDRESS") or LOCAL
         manifest = Artifact(model).manifest if holds_artifact(model) else None
@@ -92,8 +92,6 @@ class RayPool(Runner):
         return variant
 
     def start(self) -> None:
-        if self._planned is None:
-            self.variant()
         self._ray = require("ray", "ray", "Running on Ray")
 
     def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:

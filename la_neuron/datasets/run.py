@@ -73,7 +73,8 @@ def detect_dataset(
         _list_inputs(index, locations, share, limit)
         _refuse_overwriting(index, locations, out, spec.draw)
         with _open_output(out, share, is_shared=shard is not None) as output:
-            run = spec.as_run(runner.weights(), runner.variant(recorded_variant(output))) if output else None
+            variant = runner.variant(recorded_variant(output))
+            run = spec.as_run(runner.weights(), variant) if output else None
             _prepare_folder(spec.draw)
             if run and isinstance(output, Output):
                 resume(output, index, run, shown)

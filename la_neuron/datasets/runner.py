@@ -112,7 +112,7 @@ class Runner(ABC):
     def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]: ...
 
 
-class ModelRunner(Runner):
+class LazyRunner(Runner):
     """Loads a model only when there is work for it. `options` are those of `NeuronDetector.open`."""
 
     def __init__(self, model: str, options: dict[str, Any]) -> None:

@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 
+import numpy as np
+
 from la_neuron.backends.base import Features
 from la_neuron.inputs.picture import ModelImage
 
@@ -18,7 +20,7 @@ class EncoderCache:
         return self in image.pinned_features or image.key in self._features
 
     def get(self, image: ModelImage) -> Features:
-        features = image.pinned_features[self] if self in image.pinned_features else self._features[image.key]
+        features = self._features[image.key] if image.key in self._features else image.pinned_features[self]
         self.put(image, features)
         return features
 
@@ -30,10 +32,10 @@ class EncoderCache:
         while (self._bytes > self._max_bytes and len(self._features) > 1) or len(self._features) > MAX_IMAGES:
             self._bytes -= self._features.popitem(last=False)[1].nbytes
 
-    def pin(self, image: ModelImage) -> Features:
-        """Its features then live as long as the image does, whatever this cache evicts."""
-        image.pinned_features[self] = features = self.get(image)
-        return features
+    def pin(self, image: ModelImage, features: np.ndarray) -> None:
+        """They then live as long as the image does, whatever this cache evicts. A device's memory is too scarce."""
+        features.flags.writeable = False
+        image.pinned_features[self] = features
 
     def clear(self) -> None:
         self._features.clear()

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from la_neuron.backends.base import Backend, DecoderOutput, VisionOutput
+from la_neuron.checkpoint.config import STEP_ROWS
 from la_neuron.decoding.logits import Vocabulary
 from la_neuron.decoding.sampling import Sampler
 from la_neuron.decoding.sequence import Sequence
@@ -26,7 +27,14 @@ from la_neuron.engine.model_runner import THREAD_NAME as PASS_THREAD_NAME
 from la_neuron.engine.model_runner import ModelRunner, PassOutput
 from la_neuron.engine.request import EngineRequest
 from la_neuron.engine.scheduler import Batch, DecoderBatch, Scheduler, VisionBatch
-from la_neuron.errors import DeviceError, LaNeuronError, NumericalError, RequestCancelledError, SettingsError
+from la_neuron.errors import (
+    DeviceError,
+    LaNeuronError,
+    NumericalError,
+    PromptError,
+    RequestCancelledError,
+    SettingsError,
+)
 from la_neuron.inputs.picture import ModelImage
 from la_neuron.inputs.prompts import Prompt
 from la_neuron.settings import DecodeSettings, EngineOptions
@@ -34,6 +42,7 @@ from la_neuron.stats import Stats
 
 IDLE_SECONDS = 1.0  # then the thread ends, so that a detector that nobody holds can be freed
 THREAD_NAME = "la-neuron-engine"
+SHORTEST_ANSWER = 256  # tokens that a slot must have left. Only on a GPU can a prompt be built that leaves fewer
 DAMAGED_WEIGHTS = "The weights may be damaged; `la-neuron verify` compares them with their checkpoint"
 
 T = TypeVar("T")
@@ -90,6 +99,11 @@ class Engine:
         """`labels` are those that the answer is expected to repeat."""
         identity = hashlib.sha256(prompt.identity.astype("<i8").data).digest()
         vocabulary, length = self._vocabulary, self.backend.profile.cache_length[-1]
+        if len(prompt.token_ids) + STEP_ROWS + min(SHORTEST_ANSWER, self.backend.profile.answer_tokens) > length:
+            raise PromptError(
+                f"the prompt and its images take {len(prompt.token_ids):,} tokens, which leaves no room for an answer "
+                f"in a slot of {length:,}. Load the model with fewer slots, which makes each longer"
+            )
         return Sequence(
             prompt.token_ids, identity, settings, vocabulary, length, map(self.source.tokenizer.encode, labels)
         )
@@ -114,13 +128,18 @@ class Engine:
                 self._launch(VisionBatch([image]), time.monotonic())
                 if error := self._record(self._in_flight.popleft()):
                     raise error
-            return self.backend.read_features(self._encoder_cache.pin(image))
+            features = self.backend.read_features(self._encoder_cache.get(image))
+            self._encoder_cache.pin(image, features)
+            return features
 
         return self._between_passes(pin)
 
     def clear_caches(self) -> None:
-        self._between_passes(self._kv_cache.forget_free)
-        self._between_passes(self._encoder_cache.clear)
+        def clear() -> None:
+            self._kv_cache.forget_free()
+            self._encoder_cache.clear()
+
+        self._between_passes(clear)
 
     def close(self) -> None:
         with self._changed:
@@ -129,6 +148,7 @@ class Engine:
             self._changed.notify()
         if thread and thread is not threading.current_thread():
             thread.join()
+        self._encoder_cache.clear()
 
     def _step(self) -> None:
         """Launches a pass if the device has room for one, or else records the oldest if it has ended."""
@@ -216,7 +236,10 @@ class Engine:
             self.backend.clear_cache()
             self._scheduler.preempt_all(time.monotonic())
         for request in suspects:
-            request.suspect = True
+            if isinstance(batch, VisionBatch):
+                request.encodes_alone = True
+            else:
+                request.suspect = True
         if len(set(suspects)) == 1 and suspects[0].ended_at is None:
             self._finish(suspects[0], error)
         return error

@@ -30,7 +30,8 @@ class EngineRequest:
     error: Exception | None = None
     slot: int | None = None
     features: dict[bytes, Features] = field(default_factory=dict)  # by image, held until its prefill, against eviction
-    suspect: bool = False  # it shared a pass that failed, so it runs alone from now on
+    suspect: bool = False  # it shared a decoder pass that failed, so it runs alone from now on
+    encodes_alone: bool = False  # the same, of a vision pass
 
     def stop_waiting(self, now: float) -> None:
         self.started_at = self.started_at or now

@@ -129,6 +129,8 @@ class Scheduler:
             request.queued_at = now
             if image in encoded and request in self._waiting:
                 request.features[image.key] = encoded[image]
+            else:  # no prefill will count it, and enough such passes would starve the running requests
+                self._prefilled_since_decode += image.tokens
 
     def record_steps(self, batch: DecoderBatch) -> None:
         """After the batch has run, and its sequences have advanced."""
@@ -144,7 +146,6 @@ class Scheduler:
             self.remove(request)
             request.queued_at = now
             self._waiting.add(request, first=True)
-        self._copies = []
         self._kv_cache.forget_free()
 
     def _start_running(self, request: EngineRequest) -> None:
@@ -253,7 +254,7 @@ class Scheduler:
                 break
             if image.key in self._encoding or image not in self._missing_images(request):
                 continue
-            if batch.images and (taken + share > 1 or request.suspect or batch.requests[0].suspect):
+            if batch.images and (taken + share > 1 or request.encodes_alone or batch.requests[0].encodes_alone):
                 break
             if request not in batch.requests:
                 request.stop_waiting(now)

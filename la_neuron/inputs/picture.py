@@ -87,7 +87,7 @@ class ModelImage:
     grid: tuple[int, int]  # rows and columns of patches
     shrunk: bool
     key: bytes = field(init=False)
-    pinned_features: WeakKeyDictionary[object, Any] = field(default_factory=WeakKeyDictionary)  # by encoder
+    pinned_features: WeakKeyDictionary[object, np.ndarray] = field(default_factory=WeakKeyDictionary)  # by encoder
 
     def __post_init__(self) -> None:
         digest = hashlib.sha256(repr(self.grid).encode())

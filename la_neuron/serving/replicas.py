@@ -106,7 +106,7 @@ def _places_on_cards(model: str, replicas: int | None, options: Mapping[str, Any
 
 def _load(model: str, trace: bool, memory_share: float = 1, **options: Any) -> NeuronDetector:
     if memory_share < 1:
-        from la_neuron.backends.placement import take_share
+        from la_neuron.backends.cuda.card import take_share
 
         take_share(options["device"], memory_share)
     if trace:

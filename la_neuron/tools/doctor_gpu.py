@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from la_neuron import demo
+from la_neuron.backends.cuda.card import free_bytes
 from la_neuron.backends.cuda.memory import GIB
 from la_neuron.backends.eager import EagerBackend
-from la_neuron.backends.placement import Wishes, eager_profile, free_bytes, place, tuning_obstacle, usable_device
+from la_neuron.backends.placement import Wishes, eager_profile, place, tuning_obstacle, usable_device
 from la_neuron.checkpoint.config import RELEASE
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.detector import NeuronDetector

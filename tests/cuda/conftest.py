@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -37,6 +38,7 @@ def cards(kernels, monkeypatch):
         "get_device_name": lambda _: "simulated card",
         "get_device_capability": lambda _: machine.capability,
         "mem_get_info": lambda device: (int(machine.free[index(device)] * GIB), 80 * GIB),
+        "device": lambda _: nullcontext(),
         "memory_reserved": lambda _: 0,
         "get_per_process_memory_fraction": lambda number: machine.shares.get(number, 1.0),
         "set_per_process_memory_fraction": lambda share, number: machine.shares.update({number: share}),
@@ -44,7 +46,7 @@ def cards(kernels, monkeypatch):
     for name, call in calls.items():
         monkeypatch.setattr(torch.cuda, name, call)
     monkeypatch.setattr(placement, "_try_triton", lambda _: None)
-    monkeypatch.setattr("la_neuron.backends.cuda.backend.Card", SimulatedCard)
+    monkeypatch.setattr("la_neuron.backends.placement.Card", SimulatedCard)
     for module in ("backends.placement", "tools.doctor_gpu"):
         monkeypatch.setattr(f"la_neuron.{module}.usable_device", usable_device)
     for module in ("serving.replicas", "cli.checking"):

@@ -8,9 +8,11 @@ import torch
 from PIL import Image
 
 from la_neuron import NeuronDetector, NumericalError
+from la_neuron.backends.base import Entry
 from la_neuron.backends.eager import PlainBackend
 from la_neuron.backends.placement import eager_profile
 from la_neuron.checkpoint.source import Checkpoint
+from la_neuron.decoding.sequence import Step
 from la_neuron.inputs.picture import Picture
 from la_neuron.tools.verify import mean_box_iou
 from scripts.scenes import make_scene
@@ -84,7 +86,18 @@ def test_chunks_full_rows_and_unverified_drafts_give_what_the_cpu_gives(eager):
         )
 
 
-def test_a_nan_fails_one_request_and_the_graphs_still_see_the_cache():
+def test_a_passes_logits_outlive_the_next_replay_and_clearing_reaches_the_graphs_cache(card):
+    backend = card.engine.backend
+    card.clear_caches()
+    first = backend.run_decoder([Entry(0, Step(0, [5, 6], (2,)))])
+    row, summary = first.fetch_row(3), first.logits.copy()
+    backend.run_decoder([Entry(0, Step(0, [7, 8], (2,)))])
+    assert np.array_equal(first.fetch_row(3), row) and np.array_equal(first.logits, summary)
+    backend.clear_cache()
+    assert not any(each.entries.any() for each in backend.text.caches)
+
+
+def test_a_nan_fails_one_request():
     detector = on_a_card(slots=4)
     requests = [(SAMPLE, SHAPES), (SAMPLE, ["circle", "a~b"]), (IMAGES[0], SHAPES), (IMAGES[1], SHAPES)]
     expected = [each.token_ids for each in detector.detect_batch(requests)]

@@ -11,6 +11,7 @@ import torch
 
 from la_neuron.backends.base import Entry
 from la_neuron.backends.cuda.layout import TextLayout, bucket
+from la_neuron.backends.input_builder import _row_mask
 from la_neuron.checkpoint.config import RELEASE
 from la_neuron.decoding.sequence import Step
 from la_neuron.graphs import CacheShape
@@ -91,19 +92,15 @@ def test_the_kernels_match_plain_pytorch_on_ragged_batches():
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, cwd=ROOT, check=True)
 
 
-def test_the_tables_attention_is_the_masked_graphs():
+@pytest.mark.parametrize("entries", [DECODES, MIXED])
+def test_the_tables_attention_is_the_masked_graphs(entries):
     """The rule of what a row sees is written twice: as a mask for the rectangular graphs, and as ranges here."""
-    from la_neuron.backends.input_builder import _row_mask
-
-    read, cache, queries = attention_with(plain_kernels, MIXED, 2, 2, 32)
+    read, cache, queries = attention_with(plain_kernels, entries, 8, 1, 32)
     first = 0
-    for slot, step, *_ in MIXED:
+    for slot, step, *_ in entries:
         own = torch.from_numpy(_row_mask(len(step.tokens), tuple(at - step.start for at in step.windows)))
-        sees = torch.cat([torch.ones(step.rows, step.start), own], dim=1) > 0
-        segment, rows = (
-            Segment(*cache[:, slot, :, : step.start + step.rows], sees[None]),
-            slice(first, first + step.rows),
-        )
+        sees, rows = torch.cat([torch.ones(step.rows, step.start), own], dim=1) > 0, slice(first, first + step.rows)
+        segment = Segment(*cache[:, slot, :, : step.start + step.rows].expand(-1, 8, -1, -1), sees[None])
         torch.testing.assert_close(read[rows].transpose(0, 1), attend(queries[rows].transpose(0, 1), segment))
         first += step.rows
 

@@ -1,12 +1,24 @@
 """Which device a checkpoint gets, what fits there, and the commands on a machine with cards."""
 
 import re
+import weakref
 
 import pytest
+import torch
 
-from la_neuron import DeviceError, InputError, LaNeuronWarning, NeuronDetector, RayPool, detect_dataset, read_results
+from la_neuron import (
+    DeviceError,
+    InputError,
+    LaNeuronWarning,
+    NeuronDetector,
+    PromptError,
+    RayPool,
+    detect_dataset,
+    read_results,
+)
 from la_neuron.backends import placement
 from la_neuron.backends.cuda.memory import GIB, Footprint, full_size
+from la_neuron.backends.eager import PlainBackend
 from la_neuron.backends.placement import Wishes, place
 from la_neuron.backends.registry import plan_variant
 from la_neuron.checkpoint.config import MAX_SEQUENCE, RELEASE
@@ -50,10 +62,10 @@ def test_at_full_size_no_image_is_smaller_than_the_official_code_makes_it():
 @pytest.mark.parametrize(
     ("free", "wishes", "advice"),
     [
-        (7.5, {}, "Try --quantize int8,"),
-        (15, {"slots": 64, "max_patches": 25_600}, "Try fewer --slots,"),
-        (11, {"dtype": "float32"}, "Try --dtype bfloat16,"),
-        (7, {"max_patches": 32_768}, "Try a lower --max-patches and --quantize int8,"),
+        (7.5, {}, "try --quantize int8$"),
+        (15, {"slots": 64, "max_patches": 25_600}, "try fewer --slots$"),
+        (11, {"dtype": "float32"}, "try --dtype bfloat16$"),
+        (7, {"max_patches": 32_768}, "try a lower --max-patches and --quantize int8$"),
         (3.5, {}, "Even with --quantize int8 it needs 5.9.* --device cpu"),
     ],
 )
@@ -85,6 +97,40 @@ def test_the_card_is_the_default_and_the_command_says_so(cards, cli):
     )
     cards.free = []
     assert "Running on eager (cpu" in cli("detect", TINY, SAMPLE, *flags, "--device", "auto")[2]
+
+
+def test_if_loading_runs_out_of_memory_after_all_auto_takes_the_cpu(cards, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("la_neuron.backends.cuda.backend.load_parts", run_out)
+    with pytest.raises(DeviceError, match="does not fit in the memory of cuda:0"):
+        NeuronDetector.open(TINY, device="cuda")
+    with pytest.warns(LaNeuronWarning, match="runs on the CPU"):
+        assert "eager (cpu" in repr(NeuronDetector.open(TINY))
+
+
+def test_short_slots_never_shrink_an_image_and_refuse_a_prompt_that_they_cannot_hold(cards, eager, monkeypatch):
+    monkeypatch.setattr("la_neuron.backends.cuda.memory.MAX_SEQUENCE", 2832)  # as short as a full card leaves them
+    detector = NeuronDetector.open(TINY, max_patches=1024, slots=1)
+    ours, theirs = (each.predict(SAMPLE, "!" * 700, max_new_tokens=1) for each in (detector, eager))
+    assert ours.stats.prompt_tokens == theirs.stats.prompt_tokens > 956
+    with pytest.raises(PromptError, match="fewer slots"):
+        detector.predict(SAMPLE, "!" * 2400)
+
+
+def test_closing_frees_the_cards_memory_and_an_encoded_image_holds_none(cards):
+    with torch.inference_mode():
+        detector = NeuronDetector.open(TINY, max_patches=1024, slots=2)
+    with detector:
+        backend, encoded = detector.engine.backend, detector.encode(SAMPLE)
+        expected = detector.detect(SAMPLE, "circle").token_ids
+        held = [backend._cache, backend.text.lm_head.weight, *detector.engine._encoder_cache._features.values()]
+        held = list(map(weakref.ref, held))
+        detector.clear_caches()
+        again = detector.detect(encoded, "circle")
+        assert (again.token_ids, again.stats.passes_of("vision"), held[2]()) == (expected, 0, None)
+    assert [each() is None for each in held] == [True] * 3
 
 
 def test_an_artifact_takes_auto(needs_xla):
@@ -175,3 +221,7 @@ def test_the_gpu_check_fails_on_a_wrong_answer(cards, monkeypatch, tmp_path, cap
         (tmp_path / "generations.jsonl").write_text("\n".join(lines))
         assert gpu_check.main() == status
         assert capsys.readouterr().out.count(f"1 of {len(lines)} recorded answers are exact") == 2
+    cards.capability = (7, 5)
+    monkeypatch.setattr(placement, "PlainBackend", lambda source, _, *rest: PlainBackend(source, "cpu", *rest))
+    with pytest.raises(DeviceError, match="the CUDA back end did not load"):
+        gpu_check.main()

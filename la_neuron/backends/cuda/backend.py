@@ -4,6 +4,7 @@ A replay overwrites the last one's outputs, so whatever outlives a pass is copie
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import cast
@@ -11,7 +12,7 @@ from typing import cast
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from la_neuron.backends.base import (
     ANY_TIME,
@@ -28,7 +29,7 @@ from la_neuron.backends.base import (
 from la_neuron.backends.cuda import kernels
 from la_neuron.backends.cuda.card import Card
 from la_neuron.backends.cuda.images import PackedImages
-from la_neuron.backends.cuda.layout import FEATURE, MAX_IMAGES, FlatGraph, TextLayout, bucket, feature_runs
+from la_neuron.backends.cuda.layout import FEATURE, PACKED_IMAGES, FlatGraph, TextLayout, bucket, feature_runs
 from la_neuron.backends.cuda.memory import SUMMARISED_ROWS, logit_rows_for
 from la_neuron.backends.eager import FusedLayers, filled_on, load_parts
 from la_neuron.backends.input_builder import rotary_tables
@@ -36,6 +37,7 @@ from la_neuron.checkpoint.config import MERGE, PATCHES_PER_TOKEN
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.checkpoint.tensors import POSITION_TABLE
 from la_neuron.decoding.sequence import Step
+from la_neuron.errors import DeviceError
 from la_neuron.graphs import CANDIDATES, CacheShape, Graph, head_token_ids, in_token_order
 from la_neuron.hardware import GPU_PASS_COST
 from la_neuron.inputs.picture import ModelImage
@@ -128,7 +130,7 @@ class CudaBackend(Backend):
         return self._graphs[run.__name__, rows]
 
     def vision_share(self, image: ModelImage) -> float:
-        return min(1.0, max(image.patches / min(PACKED_PATCHES, self._patches), 1 / MAX_IMAGES))
+        return min(1.0, max(image.patches / min(PACKED_PATCHES, self._patches), 1 / PACKED_IMAGES))
 
     def cost(self, entries: Sequence[Entry]) -> float | None:
         rows, logit_rows = sum([each.step.rows for each in entries]), [each.step.logit_rows for each in entries]
@@ -178,11 +180,18 @@ class CudaBackend(Backend):
         return in_token_order(self._card.fetch(logits[row : row + 1]), self.text.vocabulary)[0]
 
     def read_features(self, features: Features) -> np.ndarray:
-        return self._card.fetch(cast(Tensor, features))
+        return self._card.fetch(features) if isinstance(features, Tensor) else cast(np.ndarray, features)
 
     def clear_cache(self) -> None:
         with self._card.queueing():
             self._cache.zero_()
+
+    def release(self) -> None:
+        self._graphs.clear()
+        for name in [name for name, held in vars(self).items() if isinstance(held, Tensor | nn.Module | PackedImages)]:
+            delattr(self, name)
+        with suppress(DeviceError):  # a card that has failed has nothing to give back
+            self._card.settle()
 
     def _staged_images(self, images: Sequence[ModelImage]) -> Tensor:
         staged = self._card.pinned((self._images.size(sum(image.patches for image in images)),), torch.uint8)
@@ -200,7 +209,8 @@ class CudaBackend(Backend):
     def _send_entries(self, staged: Tensor, entries: Sequence[Entry]) -> None:
         self._table[: len(staged)].copy_(staged, non_blocking=True)
         for row, first, length, features in feature_runs(entries):
-            self._features[row : row + length].copy_(features[first : first + length])
+            own = features[first : first + length]
+            self._features[row : row + length].copy_(own if isinstance(own, Tensor) else torch.tensor(own))
 
     def _download(self, tensor: Tensor) -> Tensor:
         return self._card.pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor, non_blocking=True)

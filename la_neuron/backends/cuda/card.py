@@ -1,4 +1,4 @@
-"""Every call into CUDA's runtime: streams, events, pinned memory and graph capture."""
+"""Every call into CUDA's runtime: memory, streams, events and graph capture."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,6 +12,20 @@ from la_neuron.backends.base import on_device
 from la_neuron.errors import PassError
 
 _capturing = threading.Lock()  # a process may have one capture under way, and must not wait for the card meanwhile
+
+
+def free_bytes(device: str) -> int:
+    """What this process may still take, which is less than the card has free if it has a share of the card."""
+    with _capturing, torch.cuda.device(device):  # asking for the share makes that card the current one
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        share = torch.cuda.get_per_process_memory_fraction(torch.device(device).index)
+        return min(free, int(share * total) - torch.cuda.memory_reserved(device))
+
+
+def take_share(device: str, share: float) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.set_per_process_memory_fraction(share, torch.device(device).index)
 
 
 class Card:
@@ -34,8 +48,8 @@ class Card:
                 ) from None
 
     def settle(self) -> None:
-        """Waits for all work, and gives back the memory that only loading needed."""
-        with _capturing:
+        """Waits for all work, and gives back the memory that no tensor holds."""
+        with on_device(), _capturing:
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()
 

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from la_neuron.backends.cuda import kernels
-from la_neuron.backends.cuda.layout import MAX_IMAGES
+from la_neuron.backends.cuda.layout import PACKED_IMAGES
 from la_neuron.backends.eager import attend_in_blocks
 from la_neuron.checkpoint.config import MERGE, PATCHES_PER_TOKEN, ModelConfig
 from la_neuron.inputs.patches import pixel_scaling, rotary_frequencies
 from la_neuron.inputs.picture import ModelImage
 from la_neuron.model.vision import Attention, VisionBlock
 
-TABLE_BYTES = 256  # room for three rows of MAX_IMAGES + 1 int32: each image's first patch, and its rows and columns
+TABLE_BYTES = 256  # room for three rows of PACKED_IMAGES + 1 int32: each image's first patch, and its rows and columns
 
 
 class PackedImages:
@@ -33,8 +33,8 @@ class PackedImages:
         return TABLE_BYTES + patches * self._vision.patch_values
 
     def fill(self, buffer: np.ndarray, images: Sequence[ModelImage]) -> None:
-        unused, starts = MAX_IMAGES - len(images), list(accumulate((image.patches for image in images), initial=0))
-        table = buffer[:TABLE_BYTES].view(np.int32)[: 3 * (MAX_IMAGES + 1)].reshape(3, -1)
+        unused, starts = PACKED_IMAGES - len(images), list(accumulate((image.patches for image in images), initial=0))
+        table = buffer[:TABLE_BYTES].view(np.int32)[: 3 * (PACKED_IMAGES + 1)].reshape(3, -1)
         table[0] = starts + starts[-1:] * unused
         table[1:].T[:] = [image.grid for image in images] + [(MERGE, MERGE)] * (unused + 1)
         for start, image in zip(starts, images, strict=False):
@@ -43,11 +43,11 @@ class PackedImages:
     def inputs(self, patches: int) -> tuple[Tensor, Tensor, Attention]:
         """The arguments of `VisionEncoder.features`, from the buffer. Padding belongs to no image."""
         side, device = self._vision.patch_size, self.buffer.device
-        starts, heights, widths = self.buffer[:TABLE_BYTES].view(torch.int32)[: 3 * (MAX_IMAGES + 1)].reshape(3, -1)
+        starts, heights, widths = self.buffer[:TABLE_BYTES].view(torch.int32)[: 3 * (PACKED_IMAGES + 1)].reshape(3, -1)
         number = torch.arange(patches, dtype=torch.int32, device=device)
         image = (number[:, None] >= starts[1:]).sum(dim=1)
         start, height, width = starts[image], heights[image], widths[image]
-        is_patch = image < MAX_IMAGES
+        is_patch = image < PACKED_IMAGES
         block, corner = (number - start) * is_patch // PATCHES_PER_TOKEN, number % PATCHES_PER_TOKEN
         row = block // (width // MERGE) * MERGE + corner // MERGE
         column = block % (width // MERGE) * MERGE + corner % MERGE

@@ -11,7 +11,7 @@ from torch import Tensor
 from la_neuron.checkpoint.config import WINDOW
 
 GATED_AT_ONCE = 2048
-FEW_ROWS = 64  # an int8 product of no more is bound by reading the weights, and needs many narrow tiles
+NARROW_PRODUCT_ROWS = 64  # an int8 product of no more is bound by reading the weights, and needs many narrow tiles
 
 
 def _precision(x: Tensor) -> str:
@@ -144,6 +144,7 @@ def attend(
     _attend[(len(tiles), key_heads)](
         *(queries, keys, values, tiles, sees_below, window_start, out, positions, key_heads, group, size, WINDOW),
         *(folded, 128 // queries.element_size(), channels, _precision(queries)),
+        num_warps=8 if queries.dtype == torch.float32 else 4,  # with four, float32 spills its registers
         num_stages=2,
     )
     return out
@@ -191,12 +192,13 @@ def _int8_product(
 def int8_product(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     """x times the int8 weights [in, out], which are widened tile by tile, times each output's scale."""
     rows, (inputs, outputs), narrowness = len(x), weight.shape, 4 // x.element_size()
-    if rows <= FEW_ROWS:
+    if rows <= NARROW_PRODUCT_ROWS:
         tile = (max(16, triton.next_power_of_2(rows)), 32, 64 * narrowness)
     else:
         tile = (64 * narrowness, 128, 32 * narrowness)
     out = x.new_empty(rows, outputs)
     _int8_product[(triton.cdiv(rows, tile[0]), triton.cdiv(outputs, tile[1]))](
-        *(x, weight, scale, out, rows, inputs, outputs, *tile, _precision(x)), num_warps=4 if rows <= FEW_ROWS else 8
+        *(x, weight, scale, out, rows, inputs, outputs, *tile, _precision(x)),
+        num_warps=4 if rows <= NARROW_PRODUCT_ROWS else 8,
     )
     return out

@@ -21,7 +21,7 @@ FEATURE = -1  # in place of the token of a row that an image's features fill
 NOT_STORED = -1
 NO_WINDOW = -WINDOW
 FEW_ROWS = 128  # with no more, attention takes small tiles, so that there are enough of them to occupy the card
-MAX_IMAGES = 16  # in a vision pass
+PACKED_IMAGES = 16  # in a vision pass
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
@@ -123,14 +123,14 @@ class FeatureRun(NamedTuple):
     row: int
     first_feature: int
     length: int
-    features: Tensor
+    features: Tensor | np.ndarray
 
 
 def feature_runs(entries: Sequence[Entry]) -> list[FeatureRun]:
     runs, row = [], 0
     for entry in entries:
         for start, features in entry.images:
-            assert isinstance(features, Tensor)
+            assert isinstance(features, Tensor | np.ndarray)
             first, end = max(start, entry.step.start), min(start + features.shape[0], entry.step.end)
             runs.append(FeatureRun(row + first - entry.step.start, first - start, end - first, features))
         row += entry.step.rows
