@@ -124,10 +124,12 @@ class NeuronDetector(BaseDetector[Call]):
 
         A checkpoint runs on an NVIDIA card if there is one. The choice is logged, and with `progress` also printed.
         """
-        given: dict[str, Any] = {name: value for name, value in options.items() if (name, value) != ("device", AUTO)}
+        given: dict[str, Any] = {
+            name: value for name, value in options.items() if name != "device" or value not in (AUTO, None)
+        }
         if holds_artifact(model):
             if eager_only := sorted(given.keys() & {"device", "dtype", "max_patches", "quantize"}):
-                raise SettingsError(f"{eager_only[0]} is for a checkpoint: {model} had it fixed when it was compiled")
+                raise SettingsError(f"{eager_only[0]} is for a checkpoint, and {model} is compiled. Leave it out")
             return cls(model, progress=progress, **given)
         detector = cls.from_checkpoint(model, given.pop("device", AUTO), **given)
         backend, patches = detector.engine.backend, detector._variant.max_patches

@@ -96,6 +96,13 @@ def test_the_command_takes_int8_for_a_checkpoint(cli):
     assert status == 0 and out.count("circle") == 2
 
 
+@needs_onednn
+def test_int8_runs_in_bfloat16_without_its_instructions_as_a_run_from_a_gpu_needs(reference, monkeypatch):
+    monkeypatch.setattr(cpu, "can_pack", lambda dtype: dtype == "float32")
+    with NeuronDetector.from_checkpoint(TINY, dtype="bfloat16", quantize="int8") as narrow:
+        assert mean_box_iou(narrow.detect_batch(IMAGES[:8], SHAPES, temperature=0), reference[:8]) >= 0.95
+
+
 def test_what_int8_cannot_do_is_refused_by_name(monkeypatch):
     with pytest.raises(SettingsError, match="'int8' or None"):
         NeuronDetector.from_checkpoint(TINY, quantize="int4")

@@ -68,7 +68,7 @@ class PackedInt8Linear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
         self._channels = math.gcd(weight.shape[1], ROTATED_CHANNELS)
-        self._rotation, self._bias = _hadamard(self._channels, dtype), bias
+        self._rotation, self._bias, self._dtype = _hadamard(self._channels, dtype), bias, dtype
         integers, scale = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
         step = max(1, CACHED_ELEMENTS // weight.shape[1])
         for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
@@ -79,11 +79,11 @@ class PackedInt8Linear(nn.Module):
         return self._rotation(x.reshape(-1, self._channels)).reshape(x.shape)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, limit = self._rotated(x), _activation_limit()
+        given, x, limit = x.dtype, self._rotated(x.to(self._dtype)), _activation_limit()
         scale = (x.abs().amax(dim=1, keepdim=True) / (limit - 1)).clamp(min=1e-20)  # less 1, to leave room for rounding
         shifted = x.mul_(1 / scale).round_().add_(limit + 1).to(torch.uint8)
         y = _int8_product(shifted, limit + 1, self._packed, self._scale, x.dtype).mul_(scale)
-        return y if self._bias is None else y.add_(self._bias)
+        return (y if self._bias is None else y.add_(self._bias)).to(given)
 
 
 @cache
@@ -151,23 +151,20 @@ class CpuBackend(EagerBackend):
     def __init__(self, source: ModelSource, dtype: str | None, limits: Profile, quantize: str | None = None) -> None:
         dtype = dtype or fastest_dtype(source.config)
         self._packs = can_pack(dtype)
-        if quantize and not self._packs:
-            raise DeviceError(
-                "int8 needs an x86-64 processor with AVX2, and with AVX-512 if the dtype is bfloat16. Leave out "
-                "quantize, or try the dtype float32"
-            )
+        if quantize and not has_onednn():
+            raise DeviceError("on a CPU, int8 needs an x86-64 processor with AVX2. Leave out quantize")
         self.quantize = quantize
         super().__init__(source, dtype, limits)
-        self.name = f"eager (cpu, {dtype}{', int8' * bool(quantize)}{', oneDNN' * self._packs})"
+        self.name = f"eager (cpu, {dtype}{', int8' * bool(quantize)}{', oneDNN' * (self._packs or bool(quantize))})"
 
     def _load(self) -> dict[Part, nn.Module]:
         return load_parts(self.source, self.plan.cache, CpuLayers(self._dtype, self.quantize), self._filled)
 
     def _filled(self, name: str, layer: nn.Module, stored: dict[str, Tensor]) -> nn.Module:
+        bias = stored["bias"].to(self._dtype, copy=True) if "bias" in stored else None
+        if isinstance(layer, Linear) and self.quantize and name.startswith(("text.", "vision.blocks.")):
+            return PackedInt8Linear(stored["weight"], bias, self._dtype if self._packs else torch.float32)
         if isinstance(layer, Linear) and self._packs:
-            bias = stored["bias"].to(self._dtype, copy=True) if "bias" in stored else None
-            if self.quantize and name.startswith(("text.", "vision.blocks.")):
-                return PackedInt8Linear(stored["weight"], bias, self._dtype)
             if self._keeps_narrow:
                 layer.product = _product
             elif name.startswith("text.") or stored["weight"].dtype != self._dtype:  # an image's many rows gain little

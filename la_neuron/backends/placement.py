@@ -1,9 +1,11 @@
 """Where an uncompiled model runs: on which device and back end, in which dtype, and within which limits."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -38,7 +40,12 @@ class Placement:
     @property
     def options(self) -> dict[str, Any]:
         """Those of `NeuronDetector.open` that keep its answers the same, whatever memory is free by then."""
-        return {"device": self.device, "dtype": self.dtype, "max_patches": self.limits.patches[-1]}
+        return {
+            "device": self.device,
+            "dtype": self.dtype,
+            "max_patches": self.limits.patches[-1],
+            "quantize": self.quantize,
+        }
 
     def load(self, source: ModelSource) -> Backend:
         try:
@@ -110,11 +117,11 @@ class Wishes:
 
 
 def place(config: ModelConfig, device: object, wishes: Wishes) -> Placement:
-    """`auto` is the NVIDIA card if there is one that can run the model, and otherwise the CPU."""
+    """`auto` is the first NVIDIA card that can run the model, and otherwise the CPU."""
     if str(device) == AUTO:
         if torch.cuda.is_available():
             with falling_back(AUTO):
-                return place(config, "cuda", wishes)
+                return next(_cards_with_room(config, _all_cards(), wishes))
         device = "cpu"
     placement = wishes.placed_unseen(str(device), config)
     if is_cpu(device) or not (name := usable_device(device)).startswith("cuda"):
@@ -130,6 +137,27 @@ def place(config: ModelConfig, device: object, wishes: Wishes) -> Placement:
     sizes = {"patches": (fit.patches,), "slots": fit.slots, "cache_length": (fit.cache_length,)}
     limits = placement.limits.model_copy(update=sizes | ({} if obstacle else {"context_rows": (memory.CHUNK_ROWS,)}))
     return Placement(name, placement.dtype, wishes.quantize, limits, is_tuned=not obstacle)
+
+
+def _all_cards() -> list[str]:
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count() or 1)]
+
+
+def _cards_with_room(config: ModelConfig, cards: list[str], wishes: Wishes) -> Iterator[Placement]:
+    """At its end it warns of the others, or raises if none had room."""
+    faults, has_room = [], False
+    for card in cards:
+        try:
+            placement = place(config, card, wishes)
+        except DeviceError as fault:
+            faults.append(fault)
+        else:
+            has_room = True
+            yield placement
+    if not has_room:
+        raise faults[0]
+    for each in faults:
+        warnings.warn(f"a card is left out: {each}", LaNeuronWarning, stacklevel=2)
 
 
 def load(source: ModelSource, device: object, wishes: Wishes) -> Backend:
@@ -153,7 +181,7 @@ def falling_back(device: str) -> Iterator[None]:
 def _too_small(device: str, free: int, footprint: memory.Footprint) -> str:
     """Names the changes that would make it fit. Those that keep the answers come first."""
     fault = (
-        f"{device} has {free / memory.GIB:.1f} GiB free, and the model needs about {footprint.least / memory.GIB:.1f}"
+        f"{device} has {free / memory.GIB:.2f} GiB free, and the model needs about {footprint.least / memory.GIB:.2f}"
     )
     cures: dict[str, dict[str, Any]] = {
         "fewer --slots": {"slots": None},
@@ -178,28 +206,29 @@ def share_cards(
 
     It opens every card, which holds memory there until the process ends.
     """
-    cards, faults = [], []
-    for card in [device] if ":" in device else [f"cuda:{index}" for index in range(torch.cuda.device_count() or 1)]:
-        try:
-            cards.append(place(config, card, wishes).device)
-        except DeviceError as fault:
-            faults.append(fault)
-    if not cards:
-        raise faults[0]
-    for each in faults:
-        warnings.warn(f"a card gets no replica: {each}", LaNeuronWarning, stacklevel=2)
-    chosen, placed = [cards[at % len(cards)] for at in range(replicas or len(cards))], {}
-    for card in dict.fromkeys(chosen):
-        count, share = chosen.count(card), 1.0
-        if count > 1:
-            free, total = torch.cuda.mem_get_info(card)
-            share = max(0, free - (count - 1) * memory.CONTEXT_BYTES) / count / total
-            take_share(card, share)
-        try:
-            placed[card] = place(config, card, wishes), share
-        except DeviceError as fault:
-            raise DeviceError(f"{count} replicas do not fit on one card, so ask for fewer. For each, {fault}") from None
-    return [placed[card] for card in chosen]
+    cards = [each.device for each in _cards_with_room(config, [device] if ":" in device else _all_cards(), wishes)]
+    dealt = Counter(cards[at % len(cards)] for at in range(replicas or len(cards)))
+    return [each for card, count in dealt.items() for each in _share_card(config, card, count, wishes, device == AUTO)]
+
+
+def _share_card(
+    config: ModelConfig, card: str, count: int, wishes: Wishes, may_be_fewer: bool
+) -> list[tuple[Placement, float]]:
+    free, total = torch.cuda.mem_get_info(card)
+    for fitting in range(count, 0, -1):
+        share = 1.0 if fitting == 1 else max(0, free - (fitting - 1) * memory.CONTEXT_BYTES) / fitting / total
+        take_share(card, share)
+        with suppress(DeviceError):
+            placement = place(config, card, wishes)
+            break
+    else:
+        raise DeviceError(f"{card} no longer has room for the model. {OTHER_USERS}")
+    if fitting < count:
+        shortage = f"{card} has {free / memory.GIB:.1f} GiB free, which holds only {fitting} of {count} replicas"
+        if not may_be_fewer:
+            raise DeviceError(f"{shortage}. Ask for fewer")
+        warnings.warn(f"{shortage}, so the others are not started", LaNeuronWarning, stacklevel=2)
+    return [(placement, share)] * fitting
 
 
 def usable_device(name: Any) -> str:
@@ -207,9 +236,10 @@ def usable_device(name: Any) -> str:
     try:
         return str(torch.zeros(1, device=torch.device(name)).add_(1).device)
     except (RuntimeError, AssertionError, ImportError, TypeError) as cause:
-        reason = str(cause).partition("\n")[0][:200]
+        reason = shorten(str(cause).partition("\n")[0], 150, placeholder="..")
         raise DeviceError(
-            f"PyTorch cannot use the device {str(name)!r}: {reason}. Use the device 'cpu', which works everywhere"
+            f"PyTorch cannot use the device {str(name)!r}: {reason}. The usual devices are 'auto', 'cpu', 'cuda' and "
+            "a card by its number, such as 'cuda:1'"
         ) from None
 
 

@@ -75,8 +75,8 @@ def plan_variant(
 ) -> tuple[Variant, dict[str, Any]]:
     """Of `NeuronDetector.open(location, **options)`, with no model loaded, and the options that then give it for sure.
 
-    The dtype and the image size follow `recorded`, unless the options name them. `is_here` is false for a device that
-    is on another machine.
+    The dtype, the quantization and the image size follow `recorded`, unless the options name them. `is_here` is false
+    for a device that is on another machine.
     """
     source = open_source(location, options.get("lora"))
     if isinstance(source, Artifact):
@@ -84,10 +84,16 @@ def plan_variant(
 
     from la_neuron.backends.placement import Wishes, place
 
-    resumed = {"dtype": recorded.dtype, "max_patches": recorded.patch_limit(source.config)} if recorded else {}
-    wishes = Wishes.of(resumed | {name: value for name, value in options.items() if value is not None})
-    device = options.get("device", AUTO)
-    placed = place(source.config, device, wishes) if is_here else wishes.placed_unseen(str(device), source.config)
+    resumed = dict(recorded, max_patches=recorded.patch_limit(source.config)) if recorded else {}
+    given = {name: value for name, value in options.items() if value is not None}
+    wishes, device = Wishes.of(resumed | given), given.get("device", AUTO)
+    try:
+        placed = place(source.config, device, wishes) if is_here else wishes.placed_unseen(str(device), source.config)
+    except DeviceError as error:
+        if recorded is None:
+            raise
+        fixed = "The run that is being resumed must keep its dtype, quantization and image size, which a CPU can do"
+        raise DeviceError(f"{error}. {fixed}") from None
     return Variant.of(source, placed.limits, placed.dtype, placed.quantize), {**options, **placed.options}
 
 

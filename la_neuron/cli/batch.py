@@ -48,6 +48,7 @@ def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("LA_FLASH_MODEL", "nvidia/LocateAnything-3B"),
         help="an artifact, a checkpoint's folder or a hub id (default $LA_FLASH_MODEL, or nvidia/LocateAnything-3B)",
     )
+    parser.add_argument("--device", default="cuda", help="for a checkpoint: a torch device (default cuda, or else cpu)")
     add_lora_flag(parser)
     parser.add_argument(
         "--out", type=Path, metavar="FILE", help="the file to write, which is overwritten (default: standard output)"
@@ -80,7 +81,7 @@ def run_batch(arguments: argparse.Namespace) -> int:
         _refuse_overwriting(arguments.out, [arguments.requests, *(row.image for row in rows)])
     failed = 0
     with ExitStack() as stack:
-        detector = stack.enter_context(open_model(arguments.model, "cuda", "bfloat16", arguments.lora))
+        detector = stack.enter_context(open_model(arguments.model, arguments.device, None, arguments.lora))
         out = stack.enter_context(_opened(arguments.out)) if arguments.out else sys.stdout.buffer
         outcomes = stack.enter_context(closing(generate(detector, map(Row.request, rows), settings)))
         records = _records(zip(rows, outcomes, strict=True), arguments.batch_size)

@@ -87,6 +87,10 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
         return
     findings = list(examine(artifact, arguments.cores))
     yield from findings
+    if artifact is None and not device_count():
+        yield Finding(
+            "note", "GPU", "there is no NVIDIA driver either, or it shows no card. A checkpoint runs on the CPU"
+        )
     if not (_any_failed(findings) or arguments.no_self_test or (manifest and manifest.chip is None)):
         yield self_test(manifest, arguments.cores, progress=True)
 

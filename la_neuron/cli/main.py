@@ -39,7 +39,7 @@ def build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     """Only the named commands are imported and get their arguments."""
     parser = argparse.ArgumentParser(
         prog="la-neuron",
-        description="Name things, get their boxes: LocateAnything-3B on AWS Inferentia2 and Trainium.",
+        description="Name things, get their boxes: LocateAnything-3B on Inferentia2, Trainium, GPUs and CPUs.",
         epilog="Start with `la-neuron demo`. `la-neuron COMMAND --help` describes a command's flags.",
     )
     parser.add_argument("--version", action="version", version=f"la-neuron {__version__}")

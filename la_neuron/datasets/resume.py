@@ -322,8 +322,14 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> None
     """Tells the index what is done. The output then has no line that this run will write again."""
     if line := output.line_of_another_shard():
         _refuse_other_run(line, run, output.name)
-    number = 0
+    number, variant = 0, None
     for number, line in output.saved_lines():
+        variant, own = variant or line.origin.model_variant, line.origin.model_variant
+        if variant and own and own != variant:
+            raise InputError(
+                f"{output.name} has lines from two variants of the model ({_changed(dict(variant), dict(own))}), as "
+                "shards began at the same time on different devices. Finish each with the --shard that it began with"
+            )
         _refuse_other_run(line, run, output.name)
         index.add_saved(number, line)
     with progress_bar(None, "Checking finished files", progress and number > 0) as bar:

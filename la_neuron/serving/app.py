@@ -117,6 +117,8 @@ def serve(placement: ReplicaPlacement, options: ServerOptions) -> None:
         log("listening", url=f"http://{f'[{host}]' if ':' in host else host}:{port}")
         if not (options.api_key or ipaddress.ip_address(host).is_loopback):
             log("no API key: whoever can reach this port may use the model", logging.WARNING)
+        for notice in placement.notices:
+            log(notice, logging.WARNING)
         asyncio.run(_run(Service(placement, options), listener))
     log("stopped")
 

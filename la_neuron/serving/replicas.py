@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import socket
 import time
+import warnings
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
@@ -21,7 +22,7 @@ from la_neuron.backends.neuron.device import parse_cores, visible_cores
 from la_neuron.backends.registry import holds_artifact, read_model_config, refuse_adapter
 from la_neuron.detector import NeuronDetector
 from la_neuron.engine.accounts import TRACE
-from la_neuron.errors import DeviceError, SettingsError
+from la_neuron.errors import DeviceError, LaNeuronWarning, SettingsError
 from la_neuron.hardware import has_nvidia_driver
 from la_neuron.protocol import Record, ReplicaLostError, ServerError, UnavailableError
 from la_neuron.serving.telemetry import log
@@ -59,6 +60,7 @@ class ReplicaPlacement:
     loaders: Sequence[Loader]  # one for each replica
     loads_at_once: int
     stall_seconds: float = CPU_STALL_SECONDS
+    notices: Sequence[str] = ()  # for the log, which has not begun when they are found
 
 
 def place_replicas(
@@ -70,8 +72,8 @@ def place_replicas(
     if manifest is not None:
         refuse_adapter(model, options.get("lora"))
     elif str(options.get("device", AUTO)).startswith((AUTO, "cuda")) and has_nvidia_driver():
-        places = in_own_process(_places_on_cards, model, replicas, options)  # the front should hold no card's memory
-        return ReplicaPlacement([partial(load, **each) for each in places], loads_at_once=len(places))
+        places, notices = in_own_process(_places_on_cards, model, replicas, options)  # the front should open no card
+        return ReplicaPlacement([partial(load, **each) for each in places], loads_at_once=len(places), notices=notices)
     if manifest is None or manifest.chip is None:
         return ReplicaPlacement([load] * (replicas or 1), loads_at_once=replicas or 1)
     cores = parse_cores(options["cores"]) if "cores" in options else visible_cores(manifest.chip)
@@ -92,16 +94,20 @@ def place_replicas(
     )
 
 
-def _places_on_cards(model: str, replicas: int | None, options: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each replica's further options. All get the image size of the smallest card, so that they answer alike."""
+def _places_on_cards(
+    model: str, replicas: int | None, options: Mapping[str, Any]
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Each replica's further options, and any warnings. All get one image size, so that they answer alike."""
     from la_neuron.backends.placement import Wishes, falling_back, share_cards
 
     device, config, wishes = str(options.get("device", AUTO)), read_model_config(model), Wishes.of(options)
-    with falling_back(device):
+    further: list[dict[str, Any]] = [{"device": "cpu"}] * (replicas or 1)
+    with warnings.catch_warnings(record=True) as caught, falling_back(device):
+        warnings.simplefilter("always", LaNeuronWarning)
         places = share_cards(config, device, replicas, wishes)
         patches = min(placed.limits.patches[-1] for placed, _ in places)
-        return [placed.options | {"max_patches": patches, "memory_share": share} for placed, share in places]
-    return [{"device": "cpu"}] * (replicas or 1)
+        further = [placed.options | {"max_patches": patches, "memory_share": share} for placed, share in places]
+    return further, list(dict.fromkeys(str(each.message) for each in caught))
 
 
 def _load(model: str, trace: bool, memory_share: float = 1, **options: Any) -> NeuronDetector:
@@ -187,6 +193,7 @@ class Replica:
                 slots=first.slots,
                 model=first.model,
                 backend=first.backend,
+                model_variant=first.variant,
             )
             on_load(first)
             watchdog = asyncio.create_task(self._kill_if_stalled(process))

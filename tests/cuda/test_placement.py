@@ -71,10 +71,15 @@ def test_at_full_size_no_image_is_smaller_than_the_official_code_makes_it():
 )
 def test_a_card_that_is_too_small_says_what_to_try(cards, free, wishes, advice):
     cards.free = [free]
-    with pytest.raises(DeviceError, match=f"cuda:0 has {free:.1f} GiB free.*{advice}"):
+    with pytest.raises(DeviceError, match=f"cuda:0 has {free:.2f} GiB free.*{advice}"):
         place(RELEASE, "cuda", Wishes.of(wishes))
     with pytest.warns(LaNeuronWarning, match=f"runs on the CPU.*{advice}"):
         assert place(RELEASE, "auto", Wishes.of(wishes)).device == "cpu"
+
+
+def test_auto_passes_over_a_card_that_is_full(cards):
+    cards.free = [2, 24]
+    assert place(RELEASE, "auto", Wishes()).device == "cuda:1"
 
 
 def test_an_old_card_or_a_broken_triton_runs_plain_pytorch_and_says_why(cards, monkeypatch):
@@ -143,10 +148,29 @@ def test_a_run_resumes_on_another_device_as_it_began(cards, cli, tmp_path, first
     for level, device in enumerate((first, then)):
         write_grey(tmp_path / "data" / f"{level}.png", level)
         flags = ["--labels", "circle", "--out", out, "--max-new-tokens", 6, "--device", device]
-        status, _, errors = cli("detect", TINY, tmp_path / "data", *flags)
+        status, _, errors = cli("detect", TINY, tmp_path / "data", *flags, *["--quantize", "int8"] * (not level))
         assert status == 0 and ("Running on cuda" in errors) == (device == "auto")
     variants = [line.origin.model_variant for line in read_results(out)]
-    assert variants == [plan_variant(TINY, {"device": first})[0]] * 2 != [plan_variant(TINY, {"device": then})[0]] * 2
+    began, default = (plan_variant(TINY, {"device": each, "quantize": "int8"})[0] for each in (first, then))
+    assert variants == [began] * 2 and began != default
+
+
+def test_lines_of_two_variants_are_named_as_such(cli, tmp_path):
+    outs = [tmp_path / f"{patches}.jsonl" for patches in (64, 128)]
+    for level, out in enumerate(outs):
+        cli(
+            "detect",
+            TINY,
+            write_grey(tmp_path / f"{level}.png", level),
+            "--labels",
+            "circle",
+            "--out",
+            out,
+            "--max-patches",
+            out.stem,
+        )
+    outs[0].write_text(outs[0].read_text() + outs[1].read_text())
+    assert "two variants of the model" in cli("detect", TINY, SAMPLE, "--labels", "circle", "--out", outs[0])[2]
 
 
 def test_a_loaded_detector_resumes_with_the_recorded_size_unless_it_was_given_one(cards, tmp_path):
@@ -167,8 +191,9 @@ def replicas(count, monkeypatch, **options):
 
 def test_replicas_spread_over_the_cards_that_have_room_and_answer_alike(cards, monkeypatch):
     cards.free = [78, 2, 11]
-    with pytest.warns(LaNeuronWarning, match="cuda:1 has 2.0 GiB free"):
-        found = replicas(None, monkeypatch)
+    found = replicas(None, monkeypatch)
+    [notice] = place_replicas(str(TINY), None, {}).notices
+    assert "cuda:1 has 2.00 GiB free" in notice
     assert [(each["device"], each["memory_share"]) for each in found] == [("cuda:0", 1), ("cuda:2", 1)]
     assert {each["max_patches"] for each in found} == {fit(11).patches}
     assert [each["device"] for each in replicas(2, monkeypatch, device="cuda:0")] == ["cuda:0"] * 2
@@ -181,11 +206,12 @@ def test_replicas_on_one_card_share_its_memory_or_are_refused(cards, monkeypatch
     cards.shares.clear()
     assert "cuda (" in repr(loader()) and 19 < placement.free_bytes("cuda:0") / GIB < 20
     cards.shares.clear()
-    with pytest.raises(DeviceError, match="8 replicas do not fit on one card"):
+    with pytest.raises(DeviceError, match="holds only 4 of 8 replicas"):
         replicas(8, monkeypatch, device="cuda")
     cards.shares.clear()
-    with pytest.warns(LaNeuronWarning, match="runs on the CPU"):
-        assert replicas(8, monkeypatch) == [{"device": "cpu"}] * 8
+    assert [each["device"] for each in replicas(8, monkeypatch)] == ["cuda:0"] * 4
+    cards.free, cards.shares = [2], {}
+    assert replicas(3, monkeypatch) == [{"device": "cpu"}] * 3
 
 
 def test_rays_workers_take_a_gpu_only_when_asked_and_the_driver_needs_none():
