@@ -170,7 +170,7 @@ class EagerBackend(TensorBackend):
 
     def _start(self, graph: Graph, tensors: dict[str, Tensor]) -> Fetch:
         try:
-            with torch.no_grad():
+            with torch.inference_mode():
                 outputs = self.parts[graph.part](**{name: tensor.to(self.device) for name, tensor in tensors.items()})
             return lambda output: outputs[output].cpu()
         except torch.OutOfMemoryError:
