@@ -1,4 +1,4 @@
-"""The one thread that talks to the device, its loop of schedule, launch and record, and the way to give it work."""
+"""The one thread that owns every request, its loop of schedule, launch and record, and the way to give it work."""
 
 import atexit
 import hashlib

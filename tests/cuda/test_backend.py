@@ -71,7 +71,7 @@ def test_chunks_full_rows_and_unverified_drafts_give_what_the_cpu_gives(eager):
     """Each of these reads something that an earlier pass made, after later passes have been replayed."""
     images = [make_scene(random.Random(seed), (280, 252), 4).image for seed in range(3)]
     choices = [
-        {"temperature": 50, "top_p": None, "alternatives": 20, "max_new_tokens": 12},
+        {"temperature": 0, "top_p": None, "top_k": 1400, "alternatives": 20},  # more than the summary lists
         {"generation_mode": "slow", "accept_above": 0.3, "alternatives": 20},
         {"temperature": 0},
     ]
