@@ -337,7 +337,16 @@ def test_on_a_ragged_device_images_share_passes_and_decode_steps_ride_on_prefill
 def test_a_second_pass_in_flight_adds_no_pass_and_keeps_the_device_fed():
     (_, one), (rig, two) = queue(), queue(in_flight=2)
     assert Counter(kinds(two)) == Counter(kinds(one))
-    assert sum(before for _, before in rig.launched) > 0.6 * len(two)
+    assert all(before for batch, before in rig.launched[1:] if isinstance(batch, VisionBatch))
+    assert sum(before for _, before in rig.launched) > len(two) / 2
+
+
+def test_a_running_request_waits_for_at_most_one_image_that_has_no_slot():
+    rig = Rig(slots=1, in_flight=2)
+    first, *_ = (rig.add(images=[image], answer=9) for image in range(3, 8))
+    while first in rig.live:
+        rig.step()
+    assert kinds(batch for batch, _ in rig.launched).count("V") == 2
 
 
 def test_a_batch_is_halved_only_where_rows_are_what_costs():

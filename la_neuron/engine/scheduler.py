@@ -20,7 +20,7 @@ from la_neuron.engine.request import EngineRequest, FairQueue
 from la_neuron.inputs.picture import ModelImage
 from la_neuron.inputs.prompts import common_length
 
-VISION_PASSES_AHEAD = 2  # of the requests that have slots: one that is ready for the next prefill, and one in flight
+VISION_PASSES_AHEAD = 2  # images are encoded less than this far ahead of the slots, as each delays those that run
 SPLIT_COST = 1.15  # two passes may cost this many times as much as one, since the host's work then hides behind them
 
 
@@ -250,7 +250,7 @@ class Scheduler:
             share = self._backend.vision_share(image)
             ahead += 0 if image.key in counted else share
             counted.add(image.key)
-            if ahead > VISION_PASSES_AHEAD and request is not next(iter(self._waiting)):
+            if ahead >= VISION_PASSES_AHEAD and request is not next(iter(self._waiting)):
                 break
             if image.key in self._encoding or image not in self._missing_images(request):
                 continue
