@@ -73,7 +73,7 @@ class NeuronDetector(BaseDetector[Call]):
         backend = artifact if isinstance(artifact, Backend) else load_compiled(artifact, cores, progress)
         self._engine = Engine(backend, engine_options)
         self._limit_images(backend.profile.patches[-1])
-        self._owns_backend = backend is not artifact
+        self._owns_backend = False  # only a checkpoint's can hold a shared device's memory
         self._most_patches: int | None = None  # that a resumed run may ask for, if the user has left the size open
         self._pool = ThreadPoolExecutor(HOST_THREADS, self._thread_name)
         self._process = None if backend.survives_fork else os.getpid()

@@ -38,9 +38,7 @@ class GraphOutput:
     """Of a decoder graph that may still be running."""
 
     wait: Callable[[], np.ndarray | None]  # gives the summary, [batch, rows, summary], if the graphs make one
-    fetch_logits: Callable[
-        [int], np.ndarray
-    ]  # one batch entry's [rows, vocabulary], which stay on the device till then
+    fetch_logits: Callable[[int], np.ndarray]  # a batch entry's [rows, vocabulary], kept on the device till then
 
 
 class StaticBackend(Backend):

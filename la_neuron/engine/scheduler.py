@@ -27,9 +27,7 @@ SPLIT_COST = 1.15  # two passes may cost this many times as much as one, since t
 @dataclass(eq=False)
 class VisionBatch:
     images: list[ModelImage] = field(default_factory=list)
-    requests: list[EngineRequest] = field(
-        default_factory=list
-    )  # the one that asked for each, unless `Engine.encode` did
+    requests: list[EngineRequest] = field(default_factory=list)  # one for each image, but none from `Engine.encode`
 
 
 @dataclass(eq=False)
@@ -184,10 +182,8 @@ class Scheduler:
 
     def _join(self, batch: DecoderBatch, request: EngineRequest) -> bool:
         """The first prompt always joins, if only with a chunk."""
-        requests, steps = (
-            [*batch.requests, request],
-            [*(each.step for each in batch.entries), request.sequence.next_step()],
-        )
+        requests = [*batch.requests, request]
+        steps = [*(each.step for each in batch.entries), request.sequence.next_step()]
         if not batch.requests:
             if steps[0].rows > (chunk_rows := self._backend.profile.context_rows[-1]):
                 steps = [request.sequence.next_chunk(chunk_rows)]
