@@ -82,6 +82,10 @@ class Graph:
         return "vision" if self.family == "vision" else "text"
 
     @property
+    def has_logits(self) -> bool:
+        return self.family not in ("vision", "copy")
+
+    @property
     def logit_rows(self) -> int:
         return min(self.rows, self.head_rows or self.rows)
 

@@ -14,6 +14,7 @@ class Chip:
     core_memory_bytes: int
     bytes_per_second: float
     operations_per_second: dict[str, float]
+    elements_per_second: float  # through its vector engine, in float32
     physical_per_logical_core: int = 1
 
 
@@ -25,8 +26,8 @@ class Target:
     degrees: tuple[int, ...]  # of tensor parallelism, that the runtime allows and that divide the model's 16 heads
 
 
-NEURON_CORE_V2 = Chip("trn1", 2, 16 * 2**30, 410 * 2**30, {"bfloat16": 95e12, "float32": 23.75e12})
-TRAINIUM2 = Chip("trn2", 4, 24 * 2**30, 725e9, {"bfloat16": 166.75e12, "float32": 45.25e12}, 2)
+NEURON_CORE_V2 = Chip("trn1", 2, 16 * 2**30, 410 * 2**30, {"bfloat16": 95e12, "float32": 23.75e12}, 128 * 1.12e9)
+TRAINIUM2 = Chip("trn2", 4, 24 * 2**30, 725e9, {"bfloat16": 166.75e12, "float32": 45.25e12}, 2 * 256 * 0.96e9, 2)
 TARGETS = {
     "cpu": Target("xla", None, "float32", (1,)),
     "inf2": Target("neuron", NEURON_CORE_V2, "bfloat16", (1, 2, 4, 8)),

@@ -13,7 +13,7 @@ from la_neuron.artifact.options import choose_build
 from la_neuron.checkpoint.config import RELEASE
 from la_neuron.graphs import Graph, GraphPlan
 from la_neuron.profiles import shipped_profiles
-from la_neuron.tools.cost import LeastCost, hlo_cost, traced_modules
+from la_neuron.tools.cost import AT_BEST, LeastCost, hlo_cost, pass_seconds, traced_modules
 from la_neuron.tools.tune import AXES
 from tests.support.recorded import ROOT, TINY
 
@@ -192,6 +192,21 @@ def test_sizes_and_types_suit_the_chip():
             assert len(instructions_of(module, "dot")) == 2 * (1 + 4 + 1 + 3) + 1  # qkv, attention, o, MLP; the head
 
 
+def test_no_vision_graph_passes_over_its_scores_to_mask_them():
+    for graph, module in full_width("default")[1].items():
+        if graph.family == "vision":
+            assert max(len(each.results[0].shape) for each in instructions_of(module, "select")) == 1
+
+
+def test_plan_counts_the_summarys_operations_as_the_graphs_have_them():
+    build, modules = full_width("default")
+    swept = {graph: hlo_cost(module, graph, build).swept_logits for graph, module in modules.items()}
+    assert swept == {graph: LeastCost(build).of(graph).swept_logits for graph in modules}
+    graph, plain = DEFAULT.decode(range(8), 32, 1024), build.model_copy(update={"logit_summary": False})
+    with_it, without = (pass_seconds(graph, LeastCost(each).of(graph), each, AT_BEST) for each in (build, plain))
+    assert with_it - without == pytest.approx(22 * 256 * 153_600 / 143e9 / 2, rel=0.01)
+
+
 @pytest.mark.parametrize("name", sorted(shipped_profiles().keys() - {"demo", "small"}))
 def test_neuron_profiles_and_their_attention_blocks_are_whole_tiles(name):
     build, modules = full_width(name)
@@ -205,7 +220,7 @@ def test_neuron_profiles_and_their_attention_blocks_are_whole_tiles(name):
 def full_size(graph, quantize=None):
     build = choose_build(RELEASE, "inf2", quantize=quantize)
     module = traced_modules(build, [graph])[graph]
-    return module, hlo_cost(module), LeastCost(build).of(graph)
+    return module, hlo_cost(module, graph, build), LeastCost(build).of(graph)
 
 
 DEFAULT = GraphPlan(choose_build(RELEASE, "inf2").buckets)

@@ -43,7 +43,7 @@ def probabilities(detector):
 
 
 @pytest.mark.filterwarnings("error:.*(graph|format)")
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_cpu_artifact_runs_and_is_not_written_to(needs_xla, version):
     """Against its own weights in today's modules. The weights are random, and a few kilobytes."""
     stored = STORED / f"artifact-{version}-cpu"
@@ -54,7 +54,7 @@ def test_a_stored_cpu_artifact_runs_and_is_not_written_to(needs_xla, version):
     assert written == {path: path.stat().st_mtime_ns for path in [STORED, *STORED.rglob("*")]}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_neuron_artifact_compiles_again(needs_xla, tmp_path, version):
     """It has the same weights, in two shards. Its graphs are left out, as only the SDK could make real ones."""
     out = compile_model(STORED / f"artifact-{version}-inf2", tmp_path / "model", "cpu", progress=False)

@@ -23,7 +23,7 @@ from la_neuron.model.attention import Segment, attend
 from la_neuron.profiles import load_profile, profile_text
 from la_neuron.tasks.spec import parse_query
 from la_neuron.tools.bench import USUAL_WORKLOADS, WORKLOADS, fuse_vision_attention
-from la_neuron.tools.cost import LeastCost, graph_named, pass_seconds, prompt_graphs
+from la_neuron.tools.cost import AT_BEST, LeastCost, graph_named, pass_seconds, prompt_graphs
 from la_neuron.tools.tune import AXES, Tuner, sampled_requests
 from tests.support.recorded import SAMPLE, SHAPES, TINY
 from tests.support.scripted import box, tiny
@@ -90,7 +90,7 @@ def test_the_vision_estimate_fits_the_encoders_that_were_measured_on_a_trn2(size
     tower = dict(zip(("hidden_size", "intermediate_size", "num_hidden_layers"), sizes, strict=True))
     model = RELEASE.model_copy(update={"vision_config": RELEASE.vision_config.model_copy(update=tower)})
     build, graph = choose_build(model, "trn2", tp=tp), Graph("vision", patches)
-    assert pass_seconds(graph, LeastCost(build).of(graph), build) == pytest.approx(measured, rel=0.03)
+    assert pass_seconds(graph, LeastCost(build).of(graph), build, AT_BEST) == pytest.approx(measured, rel=0.03)
 
 
 def test_plan_for_a_chip_with_no_known_price(cli):
@@ -160,7 +160,7 @@ def test_plan_counts_lookahead(cli, tmp_path):
         return int(rows_of(out, r"inf2\.xlarge  ")[0][2].split()[-1])
 
     default = load_profile("default")
-    assert slowest(default) < 0.85 * slowest(default.model_copy(update={"window_rows": (12,)}))
+    assert slowest(default) < slowest(default.model_copy(update={"window_rows": (12,)})) - 2 * 26  # two passes' ms
 
 
 @pytest.mark.parametrize("name", ["default", "throughput"])

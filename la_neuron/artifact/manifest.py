@@ -17,7 +17,8 @@ from la_neuron.validation import Schema, read_json_object, validated
 MANIFEST = "manifest.json"
 UPLOADING = ".la-neuron-uploading"  # in S3, it lists an artifact's files while they have no manifest
 FORMAT = "la-neuron-artifact"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+OLDEST_GRAPHS = 2  # format 1's take inputs that the engine no longer makes. Its weights are enough to make new ones
 
 Dtype = Literal["float32", "bfloat16"]
 
@@ -94,15 +95,19 @@ class Build(Schema):
 
 class Manifest(Build):
     format: Literal["la-neuron-artifact"] = "la-neuron-artifact"
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     versions: dict[str, str]
     source: SourceRecord
     files: dict[Annotated[str, AfterValidator(_inside)], FileRecord]
 
     @property
     def has_current_graphs(self) -> bool:
-        """Format 1's graphs take inputs that the engine no longer makes. Its weights are enough to make new ones."""
+        """Only those can go into a new artifact."""
         return self.format_version == FORMAT_VERSION
+
+    @property
+    def has_runnable_graphs(self) -> bool:
+        return self.format_version >= OLDEST_GRAPHS
 
     @property
     def build(self) -> Build:

@@ -116,8 +116,8 @@ class CpuLayers(FusedLayers):
         super().__init__(dtype)
         self._attention_dtype = torch.float64 if quantize or dtype == torch.bfloat16 else torch.float32
 
-    def attend_in_image(self, queries: Tensor, patches: Segment) -> Tensor:
-        keys, values = (each[:, : int(patches.mask.sum())].contiguous() for each in (patches.keys, patches.values))
+    def attend_in_image(self, queries: Tensor, keys: Tensor, values: Tensor, is_patch: Tensor) -> Tensor:
+        keys, values = (each[:, : int(is_patch.sum())].contiguous() for each in (keys, values))
         if self.dtype == torch.float32:
             return F.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=1)[0]
         # In bfloat16, PyTorch's fused kernel is half as fast as oneDNN's products on blocks that stay in the cache.

@@ -51,9 +51,9 @@ class FusedLayers(EagerLayers):
     def gelu(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")
 
-    def attend_in_image(self, queries: Tensor, patches: Segment) -> Tensor:
+    def attend_in_image(self, queries: Tensor, keys: Tensor, values: Tensor, is_patch: Tensor) -> Tensor:
         """An unpadded image needs no mask, and a dense one would keep SDPA from its fastest kernels."""
-        return attend_in_blocks(queries, patches.keys, patches.values)
+        return attend_in_blocks(queries, keys, values)
 
     def attend_in_text(self, queries: Tensor, *segments: Segment) -> Tensor:
         keys, values, masks = zip(*segments, strict=True)

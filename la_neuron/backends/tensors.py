@@ -21,7 +21,7 @@ def example_inputs(graph: Graph, config: ModelConfig, cache: CacheShape) -> Inpu
     inputs = {name: np.zeros(shape, dtype) for name, (shape, dtype) in graph.inputs(config).items()}
     if graph.family == "vision":
         inputs["is_patch"] += 1
-    elif graph.family != "copy":
+    elif graph.has_logits:
         inputs["write_slot"].flat[:], inputs["write_position"].flat[:] = cache.spare_places(graph.batch * graph.rows)
         inputs["temperature"] += 1
     return inputs

@@ -37,9 +37,11 @@ from la_neuron.s3 import refuse_remote
 from la_neuron.settings import Paging
 from la_neuron.tasks.spec import parse_query
 from la_neuron.tools.cost import (
-    AWS_PORT_EFFICIENCY,
+    AT_BEST,
+    CAUTIOUS,
     LOOKAHEAD_SHARE,
     Cost,
+    Efficiency,
     LeastCost,
     hlo_cost,
     pass_seconds,
@@ -143,14 +145,13 @@ def run_plan(arguments: argparse.Namespace) -> None:
     print(f"{model} for {build.target}, {weights}, tp {build.tensor_parallel}. {build.buckets.description}\n")
     cost_of: Callable[[Graph], Cost] = least
     if arguments.quick or find_spec("torch_xla") is None:
-        print(
-            table(["graph", "least GFLOP", "least MB read"], [[each.name, *_figures(least(each))] for each in graphs])
-        )
+        rows = [[each.name, *_figures(least(each))] for each in graphs]
+        print(table(["graph", "least GFLOP", "least MB read", "summary, M elements"], rows))
     else:
-        costs = {graph: hlo_cost(module) for graph, module in traced_modules(build).items()}
+        costs = {graph: hlo_cost(module, graph, build) for graph, module in traced_modules(build).items()}
         cost_of = costs.__getitem__
         rows = [[each.name, *_figures(costs[each]), *_ratios(costs[each], least(each))] for each in graphs]
-        print(table(["graph", "GFLOP", "MB read", "GFLOP/least", "MB/least"], rows))
+        print(table(["graph", "GFLOP", "MB read", "summary, M elements", "GFLOP/least", "MB/least"], rows))
     print(f"\n{len(graphs)} graphs.\n")
     _print_memory(build)
     rate = _print_estimate(build, cost_of, arguments.image_size, max(0, arguments.steps)) if build.chip else 0
@@ -160,7 +161,7 @@ def run_plan(arguments: argparse.Namespace) -> None:
 
 
 def _figures(cost: Cost) -> list[str]:
-    return [f"{cost.operations / 1e9:,.2f}", f"{cost.bytes / 1e6:,.1f}"]
+    return [f"{cost.operations / 1e9:,.2f}", f"{cost.bytes / 1e6:,.1f}", f"{cost.swept_logits / 1e6:,.1f}"]
 
 
 def _ratios(cost: Cost, least: Cost) -> list[str]:
@@ -187,7 +188,7 @@ def _print_estimate(build: Build, cost_of: Callable[[Graph], Cost], size: tuple[
     patches = patch_count(fitted_sizes(size, build.model.preprocessor.in_token_limit, limit, patch)[1], patch)
     vision = build.plan.vision(patches)
 
-    def estimate(efficiency: float) -> tuple[float, float]:
+    def estimate(efficiency: Efficiency) -> tuple[float, float]:
         def seconds(graph: Graph) -> float:
             return pass_seconds(graph, cost_of(graph), build, efficiency)
 
@@ -196,12 +197,13 @@ def _print_estimate(build: Build, cost_of: Callable[[Graph], Cost], size: tuple[
     lookahead = "The profile has no window_rows, so each step takes a pass."
     if build.plan.widest_window([0]) > STEP_ROWS:
         lookahead = f"Speculative decoding is assumed to save {1 - LOOKAHEAD_SHARE:.0%} of the decoder's passes."
-    latencies, shares = zip(estimate(1), estimate(AWS_PORT_EFFICIENCY), strict=True)
+    latencies, shares = zip(estimate(AT_BEST), estimate(CAUTIOUS), strict=True)
+    encoding = _range(1000 * pass_seconds(vision, cost_of(vision), build, each) for each in (AT_BEST, CAUTIOUS))
     print(
         f"\nEstimate, not measured on a device: a {size[0]}×{size[1]} image and {steps} decode steps, at on-demand "
-        f"prices.\n{lookahead}\nVision takes {1000 * pass_seconds(vision, cost_of(vision), build):,.0f} ms, going by "
+        f"prices.\n{lookahead}\nVision takes {encoding} ms, going by "
         "encoders that were measured on a trn2. The decoder runs from\nthe chip's limit down to the "
-        f"{AWS_PORT_EFFICIENCY:.0%} of it that AWS's own Qwen port reaches.\n"
+        f"{CAUTIOUS.decoder:.0%} of it that AWS's own Qwen port reaches.\n"
     )
     rows = []
     for name, instance in INSTANCES.items():

@@ -4,6 +4,7 @@ One index picks a slot, and a bucket is a static slice of it. Nothing is gathere
 would be one small indirect transfer for each.
 """
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -12,13 +13,18 @@ from torch import Tensor, nn
 
 from la_neuron.graphs import MAX_SCORE_BYTES, TILE, CacheShape
 
+PADDING_SCORE = -1e20  # far below any real one, and finite in bfloat16
+
 
 class Segment(NamedTuple):
     """Some of the positions that queries read."""
 
     keys: Tensor  # [heads, length, d]
     values: Tensor
-    mask: Tensor  # [heads or 1, queries or 1, length]
+    mask: Tensor | None = None  # [heads or 1, queries or 1, length]; without one, every query sees every key
+
+    def for_rows(self, rows: slice) -> "Segment":
+        return self if self.mask is None or self.mask.shape[1] == 1 else self._replace(mask=self.mask[:, rows])
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
@@ -36,15 +42,21 @@ def attend(queries: Tensor, *segments: Segment) -> Tensor:
     step = max(1, MAX_SCORE_BYTES // (row_bytes * TILE)) * TILE
     if rows <= step:
         return _attend_block(queries, segments)
-    blocks = []
-    for start in range(0, rows, step):
-        block = slice(start, start + step)
-        masked = (each if each.mask.shape[1] == 1 else each._replace(mask=each.mask[:, block]) for each in segments)
-        blocks.append(_attend_block(queries[:, block], tuple(masked)))
-    return torch.cat(blocks, dim=1)
+    blocks = (slice(start, start + step) for start in range(0, rows, step))
+    return torch.cat([_attend_block(queries[:, at], [each.for_rows(at) for each in segments]) for at in blocks], dim=1)
 
 
-def _attend_block(queries: Tensor, segments: tuple[Segment, ...]) -> Tensor:
+def attend_past_padding(queries: Tensor, keys: Tensor, values: Tensor, is_real: Tensor) -> Tensor:
+    """The mask [length] rides in one more channel of the keys, which spares a pass over all the scores.
+
+    That channel is free on a NeuronCore, whose products take 128 at once.
+    """
+    offsets = torch.where(is_real, keys.new_zeros(()), keys.new_full((), PADDING_SCORE))
+    keys = torch.cat([keys, offsets[None, :, None].expand(len(keys), -1, -1)], dim=-1)
+    return attend(torch.cat([queries, torch.ones_like(queries[..., :1])], dim=-1), Segment(keys, values))
+
+
+def _attend_block(queries: Tensor, segments: Sequence[Segment]) -> Tensor:
     scores = [_scores(queries, segment) for segment in segments]
     if len(segments) == 1:
         return torch.bmm(torch.softmax(scores[0], dim=-1).to(queries.dtype), segments[0].values)
@@ -58,6 +70,8 @@ def _attend_block(queries: Tensor, segments: tuple[Segment, ...]) -> Tensor:
 
 def _scores(queries: Tensor, segment: Segment) -> Tensor:
     scores = torch.bmm(queries, segment.keys.transpose(1, 2)).float()
+    if segment.mask is None:
+        return scores
     # Not -inf: a padded row sees no key, and would turn to NaN.
     return torch.where(segment.mask, scores, scores.new_full((), torch.finfo(torch.float32).min))
 

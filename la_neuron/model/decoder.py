@@ -1,4 +1,4 @@
-"""The Qwen2 decoder and its logit summary. One `forward` serves every rectangular graph, with masks from the host."""
+"""The Qwen2 decoder. One `forward` serves every rectangular graph, with masks from the host."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from la_neuron.checkpoint.config import ModelConfig, SpecialTokens, TextConfig
-from la_neuron.graphs import ABSENT_LOGIT, BEST_PER_GROUP, CANDIDATE_GROUPS, CacheShape, head_token_ids
+from la_neuron.graphs import CacheShape, head_token_ids
 from la_neuron.model.attention import LayerCache, Segment, rotate
 from la_neuron.model.layers import Layers, parameter
+from la_neuron.model.summary import summarise
 
 # From a layer's fused projection, [rows, (query heads + 2 · key heads) · d], to what its queries read, [rows, width].
 # It alone knows which request each row belongs to, so it is all that depends on a pass's layout.
@@ -101,12 +102,12 @@ class Decoder(nn.Module):
         self.markup = SpecialTokens(config)
         self.vocabulary = text.vocab_size
         self.dtype = layers.dtype
-        self.logit_summary = logit_summary
         self.query_heads, self.key_heads = text.heads_per_rank(layers.degree)
         self.embed_tokens = layers.embedding(text.vocab_size, text.hidden_size)
         self.layers = nn.ModuleList(DecoderLayer(text, cache, layers) for _ in range(text.num_hidden_layers))
         self.norm = RmsNorm(text, layers)
-        self.lm_head = layers.whole(text.hidden_size, head_token_ids(text.vocab_size).size, bias=False)
+        self.lm_head = layers.column(text.hidden_size, head_token_ids(text.vocab_size).size, bias=False)
+        self.ranks = layers.ranks() if logit_summary else None
         self.caches = [each for each in self.modules() if isinstance(each, LayerCache)]  # keys, values, keys...
 
     def hidden(self, tokens: Tensor, features: Tensor | None, is_image: Tensor | None, attention: Attention) -> Tensor:
@@ -120,7 +121,7 @@ class Decoder(nn.Module):
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In the head's order."""
+        """This rank's share of them, in the head's order."""
         return self.lm_head(self.norm(hidden))
 
     def forward(
@@ -139,7 +140,7 @@ class Decoder(nn.Module):
         is_image: Tensor | None = None,  # [batch, rows]: where this is 1
         source: Tensor | None = None,  # [1]: copy this slot to `slot`, and do nothing else
     ) -> tuple[Tensor, ...]:
-        """Returns each request's logits, in the head's order and to be fetched only if needed, and their summary.
+        """Returns this rank's share of each request's logits, to be fetched only if needed, and the summary of all.
 
         Graphs that share Neuron's state must share one signature, which is why every argument is optional.
         """
@@ -161,10 +162,10 @@ class Decoder(nn.Module):
             x = x.index_select(0, logit_rows.flatten())
         logits = self.logits(x).unflatten(0, (len(tokens), -1))
         by_request = tuple(logits[index] for index in range(len(tokens)))
-        if not self.logit_summary:
+        if self.ranks is None:
             return by_request
         assert temperature is not None
-        return (*by_request, summarise(logits, temperature, self.markup, self.vocabulary))
+        return (*by_request, summarise(logits, temperature, self.markup, self.vocabulary, self.ranks))
 
     def masked_attention(
         self, cos: Tensor, sin: Tensor, cache_mask: Tensor, row_mask: Tensor, slot: Tensor | None
@@ -173,47 +174,3 @@ class Decoder(nn.Module):
         by_key_head = cache_mask[:, None, None].expand(-1, self.key_heads, -1, -1).flatten(0, 1)
         by_query_head = row_mask[:, None].expand(-1, self.query_heads, -1, -1).reshape(batch * self.key_heads, -1, rows)
         return MaskedAttention(cos[:, None], sin[:, None], by_key_head > 0, by_query_head > 0, slot)
-
-
-def summarise(logits: Tensor, temperature: Tensor, markup: SpecialTokens, vocabulary: int) -> Tensor:
-    """The head's outputs [batch, rows, padded vocabulary] and temperatures [batch, rows] to [batch, rows, summary].
-
-    Neuron refuses `sort` and has an open fault in top-k, so candidates are found with max and select alone. Every
-    reduction is along the last axis.
-    """
-    grouped = logits.float().unflatten(-1, (CANDIDATE_GROUPS, -1))
-    ids = torch.arange(logits.shape[-1], dtype=torch.int32, device=logits.device).reshape(-1, CANDIDATE_GROUPS).T
-    is_token = ids < vocabulary
-    is_text = is_token & ((ids < markup.coordinates.start) | (ids >= markup.coordinates.stop))
-    for token in markup.structural:
-        is_text = is_text & (ids != token)
-    absent, no_id = grouped.new_full((), ABSENT_LOGIT), grouped.new_full((), vocabulary)
-
-    rest, candidates, candidate_ids = torch.where(is_text, grouped, absent), [], []
-    for _ in range(BEST_PER_GROUP):
-        best = rest.amax(dim=-1)
-        best_id = torch.where(rest == best[..., None], ids.float(), no_id).amin(dim=-1)
-        rest = torch.where(ids.float() == best_id[..., None], absent, rest)
-        candidates.append(best)
-        candidate_ids.append(best_id)
-
-    best_omitted, omitted_weight = _peak_and_weight(rest, temperature[..., None, None])
-    peak, weight = _peak_and_weight(torch.where(is_token, grouped, absent))
-    ranges = [markup.coordinates, *(range(token, token + 1) for token in markup.structural)]
-    totals = [best_omitted, omitted_weight, peak + torch.log(weight)]
-    return torch.cat([*(_logits_of(each, grouped) for each in ranges), *candidates, *candidate_ids, *totals], dim=-1)
-
-
-def _peak_and_weight(grouped: Tensor, temperature: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The best logit m of all the groups, and the sum of exp((logit - m) / temperature)."""
-    peak = grouped.amax(dim=-1).amax(dim=-1, keepdim=True)
-    below = grouped - peak[..., None]
-    weights = torch.exp(below if temperature is None else below / temperature)
-    return peak, weights.sum(dim=-1).sum(dim=-1, keepdim=True)
-
-
-def _logits_of(tokens: range, grouped: Tensor) -> Tensor:
-    """Static slices. Consecutive tokens lie in consecutive groups, so only a few columns need turning."""
-    first_column, offset = divmod(tokens.start, CANDIDATE_GROUPS)
-    columns = grouped[..., first_column : tokens[-1] // CANDIDATE_GROUPS + 1]
-    return columns.transpose(-1, -2).flatten(-2)[..., offset : offset + len(tokens)]

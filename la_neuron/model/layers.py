@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from la_neuron.model.attention import Segment, attend
+from la_neuron.model.attention import Segment, attend, attend_past_padding
 
 NORM_EPSILON = 1e-5  # of the vision encoder
 WIDENED_BLOCK = 2**20  # weights widened at a time: few enough to stay in the processor's cache
@@ -72,6 +72,19 @@ class Embedding(nn.Module):
         return F.embedding(token_ids, self.weight)
 
 
+class Ranks(nn.Module):
+    """Those that share the model out among them, as one of them sees them. Here there is only one."""
+
+    count = 1
+
+    def index(self) -> Tensor | int:
+        return 0
+
+    def gather(self, share: Tensor) -> Tensor:
+        """Every rank's share, joined along the last axis."""
+        return share
+
+
 class Layers:
     """Makes the layers of one rank. Sizes are the whole model's, and linear layers take 2-D inputs.
 
@@ -99,6 +112,9 @@ class Layers:
     def embedding(self, tokens: int, width: int) -> nn.Module:
         return Embedding(tokens, width, self.dtype)
 
+    def ranks(self) -> Ranks:
+        return Ranks()
+
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         centred = x.float() - x.float().mean(-1, keepdim=True)
         normal = centred * torch.rsqrt((centred * centred).mean(-1, keepdim=True) + NORM_EPSILON)
@@ -117,9 +133,9 @@ class Layers:
         y = x.float()
         return (0.5 * y * (1 + torch.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y * y * y)))).to(x.dtype)
 
-    def attend_in_image(self, queries: Tensor, patches: Segment) -> Tensor:
+    def attend_in_image(self, queries: Tensor, keys: Tensor, values: Tensor, is_patch: Tensor) -> Tensor:
         """Any padding follows the last patch."""
-        return attend(queries, patches)
+        return attend_past_padding(queries, keys, values, is_patch)
 
     def attend_in_text(self, queries: Tensor, *segments: Segment) -> Tensor:
         """The first segment is the pass's own rows, and every query head has the same mask."""

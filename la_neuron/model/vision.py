@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig, VisionConfig
-from la_neuron.model.attention import Segment, rotate
+from la_neuron.model.attention import rotate
 from la_neuron.model.layers import Layers, parameter
 
 # From a block's fused projection, [patches, 3 · width], to what its queries read, [patches, width].
@@ -77,11 +77,11 @@ class VisionEncoder(nn.Module):
 
     def forward(self, patches: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, is_patch: Tensor) -> tuple[Tensor]:
         """Of one image. `is_patch` is 0 for padding."""
-        visible = (is_patch > 0).reshape(1, 1, -1)
+        visible = is_patch > 0
 
         def attention(block: VisionBlock, fused: Tensor) -> Tensor:
             qkv = fused.reshape(len(patches), 3, block.heads, -1).permute(1, 2, 0, 3)
             queries, keys = rotate(qkv[0], cos, sin, qkv.shape[-1] ** -0.5), rotate(qkv[1], cos, sin)
-            return block.attend(queries, Segment(keys, qkv[2], visible)).transpose(0, 1).reshape(len(patches), -1)
+            return block.attend(queries, keys, qkv[2], visible).transpose(0, 1).reshape(len(patches), -1)
 
         return (self.features(patches, positions, attention),)

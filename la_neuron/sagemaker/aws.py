@@ -72,10 +72,6 @@ def sdk_of_tag(tag: str) -> str | None:
     return match[1] if match else None
 
 
-def reads_only_format_1(tag: str) -> bool:
-    return tag.startswith("la-neuron-0.1.")
-
-
 @dataclass(frozen=True)
 class S3Place:
     bucket: str

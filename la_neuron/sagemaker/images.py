@@ -2,12 +2,14 @@
 
 import warnings
 
+from la_neuron.artifact.manifest import FORMAT_VERSION, OLDEST_GRAPHS
 from la_neuron.backends.neuron.sdk import PINNED, RUNTIMES, SDKS
 from la_neuron.errors import LaNeuronWarning, SettingsError
 from la_neuron.sagemaker.artifacts import Deployable, artifact_sdk
-from la_neuron.sagemaker.aws import Aws, EcrImage, Reply, reads_only_format_1, sdk_of_tag
+from la_neuron.sagemaker.aws import Aws, EcrImage, Reply, sdk_of_tag
 
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+NEWEST_FORMATS = {"la-neuron-0.1.": 1, "la-neuron-0.2.": 2}  # that earlier releases read, by their images' tags
 HOST_DRIVER = "2.19"  # of SageMaker's only Neuron AMI, as documented
 FIRST_RISKY_RUNTIME = (2, 32)  # its release notes say that it does not start on drivers up to 2.26
 
@@ -52,11 +54,12 @@ def likely_sdk(uri: str | None) -> str:
 
 
 def check_tags(tags: list[str], artifact: Deployable) -> None:
-    check_loads(sdks_of(tags), any(map(reads_only_format_1, tags)), artifact)
+    earlier = [newest for start, newest in NEWEST_FORMATS.items() if any(tag.startswith(start) for tag in tags)]
+    check_loads(sdks_of(tags), min(earlier, default=FORMAT_VERSION), artifact)
 
 
-def check_loads(held: list[str], is_first_release: bool, artifact: Deployable) -> None:
-    """`held` is the SDK that the image holds, as far as is known."""
+def check_loads(held: list[str], newest_format: int, artifact: Deployable) -> None:
+    """`held` is the SDK that the image holds, and `newest_format` the last that it reads, as far as is known."""
     sdk = artifact_sdk(artifact)
     if held != [sdk]:
         fault = f"holds Neuron SDK {' or '.join(held)}" if held else "has no tag like la-neuron-VERSION-sdkRELEASE"
@@ -64,14 +67,14 @@ def check_loads(held: list[str], is_first_release: bool, artifact: Deployable) -
             f"the image {fault}, and the artifact was compiled with SDK {sdk}. "
             "scripts/build_image.py ARTIFACT builds the image that matches"
         )
-    if not is_first_release and not artifact.manifest.has_current_graphs:
+    if artifact.manifest.format_version < OLDEST_GRAPHS <= newest_format:
         raise SettingsError(
             f"{artifact.folder} has graphs of format {artifact.manifest.format_version}, which the image no longer "
             "runs. Migrate it, which needs no checkpoint: `la-neuron compile ARTIFACT --out NEW`"
         )
-    if is_first_release and artifact.manifest.has_current_graphs:
+    if artifact.manifest.format_version > newest_format:
         raise SettingsError(
-            "the image holds la-neuron 0.1, which cannot read this artifact's format. "
+            "the image holds an earlier la-neuron, which cannot read this artifact's format. "
             "scripts/build_image.py ARTIFACT builds the image that matches"
         )
 

@@ -139,7 +139,7 @@ def check_in_aws(aws: Aws, recipe: Recipe, artifact: Deployable, served: S3Place
         images.check_manifest_type(recipe.image, details)
     if served and not images.sdks_of(tags):  # a later push took its tag, but what it serves tells what it holds
         known = S3Artifact.read(aws, served)
-        images.check_loads([artifact_sdk(known)], not known.manifest.has_current_graphs, artifact)
+        images.check_loads([artifact_sdk(known)], known.manifest.format_version, artifact)
     else:
         images.check_tags(tags, artifact)
     return replace(recipe, image=images.by_digest(recipe.image, details))

@@ -8,16 +8,27 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from la_neuron.artifact.hlo import Instruction, Module, parse_hlo
 from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import choose_build
 from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, RELEASE, STEP_ROWS, WINDOW
 from la_neuron.checkpoint.tensors import EMBEDDING, HEAD, is_quantized, tensor_shapes
-from la_neuron.graphs import DTYPE_BYTES, PARTS, Graph, GraphPlan, Part
+from la_neuron.graphs import DTYPE_BYTES, PARTS, Graph, GraphPlan, Part, head_token_ids
 from la_neuron.hardware import TRAINIUM2, Chip
 
-AWS_PORT_EFFICIENCY = 0.29  # of the memory bandwidth, in AWS's port of Qwen2.5-VL-3B; assumed of arithmetic too
+
+class Efficiency(NamedTuple):
+    decoder: float  # of the chip's limit
+    vision: float  # of the rates below
+
+
+AT_BEST = Efficiency(1, 1)
+# AWS's port of Qwen2.5-VL-3B reaches 29% of the memory bandwidth, which is assumed of arithmetic too. A port of
+# V-JEPA 2.1's ViT-L takes 742 ms for 4,608 tokens on a Trainium2 core, where the rates below give about half that.
+CAUTIOUS = Efficiency(0.29, 0.5)
+SUMMARY_SWEEPS = 22  # the operations of the logit summary that read or write every logit
 # A vision encoder is far from the chip's limit, and bound by its softmax. The two rates fit both encoders that have
 # been measured on one Trainium2 core, in neuronx-distributed-inference's community ports: MoonViT, 35.5 ms for 1,024
 # patches, and Qwen3.5-2B's, 308 ms for 4,096. On two and four cores the second keeps 77% of a core's rate.
@@ -34,9 +45,10 @@ CPU_BYTES_PER_SECOND = 20e9
 class Cost:
     operations: float  # of matrix products, two for each multiply-add; the rest is small beside them
     bytes: float  # read from weights, cache and inputs; what lives only inside the pass is left out
+    swept_logits: float = 0  # each counts once for every operation of the summary on it, as if none were fused
 
 
-def hlo_cost(module: Module) -> Cost:
+def hlo_cost(module: Module, graph: Graph, build: Build) -> Cost:
     instructions = module.entry.instructions
     readers: dict[str, list[Instruction]] = defaultdict(list)
     for instruction in instructions.values():
@@ -58,9 +70,17 @@ def hlo_cost(module: Module) -> Cost:
         summed = math.prod(left[int(axis)] for axis in dot.attribute("lhs_contracting_dims").split(","))
         return 2 * summed * math.prod(dot.results[0].shape)
 
+    def sweeps_logits(each: Instruction) -> bool:
+        is_work = each.opcode not in ("broadcast", "dot", "reshape", "slice", "tuple")
+        seen = instructions[each.operands[0]] if each.opcode == "reduce" else each
+        return is_work and seen.results[0].shape[:2] == logits[:2] and math.prod(seen.results[0].shape) == size
+
+    logits = (graph.batch, graph.logit_rows, head_token_ids(build.model.text_config.vocab_size).size)
+    size = math.prod(logits)
     return Cost(
         sum(operations(each) for each in instructions.values() if each.opcode == "dot"),
         sum(bytes_read(each) for each in instructions.values() if each.opcode == "parameter"),
+        size * sum(map(sweeps_logits, instructions.values())),
     )
 
 
@@ -92,6 +112,7 @@ class LeastCost:
             for part in PARTS
         }
         self._head = sizes.pop(HEAD)
+        self._swept = build.logit_summary * SUMMARY_SWEEPS * head_token_ids(build.model.text_config.vocab_size).size
         self._text = sum(size for name, size in sizes.items() if name.startswith("text."))
         self._per_patch = sum(
             size // (PATCHES_PER_TOKEN if ".projector." in name else 1)
@@ -112,6 +133,7 @@ class LeastCost:
         return Cost(
             graph.batch * (2 * rows * self._text + 2 * graph.logit_rows * self._head + attention),
             self._weight_bytes["text"] + graph.batch * cache,
+            graph.batch * graph.logit_rows * self._swept,
         )
 
 
@@ -119,15 +141,16 @@ def seconds_at_limit(cost: Cost, build: Build) -> float:
     if (chip := build.chip) is None:
         return max(cost.operations / CPU_OPERATIONS_PER_SECOND, cost.bytes / CPU_BYTES_PER_SECOND)
     on_one_core = max(cost.operations / chip.operations_per_second[build.dtype], cost.bytes / chip.bytes_per_second)
-    return on_one_core / build.tensor_parallel
+    # The summary starts when the head has ended, so no reading of weights hides it.
+    return (on_one_core + cost.swept_logits / chip.elements_per_second) / build.tensor_parallel
 
 
-def pass_seconds(graph: Graph, cost: Cost, build: Build, decoder_efficiency: float = AWS_PORT_EFFICIENCY) -> float:
+def pass_seconds(graph: Graph, cost: Cost, build: Build, efficiency: Efficiency = CAUTIOUS) -> float:
     if build.chip is None:
         return seconds_at_limit(cost, build)
     if graph.part == "vision":
-        return _vision_seconds(graph.rows, cost, build, build.chip)
-    return seconds_at_limit(cost, build) / decoder_efficiency
+        return _vision_seconds(graph.rows, cost, build, build.chip) / efficiency.vision
+    return seconds_at_limit(cost, build) / efficiency.decoder
 
 
 def _vision_seconds(patches: int, cost: Cost, build: Build, chip: Chip) -> float:
@@ -182,7 +205,7 @@ def graph_named(plan: GraphPlan, name: str) -> Graph:
 
 
 def inf2_seconds(plan: GraphPlan, passes: Mapping[str, int]) -> float:
-    """What those passes would take the real model on one inf2 chip, at the efficiency of AWS's own port."""
+    """What those passes would take the real model on one inf2 chip, at the cautious end."""
     build = choose_build(RELEASE, "inf2")
     least = LeastCost(build)
     graphs = [(graph_named(plan, name), count) for name, count in passes.items()]

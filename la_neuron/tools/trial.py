@@ -18,7 +18,7 @@ from la_neuron.backends.neuron.layers import empty_parallel_part, parallel_state
 from la_neuron.backends.neuron.runtime import LoadedPart
 from la_neuron.backends.registry import toolchain
 from la_neuron.backends.tensors import example_tensors
-from la_neuron.errors import DeviceError
+from la_neuron.errors import CompileError, DeviceError
 from la_neuron.graphs import TILE, Graph
 from la_neuron.hardware import CHIPS
 from la_neuron.profiles import Profile
@@ -63,30 +63,38 @@ class Trial:
         return {name: seconds for part in whole for name, seconds in self._timed(part, self._build).items()}
 
     def examine_cache(self) -> Finding:
-        """One token's pass reads one slot. If more slots make it slower, the compiler copies the whole cache."""
-        seconds, sizes = [], []
-        for slots in PROBE_SLOTS:
-            profile = Profile(patches=(TILE,), context_rows=(TILE,), cache_length=(PROBE_LENGTH,), slots=slots)
-            build = self._build.model_copy(
-                update={"buckets": profile, "model": self._build.model.with_layers(PROBE_LAYERS)}
-            )
-            graph = build.plan.decode([0], 1, PROBE_LENGTH)
-            part = self._compiled([graph], build)
-            if failures := part.failures([graph]):
-                return Finding("note", "KV cache", f"the graph that tests it failed at {slots} slots. {failures[0]}")
-            seconds.append(self._timed(part, build)[graph.name])
-            sizes.append(memory_per_core(build).cache)
-        times = " and ".join(
-            f"{1000 * each:.2f} ms with {n} slots" for each, n in zip(seconds, PROBE_SLOTS, strict=True)
+        """One token's pass reads one slot. If more slots make it slower, the compiler copies the cache."""
+        few, many = PROBE_SLOTS
+        try:
+            (small, small_bytes), (large, large_bytes) = (self._probe(slots, PROBE_LENGTH) for slots in PROBE_SLOTS)
+            times = f"{1000 * small:.2f} ms with {few} slots and {1000 * large:.2f} ms with {many} slots"
+            # A copy reads and writes every byte, so even at the chip's limit it takes twice as long as this.
+            copying = (large_bytes - small_bytes) / CHIPS[self._build.target].bytes_per_second
+            if large - small < copying:
+                return Finding("ok", "KV cache", f"it is updated in place: a pass takes {times}")
+            # Only a read's copy shrinks with the bucket: it is the slice of all slots, made before one is picked.
+            short, _ = self._probe(many, TILE)
+        except CompileError as failure:
+            return Finding("note", "KV cache", f"a graph that tests it failed. {failure}")
+        return Finding(
+            "note",
+            "KV cache",
+            f"it is copied when it is {'read' if short - small < copying else 'written'}: a pass takes {times}, or "
+            f"{1000 * short:.2f} ms if it reads only {TILE} positions. Answers are still right, and fewer slots or a "
+            "shorter cache_length make the copy cheaper. Please report this",
         )
-        # A copy reads and writes every byte, so even at the chip's limit it takes twice as long as this.
-        if seconds[1] - seconds[0] < (sizes[1] - sizes[0]) / CHIPS[self._build.target].bytes_per_second:
-            return Finding("ok", "KV cache", f"it is updated in place: a pass takes {times}")
-        cure = (
-            "Answers are still right, and fewer slots or a shorter cache_length make the copy cheaper. Please report "
-            "this"
+
+    def _probe(self, slots: int, cached: int) -> tuple[float, int]:
+        """The seconds of one token's pass, and the bytes of the whole cache."""
+        profile = Profile(patches=(TILE,), context_rows=(TILE,), cache_length=(TILE, PROBE_LENGTH), slots=slots)
+        build = self._build.model_copy(
+            update={"buckets": profile, "model": self._build.model.with_layers(PROBE_LAYERS)}
         )
-        return Finding("note", "KV cache", f"it is copied, not updated in place: a pass takes {times}. {cure}")
+        graph = build.plan.decode([0], 1, cached)
+        part = self._compiled([graph], build)
+        if failures := part.failures([graph]):
+            raise CompileError(failures[0])
+        return self._timed(part, build)[graph.name], memory_per_core(build).cache
 
     def _timed(self, part: CompiledPart, build: Build) -> dict[str, float]:
         with parallel_state(build):

@@ -3,6 +3,7 @@ import os
 import re
 import shlex
 import sys
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -25,15 +26,16 @@ from la_neuron.checkpoint.config import RELEASE
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.checkpoint.tensors import tensor_shapes
 from la_neuron.demo import sample_requests
+from la_neuron.model.decoder import Decoder
 from la_neuron.profiles import shipped_profiles
 from la_neuron.tools.verify import verify
 from tests.neuron.conftest import FEW_GRAPHS
-from tests.support.checkpoints import DOWN_PROJECTION, altered_checkpoint, random_checkpoint
+from tests.support.checkpoints import DOWN_PROJECTION, altered_checkpoint, edit_json, random_checkpoint
 from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE, SHAPES, TINY, request
 
 
 def build(out, checkpoint=TINY, **options):
-    return compile_model(checkpoint, out, "inf2", FEW_GRAPHS, **{"layers": 1, "progress": False} | options)
+    return compile_model(checkpoint, out, "inf2", **{"buckets": FEW_GRAPHS, "layers": 1, "progress": False} | options)
 
 
 @pytest.mark.parametrize(("tp", "slots"), [(1, 32), (2, 4), (4, 4)])
@@ -100,6 +102,14 @@ def test_ranks_are_summed_in_bfloat16(host, inf2_artifact):
         assert {each.results[0].dtype for each in sums} == {"bf16"}
 
 
+def test_no_rank_gathers_or_summarises_the_logits_of_another(host, inf2_artifact):
+    from la_neuron.backends.xla.calls import hlo_text
+
+    hlo = hlo_text(sdk.import_nxd().NxDModel.load(inf2_artifact / "graphs" / "text.pt").get_hlo("window_b2_l512"))
+    shapes = {each.results[0].shape for each in parse_hlo(hlo).entry.instructions.values()}
+    assert (2, 12, 64, 16) in shapes and not shapes & {(2, 12, 128, 16), (24, 2048), (12, 2048)}
+
+
 def tries(compiler, graph):
     return [(re.search(r" (-O\d)", flags)[1], layouts) for tag, flags, layouts in compiler.runs if tag == graph]
 
@@ -131,7 +141,7 @@ def test_if_only_the_plain_layout_compiles_every_graph_takes_it(compiler, tmp_pa
 def test_lasting_failures_are_each_named_and_no_other_graph_is_compiled_twice(compiler, tmp_path):
     complaints = {"window_b2_l512": "[F137] neuronx-cc was forcibly killed", "vision_p1024": "NCC_EBVF030"}
     compiler.complaint = lambda tag, flags, _: complaints.get(tag) or ("context" in tag and "-O1" in flags)
-    with pytest.raises(CompileError, match=r"(?s)vision_p1024.*higher --tp.*window_b2_l512.*--workers 1") as failure:
+    with pytest.raises(CompileError, match=r"(?s)vision_p1024.*higher --tp.*window_b2_l512.*larger host") as failure:
         build(tmp_path / "model")
     logs = [Path(word) for word in str(failure.value).split() if "log-neuron-cc" in word]
     assert "F137" in logs[1].read_text() and len(tries(compiler, "window_b1_l512")) == 1
@@ -143,13 +153,42 @@ def test_lasting_failures_are_each_named_and_no_other_graph_is_compiled_twice(co
     assert sorted(tag for tag, *_ in compiler.runs) == ["vision_p512", "window_b2_l512"]
 
 
-def test_a_kept_graph_is_not_used_for_another_model(compiler, tmp_path):
+@pytest.mark.parametrize(("workers", "levels"), [(2, ["-O2", "-O2"]), (1, ["-O2", "-O1"])])
+def test_a_graph_that_is_killed_beside_others_is_first_tried_alone(compiler, tmp_path, workers, levels):
+    graph = "window_b1_l512"
+    compiler.complaint = lambda tag, *_: tag == graph and len(tries(compiler, graph)) == 1 and "[F137] killed"
+    build(tmp_path / "model", workers=workers)
+    assert [level for level, _ in tries(compiler, graph)] == levels and compiler.runs[-1][0] == graph
+
+
+def test_saved_graphs_keep_only_the_shapes_of_their_examples(host, inf2_artifact):
+    model = sdk.import_nxd().NxDModel.load(inf2_artifact / "graphs" / "text.pt")
+    examples = [*model.reserved_example_inputs["window_b2_l512"], *model.reserved_example_outputs["window_b2_l512"]]
+    assert (12, 1024) in [each.shape for each in examples]  # one rank's logits
+    assert all(each.untyped_storage().nbytes() == each.element_size() for each in examples)
+
+
+@pytest.mark.parametrize(
+    ("change", "again"),
+    [
+        ({"layers": 2}, 7),
+        ({"dtype": "float32"}, 7),
+        ({"tp": 1}, 7),
+        ({"quantize": "int8"}, 6),
+        ({"logit_summary": False}, 6),
+        ({"buckets": FEW_GRAPHS.model_copy(update={"context_rows": (128, 256)})}, 7),  # the cache's spare room grows
+        ({"code": "another release"}, 7),
+    ],
+)
+def test_a_kept_graph_is_not_used_for_another_model(compiler, monkeypatch, tmp_path, change, again):
     compiler.complaint = lambda tag, *_: tag == "window_b2_l512" and "NCC_ITEN404"
     with pytest.raises(CompileError):
         build(tmp_path / "model")
     compiler.runs, compiler.complaint = [], lambda *_: None
-    build(tmp_path / "model", layers=2)
-    assert len(compiler.runs) == 7
+    if "code" in change:
+        monkeypatch.setattr(export, "_code_digest", lambda: change["code"])
+    build(tmp_path / "model", **{name: value for name, value in change.items() if name != "code"})
+    assert len(compiler.runs) == again
 
 
 def test_a_build_whose_copy_graph_fails_works_without_it(compiler, eager, tmp_path):
@@ -186,6 +225,29 @@ def test_an_artifact_of_format_1_says_how_to_migrate_and_does(host, cli, tmp_pat
     assert Artifact(tmp_path / "new").manifest.build == Artifact(stored).manifest.build
     report = verify(tmp_path / "new", FIXTURES / "stored" / "artifact-1-cpu", sample_requests()[:1])
     assert not report.differing_weights and max(report.errors.values()) < 0.1
+
+
+def test_graphs_of_format_2_which_gather_their_logits_run_as_they_are(host, eager, monkeypatch, tmp_path):
+    forward, mappings = Decoder.forward, sdk.import_nxd("parallel_layers.mappings")
+
+    @wraps(forward)
+    def gathering(self, **inputs):
+        *logits, last = forward(self, **inputs)
+        return (*map(mappings.gather_from_tensor_model_parallel_region, logits), last)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "forward", gathering)
+        out = build(tmp_path / "model", layers=None, dtype="float32")
+    edit_json(out / "manifest.json", lambda manifest: manifest.update(format_version=2))
+    assert verify(out, TINY, sample_requests()).faults == []
+    with pytest.warns(LaNeuronWarning, match="earlier format"):
+        again = compile_model(TINY, tmp_path / "again", reuse_graphs=out, progress=False)
+    assert NeuronDetector(again).detect(SAMPLE, SHAPES).token_ids == eager.detect(SAMPLE, SHAPES).token_ids
+
+
+def test_without_the_summary_the_host_joins_the_ranks_logits(host, eager, tmp_path):
+    out = build(tmp_path / "model", layers=None, dtype="float32", tp=4, logit_summary=False)
+    assert NeuronDetector(out).detect(SAMPLE, SHAPES).token_ids == eager.detect(SAMPLE, SHAPES).token_ids
 
 
 def test_no_check_reads_no_hlo(host, monkeypatch, tmp_path):

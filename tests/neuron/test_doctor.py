@@ -120,11 +120,18 @@ def test_the_trial_reports_each_failure_and_times_the_rest(compiler, quick, inf2
     assert os.environ["NEURON_RT_NUM_CORES"] == "2"
 
 
-@pytest.mark.parametrize(("copies", "verdict"), [(0, "ok    KV cache +it is updated in place"), (1, "it is copied")])
-def test_the_trial_tells_a_copied_cache_by_its_time(host, quick, inf2_artifact, cli, monkeypatch, copies, verdict):
+@pytest.mark.parametrize(
+    ("copied", "verdict"),
+    [
+        (lambda graph: 0, "ok    KV cache +it is updated in place"),
+        (lambda graph: 1, "it is copied when it is written"),
+        (lambda graph: graph.length / trial.PROBE_LENGTH, "it is copied when it is read"),
+    ],
+)
+def test_the_trial_tells_a_copied_cache_by_its_time(host, quick, inf2_artifact, cli, monkeypatch, copied, verdict):
     def timed(self, part, build):
         copying = 2 * trial.memory_per_core(build).cache / build.chip.bytes_per_second
-        return {graph.name: 0.001 + copies * copying for graph in part.graphs}
+        return {graph.name: 0.001 + copied(graph) * copying for graph in part.graphs}
 
     monkeypatch.setattr(trial.Trial, "_timed", timed)
     assert re.search(verdict, cli("doctor", "--compile", inf2_artifact, "--layers", "1")[1])

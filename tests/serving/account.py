@@ -45,7 +45,7 @@ def tags_in(request):
     return {tag["Key"]: tag["Value"] for tag in request["Tags"] if not tag["Key"].startswith("la-neuron:")}
 
 
-def neuron_artifact(folder, weights="one", target="inf2", sdk="2.28.0", tensor_parallel=2, format_version=2):
+def neuron_artifact(folder, weights="one", target="inf2", sdk="2.28.0", tensor_parallel=2, format_version=3):
     """A true manifest over stand-in files: deploying reads no graph."""
     files = {"weights/rank0.safetensors": weights, "graphs/model.pt": "graphs"}
     for name, text in files.items():

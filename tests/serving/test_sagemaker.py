@@ -10,7 +10,7 @@ from botocore.exceptions import EndpointConnectionError
 from botocore.stub import ANY, Stubber
 from moto.ecr.models import ecr_backends
 
-from la_neuron import ImageError
+from la_neuron import ImageError, __version__
 from la_neuron.checkpoint.source import LICENCE_NOTICE
 from la_neuron.client import Client
 from la_neuron.sagemaker import endpoint, images, revisions
@@ -88,10 +88,10 @@ def test_trainium2_has_a_default_instance_and_no_price(sagemaker):
     assert status == 0 and "1 × ml.trn2.48xlarge: see SageMaker's price list" in said
 
 
-def test_an_artifact_of_format_1_still_deploys_with_its_own_image(sagemaker):
-    assert (
-        sagemaker("deploy", "--dry-run", "--image", f"{REPOSITORY}:la-neuron-0.1.0-sdk2.28.0", format_version=1)[0] == 0
-    )
+@pytest.mark.parametrize(("release", "formats"), [("0.1.0", [1]), ("0.2.0", [2]), (__version__, [2, 3])])
+def test_an_image_deploys_the_formats_that_its_release_runs(sagemaker, release, formats):
+    flags = ["deploy", "--dry-run", "--image", f"{REPOSITORY}:la-neuron-{release}-sdk2.28.0"]
+    assert [each for each in (1, 2, 3) if sagemaker(*flags, format_version=each)[0] == 0] == formats
 
 
 def test_a_dry_run_prints_the_calls_and_changes_nothing(sagemaker, account):

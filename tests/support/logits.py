@@ -6,7 +6,7 @@ import torch
 from la_neuron.decoding.logits import Logits
 from la_neuron.decoding.sampling import Sampler, Sampling, SeenTokens
 from la_neuron.graphs import head_token_ids
-from la_neuron.model.decoder import summarise
+from la_neuron.model.summary import summarise
 
 
 def summary_of(logits, temperature, markup):

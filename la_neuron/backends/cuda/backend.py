@@ -41,8 +41,9 @@ from la_neuron.errors import DeviceError
 from la_neuron.graphs import CANDIDATES, CacheShape, Graph, head_token_ids, in_token_order
 from la_neuron.hardware import GPU_PASS_COST
 from la_neuron.inputs.picture import ModelImage
-from la_neuron.model.decoder import Decoder, SelfAttention, summarise
+from la_neuron.model.decoder import Decoder, SelfAttention
 from la_neuron.model.layers import Int8Linear
+from la_neuron.model.summary import summarise
 from la_neuron.model.vision import VisionEncoder
 from la_neuron.profiles import MAX_WINDOW_ROWS, Profile
 

@@ -110,7 +110,7 @@ def busy_cores(chip: Chip, whole_chips: bool = True) -> dict[int, int]:
 
 
 def format_fault(artifact: Artifact) -> str | None:
-    if artifact.manifest.has_current_graphs:
+    if artifact.manifest.has_runnable_graphs:
         return None
     return (
         f"{artifact.location} has graphs of format {artifact.manifest.format_version}, which this release no longer "

@@ -17,7 +17,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import CompilerOptions
 from la_neuron.artifact.store import GRAPHS, Stage, neuron_graphs_file
 from la_neuron.backends.neuron.layers import parallel_part, parallel_state
-from la_neuron.backends.neuron.sdk import explain_compile_failure, import_nxd, installed_versions
+from la_neuron.backends.neuron.sdk import explain_compile_failure, import_nxd, installed_versions, ran_out_of_memory
 from la_neuron.backends.tensors import example_tensors
 from la_neuron.errors import CompileError, LaNeuronWarning
 from la_neuron.graphs import PARTS, Graph
@@ -107,7 +108,6 @@ class CompiledPart:
         self._why_plain: str | None = None  # the failure that made it give up the weights' layouts
         self._build, self._work, self._options = build, work, options
         self._traces: dict[Graph, Any] = {}
-        self._hlo_digests: dict[Graph, str] = {}
         self._tried: dict[Path, Outcome] = {}
         self._nxd = import_nxd("trace.functions")
         work.mkdir(parents=True, exist_ok=True)
@@ -143,6 +143,7 @@ class CompiledPart:
         for graph, trace in self._traces.items():
             if not self.outcomes[graph.name].failure:
                 model.add(graph.name, trace, self.outcomes[graph.name].files)
+                _drop_examples(model, graph.name)
         with _quietly():
             model.save(str(path))
 
@@ -155,15 +156,14 @@ class CompiledPart:
             example = example_tensors(graph, build)
             try:
                 trace = self._nxd.trace(module, kwargs=example)
-                hlo = trace.hlo.SerializeToString(deterministic=True)
                 if self._options.check:
-                    check_graph(graph.name, hlo_text(hlo))
+                    check_graph(graph.name, hlo_text(trace.hlo.SerializeToString()))
             except (RuntimeError, CompileError) as cause:
                 failure = f"The graph {graph.name} did not reach the compiler: {cause}"
                 self.outcomes[graph.name] = Outcome(graph.name, "tracing", failure=failure)
                 self._say(failure)
             else:
-                self._traces[graph], self._hlo_digests[graph] = trace, _digest(hlo)
+                self._traces[graph] = trace
 
     def _compile(self) -> None:
         """The compiler can choose the weights' layouts for one graph. The others are then rewritten to take them."""
@@ -214,11 +214,21 @@ class CompiledPart:
             attempts = [attempt_at(graph, level) for level in levels]
             # One that an earlier run finished comes first, unless the user has named a level.
             ladders.append(attempts if asked else sorted(attempts, key=lambda each: not each.record.exists()))
-        with ThreadPoolExecutor(self._options.workers or worker_count()) as pool:
-            while ladders:
-                outcomes = list(pool.map(self._outcome, [ladder.pop(0) for ladder in ladders]))
-                self.outcomes |= {outcome.name: outcome for outcome in outcomes}
-                ladders = [ladder for ladder, each in zip(ladders, outcomes, strict=True) if ladder and each.failure]
+        while ladders:
+            outcomes = self._side_by_side([ladder.pop(0) for ladder in ladders])
+            self.outcomes |= {outcome.name: outcome for outcome in outcomes}
+            ladders = [ladder for ladder, each in zip(ladders, outcomes, strict=True) if ladder and each.failure]
+
+    def _side_by_side(self, attempts: list[Attempt]) -> list[Outcome]:
+        """One that is killed for lack of memory runs again alone, as the others may have taken it."""
+        fresh = [attempt for attempt in attempts if attempt.folder not in self._tried]
+        workers = self._options.workers or worker_count()
+        with ThreadPoolExecutor(workers) as pool:
+            outcomes = list(pool.map(self._outcome, fresh))
+        for attempt, outcome in zip(fresh, outcomes, strict=True):
+            if min(workers, len(fresh)) > 1 and ran_out_of_memory(outcome.failure or ""):
+                del self._tried[attempt.folder]
+        return [self._outcome(attempt) for attempt in attempts]
 
     def _plain(self, graph: Graph, level: str) -> Attempt:
         return self._attempt(graph, level, "plain layout", self._nxd.compile)
@@ -260,8 +270,15 @@ class CompiledPart:
                 edit(trace)
             return compile_hlo(trace.hlo, trace.metaneff, str(folder), flags, graph.name)
 
-        folder = self._folder(graph.name, self._hlo_digests[graph], flags, layout, layouts_from)
+        folder = self._folder(graph.name, self._identity(graph), flags, layout, layouts_from)
         return Attempt(graph.name, f"-O{level}, {layout}", folder, run)
+
+    def _identity(self, graph: Graph) -> str:
+        """What decides the trace. The HLO's bytes would not do: they hold a count of the graphs traced before it."""
+        build = self._build
+        of_text = (build.plan.cache, build.quantize, build.logit_summary) if graph.part == "text" else None
+        weights = self._traces[graph].weight_name_to_idx  # in the order that the compiled graph takes them
+        return _digest(graph, build.model, build.dtype, build.tensor_parallel, of_text, weights, _code_digest())
 
     def _folder(self, name: str, *identity: str) -> Path:
         return self._work / f"{name}-{_digest(*identity, installed_versions(), self._build.chip, self._work)}"
@@ -294,6 +311,19 @@ def _run(attempt: Attempt) -> Any:
     (attempt.folder / "record").write_bytes(pickle.dumps(files))
     (attempt.folder / "record").rename(attempt.record)
     return files
+
+
+def _drop_examples(model: Any, name: str) -> None:
+    """The SDK saves a graph's example inputs and outputs whole, up to 80 MB of them, and needs only their shapes."""
+    for examples in (model.reserved_example_inputs, model.reserved_example_outputs):
+        examples[name] = [each.new_zeros(()).expand(each.shape) for each in examples[name]]
+
+
+@cache
+def _code_digest() -> str:
+    """Of the whole package, so that no list of the files that shape a graph can fall behind."""
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return _digest(version("torch"), version("torch-xla"), *(path.read_bytes() for path in sources))
 
 
 def _is_step(graph: Graph) -> bool:

@@ -18,8 +18,25 @@ from la_neuron.checkpoint.tensors import tensor_shapes
 from la_neuron.errors import CompileError
 from la_neuron.graphs import PARTS, Part
 from la_neuron.model import build_part
-from la_neuron.model.layers import Layers
+from la_neuron.model.layers import Layers, Ranks
 from la_neuron.progress import progress_bar
+
+RANK_WEIGHT = "ranks.own.rank"
+
+
+class ParallelRanks(Ranks):
+    """The compiler has no operation that tells a rank its index, so that is a weight, of which each has its own."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+        self.own = import_nxd("parallel_layers.layers").SPMDRank(count)
+
+    def index(self) -> Tensor:
+        return self.own.get_rank()
+
+    def gather(self, share: Tensor) -> Tensor:
+        return import_nxd("parallel_layers.mappings").gather_from_tensor_model_parallel_region(share)
 
 
 class ParallelLayers(Layers):
@@ -45,6 +62,9 @@ class ParallelLayers(Layers):
 
     def embedding(self, tokens: int, width: int) -> nn.Module:
         return self._nxd.ParallelEmbedding(tokens, width, dtype=self.dtype, shard_across_embedding=True)
+
+    def ranks(self) -> Ranks:
+        return ParallelRanks(self.degree)
 
 
 @contextmanager
@@ -96,6 +116,8 @@ def _whole_weights(source: ModelSource, build: Build, part: Part, progress: bool
         keeps_type = tensor.dtype == torch.int8 or name.endswith(".scale")
         dtype = tensor.dtype if keeps_type else getattr(torch, build.dtype)
         weights[name.removeprefix(f"{part}.")] = tensor.to(dtype, copy=True)  # a tied head must not share storage
+    if part == "text" and build.logit_summary:
+        weights[RANK_WEIGHT] = torch.arange(build.tensor_parallel, dtype=torch.int32)
     return weights
 
 

@@ -17,7 +17,7 @@ from la_neuron.progress import progress_bar
 class LoadedPart:
     """Graphs that share weights and state, on their cores."""
 
-    def __init__(self, file: Path, shards: list[dict[str, Tensor]]) -> None:
+    def __init__(self, file: Path, shards: list[dict[str, Tensor]], gathers_logits: bool = False) -> None:
         model_class = import_nxd().NxDModel
         with on_device(f"loading {file}"):
             try:
@@ -29,6 +29,7 @@ class LoadedPart:
             self.model.set_weights(shards)
             self.model.to_neuron()
         self._ranks = len(shards)
+        self._logit_ranks = 1 if gathers_logits else self._ranks  # those that it takes to have all of them
         # Both leave the outputs on the device, where "default" would copy all the logits. "async" also returns at once.
         self._mode = "async" if runs_asynchronously() else "ranked"
 
@@ -39,10 +40,11 @@ class LoadedPart:
 
         def fetch(output: int) -> Tensor:
             nonlocal ranked  # the device may read its inputs until the pass has ended
+            is_logits = graph.has_logits and output % len(outputs) < graph.batch
             with on_device(graph.name):
-                tensor = outputs[output][0].cpu()
+                shares = [each.cpu() for each in outputs[output][: self._logit_ranks if is_logits else 1]]
             ranked = {}
-            return tensor
+            return torch.cat(shares, dim=-1) if len(shares) > 1 else shares[0]
 
         return fetch
 
@@ -61,6 +63,7 @@ class NeuronBackend(TensorBackend):
             part: LoadedPart(
                 artifact.file(neuron_graphs_file(part)),
                 [artifact.shard(part, rank) for rank in range(manifest.tensor_parallel)],
+                gathers_logits=manifest.format_version == 2,
             )
             for part in progress_bar(PARTS, "Loading weights", progress)
         }

@@ -26,13 +26,20 @@ RUNTIMES = {"2.28.0": "2.30.51.0", "2.31.1": "2.33.10.0"}
 # What neuronx-distributed imports without declaring it. It needs transformers.utils.fx, which version 5 removed, and
 # AWS names no numpy past 2.3.
 UNDECLARED = ("transformers>=4.57,<5", "numpy<2.4", "boto3", "requests")
-MODULES = ("parallel_layers.layers", "quantization.quantize", "trace.functions", "utils.model_utils")  # that we use
+MODULES = (  # that we use
+    "parallel_layers.layers",
+    "parallel_layers.mappings",
+    "quantization.quantize",
+    "trace.functions",
+    "utils.model_utils",
+)
 _REFUSAL = f"{MissingPackageError.__name__}: "  # in a traceback
 IMPORT_SECONDS = 300  # a new instance reads its disk slowly at first
 
 LOG_LINES_SHOWN = 5
+_KILLED = r"F137|forcibly killed|failed with -9"
 _COMPILE_CURES = {
-    r"F137|forcibly killed|failed with -9": "The host ran out of memory: use --workers 1, or a larger host",
+    _KILLED: "The host ran out of memory, with this graph alone: use a larger host, a smaller bucket or a higher --tp",
     r"EOOM00[12]|EVRF009|EXSP001": "The graph does not fit a core: use a smaller bucket or a higher --tp",
     r"EBVF030|EVRF007|EXTP004": "The graph has too many instructions: use a smaller bucket or a higher --tp",
     r"libarchive": "The compiler needs a system library: sudo apt-get install libarchive13",
@@ -172,6 +179,10 @@ def explain_compile_failure(error: BaseException, name: str, log: Path | None) -
             f"{_cure(' '.join([str(error), *tail]), _COMPILE_CURES, _OTHER_COMPILE_CURE)}.",
         ]
     )
+
+
+def ran_out_of_memory(failure: str) -> bool:
+    return bool(re.search(_KILLED, failure))
 
 
 @contextmanager

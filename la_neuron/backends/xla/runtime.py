@@ -71,7 +71,7 @@ class XlaBackend(TensorBackend):
 
 
 def _traces(artifact: Artifact, progress: bool) -> dict[Graph, tuple[bytes, Signature]]:
-    if not artifact.manifest.has_current_graphs:
+    if not artifact.manifest.has_runnable_graphs:
         from la_neuron.backends.xla.export import trace_graphs
 
         return trace_graphs(artifact.manifest, progress)

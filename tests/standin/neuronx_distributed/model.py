@@ -13,6 +13,7 @@ class NxDModel:
         self.world_size, self._layout = world_size, layout_transformer and layout_of(layout_transformer)
         self._tapes, self._hlos, self._layouts, self._parameters = {}, {}, {}, None
         self.weights = self.states = [{}] * world_size
+        self.reserved_example_inputs, self.reserved_example_outputs = {}, {}
         self.loaded_on_neuron = False
 
     def add(self, key, trace_artifacts, compilation_artifacts):
@@ -24,6 +25,8 @@ class NxDModel:
         first = next(iter(self._tapes.values()))
         assert {n: s[1:] for n, s in first.state.items()} == {n: s[1:] for n, s in tape.state.items()}, "other state"
         self._hlos[key], self._layouts[key] = trace_artifacts.hlo.data, layout_of(compilation_artifacts)
+        self.reserved_example_inputs[key] = trace_artifacts.inputs
+        self.reserved_example_outputs[key] = [torch.zeros(shape, dtype=dtype) for shape, dtype in tape.output_specs]
         return self
 
     def save(self, path_to_save, save_weights=False):

@@ -24,6 +24,7 @@ class Tape:
     state: dict = field(default_factory=dict)
     operations: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
+    output_specs: list = field(default_factory=list)
     new_state: dict = field(default_factory=dict)
     returns_tuple: bool = True
 
@@ -108,6 +109,7 @@ def record(module, inputs):
         raise RuntimeError("forward must return a tensor or a flat tuple of tensors")
     tape.operations = recorder.operations
     tape.outputs = [recorder.values[id(tensor)] for tensor in tree_leaves(returned)]
+    tape.output_specs = [(tensor.shape, tensor.dtype) for tensor in tree_leaves(returned)]
     for name, old in buffers.items():
         new = held[name]
         if new is not old:

@@ -71,6 +71,16 @@ class RowParallelLinear(ParallelLayer):
         return y if self.bias is None else y + self.bias
 
 
+class SPMDRank(ParallelLayer):
+    def __init__(self, world_size, tensor_model_parallel_size=None):
+        super().__init__(world_size, pad=False)
+        self.rank = nn.Parameter(torch.zeros(1, dtype=torch.int32), requires_grad=False)
+        self.split = {"rank": 0}
+
+    def get_rank(self):
+        return self.rank
+
+
 class ParallelEmbedding(ParallelLayer):
     def __init__(self, num_embeddings, embedding_dim, *, dtype=torch.float32, shard_across_embedding=False, pad=False):
         super().__init__(embedding_dim if shard_across_embedding else num_embeddings, pad)

@@ -16,7 +16,8 @@ from la_neuron.backends.xla.export import trace_module
 from neuronx_distributed.collectives import start_graph
 from neuronx_distributed.tape import record
 
-_runs = itertools.count()
+MODULE_ID_FIELD = 5 << 3
+_runs, _traces = itertools.count(), itertools.count()
 
 
 @dataclass
@@ -47,7 +48,8 @@ def trace(model, args=None, kwargs=None, spmd=True, weights_to_skip_layout_optim
     except Exception as cause:
         raise RuntimeError(f"HLO generation failed: {cause}") from cause
     return SimpleNamespace(
-        hlo=Hlo(hlo),
+        hlo=Hlo(hlo + bytes([MODULE_ID_FIELD, next(_traces) % 128])),  # the SDK's tracer numbers its modules
+        inputs=list(inputs.values()),
         metaneff=tape,
         model_params=list(parameters),
         weight_name_to_idx={name.replace(".", "->"): index for index, name in enumerate(tape.weights)},
