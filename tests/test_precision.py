@@ -13,8 +13,8 @@ from la_neuron.decoding.sequence import Step
 from la_neuron.demo import sample_requests
 from la_neuron.graphs import Graph, GraphPlan
 from la_neuron.profiles import Profile
-from la_neuron.tools.verify import Recorder, verify
-from tests.support.recorded import FIXTURES, TINY
+from la_neuron.tools.verify import verify
+from tests.support.recorded import TINY
 
 LONG = Profile(patches=(4,), context_rows=(512,), cache_length=(8192,))
 
@@ -55,23 +55,8 @@ def test_sums_and_softmax_are_float32_in_a_bfloat16_graph(needs_xla):
 def test_a_narrower_cpu_artifact_passes_verify(needs_xla, tmp_path, options):
     profile = Profile(patches=(1024,), context_rows=(320,), cache_length=(512,), answer_tokens=128)
     out = compile_model(TINY, tmp_path / "model", buckets=profile, progress=False, **options)
-    report = verify(out, TINY, sample_requests())
-    assert report.faults == [] and max(report.errors.values()) > 1e-4
-
-
-def test_verify_fails_a_pass_with_nan_even_if_the_engine_got_over_it(needs_xla, monkeypatch):
-    """The engine runs the prompts of a shared pass again one by one, so their answers can all be right."""
-
-    class Spoiling(Recorder):
-        def encode(self, graph, inputs):
-            features = super().encode(graph, inputs)
-            self.passes[-1].rows[0] = np.nan
-            return features
-
-    monkeypatch.setattr("la_neuron.tools.verify.Recorder", Spoiling)
-    stored = FIXTURES / "stored" / "artifact-2-cpu"
-    report = verify(stored, stored, sample_requests()[1:2])
-    assert [fault for fault in report.faults if "vision_p64" in fault]
+    report = verify(out, TINY)
+    assert report.faults == [] and max(check.output_error for check in report.graphs.values()) > 1e-4
 
 
 def test_a_large_models_narrow_weights_give_float32s_answer(eager, monkeypatch):

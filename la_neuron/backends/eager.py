@@ -154,6 +154,12 @@ class EagerBackend(TensorBackend):
         for cache in self._caches():
             cache.entries = self._zeros(cache.entries.shape)
 
+    def read_cache(self, name: str) -> Tensor:
+        return self.parts["text"].get_buffer(name).cpu()[None]
+
+    def write_cache(self, name: str, entries: Tensor) -> None:
+        self.parts["text"].get_buffer(name).copy_(entries)
+
     def _caches(self) -> list[LayerCache]:
         return [each for each in self.parts["text"].modules() if isinstance(each, LayerCache)]
 

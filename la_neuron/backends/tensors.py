@@ -32,6 +32,12 @@ def example_tensors(graph: Graph, build: Build) -> dict[str, Tensor]:
     return _as_tensors(inputs, graph.inputs(build.model, build.dtype, build.logit_summary))
 
 
+def cache_names(config: ModelConfig) -> list[str]:
+    """The paths of the KV cache's buffers in the decoder."""
+    layers = range(config.text_config.num_hidden_layers)
+    return [f"layers.{layer}.self_attn.{kind}_cache.entries" for layer in layers for kind in ("key", "value")]
+
+
 def _as_tensors(inputs: Inputs, specs: InputSpecs) -> dict[str, Tensor]:
     """Activations are narrowed here and not in the graph, which halves what is sent. numpy has no bfloat16."""
     return {name: torch.from_numpy(inputs[name]).to(getattr(torch, dtype)) for name, (_, dtype) in specs.items()}
@@ -42,6 +48,14 @@ class TensorBackend(StaticBackend):
 
     @abstractmethod
     def _start(self, graph: Graph, tensors: dict[str, Tensor]) -> Fetch: ...
+
+    @abstractmethod
+    def read_cache(self, name: str) -> Tensor:
+        """One buffer, [copies, slots, heads, positions, d]. With more ranks than heads, a head has several copies."""
+
+    @abstractmethod
+    def write_cache(self, name: str, entries: Tensor) -> None:
+        """Replaces every copy of one buffer with `entries`, of any dtype."""
 
     def _run(self, graph: Graph, inputs: Inputs) -> Callable[[int], np.ndarray]:
         fetch = self._start(

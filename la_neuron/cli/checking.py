@@ -28,9 +28,9 @@ from la_neuron.cli.options import (
 )
 from la_neuron.cli.tables import counted, table
 from la_neuron.compile import resolve_build
-from la_neuron.demo import LABELS, sample_requests
+from la_neuron.demo import LABELS
 from la_neuron.errors import DeviceError, SettingsError
-from la_neuron.graphs import PHASES
+from la_neuron.graphs import PHASES, Graph
 from la_neuron.hardware import has_nvidia_driver
 from la_neuron.results.parsing import parse_answer
 from la_neuron.s3 import refuse_remote
@@ -39,7 +39,7 @@ from la_neuron.tasks.spec import parse_settings
 from la_neuron.threads import in_own_process
 from la_neuron.tools.bench import USUAL_WORKLOADS, WORKLOADS, Run, Timing, Trial, is_gpu, time_baseline, time_model
 from la_neuron.tools.doctor import Finding, examine, examine_compiling, self_test, target_here
-from la_neuron.tools.verify import LIMITS, Verification, mean_box_iou, verify
+from la_neuron.tools.verify import LIMITS, GraphCheck, Limits, Verification, mean_box_iou, verify
 from la_neuron.validation import suggestion, validated
 
 TRIAL_LAYERS = 2
@@ -140,7 +140,7 @@ def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="ARTIFACT", help="the artifact to check")
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="the checkpoint that it was compiled from")
     parser.add_argument(
-        "images", metavar="IMAGE", nargs="*", help="the images to compare on (default: a few pictures of shapes)"
+        "images", metavar="IMAGE", nargs="*", help="your own images to compare on, beside a few built-in ones"
     )
     parser.add_argument("--labels", default=",".join(LABELS), help="what to find in them, separated by commas")
     parser.add_argument("--lora", metavar="ADAPTER", help="the adapter that was merged when compiling")
@@ -148,7 +148,7 @@ def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_verify(arguments: argparse.Namespace) -> int:
-    requests = [(image, arguments.labels) for image in arguments.images] or sample_requests()
+    requests = [(image, arguments.labels) for image in arguments.images]
     report = verify(arguments.artifact, arguments.checkpoint, requests, arguments.lora, arguments.cores, progress=True)
     print(_verification_table(report))
     return 1 if report.faults else 0
@@ -156,26 +156,40 @@ def run_verify(arguments: argparse.Namespace) -> int:
 
 def _verification_table(report: Verification) -> str:
     limits = report.limits
+    graphs = [_graph_row(graph, check, limits) for graph, check in report.graphs.items()]
+    graphs.append(["limit", limits.probe_error, limits.summary_error, limits.probe_error, 0, limits.image_error, ""])
+    header = ["graph", "output error", "summary error", "cache error", "misplaced", "on the images", "verdict"]
+    compared = sum(check.failure is None for check in report.graphs.values())
     rows: list[list[object]] = [
+        ["graphs compared", f"{compared} of {len(report.graphs)}", "all"],
         ["tensors that differ", len(report.differing_weights), 0],
-        *(
-            [
-                f"{graph}: relative {'feature' if graph.startswith('vision') else 'logit'} error",
-                f"{error:.1e}",
-                limits.error,
-            ]
-            for graph, error in report.errors.items()
-        ),
-        ["largest logit error", f"{report.largest_logit_error:.1e}", ""],
-        [f"token agreement over {report.rows} rows", f"{report.token_agreement:.3f}", limits.token_agreement],
+        [f"token agreement over {len(report.gaps)} rows", f"{report.token_agreement:.3f}", limits.token_agreement],
         ["near-ties flipped", report.near_ties, ""],
         ["identical answers", f"{report.same_answers} of {report.answers}", ""],
         ["mean box IoU", f"{report.box_iou:.3f}", limits.box_iou],
     ]
     verdict = "PASSED"
     if report.faults:
-        verdict = f"FAILED: {'; '.join(report.faults[:4])}. To find the faulty layer, compile with --layers 1, 2, 4..."
-    return f"{table(['against the float32 eager model', 'found', 'limit'], rows)}\n\n{verdict}"
+        cure = (
+            "If only some graphs of a kind fail, suspect the compiler: change those buckets or the -O level, or try "
+            "the other SDK.\nIf all fail, find the faulty layer by compiling with --layers 1, 2, 4..."
+        )
+        verdict = "\n".join(["FAILED:", *(f"  {fault}" for fault in report.faults), cure])
+    whole = table(["against the float32 eager model", "found", "limit"], rows)
+    return f"{table(header, graphs)}\n\n{whole}\n\n{verdict}"
+
+
+def _graph_row(graph: Graph, check: GraphCheck, limits: Limits) -> list[object]:
+    if check.failure:
+        return [graph.name, *["-"] * 5, "NOT COMPARED"]
+    return [
+        graph.name,
+        "-" if graph.family == "copy" else f"{check.output_error:.1e}",
+        *(f"{error:.1e}" if graph.has_logits else "-" for error in (check.summary_error, check.write_error)),
+        "-" if graph.family == "vision" else check.misplaced,
+        "-" if check.image_error is None else f"{check.image_error:.1e}",
+        "FAIL" if any(check.faults(limits)) else "pass",
+    ]
 
 
 def add_bench_arguments(parser: argparse.ArgumentParser) -> None:

@@ -31,7 +31,7 @@ COMPILING_GIB = 60  # an estimate; a "64 GiB" host reports a little less
 COMPILER_LIBRARY = "libarchive.so.13"
 LIBRARIES = {"libnrt.so": "aws-neuronx-runtime-lib", "libnccom.so": "aws-neuronx-collectives"}
 # Every family once, so that the test meets what only a device can settle: state shared between graphs, two models
-# in one process, optimised layouts and the gathered head.
+# in one process, optimised layouts and the gathered summary.
 SELF_TEST_BUCKETS = Profile(patches=(1024,), context_rows=(128,), cache_length=(512,), slots=2, answer_tokens=128)
 
 
@@ -186,7 +186,7 @@ def self_test(manifest: Manifest | None, cores: object, progress: bool) -> Findi
     try:
         device.claim_cores(resolve_build(demo.CHECKPOINT, target, tp=degree), cores)  # before the SDK is imported
         out = compile_model(demo.CHECKPOINT, folder / "demo", target, SELF_TEST_BUCKETS, tp=degree, progress=progress)
-        report = verify(out, demo.CHECKPOINT, demo.sample_requests(), cores=cores, progress=progress)
+        report = verify(out, demo.CHECKPOINT, cores=cores, progress=progress)
         faults = report.faults or _late_error_faults(Path(out), cores)
     except LaNeuronError as error:
         return Finding("FAIL", "self-test", str(error))

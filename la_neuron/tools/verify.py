@@ -1,23 +1,36 @@
-"""Compares an artifact with the float32 eager model of its checkpoint, by replaying the very same passes."""
+"""Compares an artifact with the float32 eager model of its checkpoint, by running the very same passes on both."""
+
+from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.store import Artifact
-from la_neuron.backends.input_builder import Inputs
+from la_neuron.backends.base import on_device
 from la_neuron.backends.registry import load_compiled, open_source
-from la_neuron.backends.static import GraphOutput, StaticBackend
 from la_neuron.checkpoint.source import ModelSource, PathLike
 from la_neuron.checkpoint.tensors import is_quantized, release_name, tensor_shapes
+from la_neuron.demo import sample_requests
 from la_neuron.detector import NeuronDetector
-from la_neuron.errors import CheckpointError
+from la_neuron.errors import CheckpointError, DeviceError, PassError
 from la_neuron.graphs import Graph
+from la_neuron.progress import progress_bar
 from la_neuron.results.boxes import iou
 from la_neuron.results.result import Result
+
+if TYPE_CHECKING:
+    from la_neuron.backends.tensors import TensorBackend
+    from la_neuron.tools.passes import Outputs, Pass
+    from la_neuron.tools.probes import Effects, Prober
+
+Request = tuple[Any, Any]  # an image and its labels
 
 SETTINGS: dict[str, Any] = {"temperature": 0, "max_new_tokens": 96, "ask_again": False}
 NEAR_TIE = 0.25  # of a logit: two steps of bfloat16 at the size that the best logits have
@@ -25,109 +38,105 @@ WEIGHT_ERROR = {"float32": 1e-6, "bfloat16": 2**-8, "int8": 2**-7}  # of a tenso
 
 
 @dataclass(frozen=True)
-class Pass:
-    graph: Graph
-    inputs: Inputs
-    rows: np.ndarray | None  # features or logits, without the padding; a copy has neither
-
-
-def real_features(inputs: Inputs, features: np.ndarray) -> np.ndarray:
-    return features[inputs["is_patch"][:: len(inputs["is_patch"]) // len(features)] > 0]
-
-
-def real_logits(inputs: Inputs, output: GraphOutput) -> np.ndarray:
-    is_real = inputs["row_mask"].sum(axis=-1) > 0
-    if "logit_rows" in inputs:
-        is_real = is_real.take(inputs["logit_rows"])
-    return np.concatenate([output.fetch_logits(index)[rows] for index, rows in enumerate(is_real) if rows.any()])
-
-
-class Recorder(StaticBackend):
-    def __init__(self, backend: StaticBackend) -> None:
-        super().__init__(backend.name, backend.source, backend.plan, backend.dtype)
-        if backend.pass_cost.free_rows:  # a CPU keeps an accelerator's cost, so that its wide graphs are run too
-            self.pass_cost = backend.pass_cost
-        self.passes: list[Pass] = []
-        self._backend = backend
-
-    def encode(self, graph: Graph, inputs: Inputs) -> np.ndarray:
-        features = self._backend.encode(graph, inputs)
-        self.passes.append(Pass(graph, inputs, real_features(inputs, features)))
-        return features
-
-    def _decode(self, graph: Graph, inputs: Inputs) -> GraphOutput:
-        output = self._backend.decode(graph, inputs)
-        self.passes.append(Pass(graph, inputs, real_logits(inputs, output)))
-        return output
-
-    def _copy(self, graph: Graph, inputs: Inputs) -> None:
-        self._backend.copy(graph, inputs)
-        self.passes.append(Pass(graph, inputs, None))
-
-    def clear_cache(self) -> None:
-        self._backend.clear_cache()
-
-
-def replay(recorded: Pass, backend: StaticBackend) -> np.ndarray | None:
-    """Passes must be replayed in their order, as each reads the cache that the earlier ones wrote."""
-    if recorded.graph.family == "copy":
-        backend.copy(recorded.graph, recorded.inputs)
-        return None
-    if recorded.graph.family == "vision":
-        return real_features(recorded.inputs, backend.encode(recorded.graph, recorded.inputs))
-    return real_logits(recorded.inputs, backend.decode(recorded.graph, recorded.inputs))
-
-
-@dataclass(frozen=True)
 class Limits:
-    error: float
+    image_error: float
+    probe_error: float
+    summary_error: float
     token_agreement: float
     box_iou: float
 
 
 # Those for bfloat16 and int8 are at least twice what the demo model shows. For the real weights they are estimates.
-LIMITS = {"float32": Limits(1e-3, 0.99, 0.95), "bfloat16": Limits(0.1, 0.95, 0.8), "int8": Limits(0.15, 0.9, 0.8)}
+LIMITS = {
+    "float32": Limits(1e-3, 1e-3, 1e-3, 0.99, 0.95),
+    "bfloat16": Limits(0.1, 0.2, 0.02, 0.95, 0.8),
+    "int8": Limits(0.15, 0.3, 0.02, 0.9, 0.8),
+}
 
 
-@dataclass(frozen=True)
+@dataclass
+class GraphCheck:
+    # The first four are of its made-up pass: the worst batch entry, and the worst buffer of the cache.
+    output_error: float = 0.0
+    summary_error: float = 0.0
+    write_error: float = 0.0
+    misplaced: int = 0
+    image_error: float | None = None  # of the worst pass, if the images took any
+    failure: str | None = None  # why it could not be compared
+
+    def add_image_pass(self, found: Outputs, expected: Outputs) -> None:
+        if expected.values:
+            error = _rms(_row_errors(np.concatenate(found.values), np.concatenate(expected.values)))
+            self.image_error = _worst([self.image_error or 0.0, error])
+            self.summary_error = _worst([self.summary_error, found.summary_error])
+
+    def writes_wrongly(self, limits: Limits) -> bool:
+        return bool(self.misplaced) or not self.write_error <= limits.probe_error
+
+    def faults(self, limits: Limits) -> Iterator[str]:
+        if self.failure:
+            yield f"could not be compared: {self.failure}"
+        if not self.output_error <= limits.probe_error:
+            yield f"has a relative error of {self.output_error:.2g}"
+        elif not (self.image_error or 0.0) <= limits.image_error:
+            yield f"has a relative error of {self.image_error:.2g} on the images"
+        if not self.summary_error <= limits.summary_error:
+            yield "summarises its logits wrongly"
+        if self.writes_wrongly(limits):
+            yield "writes the KV cache wrongly"
+
+
+@dataclass
 class Verification:
     limits: Limits
     differing_weights: list[str]
-    errors: dict[str, float]  # by graph: the worst pass's RMS error, over the RMS spread of the reference's values
-    largest_logit_error: float
-    rows: int
-    near_ties: int  # rows whose best token differs, where the reference itself could hardly tell the two apart
-    disagreements: int  # the other rows whose best token differs
-    same_answers: int
-    answers: int
-    box_iou: float
+    graphs: dict[Graph, GraphCheck]
+    # For each row of the images' logits: how far the reference puts the artifact's best token below its own.
+    gaps: list[float] = field(default_factory=list)
+    same_answers: int = 0
+    answers: int = 0
+    box_iou: float = 0.0
+    failure: str | None = None  # why the artifact gave no answers
+
+    @property
+    def near_ties(self) -> int:
+        """Rows whose best token differs, where the reference itself could hardly tell the two apart."""
+        return sum(0 < gap <= NEAR_TIE for gap in self.gaps)
 
     @property
     def token_agreement(self) -> float:
-        return 1 - self.disagreements / self.rows
+        return sum(gap <= NEAR_TIE for gap in self.gaps) / max(1, len(self.gaps))
 
     @property
     def faults(self) -> list[str]:
         limits, weights = self.limits, self.differing_weights
         faults = [f"{len(weights)} tensors differ from the checkpoint's, first {weights[0]}"] if weights else []
-        faults += [
-            f"{graph} has a relative error of {error:.2g}"
-            for graph, error in self.errors.items()
-            if not error <= limits.error
-        ]
+        faults += [f"{graph.name} {fault}" for graph, check in self.graphs.items() for fault in check.faults(limits)]
         faults += ["too few tokens agree"] * (self.token_agreement < limits.token_agreement)
+        if self.failure:
+            return [*faults, f"it gave no answers: {self.failure}"]
         return faults + ["the boxes differ"] * (self.box_iou < limits.box_iou)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """All that the reference computed."""
+
+    results: list[Result]
+    passes: list[Pass]
+    prober: Prober
+    effects: dict[Graph, Effects]
 
 
 def verify(
     artifact_folder: PathLike,
     checkpoint: PathLike,
-    requests: Sequence[tuple[Any, Any]],
+    requests: Sequence[Request] = (),
     lora: PathLike | None = None,
     cores: object = None,
     progress: bool = False,
 ) -> Verification:
-    """`requests` are (image, labels). The two models are loaded in turn, as a host may not hold both."""
+    """On `requests` and the built-in samples. The two models are loaded in turn, as a host may not hold both."""
     artifact, reference = Artifact(artifact_folder), open_source(checkpoint, lora)
     depth = max(artifact.config.vision_config.num_hidden_layers, artifact.config.text_config.num_hidden_layers)
     reference.config = reference.config.with_layers(depth)
@@ -136,52 +145,101 @@ def verify(
             f"{checkpoint} has other sizes or token ids than the model that {artifact_folder} was compiled from. Give "
             "that model's checkpoint"
         )
-    precision = artifact.manifest.quantize or artifact.manifest.dtype
-    differing = _differing_weights(artifact, reference)
-    theirs, passes = _run_compiled(artifact_folder, requests, cores, progress)
+    manifest, requests = artifact.manifest, [*requests, *sample_requests()]
+    load = cache(partial(load_compiled, artifact_folder, cores, progress))
+    if manifest.chip:  # it takes little of the host's memory, and a fault of the device should not wait
+        load()
+    checks = {graph: GraphCheck() for graph in manifest.plan.graphs()}
+    report = Verification(LIMITS[manifest.quantize or manifest.dtype], _differing_weights(artifact, reference), checks)
+    expected = _run_reference(reference, manifest, requests, progress)
     gc.collect()
+    backend = cast("TensorBackend", load())
+    _compare_probes(report, backend, expected, progress)
+    _compare_passes(report, backend, expected.passes)
+    _compare_answers(report, backend, requests, expected.results)
+    return report
 
+
+def _run_reference(source: ModelSource, build: Build, requests: Sequence[Request], progress: bool) -> Expected:
     from la_neuron.backends.eager import EagerBackend
+    from la_neuron.tools.passes import Recorder
+    from la_neuron.tools.probes import Prober
 
-    eager = EagerBackend(reference, "float32", artifact.manifest.buckets)
-    errors: dict[str, float] = {}
-    largest, gaps = 0.0, []
-    for recorded in passes:
-        expected = replay(recorded, eager)
-        if expected is None or recorded.rows is None:  # a wrong copy shows in the passes that read it
-            continue
-        error = np.sqrt(np.square(recorded.rows - expected).mean() / expected.var(axis=1).mean())
-        name = recorded.graph.name
-        errors[name] = float(np.maximum(errors.get(name, 0.0), error))  # unlike `max`, it keeps a NaN
-        if recorded.graph.part == "text":
-            largest = float(np.maximum(largest, np.abs(recorded.rows - expected).max()))
-            gaps += (expected.max(axis=1) - expected[np.arange(len(expected)), recorded.rows.argmax(axis=1)]).tolist()
-    with NeuronDetector(eager) as detector:
-        ours = detector.detect_batch(requests, progress=False, **SETTINGS)
-    return Verification(
-        LIMITS[precision],
-        differing,
-        errors,
-        largest,
-        rows=len(gaps),
-        near_ties=sum(0 < gap <= NEAR_TIE for gap in gaps),
-        disagreements=sum(gap > NEAR_TIE for gap in gaps),
-        same_answers=sum(first.token_ids == second.token_ids for first, second in zip(theirs, ours, strict=True)),
-        answers=len(ours),
-        box_iou=mean_box_iou(theirs, ours),
-    )
-
-
-def _run_compiled(
-    folder: PathLike, requests: Sequence[tuple[Any, Any]], cores: object, progress: bool
-) -> tuple[list[Result], list[Pass]]:
-    recorder = Recorder(load_compiled(folder, cores, progress))
+    eager = EagerBackend(source, "float32", build.buckets)
+    recorder = Recorder(eager, build)
     with NeuronDetector(recorder) as detector:
         results = detector.detect_batch(requests, progress=progress, **SETTINGS)
-        image, labels = requests[0]
-        one_by_one: dict[str, Any] = SETTINGS | {"generation_mode": "slow", "speculate": False, "max_new_tokens": 4}
-        detector.submit(image, labels, **one_by_one).future.result()  # reaches the token graph; its cut-off is no news
-    return results, recorder.passes
+    prober, graphs = Prober(eager, recorder.passes), progress_bar(build.plan.graphs(), "Float32 passes", progress)
+    return Expected(results, recorder.passes, prober, {graph: prober.run(eager, graph) for graph in graphs})
+
+
+def _compare_probes(report: Verification, backend: TensorBackend, expected: Expected, progress: bool) -> None:
+    for graph in progress_bar(report.graphs, "Comparing graphs", progress):
+        check, wanted = report.graphs[graph], expected.effects[graph]
+        with _noting_failure(check):
+            found = expected.prober.run(backend, graph)
+            check.output_error = _worst([0.0, *map(_probe_error, found.outputs.values, wanted.outputs.values)])
+            check.summary_error = found.outputs.summary_error
+            check.write_error = _worst([0.0, *map(_probe_error, found.written, wanted.written)])
+            check.misplaced = found.misplaced
+
+
+def _compare_passes(report: Verification, backend: TensorBackend, passes: list[Pass]) -> None:
+    """In their order, as each reads the cache that the earlier ones wrote."""
+    from la_neuron.tools.passes import run_pass
+
+    # A graph is not to blame for reading what another has spoiled.
+    is_cache_sound = not any(each.writes_wrongly(report.limits) or each.failure for each in report.graphs.values())
+    with _noting_failure(report):
+        backend.clear_cache()
+    for graph, inputs, expected in passes:
+        check = report.graphs[graph] if is_cache_sound or graph.part == "vision" else GraphCheck()
+        with _noting_failure(check):
+            found = run_pass(backend, graph, inputs)
+            check.add_image_pass(found, expected)
+            for ours, theirs in zip(found.values, expected.values, strict=True) if graph.has_logits else ():
+                report.gaps += (theirs.max(axis=1) - theirs[np.arange(len(ours)), ours.argmax(axis=1)]).tolist()
+        if check.failure:
+            return
+
+
+def _compare_answers(
+    report: Verification, backend: TensorBackend, requests: Sequence[Request], expected: list[Result]
+) -> None:
+    report.answers = len(expected)
+    with _noting_failure(report), NeuronDetector(backend) as detector:
+        backend.clear_cache()
+        results = detector.detect_batch(requests, progress=False, **SETTINGS)
+        report.same_answers = sum(a.token_ids == b.token_ids for a, b in zip(results, expected, strict=True))
+        report.box_iou = mean_box_iou(results, expected)
+
+
+@contextmanager
+def _noting_failure(subject: GraphCheck | Verification) -> Iterator[None]:
+    try:
+        with on_device():
+            yield
+    except (PassError, DeviceError) as error:
+        subject.failure = subject.failure or str(error)
+
+
+def _row_errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Each row's RMS error, over the RMS spread of the reference's rows."""
+    return np.sqrt(np.square(found - expected, dtype=float).mean(axis=-1) / expected.var(axis=-1).mean())
+
+
+def _probe_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """Rounding alone can upset a row of made-up text, so a few rows count for less than an error that most have."""
+    errors = _row_errors(found, expected)
+    return _worst([np.quantile(errors, 0.75), _rms(errors) / 4])
+
+
+def _rms(errors: np.ndarray) -> float:
+    return float(np.sqrt(np.square(errors).mean()))
+
+
+def _worst(errors: list[float]) -> float:
+    return float(np.max(errors))  # unlike `max`, it keeps a NaN
 
 
 def _differing_weights(artifact: Artifact, reference: ModelSource) -> list[str]:

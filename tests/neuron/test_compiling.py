@@ -25,7 +25,6 @@ from la_neuron.backends.neuron import export, sdk
 from la_neuron.checkpoint.config import RELEASE
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.checkpoint.tensors import tensor_shapes
-from la_neuron.demo import sample_requests
 from la_neuron.model.decoder import Decoder
 from la_neuron.profiles import shipped_profiles
 from la_neuron.tools.verify import verify
@@ -57,15 +56,14 @@ def test_recorded_generations_at_each_degree(host, tmp_path, tp, slots):
 
 def test_eight_ranks(host, tmp_path):
     checkpoint = random_checkpoint(tmp_path / "checkpoint", heads=8)
-    report = verify(build(tmp_path / "model", checkpoint, tp=8, dtype="float32"), checkpoint, sample_requests()[2:])
-    assert not report.differing_weights
-    assert max(report.errors.values()) < 1e-4
+    report = verify(build(tmp_path / "model", checkpoint, tp=8, dtype="float32"), checkpoint)
+    assert report.faults == []
 
 
 def test_int8_through_the_quantised_layers(host, tmp_path):
     out = build(tmp_path / "model", layers=None, quantize="int8", tp=4)
     assert str(Artifact(out).shard("text", 3)["lm_head.weight"].dtype) == "torch.int8"
-    assert verify(out, TINY, sample_requests()).faults == []
+    assert verify(out, TINY).faults == []
 
 
 @pytest.mark.parametrize(
@@ -223,8 +221,8 @@ def test_an_artifact_of_format_1_says_how_to_migrate_and_does(host, cli, tmp_pat
     assert "FAIL  format" in cli("doctor", stored)[1]
     assert cli("compile", stored, "--out", tmp_path / "new")[0] == 0
     assert Artifact(tmp_path / "new").manifest.build == Artifact(stored).manifest.build
-    report = verify(tmp_path / "new", FIXTURES / "stored" / "artifact-1-cpu", sample_requests()[:1])
-    assert not report.differing_weights and max(report.errors.values()) < 0.1
+    report = verify(tmp_path / "new", FIXTURES / "stored" / "artifact-1-cpu")
+    assert not report.differing_weights and not any(any(each.faults(report.limits)) for each in report.graphs.values())
 
 
 def test_graphs_of_format_2_which_gather_their_logits_run_as_they_are(host, eager, monkeypatch, tmp_path):
@@ -239,7 +237,7 @@ def test_graphs_of_format_2_which_gather_their_logits_run_as_they_are(host, eage
         patch.setattr(Decoder, "forward", gathering)
         out = build(tmp_path / "model", layers=None, dtype="float32")
     edit_json(out / "manifest.json", lambda manifest: manifest.update(format_version=2))
-    assert verify(out, TINY, sample_requests()).faults == []
+    assert verify(out, TINY).faults == []
     with pytest.warns(LaNeuronWarning, match="earlier format"):
         again = compile_model(TINY, tmp_path / "again", reuse_graphs=out, progress=False)
     assert NeuronDetector(again).detect(SAMPLE, SHAPES).token_ids == eager.detect(SAMPLE, SHAPES).token_ids
@@ -276,7 +274,7 @@ def test_reusing_graphs_puts_in_a_fine_tunes_weights(compiler, inf2_artifact, tm
     out = compile_model(tuned, tmp_path / "model", reuse_graphs=inf2_artifact, progress=False)
     assert compiler.runs == []
     assert Artifact(out).fingerprint != Artifact(inf2_artifact).fingerprint
-    assert verify(out, tuned, sample_requests()).faults == []
+    assert verify(out, tuned).faults == []
     with pytest.raises(CompileError, match="differ in tensor_parallel"):
         compile_model(tuned, tmp_path / "other", tp=1, reuse_graphs=inf2_artifact)
 

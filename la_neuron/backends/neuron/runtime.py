@@ -57,6 +57,8 @@ class NeuronBackend(TensorBackend):
         name = f"neuron ({manifest.target}, {manifest.dtype}, tp {manifest.tensor_parallel})"
         super().__init__(name, artifact, manifest.plan, manifest.dtype)
         self.logit_summary, self.pass_cost = manifest.logit_summary, manifest.pass_cost
+        self._ranks = manifest.tensor_parallel
+        self._head_copies = max(1, self._ranks // manifest.model.text_config.num_key_value_heads)
         artifact.files()
         # The weights are mapped from their files, and leave the host's memory again before the next part's come.
         self.parts = {
@@ -79,3 +81,14 @@ class NeuronBackend(TensorBackend):
             for rank, state in enumerate(model.states):
                 for key, held in state.items():
                     model.write_to_neuron_buffer(torch.zeros(held.shape, dtype=held.dtype), key, rank)
+
+    def read_cache(self, name: str) -> Tensor:
+        with on_device("reading the cache"):
+            shares = [self.parts["text"].model.read_from_neuron_buffer(name, rank) for rank in range(self._ranks)]
+        return torch.cat(shares, dim=1).unflatten(1, (-1, self._head_copies)).movedim(2, 0)
+
+    def write_cache(self, name: str, entries: Tensor) -> None:
+        heads = entries.to(getattr(torch, self.dtype)).repeat_interleave(self._head_copies, dim=1)
+        with on_device("writing the cache"):
+            for rank, share in enumerate(heads.tensor_split(self._ranks, dim=1)):
+                self.parts["text"].model.write_to_neuron_buffer(share.contiguous(), name, rank)

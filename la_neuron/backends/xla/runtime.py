@@ -63,7 +63,13 @@ class XlaBackend(TensorBackend):
 
     def clear_cache(self) -> None:
         for name, held in self._parts["text"].state.items():
-            self.held["text"][name] = calls.to_device(torch.zeros(held.shape, dtype=getattr(torch, held.dtype)))
+            self.write_cache(name, torch.zeros(held.shape))
+
+    def read_cache(self, name: str) -> Tensor:
+        return self.held["text"][name].cpu()[None]
+
+    def write_cache(self, name: str, entries: Tensor) -> None:
+        self.held["text"][name] = calls.to_device(entries.to(getattr(torch, self.dtype)))
 
     def _start(self, graph: Graph, tensors: dict[str, Tensor]) -> Fetch:
         outputs = self._executables[graph].run(self.held[graph.part], _on_device(tensors))
