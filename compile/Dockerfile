@@ -2,6 +2,8 @@
 #   docker build -f compile/Dockerfile -t la-neuron .
 #   docker run -v "$PWD:/work" la-neuron compile nvidia/LocateAnything-3B --target inf2 --out artifact
 #   docker run --device /dev/neuron0 -p 127.0.0.1:8080:8080 -v "$PWD/artifact:/opt/ml/model:ro" la-neuron serve
+# Its runtime must suit the host's driver. The default suits SageMaker. For EC2, add
+#   --build-arg DRIVER="$(cat /sys/module/neuron/version)"
 ARG SDK=2.28.0
 ARG BASE=public.ecr.aws/neuron/pytorch-inference-neuronx:2.9.0-neuronx-py312-sdk${SDK}-ubuntu24.04
 FROM ${BASE}
@@ -15,14 +17,17 @@ COPY . /opt/la-neuron
 # what one depends on, or take transformers 5.
 # The SDK imports boto3, whose version must be botocore's, and s3fs's aiobotocore takes only a few of those. It is
 # installed first, or pip would search back through every release of boto3.
-RUN python -m pip list --format=freeze | grep -iE '^(torch|neuronx|libneuronxla|numpy|transformers)[^=]*==' > /opt/la-neuron/held.txt \
+RUN python -m pip list --format=freeze | grep -iE '^(torch|neuronx|libneuronxla|nki|numpy|transformers)[^=]*==' > /opt/la-neuron/held.txt \
  && echo 'transformers<5' >> /opt/la-neuron/held.txt \
  && python -m pip install --no-cache-dir --constraint /opt/la-neuron/held.txt 'aiobotocore>=2.13' \
  && python -m pip list --format=freeze | sed -n 's/^botocore==/boto3==/p' >> /opt/la-neuron/held.txt \
  && python -m pip install --no-cache-dir --requirement /opt/la-neuron/held.txt '/opt/la-neuron[serve,media,s3,ray,parquet,sagemaker]'
-# AWS does not pin this one package, so a base tag that is built again may hold a later one than its SDK's.
+# AWS does not always pin these two, so a base tag that is built again may hold later ones than its SDK's.
 RUN python -m pip install --no-cache-dir --no-deps --index-url https://pip.repos.neuron.amazonaws.com \
-    "libneuronxla==$(python -c "from la_neuron.backends.neuron.sdk import SDKS; print(SDKS['${SDK}']['libneuronxla'])")"
+    $(python -c "from la_neuron.backends.neuron.sdk import NKI, SDKS; \
+print('libneuronxla==' + SDKS['${SDK}']['libneuronxla'], 'nki==' + NKI['${SDK}'])")
+ARG DRIVER=
+RUN [ -z "$DRIVER" ] || { apt-get update && /opt/la-neuron/scripts/install_runtime.sh python "$DRIVER"; }
 # Deploy believes the image's tag, so the build proves it.
 RUN python -c "import sys; from la_neuron.backends.neuron import sdk; found = sdk.installed_versions(); \
 sys.exit(None if sdk.sdk_release(found) == '${SDK}' else f'the base image does not hold Neuron SDK ${SDK}: {found}')"

@@ -23,7 +23,7 @@ def docker(*arguments: str, secret: str | None = None) -> None:
         raise LaNeuronError(f"docker {arguments[0]} failed with status {status}. Its own message is above")
 
 
-def build_and_push(aws: Aws, sdk: str, repository: str, base: str | None = None) -> str:
+def build_and_push(aws: Aws, sdk: str, repository: str, base: str | None = None, driver: str | None = None) -> str:
     if shutil.which("docker") is None:
         raise LaNeuronError("there is no docker on the PATH. Install Docker, or build on a machine that has it")
     if subprocess.run(["docker", "buildx", "version"], capture_output=True).returncode:
@@ -41,7 +41,7 @@ def build_and_push(aws: Aws, sdk: str, repository: str, base: str | None = None)
     docker("login", f"--username={user}", "--password-stdin", image.partition("/")[0], secret=password)
     # SageMaker takes one image with Docker's media types. BuildKit defaults to OCI's, and attestations make an index.
     options = ["--platform=linux/amd64", "--provenance=false", "--sbom=false", f"--build-arg=SDK={sdk}"]
-    options += [f"--build-arg=BASE={base}"] if base else []
+    options += [f"--build-arg={name}={value}" for name, value in (("BASE", base), ("DRIVER", driver)) if value]
     output = f"--output=type=image,name={image},oci-mediatypes=false,push=true"
     docker("buildx", "build", *options, output, f"--file={ROOT / 'compile' / 'Dockerfile'}", str(ROOT))
     return image
@@ -53,6 +53,7 @@ def main(argv: list[str] | None = None) -> int:
     source.add_argument("artifact", metavar="ARTIFACT", nargs="?", help="build on its SDK; it may be in S3")
     source.add_argument("--sdk", choices=SDKS, default=PINNED, help=f"or on this release (default {PINNED})")
     parser.add_argument("--base", help="in place of AWS's image of that SDK: the same by digest, or your own copy")
+    parser.add_argument("--driver", help="for EC2: the version of the hosts' Neuron driver, which decides the runtime")
     parser.add_argument("--repository", default="la-neuron", help="in ECR; made if it is missing (default la-neuron)")
     parser.add_argument("--region", help="the endpoint's (default: that of your AWS configuration)")
     parser.add_argument("--profile", help="an AWS profile")
@@ -60,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         aws = Aws(arguments.region, arguments.profile)
         sdk = artifact_sdk(open_artifact(aws, arguments.artifact)) if arguments.artifact else arguments.sdk
-        print(build_and_push(aws, sdk, arguments.repository, arguments.base))
+        print(build_and_push(aws, sdk, arguments.repository, arguments.base, arguments.driver))
     except LaNeuronError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

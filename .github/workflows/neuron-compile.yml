@@ -13,12 +13,14 @@ on:
       - .github/workflows/neuron-compile.yml
       - buckets/**
       - compile/requirements-neuron.txt
+      - compile/requirements-neuron-2.31.1.txt
       - la_neuron/backends/**
       - la_neuron/artifact/**
       - la_neuron/model/**
       - la_neuron/graphs.py
       - pyproject.toml
       - scripts/install_neuron.sh
+      - scripts/install_runtime.sh
 
 permissions:
   contents: read
@@ -38,6 +40,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
+        sdk: [2.28.0, 2.31.1]
         target: [inf2, trn2]  # trn1 gets the same graphs as inf2
     steps:
       - uses: actions/checkout@v4
@@ -49,6 +52,8 @@ jobs:
           sudo mkswap /compiler.swap
           sudo swapon /compiler.swap
       - name: Install the Neuron SDK
+        env:
+          SDK: ${{ matrix.sdk }}
         run: scripts/install_neuron.sh "$RUNNER_TEMP/venv"
       - name: Compile each graph
         env:
@@ -66,5 +71,5 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           if-no-files-found: ignore
-          name: logs-${{ matrix.target }}
+          name: logs-${{ matrix.sdk }}-${{ matrix.target }}
           path: ${{ runner.temp }}/la-neuron-trial-*/**/log-neuron-cc.txt

@@ -3,6 +3,7 @@
 import warnings
 
 from la_neuron.artifact.manifest import FORMAT_VERSION, OLDEST_GRAPHS
+from la_neuron.backends.neuron.pairing import Pairing
 from la_neuron.backends.neuron.sdk import PINNED, RUNTIMES, SDKS
 from la_neuron.errors import LaNeuronWarning, SettingsError
 from la_neuron.sagemaker.artifacts import Deployable, artifact_sdk
@@ -11,7 +12,6 @@ from la_neuron.sagemaker.aws import Aws, EcrImage, Reply, sdk_of_tag
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 NEWEST_FORMATS = {"la-neuron-0.1.": 1, "la-neuron-0.2.": 2}  # that earlier releases read, by their images' tags
 HOST_DRIVER = "2.19"  # of SageMaker's only Neuron AMI, as documented
-FIRST_RISKY_RUNTIME = (2, 32)  # its release notes say that it does not start on drivers up to 2.26
 
 
 def check_region(uri: str, region: str) -> None:
@@ -81,7 +81,7 @@ def check_loads(held: list[str], newest_format: int, artifact: Deployable) -> No
 
 def warn_of_driver(sdk: str) -> None:
     """It is no refusal, because the AMI may be newer than documented."""
-    if sdk in RUNTIMES and tuple(map(int, RUNTIMES[sdk].split("."))) >= FIRST_RISKY_RUNTIME:
+    if not Pairing(HOST_DRIVER, RUNTIMES.get(sdk), sdk).starts:
         warnings.warn(
             f"Neuron SDK {sdk} has runtime {RUNTIMES[sdk]}, which may not start on the driver of SageMaker's hosts, "
             f"{HOST_DRIVER}. SDK {PINNED} is the safer choice for an endpoint",

@@ -158,7 +158,7 @@ def _rehearsal(profile: str, model: str, **options: Any) -> NeuronDetector:
     return NeuronDetector(backend, **options)
 
 
-def time_trial(detector: NeuronDetector, trial: Trial) -> Timing:
+def time_trial(detector: NeuronDetector, trial: Trial, before_each: Callable[[], object] = lambda: None) -> Timing:
     workload, timing = WORKLOADS[trial.workload](), Timing()
 
     def follow(request: Request, started: float) -> tuple[Call, list[float], queue.SimpleQueue[float]]:
@@ -173,6 +173,7 @@ def time_trial(detector: NeuronDetector, trial: Trial) -> Timing:
     for _ in range(trial.repeats):
         detector.clear_caches()
         detector.detect_batch(workload.earlier, progress=False, **trial.settings)
+        before_each()
         before, started = detector.stats, time.perf_counter()
         followed = [follow(request, started) for request in workload.requests]
         results = [call.result() for call, _, _ in followed]

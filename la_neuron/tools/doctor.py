@@ -19,6 +19,7 @@ from la_neuron.artifact.manifest import Manifest
 from la_neuron.artifact.options import memory_per_core
 from la_neuron.artifact.store import Artifact
 from la_neuron.backends.neuron import device, sdk
+from la_neuron.backends.neuron.pairing import PACKAGES, Pairing, series
 from la_neuron.backends.registry import load_compiled
 from la_neuron.compile import compile_model, resolve_build
 from la_neuron.errors import LaNeuronError, PassError
@@ -29,7 +30,6 @@ from la_neuron.tools.verify import verify
 OLDEST_GLIBC = (2, 35)
 COMPILING_GIB = 60  # an estimate; a "64 GiB" host reports a little less
 COMPILER_LIBRARY = "libarchive.so.13"
-LIBRARIES = {"libnrt.so": "aws-neuronx-runtime-lib", "libnccom.so": "aws-neuronx-collectives"}
 # Every family once, so that the test meets what only a device can settle: state shared between graphs, two models
 # in one process, optimised layouts and the gathered summary.
 SELF_TEST_BUCKETS = Profile(patches=(1024,), context_rows=(128,), cache_length=(512,), slots=2, answer_tokens=128)
@@ -128,12 +128,12 @@ def _examine_device(manifest: Manifest | None, cores: object) -> Iterator[Findin
     yield _finding("device", fault or device.chip_fault(target), described)
     if fault:
         return
-    release = sdk.sdk_release(sdk.installed_versions())
-    yield _examine_driver(release)
-    for library, package in LIBRARIES.items():
+    pairing = device.pairing()
+    yield _examine_driver(pairing)
+    for library, package in PACKAGES.items():
         found = any((device.ROOT / device.LIBRARIES).glob(f"{library}*"))
-        yield _finding(library, None if found else f"it is missing. Run: sudo apt-get install {package}", "installed")
-    yield _examine_runtime(release)
+        yield _finding(library, None if found else f"{package} is missing. {pairing.cure()}", "installed")
+    yield _examine_runtime(pairing)
     needed = manifest.tensor_parallel if manifest else chip.cores
     fault = device.cores_fault(chip, needed, device.chosen_cores(cores))
     yield _finding("cores", fault, f"{needed} can be taken")
@@ -141,40 +141,21 @@ def _examine_device(manifest: Manifest | None, cores: object) -> Iterator[Findin
         yield Finding("note", "cores", f"NEURON_RT_NUM_CORES is ignored, because {device.VISIBLE_CORES} is set")
 
 
-def _examine_driver(release: str | None) -> Finding:
-    found, wanted = device.driver_version(), sdk.DRIVERS.get(release or "")
-    if found and wanted and _numbers(found) < _numbers(wanted):
-        fix = "If loading fails, upgrade aws-neuronx-dkms and reload the module"
-        return Finding("note", "driver", f"{found} is older than this SDK's {wanted}. {fix}")
-    return Finding("ok", "driver", found or "loaded")
+def _examine_driver(pairing: Pairing) -> Finding:
+    wanted = sdk.DRIVERS.get(pairing.sdk or "")
+    if pairing.driver and series(pairing.driver) < series(wanted):
+        fix = "If loading fails, upgrade aws-neuronx-dkms, reboot, and run scripts/install_neuron.sh for its runtime"
+        return Finding("note", "driver", f"{pairing.driver} is older than this SDK's {wanted}. {fix}")
+    return Finding("ok", "driver", pairing.driver or "loaded")
 
 
-def _examine_runtime(release: str | None) -> Finding:
-    found, wanted = device.runtime_version(), sdk.RUNTIMES.get(release or "")
-    if found is None:
+def _examine_runtime(pairing: Pairing) -> Finding:
+    if pairing.runtime is None:
         return Finding("note", "runtime", "libnrt.so.1 does not load, or does not tell its version")
-    version = ".".join(map(str, found))
-    if wanted is None or found[:2] == _numbers(wanted)[:2]:
-        return Finding("ok", "runtime", version)
-    series = wanted.rsplit(".", 2)[0]
-    packages = " ".join(f"'{package}={series}.*'" for package in LIBRARIES.values())
-    fix = f"sudo apt-get install --allow-downgrades {packages}"
-    if found < _numbers(wanted):
-        return Finding(
-            "FAIL",
-            "runtime",
-            f"{version} is older than this SDK's {wanted}, and may refuse the SDK's graphs. Run: {fix}",
-        )
-    lacks = "" if device.runtime_has_async_mode() else ", and has no asynchronous mode"
-    return Finding(
-        "note",
-        "runtime",
-        f"{version} is newer than this SDK's {wanted}{lacks}. To install the matching runtime: {fix}",
+    mode = "with" if device.runtime_has_async_mode() else "without"
+    return _finding(
+        "runtime", pairing.start_fault() or pairing.sdk_fault(), f"{pairing.runtime}, {mode} asynchronous mode"
     )
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".") if part.isdigit())
 
 
 def self_test(manifest: Manifest | None, cores: object, progress: bool) -> Finding:

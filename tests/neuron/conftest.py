@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -39,6 +41,25 @@ class Host:
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
         (self.root / name).write_text(text)
         (self.root / name).chmod(0o755)
+
+    def install_runtime(self, driver, runtime):
+        """The runtime is a library that tells its version, as libnrt does."""
+        if not shutil.which("cc"):
+            pytest.skip("needs a C compiler, to make a libnrt")
+        if driver:
+            self.write("sys/module/neuron/version", f"{driver}\n")
+        if runtime:
+            numbers = "".join(f"v[{at}] = {number};" for at, number in enumerate(runtime.split(".")))
+            code = f"int nrt_get_version(unsigned long *v, unsigned long size) {{ {numbers} return size != 224; }}"
+            library = self.root / device.LIBRARIES / "libnrt.so.1"
+            subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=code, text=True, check=True)
+
+    def for_children(self):
+        """An environment in which a new process finds this host too."""
+        (self.packages / "sitecustomize.py").write_text(
+            f"from la_neuron.backends.neuron import device\ndevice.ROOT = device.Path({str(self.root)!r})"
+        )
+        return {"PYTHONPATH": os.pathsep.join(sys.path[:2])}
 
     def remove_devices(self):
         for node in (self.root / "dev").iterdir():

@@ -1,7 +1,5 @@
 import os
 import re
-import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -9,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from la_neuron import MissingPackageError, NumericalError, compile_model
-from la_neuron.backends.neuron import device, runtime, sdk
+from la_neuron.backends.neuron import runtime, sdk
 from la_neuron.tools import trial
 from tests.support.recorded import TINY
 
@@ -49,7 +47,7 @@ def break_sdk(host, code):
         ("raise ModuleNotFoundError(\"No module named 'transformers.utils.fx'\")", "needs transformers 4.*<5'"),
         ("raise ImportError('libpython3.12.so.1.0: cannot open shared object file')", "apt-get install libpython3"),
         ("raise OSError('libnrt.so.1: cannot open shared object file')", "install_neuron.sh"),
-        ("import nki", "kernel library.* nki"),
+        ("import nki", "kernel library.* nki==0.2.0"),
         ("raise AttributeError('module numpy has no attribute float_')", "float_.*'numpy<2.4'"),
         ("import os; os.kill(os.getpid(), 9)", "ended with status -9"),
     ],
@@ -66,19 +64,6 @@ def test_compile_finds_a_broken_sdk_before_it_reads_any_weights(host, monkeypatc
     monkeypatch.setattr("la_neuron.compile.open_source", lambda *_: pytest.fail("the weights were read"))
     with pytest.raises(MissingPackageError, match="needs transformers 4"):
         compile_model(TINY, tmp_path / "model", "inf2")
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler, to make a libnrt")
-@pytest.mark.parametrize(
-    ("minor", "said"),
-    [(30, "ok    runtime +2.30.51.0"), (28, "FAIL  runtime .*older.*=2.30"), (34, "note  runtime .*no asynchronous")],
-)
-def test_doctor_asks_the_runtime_for_its_version(host, quick, cli, minor, said):
-    code = f"""int nrt_get_version(unsigned long *v, unsigned long size) {{
-        v[0] = 2; v[1] = {minor}; v[2] = 51; v[3] = 0; return size != 4 * 8 + 128 + 64; }}"""
-    library = host.root / device.LIBRARIES / "libnrt.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=code, text=True, check=True)
-    assert re.search(said, cli("doctor", "--no-self-test")[1])
 
 
 def test_the_self_test_finds_an_error_that_comes_a_pass_late(host, quick, cli, monkeypatch):

@@ -91,7 +91,7 @@ def test_verify_passes_and_then_finds_a_spoiled_layer(host, inf2_artifact, tmp_p
 
 @pytest.mark.parametrize(
     ("runtime", "given", "mode", "in_flight"),
-    [((2, 30, 51, 0), None, "async", "2"), ((2, 30, 51, 0), "0", "ranked", "0"), ((2, 34, 1, 0), None, "ranked", None)],
+    [("2.32.31.0", None, "async", "2"), ("2.30.51.0", "0", "ranked", "0"), ("2.33.10.0", None, "ranked", None)],
 )
 def test_passes_are_asynchronous_where_the_runtime_can(
     host, inf2_artifact, monkeypatch, runtime, given, mode, in_flight

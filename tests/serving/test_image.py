@@ -58,7 +58,18 @@ def test_pip_adds_the_extras_and_holds_the_sdks_packages(tmp_path):
         {"serve", "s3", "ray", "parquet", "sagemaker"} <= extras <= set(metadata("la-neuron").get_all("Provides-Extra"))
     )
     assert f"--requirement {tmp_path}/held.txt" in ours
-    assert "--no-deps" in pinned and pinned.endswith(f" libneuronxla=={SDKS['2.31.1']['libneuronxla']}")
+    assert "--no-deps" in pinned and pinned.endswith(f" libneuronxla=={SDKS['2.31.1']['libneuronxla']} nki==0.5.0")
+
+
+def test_an_image_for_a_driver_gets_its_runtime(tmp_path):
+    for name, body in {"apt-get": 'echo "$*"', "sudo": 'exec "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    [step] = [each.replace("/opt/la-neuron", str(ROOT)) for each in instructions("RUN") if "$DRIVER" in each]
+    environment = os.environ | {"DRIVER": "2.30.2.0", "PATH": f"{tmp_path}{os.pathsep}{PATH}"}
+    ran = subprocess.run(step, shell=True, env=environment, capture_output=True, text=True, check=True)
+    assert "install --yes aws-neuronx-runtime-lib=2.34.*" in ran.stdout
+    assert "!scripts/install_runtime.sh" in (ROOT / ".dockerignore").read_text().split()
 
 
 def test_the_image_has_the_programs_that_rays_launcher_runs():
@@ -81,14 +92,27 @@ def build(account, tmp_path, monkeypatch):
 def test_the_script_pushes_dockers_media_types_under_a_new_tag(build, account, tmp_path, capsys):
     artifact = neuron_artifact(tmp_path / "artifact", sdk="2.31.1")
     assert build([str(artifact), "--repository", "new"]) == 0
-    assert build([account.put_folder(artifact, "v1"), "--repository", "new", "--base", "mirror@sha256:1"]) == 0
+    assert (
+        build(
+            [
+                account.put_folder(artifact, "v1"),
+                "--repository",
+                "new",
+                "--base",
+                "mirror@sha256:1",
+                "--driver",
+                "2.30.2.0",
+            ]
+        )
+        == 0
+    )
     (first, second), calls = capsys.readouterr().out.split(), (tmp_path / "calls").read_text().splitlines()
     assert first != second and first.startswith(NEWER_IMAGE.replace("/la-neuron", "/new"))
     assert sdk_of_tag(first.split(":")[1]) == sdk_of_tag(second.split(":")[1]) == "2.31.1"
     assert calls[0].startswith("login") and (tmp_path / "password").read_text() not in calls[0]
     needed = {"buildx", "--provenance=false", "--sbom=false", "--build-arg=SDK=2.31.1"}
     assert needed | {f"--output=type=image,name={first},oci-mediatypes=false,push=true"} <= set(calls[1].split())
-    assert "--build-arg=BASE=mirror@sha256:1" in calls[3]
+    assert "--build-arg=BASE=mirror@sha256:1 --build-arg=DRIVER=2.30.2.0" in calls[3]
 
 
 def test_a_docker_without_buildx_is_named(build, account, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""This machine's Neuron devices, and the checks of SDK, chip and cores that come before any weight is read.
+"""This machine's Neuron devices, and the checks of SDK, chip, runtime and cores that come before any weight is read.
 
 Nothing here imports the SDK or starts its runtime. `doctor` shows the same checks.
 """
@@ -15,6 +15,7 @@ from pathlib import Path
 from la_neuron.artifact.manifest import Build, Manifest
 from la_neuron.artifact.store import Artifact
 from la_neuron.backends.neuron import sdk
+from la_neuron.backends.neuron.pairing import Pairing, series
 from la_neuron.errors import DeviceError, SettingsError
 from la_neuron.hardware import CHIPS, Chip
 
@@ -25,7 +26,7 @@ LISTING_SECONDS = 30
 
 IN_FLIGHT = "NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS"
 ASYNC_SETTINGS = {IN_FLIGHT: "2", "NEURON_RT_IO_RING_CACHE_SIZE": "2"}  # as AWS's own ports set them
-ASYNC_REMOVED_IN = (2, 34)  # of the runtime
+ASYNC_REMOVED_IN = (2, 33)  # of the runtime. AWS's notes say both this and 2.34
 
 _claimed: list[list[int] | int] = []  # the runtime takes its cores once, and holds them until the process ends
 
@@ -59,7 +60,7 @@ def driver_version() -> str | None:
     return _read("sys/module/neuron/version")
 
 
-def runtime_version() -> tuple[int, ...] | None:
+def runtime_version() -> str | None:
     """Asks the runtime's library, which need not be started for that. None if it cannot be loaded."""
     version = (ctypes.c_uint64 * 28)()  # nrt_version_t: four numbers, then 192 bytes of text
     try:
@@ -67,7 +68,12 @@ def runtime_version() -> tuple[int, ...] | None:
         status = library.nrt_get_version(version, ctypes.c_size_t(ctypes.sizeof(version)))
     except (OSError, AttributeError):
         return None
-    return None if status else tuple(version[:4])
+    return None if status else ".".join(map(str, version[:4]))
+
+
+def pairing(driver: str | None = None) -> Pairing:
+    """This machine's, or with another driver than the one that is loaded."""
+    return Pairing(driver or driver_version(), runtime_version(), sdk.sdk_release(sdk.installed_versions()))
 
 
 def parse_cores(cores: object) -> list[int]:
@@ -139,8 +145,8 @@ def device_fault() -> str | None:
         return "the Neuron driver is loaded, but there is no /dev/neuron0. In a container, pass --device=/dev/neuron0"
     if family():
         return (
-            f"this {instance_type()} has no Neuron driver loaded. "
-            "Install the kernel's headers and aws-neuronx-dkms (docs/reference/neuron.md)"
+            f"this {instance_type()} has no Neuron driver loaded. scripts/install_neuron.sh installs the kernel's "
+            "headers, aws-neuronx-dkms and a runtime that suits it"
         )
     return (
         "this machine has no Neuron device. Use an inf2, trn1 or trn2 instance (docs/reference/neuron.md). "
@@ -194,7 +200,7 @@ def check_device(manifest: Manifest) -> None:
 
 
 def runtime_has_async_mode() -> bool:
-    return (runtime_version() or ()) < ASYNC_REMOVED_IN
+    return series(runtime_version()) < ASYNC_REMOVED_IN
 
 
 def runs_asynchronously() -> bool:
@@ -204,7 +210,7 @@ def runs_asynchronously() -> bool:
 def claim_cores(build: Build, cores: object) -> None:
     """Tells the runtime, which has not started yet, which cores to take and how to run them."""
     needed, chosen = build.tensor_parallel, chosen_cores(cores)
-    if fault := cores_fault(CHIPS[build.target], needed, chosen):
+    if fault := pairing().start_fault() or cores_fault(CHIPS[build.target], needed, chosen):
         raise DeviceError(fault)
     claim = needed if chosen is None else chosen
     if _claimed and _claimed[0] != claim:

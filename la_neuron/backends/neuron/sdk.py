@@ -21,6 +21,7 @@ SDKS = {
     "2.28.0": dict(zip(PACKAGES, ("2.9.0.2.12.22436", "2.23.6484.0", "0.17.26814", "2.2.15515.0"), strict=True)),
     "2.31.1": dict(zip(PACKAGES, ("2.9.0.2.15.32035", "2.26.6360.0", "0.19.28492", "2.2.17544.0"), strict=True)),
 }
+NKI = {"2.28.0": "0.2.0", "2.31.1": "0.5.0"}  # the kernel library. No graph holds a kernel, so no artifact names it
 DRIVERS = {"2.28.0": "2.26.5.0", "2.31.1": "2.29.0.0"}
 RUNTIMES = {"2.28.0": "2.30.51.0", "2.31.1": "2.33.10.0"}
 # What neuronx-distributed imports without declaring it. It needs transformers.utils.fx, which version 5 removed, and
@@ -47,7 +48,7 @@ _COMPILE_CURES = {
 _OTHER_COMPILE_CURE = "Such failures depend on shapes: change that bucket's size or --tp, or try --no-logit-summary"
 _IMPORT_CURES = {
     r"transformers\.utils\.fx": "It needs transformers 4, as version 5 removed that module: {install}",
-    r"No module named '(nki|nkilib)\b": "SDKs after 2.28 need AWS's kernel library too: {install} nki",
+    r"'(nki|nkilib)\b": "It needs AWS's kernel library, in its own version: {install}",
     r"libpython": "torch-xla needs Python's shared library: sudo apt-get install libpython{python}",
     r"libnrt": "It needs the Neuron runtime, even on a host that only compiles: run scripts/install_neuron.sh",
     r"GLIBC_": "This system's glibc is too old: use Ubuntu 24.04",
@@ -55,11 +56,12 @@ _IMPORT_CURES = {
 }
 _OTHER_IMPORT_CURE = "A package is missing, or of a version that the SDK does not take: {install}"
 _DEVICE_CURES = {
-    r"not available|could not be initialized|status=(9|1005)\b": (
-        "Another process holds the cores: stop it, or choose others"  # often a notebook
+    r"not available|status=(9|1005)\b": "Another process holds the cores: stop it, or choose others",
+    r"could not be initialized": (
+        "Either the runtime does not suit the driver, or another process holds the cores. `la-neuron doctor` shows both"
     ),
     r"NEFF version|not compatible|Unsupported hardware operator|status=10\b": (
-        "The driver or the runtime is older than the compiler: upgrade the aws-neuronx packages"
+        "The driver or the runtime is too old. `la-neuron doctor` says which to upgrade"
     ),
     r"libnccom": "Install aws-neuronx-collectives, which tp > 1 needs",
     r"Could not open the nd": "This instance has fewer cores than were asked for",
@@ -70,8 +72,9 @@ _DEVICE_CURES = {
 
 def install_command(versions: Mapping[str, str] | None = None) -> str:
     versions = versions or SDKS[PINNED]
-    pins = shlex.join([*(f"{name}=={versions[name]}" for name in PACKAGES if name in versions), *UNDECLARED])
-    return f"pip install --extra-index-url https://pip.repos.neuron.amazonaws.com {pins}"
+    pins = [f"{name}=={versions[name]}" for name in PACKAGES if name in versions]
+    pins += [f"nki=={NKI[release]}"] if (release := sdk_release(versions)) else []
+    return f"pip install --extra-index-url https://pip.repos.neuron.amazonaws.com {shlex.join([*pins, *UNDECLARED])}"
 
 
 def installed_versions() -> dict[str, str]:

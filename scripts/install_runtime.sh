@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Installs the Neuron runtime that suits a driver and the SDK of a Python environment. One that suits them is kept.
+#   scripts/install_runtime.sh PYTHON [DRIVER]
+# It is a step of install_neuron.sh and of compile/Dockerfile, which set apt up for it.
+set -euo pipefail
+
+packages=$("$1" - "${2:-}" <<'PYTHON'
+import sys
+from la_neuron.backends.neuron import device
+
+pairing = device.pairing(driver=sys.argv[1] or None)
+print(*pairing.apt_arguments() or sys.exit(pairing.cure()))
+PYTHON
+)
+read -ra packages <<<"$packages"
+install=(apt-get install --yes "${packages[@]}")
+if ((EUID == 0)); then "${install[@]}"; else sudo "${install[@]}"; fi
