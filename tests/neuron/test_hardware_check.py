@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -38,7 +39,7 @@ def run_check(folder, *arguments, failing="nothing", tp=2, extra=""):
     for program in ("la-neuron", "python"):
         (folder / program).chmod(0o755)
     environment = {
-        "PATH": f"{folder}:{os.environ['PATH']}",
+        "PATH": f"{folder}:{sys.exec_prefix}/bin:{os.environ['PATH']}",
         "INSTALL": "no",
         "HF_TOKEN": "open-sesame",
         "USER": "mallow",

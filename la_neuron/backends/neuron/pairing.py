@@ -15,7 +15,14 @@ PACKAGES = {"libnrt.so": "aws-neuronx-runtime-lib", "libnccom.so": "aws-neuronx-
 # AWS reports each of these two rules of one release. It lists no later fix, so they are taken to hold from then on.
 STRICT_DRIVER, ITS_OLDEST_RUNTIME = (2, 29), (2, 33)
 STRICT_RUNTIME, ITS_OLDEST_DRIVER = (2, 32), (2, 27)
-RELEASED_WITH = {(2, 26): (2, 30), (2, 27): (2, 31), (2, 28): (2, 32), (2, 29): (2, 33), (2, 30): (2, 34)}  # by driver
+# The runtime that AWS released with each driver.
+RELEASED_WITH: dict[Series, Series] = {
+    (2, 26): (2, 30),
+    (2, 27): (2, 31),
+    (2, 28): (2, 32),
+    (2, 29): (2, 33),
+    (2, 30): (2, 34),
+}
 
 
 def series(version: str | None) -> Series:
