@@ -106,7 +106,7 @@ class Prober:
             before = self._filled(name)
             before[slots, :, positions] = UNWRITTEN
             backend.write_cache(name, before)
-        outputs, written, misplaced = run_pass(backend, graph, inputs), [], 0
+        outputs, written, misplaced = self._outputs(backend, graph, inputs), [], 0
         for name in self._rows:
             found, expected = backend.read_cache(name), self._filled(name)
             if graph.family == "copy":
@@ -116,8 +116,17 @@ class Prober:
             misplaced += int(differs[..., : self._cache.length, :].count_nonzero())
             if len(slots):
                 written.append(found[:, slots, :, positions].transpose(0, 1).float().numpy())
-        thinned = [each[:, :: self._logit_stride].copy() for each in outputs.values]
-        return Effects(outputs._replace(values=thinned), written, misplaced)
+        return Effects(outputs, written, misplaced)
+
+    def _outputs(self, backend: TensorBackend, graph: Graph, inputs: Inputs) -> Outputs:
+        """One row is too few to tell a fault from rounding, so the token graph is run with several tokens."""
+        others = np.random.default_rng(0).choice(self._tokens, (STEP_ROWS, graph.batch, 1))
+        variants = [inputs | {"tokens": each} for each in others] if graph.family == "token" else [inputs]
+        values, errors = zip(*(run_pass(backend, graph, each) for each in variants), strict=True)
+        joined = [
+            np.concatenate([each[:, :: self._logit_stride] for each in entry]) for entry in zip(*values, strict=True)
+        ]
+        return Outputs(joined, float(np.max(errors)))
 
     def _filled(self, name: str) -> Tensor:
         return self._rows[name][self._row_at].transpose(1, 2).contiguous()
