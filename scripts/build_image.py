@@ -12,6 +12,7 @@ from la_neuron.backends.neuron.sdk import PINNED, SDKS
 from la_neuron.errors import LaNeuronError
 from la_neuron.sagemaker.artifacts import artifact_sdk, open_artifact
 from la_neuron.sagemaker.aws import Aws, image_tag, unique_suffix
+from la_neuron.sagemaker.images import FOR_EC2
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -35,7 +36,7 @@ def build_and_push(aws: Aws, sdk: str, repository: str, base: str | None = None,
         else aws.call("ecr", "create_repository", repositoryName=repository)["repository"]
     )
     # A tag that moved would leave an endpoint's image untagged, for a lifecycle rule to expire.
-    image = f"{made['repositoryUri']}:{image_tag(sdk)}-{unique_suffix()}"
+    image = f"{made['repositoryUri']}:{image_tag(sdk)}-{unique_suffix()}{FOR_EC2 if driver else ''}"
     token = aws.call("ecr", "get_authorization_token")["authorizationData"][0]["authorizationToken"]
     user, _, password = base64.b64decode(token).decode().partition(":")
     docker("login", f"--username={user}", "--password-stdin", image.partition("/")[0], secret=password)

@@ -102,5 +102,5 @@ if step compile la-neuron compile "$checkpoint" --target "$target" --out "$work/
 fi
 step logs compiler_logs
 echo "Failed: ${failed[*]:-nothing}." | record
-echo "Please send us $report. It has all of the above, without paths, names and addresses."
+echo "Please read $report, and send it to us. It has all of the above, without paths, names and addresses."
 ((${#failed[@]} == 0))

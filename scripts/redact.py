@@ -13,22 +13,25 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-PUBLIC_PATHS = r"(?:usr|lib|lib64|bin|sbin|dev|proc|sys|etc|var/lib/(?:dkms|dpkg|apt)|opt/aws)\b"
+PUBLIC_PATHS = r"(?:usr/(?:s?bin|lib|src)|lib|lib64|s?bin|dev/neuron\d*|proc|sys|var/lib/(?:dkms|dpkg)|opt/aws)\b"
 PUBLIC_HOSTS = r"(?:(?:apt|pip)\.repos\.neuron\.amazonaws\.com|pypi\.org|files\.pythonhosted\.org)(?![\w.@:-])"
 WORD = r"""[^\s'"`<>(),;]"""
-DOMAINS = "com|net|org|io|ai|co|dev|app|cloud|edu|gov|internal|local|lan|corp|example|cn|de|fr|jp|uk|eu|in|au|ca|br|kr"
+DOMAINS = (
+    "com|net|org|io|ai|co|dev|app|cloud|edu|gov|internal|local|lan|corp|example|(?!py|so|sh|pt|pb|md|gz|cc)[a-z]{2}"
+)
 ADDRESS = (
-    rf"\b[a-z][a-z0-9+]*://(?!{PUBLIC_HOSTS})\S*[^\s'\"`),.;:]|\barn:aws\S+|[\w.+-]+@[\w-]+(?:\.[\w-]+)+"
+    rf"^(?:Hit|Get|Ign|Err):\d+ (?!https://{PUBLIC_HOSTS}).*"  # apt names a repository's suite and packages too
+    rf"|\b[a-z][a-z0-9+]*://(?!{PUBLIC_HOSTS})\S*[^\s'\"`),.;:]|\barn:aws\S+|[\w.+-]+@[\w-]+(?:\.[\w-]+)+"
     rf"|(?<![\w./-])(?!{PUBLIC_HOSTS})(?:[\w-]+\.)+(?:{DOMAINS})(?![\w-]|\.\w)"
 )
 PRIVATE = {
     "path": (  # up to a package's own files, which a traceback needs
-        rf"(?:(?<![\w.>/:*-])~?/(?!{PUBLIC_PATHS})|(?<![\w.>/])\.\.?/)(?=[\w.])"
+        rf"(?:(?:(?<![\w.>/*-])|(?<=-[IL]))~?/(?!{PUBLIC_PATHS})|(?<![\w.>/])\.\.?/)(?=[\w.])"
         rf"{WORD}*?(?=/site-packages/|:?(?!{WORD}))"
     ),
     "host": (  # 2.30.51.0 is a version
         r"\bip-\d+-\d+-\d+-\d+[\w.-]*|(?<![\w.-])(?![0-2]\.)(?:\d{1,3}\.){3}\d{1,3}\b(?!\.\d)"
-        r"|\b(?:[0-9a-f]{1,4}:){3,7}[0-9a-f:]+|(?<=host=')[^']+"
+        r"|\b(?:[0-9a-f]{1,4}:){3,7}[0-9a-f:]+|\b[0-9a-f]{4}(?::[0-9a-f]{1,4})*::[0-9a-f:]*\b|(?<=host=')[^']+"
     ),
     "id": r"\b(?:i|ami|vol|vpc|subnet|sg)-[0-9a-f]{8,17}\b|(?<![\d.])\d{12}(?![\d.]\d)\b",
     "secret": r"\bhf_[A-Za-z0-9]{20,}|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",

@@ -11,6 +11,7 @@ from la_neuron.sagemaker.aws import Aws, EcrImage, Reply, sdk_of_tag
 
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 NEWEST_FORMATS = {"la-neuron-0.1.": 1, "la-neuron-0.2.": 2}  # that earlier releases read, by their images' tags
+FOR_EC2 = "-ec2"  # ends the tag of an image whose runtime was chosen for another driver
 HOST_DRIVER = "2.19"  # of SageMaker's only Neuron AMI, as documented
 
 
@@ -54,6 +55,11 @@ def likely_sdk(uri: str | None) -> str:
 
 
 def check_tags(tags: list[str], artifact: Deployable) -> None:
+    if tags and all(tag.endswith(FOR_EC2) for tag in tags):
+        raise SettingsError(
+            "the image was built with --driver, for EC2, and its runtime may not start on SageMaker's hosts. "
+            "Build one without that flag"
+        )
     earlier = [newest for start, newest in NEWEST_FORMATS.items() if any(tag.startswith(start) for tag in tags)]
     check_loads(sdks_of(tags), min(earlier, default=FORMAT_VERSION), artifact)
 

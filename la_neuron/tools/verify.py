@@ -46,7 +46,7 @@ class Limits:
     box_iou: float
 
 
-# Those for bfloat16 and int8 are at least twice what the demo model shows. For the real weights they are estimates.
+# Those for bfloat16 and int8 are about twice what the demo model shows. For the real weights they are estimates.
 LIMITS = {
     "float32": Limits(1e-3, 1e-3, 1e-3, 0.99, 0.95),
     "bfloat16": Limits(0.1, 0.2, 0.02, 0.95, 0.8),
@@ -61,13 +61,16 @@ class GraphCheck:
     summary_error: float = 0.0
     write_error: float = 0.0
     misplaced: int = 0
-    image_error: float | None = None  # of the worst pass, if the images took any
+    image_rows: list[float] = field(default_factory=list)  # the error of each row of the images' passes
     failure: str | None = None  # why it could not be compared
+
+    @property
+    def image_error(self) -> float | None:
+        return float(np.sqrt(np.square(self.image_rows).mean())) if self.image_rows else None
 
     def add_image_pass(self, found: Outputs, expected: Outputs) -> None:
         if expected.values:
-            error = _rms(_row_errors(np.concatenate(found.values), np.concatenate(expected.values)))
-            self.image_error = _worst([self.image_error or 0.0, error])
+            self.image_rows += _row_errors(np.concatenate(found.values), np.concatenate(expected.values)).tolist()
             self.summary_error = _worst([self.summary_error, found.summary_error])
 
     def writes_wrongly(self, limits: Limits) -> bool:
@@ -229,13 +232,9 @@ def _row_errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 def _probe_error(found: np.ndarray, expected: np.ndarray) -> float:
-    """Rounding alone can upset a row of made-up text, so a few rows count for less than an error that most have."""
+    """Rounding alone can upset a row of made-up text, so one row counts for less than an error that many have."""
     errors = _row_errors(found, expected)
-    return _worst([np.quantile(errors, 0.75), _rms(errors) / 4])
-
-
-def _rms(errors: np.ndarray) -> float:
-    return float(np.sqrt(np.square(errors).mean()))
+    return _worst([np.quantile(errors, 0.75), errors.max() / 3])
 
 
 def _worst(errors: list[float]) -> float:

@@ -83,8 +83,11 @@ HTTPSConnectionPool(host='proxy.acme.example', port=443) at 172.31.4.7:443 or 26
 sudo: mallow cannot resolve ip-172-31-4-7.ec2.internal, which is i-0123456789abcdef0 of account 123456789012
 the token open-sesame of mallow@acme.example, and hf_abcdefghijklmnopqrstuvwxyz01234567
 Could not resolve 'mirror.acme.com'.
+LD_LIBRARY_PATH=/opt/aws/neuron/lib:/data/acme/lib cc -I/home/acme/include file:/srv/acme/wheels /dev/shm/acme
+W: /etc/apt/sources.list.d/acme.list and /usr/local/acme, from gpu7.acme.nl at fd00::1f18
+Hit:5 https://apt.example.com acme-prod InRelease
 acme/adapter is not on the hub, and acme.toml is no profile
-ok runtime 2.30.51.0, /opt/aws/neuron/lib/libnrt.so.1, Loading weights: 3/61 in 00:01:02, 1.2e-03 and 4.5 images/s
+export.py, text.pt, runtime 2.30.51.0, /opt/aws/neuron/lib/libnrt.so.1, Loading: 3/61 in 00:01:02, 1.2e-03, 4.5 images/s
 """
 
 

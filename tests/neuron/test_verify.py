@@ -91,6 +91,17 @@ def test_a_graph_that_drops_one_buffers_writes_on_one_rank_is_named(artifact, mo
     assert blamed(artifact) == [f"{graph.name} writes the KV cache wrongly"]
 
 
+@pytest.mark.parametrize("graph", [each for each in ONE_OF_EACH if each.family != "copy"], ids=lambda graph: graph.name)
+def test_one_lost_row_of_an_output_is_enough(artifact, monkeypatch, graph):
+    spoil(monkeypatch, graph, outputs=lambda outputs: outputs[0][..., 0, :].zero_())
+    assert blamed(artifact)[0].startswith(f"{graph.name} has a relative error")
+
+
+def zero_a_few_rows(old, new):
+    new[tuple((old != new)[:, :, : BUCKETS.cache_length[-1]].any(-1).nonzero()[:3].T)] = 0
+    return new
+
+
 def drop_one_value(old, new):
     place = tuple((old != new)[:, :, : BUCKETS.cache_length[-1]].nonzero()[-1:].T)
     new[place] = old[place]
@@ -102,7 +113,7 @@ def write_a_stray_value(old, new):
     return new
 
 
-@pytest.mark.parametrize("fault", [drop_one_value, write_a_stray_value])
+@pytest.mark.parametrize("fault", [zero_a_few_rows, drop_one_value, write_a_stray_value])
 @pytest.mark.parametrize("graph", [each for each in ONE_OF_EACH if each.part == "text"], ids=lambda graph: graph.name)
 def test_one_wrong_value_in_the_cache_is_enough(artifact, monkeypatch, graph, fault):
     spoil(monkeypatch, graph, cache=fault)

@@ -9,8 +9,11 @@ from importlib.metadata import metadata
 
 import pytest
 
+from la_neuron import SettingsError
 from la_neuron.backends.neuron.sdk import PINNED, SDKS
-from la_neuron.sagemaker.aws import sdk_of_tag
+from la_neuron.sagemaker.artifacts import open_or_assume
+from la_neuron.sagemaker.aws import Aws, sdk_of_tag
+from la_neuron.sagemaker.images import check_tags
 from tests.serving.account import NEWER_IMAGE, neuron_artifact
 from tests.support.recorded import ROOT
 
@@ -69,6 +72,8 @@ def test_an_image_for_a_driver_gets_its_runtime(tmp_path):
     environment = os.environ | {"DRIVER": "2.30.2.0", "PATH": f"{tmp_path}{os.pathsep}{PATH}"}
     ran = subprocess.run(step, shell=True, env=environment, capture_output=True, text=True, check=True)
     assert "install --yes aws-neuronx-runtime-lib=2.34.*" in ran.stdout
+    typo = subprocess.run(step, shell=True, env=environment | {"DRIVER": "v2.30"}, capture_output=True, text=True)
+    assert typo.returncode == 1 and "written like" in typo.stderr and "install" not in typo.stdout
     assert "!scripts/install_runtime.sh" in (ROOT / ".dockerignore").read_text().split()
 
 
@@ -113,6 +118,9 @@ def test_the_script_pushes_dockers_media_types_under_a_new_tag(build, account, t
     needed = {"buildx", "--provenance=false", "--sbom=false", "--build-arg=SDK=2.31.1"}
     assert needed | {f"--output=type=image,name={first},oci-mediatypes=false,push=true"} <= set(calls[1].split())
     assert "--build-arg=BASE=mirror@sha256:1 --build-arg=DRIVER=2.30.2.0" in calls[3]
+    check_tags([first.split(":")[1]], deployable := open_or_assume(Aws(), str(artifact), "inf2", "2.31.1"))
+    with pytest.raises(SettingsError, match="built with --driver"):
+        check_tags([second.split(":")[1]], deployable)
 
 
 def test_a_docker_without_buildx_is_named(build, account, monkeypatch, capsys):
