@@ -24,9 +24,10 @@ failed=()
 export PATH=$PATH:/opt/aws/neuron/bin PYTHONUNBUFFERED=1
 
 private=("work=$work" "repository=$root")
-hide() {  # a label, and what it stands for. Messages also give a path in full, a hub id alone, or a bucket
-  local place=${2#s3://}
-  [[ $2 == "$release" ]] || private+=("$1=${2%/}" "$1=${2%@*}" "$1=$(realpath -m -- "$2")")
+hide() {  # a label, and what it stands for. Messages also give a path in full, its last name, a hub id alone, or a bucket
+  local place=${2#s3://} whole
+  whole=$(realpath -m -- "$2")
+  [[ $2 == "$release" ]] || private+=("$1=${2%/}" "$1=${2%@*}" "$1=$whole" "$1=${whole##*/}")
   [[ $place == "$2" ]] || private+=("bucket=${place%%/*}")
 }
 hide checkpoint "$checkpoint"
@@ -59,6 +60,7 @@ step() {
 
 describe() {  # not neuron-ls, which gives the instance's id and other processes' command lines
   echo "$instance, $(uname -sr), $(nproc) processors, commit $(git -C "$root" rev-parse --short HEAD 2>/dev/null)"
+  echo "For $target: $checkpoint ${flags[*]} ${lora[*]} ${donor[*]}"
   free -h
   dpkg-query --show 'aws-neuronx-*' 2>/dev/null || true
   python -m pip list --format=freeze 2>/dev/null | grep -iE '^(libneuronxla|neuronx|nki|numpy|torch|transformers)' || true
@@ -77,6 +79,7 @@ if [[ ${INSTALL:-yes} != no && -z $chip ]]; then
   echo "This machine ($instance) is no inf2, trn1 or trn2, so nothing was installed. To go on anyway, set INSTALL=no." >&2
   exit 1
 fi
+[[ ! -s $report ]] || mv --backup=numbered "$report" "$work/report-earlier.txt"
 mkdir -p "$work/tmp" && : >"$report" || exit 1
 if [[ ${INSTALL:-yes} != no ]]; then
   step install "$root/scripts/install_neuron.sh" "$work/venv"

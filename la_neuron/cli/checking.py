@@ -174,7 +174,8 @@ def _verification_table(report: Verification) -> str:
             "If only some graphs of a kind fail, suspect the compiler: change those buckets or the -O level, or try "
             "the other SDK.\nIf all fail, find the faulty layer by compiling with --layers 1, 2, 4..."
         )
-        verdict = "\n".join(["FAILED:", *(f"  {fault}" for fault in report.faults), cure])
+        verdict = "\n".join(["FAILED:", *(f"  {fault}" for fault in report.faults)])
+        verdict += f"\n{cure}" * any(row[-1] == "FAIL" for row in graphs)
     whole = table(["against the float32 eager model", "found", "limit"], rows)
     return f"{table(header, graphs)}\n\n{whole}\n\n{verdict}"
 

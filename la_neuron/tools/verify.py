@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -142,7 +142,7 @@ def verify(
     """On `requests` and the built-in samples. The two models are loaded in turn, as a host may not hold both."""
     artifact, reference = Artifact(artifact_folder), open_source(checkpoint, lora)
     depth = max(artifact.config.vision_config.num_hidden_layers, artifact.config.text_config.num_hidden_layers)
-    reference.config = reference.config.with_layers(depth)
+    is_whole, reference.config = reference.config == artifact.config, reference.config.with_layers(depth)
     if reference.config != artifact.config:
         raise CheckpointError(
             f"{checkpoint} has other sizes or token ids than the model that {artifact_folder} was compiled from. Give "
@@ -153,7 +153,9 @@ def verify(
     if manifest.chip:  # it takes little of the host's memory, and a fault of the device should not wait
         load()
     checks = {graph: GraphCheck() for graph in manifest.plan.graphs()}
-    report = Verification(LIMITS[manifest.quantize or manifest.dtype], _differing_weights(artifact, reference), checks)
+    limits = LIMITS[manifest.quantize or manifest.dtype]
+    limits = limits if is_whole else replace(limits, box_iou=0)  # a few layers' boxes are noise
+    report = Verification(limits, _differing_weights(artifact, reference), checks)
     expected = _run_reference(reference, manifest, requests, progress)
     gc.collect()
     backend = cast("TensorBackend", load())
@@ -261,7 +263,9 @@ def mean_box_iou(first: Sequence[Result], second: Sequence[Result]) -> float:
     """Boxes of one label are paired, best first. A box without a partner counts as 0."""
     scores: list[float] = []
     for ours, theirs in zip(first, second, strict=True):
-        overlaps = iou(ours.xyxy, theirs.xyxy) * (np.array(ours.labels, str)[:, None] == np.array(theirs.labels, str))
+        is_same = (ours.xyxy[:, None] == theirs.xyxy).all(axis=-1)  # which may have no area to overlap
+        overlaps = np.maximum(iou(ours.xyxy, theirs.xyxy), is_same)
+        overlaps *= np.array(ours.labels, str)[:, None] == np.array(theirs.labels, str)
         paired = 0
         while overlaps.size and overlaps.max() > 0:
             row, column = np.unravel_index(overlaps.argmax(), overlaps.shape)

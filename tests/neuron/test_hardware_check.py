@@ -86,7 +86,7 @@ Could not resolve 'mirror.acme.com'.
 LD_LIBRARY_PATH=/opt/aws/neuron/lib:/data/acme/lib cc -I/home/acme/include file:/srv/acme/wheels /dev/shm/acme
 W: /etc/apt/sources.list.d/acme.list and /usr/local/acme, from gpu7.acme.nl at fd00::1f18
 Hit:5 https://apt.example.com acme-prod InRelease
-acme/adapter is not on the hub, and acme.toml is no profile
+NeuronDetector(tuned, neuron): acme/adapter is not on the hub, and acme.toml is no profile
 export.py, text.pt, runtime 2.30.51.0, /opt/aws/neuron/lib/libnrt.so.1, Loading: 3/61 in 00:01:02, 1.2e-03, 4.5 images/s
 """
 
@@ -99,10 +99,13 @@ def test_the_report_has_nothing_private_and_has_the_failed_graphs_logs(tmp_path)
     extra = f"cat said; if [[ $2 == --compile ]]; then {fail}; fi"
     flags = ["s3://acme-models/tuned/", "--lora", "acme/adapter@v2", "--buckets=acme.toml"]
     report = run_check(folder, *flags, extra=extra)[1]
-    private = ("acme", "mallow", "sesame", "172", "1f18", "123456789", "hf_abc", str(tmp_path), str(ROOT))
+    private = ("acme", "tuned", "mallow", "sesame", "172", "1f18", "123456789", "hf_abc", str(tmp_path), str(ROOT))
     assert [each for each in private if each in report] == []
     assert PRIVATE_LINES.splitlines()[-1] in report and "/site-packages/torch/jit.py" in report
+    assert "For inf2: <address> --buckets <profile>" in report
     assert "NCC_ITEN404" in report and "https://pypi.org/simple" in report
+    run_check(folder)
+    assert next(folder.rglob("report-earlier.txt")).read_text() == report
 
 
 def test_replicas_are_timed_together_on_their_own_cores(host, inf2_artifact, monkeypatch, tmp_path, capsys):

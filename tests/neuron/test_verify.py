@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from la_neuron import compile_model
+from la_neuron import compile_model, parse_answer
 from la_neuron.backends.neuron import runtime
 from la_neuron.graphs import GraphPlan
 from la_neuron.profiles import Profile
@@ -143,6 +143,16 @@ def test_a_graph_that_misreads_an_input_is_named(artifact, monkeypatch, name):
 
     monkeypatch.setattr(runtime.LoadedPart, "start", misread)
     assert {fault.split()[0] for fault in blamed(artifact)} == {graph.name}
+
+
+def test_the_boxes_of_a_few_layers_are_not_judged(artifact, monkeypatch):
+    monkeypatch.setattr(verifying, "mean_box_iou", lambda *_: 0.0)
+    assert verifying.verify(artifact, TINY).faults == []
+
+
+def test_equal_boxes_agree_though_they_have_no_area():
+    first, second = (parse_answer(f"<ref>a</ref><box><5><{y}><5><{y}></box>", (99, 99)) for y in (5, 50))
+    assert (verifying.mean_box_iou([first], [first]), verifying.mean_box_iou([first], [second])) == (1, 0)
 
 
 def test_a_nan_fails_its_graph(artifact, monkeypatch):

@@ -168,7 +168,7 @@ class CompiledPart:
     def _compile(self) -> None:
         """The compiler can choose the weights' layouts for one graph. The others are then rewritten to take them."""
         graphs = list(self._traces)
-        self._say(f"Compiling {len(graphs)} {self.graphs[0].part} graphs. The logs are in {self._work}")
+        self._say(f"Compiling the {self.graphs[0].part} graphs ({len(graphs)}). The logs are in {self._work}")
         # The one-token graph is bound by reading weights, and reads them all.
         priority = next((graph for graph in graphs if graph.family == "token"), None)
         if priority and self._options.optimize_layouts:
