@@ -37,6 +37,9 @@ TARGETS = {
 DEFAULT_TARGET, DEFAULT_NEURON_TARGET = "cpu", "inf2"
 CHIPS = {name: target.chip for name, target in TARGETS.items() if target.chip}
 
+# For each operation of a row in the real model's layers: the head's operations, and the summary's swept logits.
+HEAD_SHARE, SUMMARY_SHARE = 0.11, 6.1e-4
+
 
 @dataclass(frozen=True)
 class PassCost:
@@ -44,9 +47,10 @@ class PassCost:
 
     fixed_rows: float = 0  # a CPU reads the weights and then computes, so every pass pays for the reading
     free_rows: float = 0  # an accelerator computes this many rows while it reads the weights
+    summary_rows: float = 0  # for each row of logits. The summary starts when the head has ended, so nothing hides it
 
-    def __call__(self, rows: float) -> float:
-        return self.fixed_rows + max(self.free_rows, rows)
+    def __call__(self, rows: float, logit_rows: float = 0) -> float:
+        return self.fixed_rows + max(self.free_rows, rows + HEAD_SHARE * logit_rows) + self.summary_rows * logit_rows
 
 
 CPU_PASS_COST = PassCost(fixed_rows=16)  # in any dtype

@@ -24,12 +24,13 @@ from PIL import Image
 from torch import Tensor
 
 from la_neuron import LaNeuronWarning, NeuronDetector, demo
-from la_neuron.backends.base import ANY_TIME, HEAD_SHARE, DecoderOutput, Entry, SlotCopy, Turn, VisionOutput
+from la_neuron.backends.base import ANY_TIME, DecoderOutput, Entry, SlotCopy, Turn, VisionOutput
 from la_neuron.backends.cpu import CpuBackend
 from la_neuron.backends.cuda.backend import CudaBackend
 from la_neuron.backends.cuda.memory import CHUNK_ROWS
 from la_neuron.checkpoint.config import WINDOW
 from la_neuron.checkpoint.source import Checkpoint
+from la_neuron.hardware import HEAD_SHARE
 from la_neuron.inputs.picture import ModelImage
 from la_neuron.profiles import MAX_WINDOW_ROWS, Profile
 from scripts.scenes import KINDS, make_scene

@@ -10,7 +10,7 @@ from la_neuron.checkpoint.config import ModelConfig
 from la_neuron.errors import ArtifactError, SettingsError
 from la_neuron.files import sha256_of
 from la_neuron.graphs import DTYPE_BYTES, GraphPlan
-from la_neuron.hardware import CPU_PASS_COST, TARGETS, Chip, PassCost
+from la_neuron.hardware import CPU_PASS_COST, SUMMARY_SHARE, TARGETS, Chip, PassCost
 from la_neuron.profiles import Profile
 from la_neuron.validation import Schema, read_json_object, validated
 
@@ -86,7 +86,11 @@ class Build(Schema):
         if (chip := self.chip) is None:
             return CPU_PASS_COST
         weight_bytes = 1 if self.quantize else DTYPE_BYTES[self.dtype]
-        return PassCost(free_rows=weight_bytes / chip.bytes_per_second * chip.operations_per_second[self.dtype] / 2)
+        rate = chip.operations_per_second[self.dtype]
+        return PassCost(
+            free_rows=weight_bytes / chip.bytes_per_second * rate / 2,
+            summary_rows=self.logit_summary * SUMMARY_SHARE * rate / chip.elements_per_second,
+        )
 
     @property
     def plan(self) -> GraphPlan:

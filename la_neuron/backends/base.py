@@ -16,8 +16,6 @@ from la_neuron.hardware import PassCost
 from la_neuron.inputs.picture import ModelImage
 from la_neuron.profiles import Profile
 
-HEAD_SHARE = 0.11  # a row's logits cost this much of the row itself
-
 # A pass touches the device only inside its turn, which begins when the pass before it has left its own. It makes its
 # inputs before the turn, and if the device has a queue, it waits for its outputs after it.
 Turn = AbstractContextManager[None]

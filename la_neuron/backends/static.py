@@ -13,7 +13,6 @@ import numpy as np
 
 from la_neuron.backends.base import (
     ANY_TIME,
-    HEAD_SHARE,
     Backend,
     DecoderOutput,
     Entry,
@@ -63,7 +62,7 @@ class StaticBackend(Backend):
 
     def cost(self, entries: Sequence[Entry]) -> float | None:
         graph = self._graph(entries, cached=0)
-        return self.pass_cost(graph.batch * (graph.rows + HEAD_SHARE * graph.logit_rows)) if graph else None
+        return self.pass_cost(graph.batch * graph.rows, graph.batch * graph.logit_rows) if graph else None
 
     def _graph(self, entries: Sequence[Entry], cached: int) -> Graph | None:
         rows, logit_rows = [each.step.rows for each in entries], [each.step.logit_rows for each in entries]

@@ -27,7 +27,8 @@ class Lookahead:
             return plain
         plain_cost = self._backend.cost(plain)
         assert plain_cost is not None
-        step_cost = self._backend.pass_cost(len(plain) * STEP_ROWS) if plain[0].is_prefill else plain_cost
+        step_rows = len(plain) * STEP_ROWS
+        step_cost = self._backend.pass_cost(step_rows, step_rows) if plain[0].is_prefill else plain_cost
         best, best_profit, tried = plain, -plain_cost, [entry.step for entry in plain]
         for steps in zip(*map(self._longest_steps, sequences, tried), strict=True):
             if list(steps) == tried:

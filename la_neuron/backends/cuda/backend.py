@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from la_neuron.backends.base import (
     ANY_TIME,
-    HEAD_SHARE,
     Backend,
     DecoderOutput,
     Entry,
@@ -137,7 +136,7 @@ class CudaBackend(Backend):
         rows, logit_rows = sum([each.step.rows for each in entries]), [each.step.logit_rows for each in entries]
         if rows > self._rows or sum(logit_rows) > self._logit_rows or max(logit_rows) > self._shape.spare:
             return None
-        return self.pass_cost(bucket(rows) + HEAD_SHARE * bucket(sum(logit_rows)))
+        return self.pass_cost(bucket(rows), bucket(sum(logit_rows)))
 
     def run_vision(self, images: Sequence[ModelImage], turn: Turn = ANY_TIME) -> VisionOutput:
         card, graph = self._card, Graph("vision", bucket(sum(image.patches for image in images), PATCH_STEP))
