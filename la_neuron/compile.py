@@ -13,8 +13,8 @@ from la_neuron.artifact.options import CompilerOptions, check_fits, choose_build
 from la_neuron.artifact.store import GRAPHS, Artifact, finish_artifact, staged
 from la_neuron.artifact.upload import build_folder, staged_for_s3
 from la_neuron.backends.registry import holds_artifact, open_source, read_model_config, toolchain
+from la_neuron.checkpoint.demo import is_demo_model
 from la_neuron.checkpoint.source import LICENCE_NOTICE, PathLike
-from la_neuron.demo import is_demo_model
 from la_neuron.errors import CompileError, LaNeuronWarning, SettingsError
 from la_neuron.hardware import TARGETS
 from la_neuron.keywords import CompilerKeywords

@@ -14,7 +14,14 @@ from typing import Any
 from typing_extensions import Unpack
 
 from la_neuron.backends.base import Backend
-from la_neuron.backends.registry import Variant, holds_artifact, load_checkpoint, load_compiled, refuse_adapter
+from la_neuron.backends.registry import (
+    holds_artifact,
+    load_checkpoint,
+    load_compiled,
+    patch_limit_of,
+    refuse_adapter,
+    variant_of,
+)
 from la_neuron.checkpoint.hub import PathLike
 from la_neuron.engine.engine import Engine
 from la_neuron.errors import DeviceError, SettingsError
@@ -22,6 +29,7 @@ from la_neuron.inputs.picture import EncodedImage, ImageLike, Picture, as_pictur
 from la_neuron.inputs.prompts import PromptBuilder
 from la_neuron.keywords import EngineKeywords
 from la_neuron.profiles import MAX_PATCHES, SHORTEST_PROMPT
+from la_neuron.results.record import Variant
 from la_neuron.s3 import s3_address
 from la_neuron.settings import AUTO, EngineOptions, Settings
 from la_neuron.signatures import takes
@@ -82,13 +90,13 @@ class NeuronDetector(BaseDetector[Call]):
         backend = self.engine.backend
         source, profile = backend.source, backend.profile.model_copy(update={"patches": (max_patches,)})
         self._prompt_builder = PromptBuilder(source.config, source.tokenizer, max_patches, backend.prompt_room)
-        self._variant = Variant.of(source, profile, backend.dtype, backend.quantize)
+        self._variant = variant_of(source, profile, backend.dtype, backend.quantize)
 
     def _resuming(self, recorded: Variant) -> NeuronDetector:
         """The same engine, with the image size of a run that began elsewhere, as far as this device allows."""
         resumed = copy.copy(self)
         if self._most_patches:
-            resumed._limit_images(min(self._most_patches, recorded.patch_limit(self.engine.source.config)))
+            resumed._limit_images(min(self._most_patches, patch_limit_of(recorded, self.engine.source.config)))
         return resumed
 
     @classmethod

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_serializer, model_validator
 
-from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, STEP_ROWS
+from la_neuron.checkpoint.config import MAX_SEQUENCE, STEP_ROWS
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.errors import ProfileError
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN
 from la_neuron.text_files import decode_text
 from la_neuron.validation import Schema, suggestion, validated
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from la_neuron.checkpoint.config import MAX_COORDINATE, MERGE, WINDOW, SpecialTokens
+from la_neuron.checkpoint.config import WINDOW, SpecialTokens
 from la_neuron.checkpoint.source import ModelSource
-from la_neuron.inputs.picture import ModelImage, Picture
+from la_neuron.inputs.picture import Picture
 from la_neuron.inputs.prompts import PromptBuilder
+from la_neuron.inputs.sizing import MERGE, ModelImage
+from la_neuron.results.boxes import MAX_COORDINATE
 from la_neuron.tasks.spec import parse_query
 from scripts.scenes import KINDS, make_scene
 

@@ -31,7 +31,7 @@ from la_neuron.backends.cuda.memory import CHUNK_ROWS
 from la_neuron.checkpoint.config import WINDOW
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.hardware import HEAD_SHARE
-from la_neuron.inputs.picture import ModelImage
+from la_neuron.inputs.sizing import ModelImage
 from la_neuron.profiles import MAX_WINDOW_ROWS, Profile
 from scripts.scenes import KINDS, make_scene
 

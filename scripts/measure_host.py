@@ -62,10 +62,10 @@ def jpeg() -> None:
     maker = PatchMaker(RELEASE, np.zeros((64, 64, vision.hidden_size), np.float32))
 
     def ours(patches: int) -> None:
-        maker.inputs(Picture(file.getvalue()).for_model(RELEASE, patches, exact=False), patches)
+        maker.inputs(Picture(file.getvalue()).for_model(RELEASE.patching, patches, exact=False), patches)
 
     def official(patches: int) -> None:
-        Picture(file.getvalue()).for_model(RELEASE, patches)
+        Picture(file.getvalue()).for_model(RELEASE.patching, patches)
 
     for patches in (1024, 4096):
         quick, full = medians_in_turn([partial(ours, patches), partial(official, patches)], 9)

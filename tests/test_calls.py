@@ -196,12 +196,12 @@ threading.Thread(target=work).start()
 
 @pytest.mark.parametrize(("side", "taken"), [(50, 100), (1000, 20), (3000, 16)])
 def test_a_batch_holds_fewer_calls_of_large_images(side, taken, monkeypatch, tmp_path):
-    monkeypatch.setattr("la_neuron.tasks.call.MOST_PIXELS", 20 * 10**6)
+    monkeypatch.setattr("la_neuron.tasks.base_call.MOST_PIXELS", 20 * 10**6)
     Image.new("1", (side, side)).save(tmp_path / "page.png")
     go, count = threading.Event(), itertools.count()
     detector = scripted("<box>None</box>", lambda *_: go.wait(30), patches=[16], slots=25)
     results = detector.iterate(((tmp_path / "page.png", "Look.") for _ in count), "predict")
-    monkeypatch.setattr("la_neuron.tasks.call._outcome", lambda call: 1 / 0)
+    monkeypatch.setattr("la_neuron.tasks.base_call._outcome", lambda call: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         next(results)
     go.set()

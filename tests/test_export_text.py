@@ -7,7 +7,7 @@ import pytest
 
 from la_neuron import Detection, InputError, LaNeuronWarning, Result, detect_dataset, export_results
 from la_neuron.datasets.result_file import Line, Origin, RunIdentity
-from la_neuron.export.text import reading_order
+from la_neuron.results.reading_order import reading_order
 from la_neuron.settings import Paging
 from la_neuron.text_files import json_line
 from tests.support.media import greys, write_pages

@@ -18,7 +18,6 @@ import pytest
 from la_neuron import LaNeuronError, Result, export_results, parse_answer, read_results, score_predictions
 from la_neuron.artifact.options import memory_per_core
 from la_neuron.artifact.store import Artifact
-from la_neuron.backends.registry import Variant
 from la_neuron.checkpoint.source import Checkpoint
 from la_neuron.datasets.result_file import open_result_file
 from la_neuron.datasets.resume import Run, open_index, resume
@@ -26,6 +25,7 @@ from la_neuron.datasets.sources import list_files
 from la_neuron.graphs import GraphPlan
 from la_neuron.inputs.pages import open_pages
 from la_neuron.profiles import load_profile
+from la_neuron.results.record import Variant
 from la_neuron.serving.requests import parse_lines, parse_request
 from la_neuron.settings import Paging
 from la_neuron.tasks.spec import parse_query

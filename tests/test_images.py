@@ -234,7 +234,7 @@ def test_a_large_jpeg_is_shrunk_as_it_is_decoded_unless_the_official_pixels_are_
     exif[0x0112] = turn
     data = saved(SCENE.resize((2240, 1680)), "JPEG", quality=95, exif=exif)
     config, quick = read_config(TINY), Picture(data)
-    near, exact = quick.for_model(config, 256, exact=False), Picture(data).for_model(config, 256)
+    near, exact = quick.for_model(config.patching, 256, exact=False), Picture(data).for_model(config.patching, 256)
     assert quick._upright is None and quick.size == Picture(data).upright.size
     assert near.grid == exact.grid and 0 < np.abs(near.pixels.astype(int) - exact.pixels).mean() < 1
 

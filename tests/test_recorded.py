@@ -8,8 +8,10 @@ from safetensors.numpy import load_file
 from la_neuron import NeuronDetector, compile_model
 from la_neuron.checkpoint.config import read_config
 from la_neuron.checkpoint.source import read_tokenizer
-from la_neuron.inputs.picture import Picture, official_sizes
-from la_neuron.inputs.prompts import PromptBuilder, raw_wording
+from la_neuron.inputs.picture import Picture
+from la_neuron.inputs.prompts import PromptBuilder
+from la_neuron.inputs.sizing import official_sizes
+from la_neuron.inputs.wording import raw_wording
 from la_neuron.profiles import Profile
 from tests.support.recorded import FIXTURES, GENERATIONS, SHARED, TINY, answer, read_lines, request
 from tests.support.speed import optimised_graphs

@@ -17,8 +17,8 @@ from la_neuron.engine.lookahead import Lookahead
 from la_neuron.engine.request import EngineRequest
 from la_neuron.engine.scheduler import Scheduler, VisionBatch
 from la_neuron.hardware import PassCost
-from la_neuron.inputs.picture import ModelImage
 from la_neuron.inputs.prompts import Prompt
+from la_neuron.inputs.sizing import ModelImage
 from la_neuron.profiles import Profile
 from la_neuron.settings import DecodeSettings
 from tests.support.recorded import TINY

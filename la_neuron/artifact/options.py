@@ -9,9 +9,9 @@ from pydantic import Field
 from la_neuron.artifact.manifest import Build, checked_dtype
 from la_neuron.artifact.weights import is_key_or_value
 from la_neuron.checkpoint.config import ModelConfig
+from la_neuron.checkpoint.demo import is_demo_model
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.checkpoint.tensors import POSITION_TABLE, is_quantized, tensor_shapes
-from la_neuron.demo import is_demo_model
 from la_neuron.errors import ProfileError, SettingsError
 from la_neuron.graphs import DTYPE_BYTES, MAX_SCORE_BYTES, Graph
 from la_neuron.hardware import DEFAULT_TARGET, TARGETS

@@ -30,10 +30,10 @@ from la_neuron.artifact.manifest import (
     write_manifest,
 )
 from la_neuron.artifact.weights import arrangement, checkpoint_tensor, is_key_or_value, joined, rank_name, scale_name
+from la_neuron.checkpoint.demo import is_demo_model
 from la_neuron.checkpoint.hub import model_in_s3
 from la_neuron.checkpoint.source import LICENCE_FILES, LICENCE_NOTICE, ModelSource, PathLike, Tokenizer
 from la_neuron.checkpoint.tensors import EMBEDDING, POSITION_TABLE, Shape, StoredTensor, list_tensors, tensor_shapes
-from la_neuron.demo import is_demo_model
 from la_neuron.errors import ArtifactError, LaNeuronWarning
 from la_neuron.files import flush_folder, remove_folder, swap_folder
 from la_neuron.graphs import Part

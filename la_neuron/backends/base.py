@@ -13,7 +13,7 @@ from la_neuron.decoding.sequence import Step
 from la_neuron.errors import DeviceError, PassError
 from la_neuron.graphs import Graph
 from la_neuron.hardware import PassCost
-from la_neuron.inputs.picture import ModelImage
+from la_neuron.inputs.sizing import ModelImage
 from la_neuron.profiles import Profile
 
 # A pass touches the device only inside its turn, which begins when the pass before it has left its own. It makes its

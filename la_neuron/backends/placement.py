@@ -16,9 +16,10 @@ from la_neuron.backends.cpu import CpuBackend, fastest_dtype
 from la_neuron.backends.cuda import memory
 from la_neuron.backends.cuda.card import Card, free_bytes, take_share
 from la_neuron.backends.eager import PlainBackend
-from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, ModelConfig
+from la_neuron.checkpoint.config import MAX_SEQUENCE, ModelConfig
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.errors import DeviceError, LaNeuronWarning, PassError, SettingsError
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN
 from la_neuron.profiles import MAX_PATCHES, MAX_WINDOW_ROWS, Profile
 from la_neuron.settings import AUTO, FEATURE_CACHE_BYTES
 from la_neuron.validation import validated

@@ -12,7 +12,7 @@ from la_neuron.artifact.options import CompilerOptions
 from la_neuron.artifact.store import Artifact, Stage
 from la_neuron.backends.base import Backend
 from la_neuron.backends.static import StaticBackend
-from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig, read_config
+from la_neuron.checkpoint.config import ModelConfig, read_config
 from la_neuron.checkpoint.source import (
     CONFIG_FILES,
     Checkpoint,
@@ -23,10 +23,11 @@ from la_neuron.checkpoint.source import (
     read_tokenizer,
 )
 from la_neuron.errors import ArtifactError, DeviceError, SettingsError
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN
 from la_neuron.profiles import MAX_PATCHES, Profile
+from la_neuron.results.record import Variant
 from la_neuron.s3 import S3Folder, naming_addresses, s3_address
 from la_neuron.settings import AUTO
-from la_neuron.validation import Schema
 
 BACKENDS = {"xla": ("cpu",), "neuron": ("inf2", "trn1", "trn2")}  # with the targets that each serves
 
@@ -45,29 +46,19 @@ class Toolchain(Protocol):
     def load(self, artifact: Artifact, cores: object, progress: bool) -> StaticBackend: ...
 
 
-class Variant(Schema):
-    """What decides a model's answers besides its weights. The chip, the buckets and the slots only round otherwise."""
+def variant_of(source: ModelSource, profile: Profile, dtype: str, quantize: str | None) -> Variant:
+    config = source.config
+    return Variant(
+        layers=(config.vision_config.num_hidden_layers, config.text_config.num_hidden_layers),
+        dtype=dtype,
+        quantize=quantize or (source.manifest.quantize if isinstance(source, Artifact) else None),
+        max_patches=min(profile.patches[-1], PATCHES_PER_TOKEN * profile.prompt_room, config.patching.limit),
+    )
 
-    layers: tuple[int, int]  # of the vision encoder and the decoder
-    dtype: str
-    quantize: str | None
-    max_patches: int  # past which an image is scaled down
 
-    @classmethod
-    def of(cls, source: ModelSource, profile: Profile, dtype: str, quantize: str | None) -> "Variant":
-        config = source.config
-        return cls(
-            layers=(config.vision_config.num_hidden_layers, config.text_config.num_hidden_layers),
-            dtype=dtype,
-            quantize=quantize or (source.manifest.quantize if isinstance(source, Artifact) else None),
-            max_patches=min(
-                profile.patches[-1], PATCHES_PER_TOKEN * profile.prompt_room, config.preprocessor.in_token_limit
-            ),
-        )
-
-    def patch_limit(self, config: ModelConfig) -> int:
-        """The `max_patches` that gives this size. The official rounding takes an image past the checkpoint's limit."""
-        return self.max_patches if self.max_patches < config.preprocessor.in_token_limit else MAX_PATCHES
+def patch_limit_of(variant: Variant, config: ModelConfig) -> int:
+    """The `max_patches` that gives its size. The official rounding takes an image past the checkpoint's limit."""
+    return variant.max_patches if variant.max_patches < config.patching.limit else MAX_PATCHES
 
 
 def plan_variant(
@@ -80,11 +71,11 @@ def plan_variant(
     """
     source = open_source(location, options.get("lora"))
     if isinstance(source, Artifact):
-        return Variant.of(source, source.manifest.buckets, source.manifest.dtype, None), dict(options)
+        return variant_of(source, source.manifest.buckets, source.manifest.dtype, None), dict(options)
 
     from la_neuron.backends.placement import Wishes, place
 
-    resumed = dict(recorded, max_patches=recorded.patch_limit(source.config)) if recorded else {}
+    resumed = dict(recorded, max_patches=patch_limit_of(recorded, source.config)) if recorded else {}
     given = {name: value for name, value in options.items() if value is not None}
     wishes, device = Wishes.of(resumed | given), given.get("device", AUTO)
     try:
@@ -94,7 +85,7 @@ def plan_variant(
             raise
         fixed = "The run that is being resumed must keep its dtype, quantization and image size, which a CPU can do"
         raise DeviceError(f"{error}. {fixed}") from None
-    return Variant.of(source, placed.limits, placed.dtype, placed.quantize), {**options, **placed.options}
+    return variant_of(source, placed.limits, placed.dtype, placed.quantize), {**options, **placed.options}
 
 
 def toolchain(build: Build) -> Toolchain:

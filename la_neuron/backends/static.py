@@ -29,7 +29,7 @@ from la_neuron.checkpoint.tensors import POSITION_TABLE
 from la_neuron.errors import PassError
 from la_neuron.graphs import Graph, GraphPlan
 from la_neuron.inputs.patches import PatchMaker
-from la_neuron.inputs.picture import ModelImage
+from la_neuron.inputs.sizing import ModelImage
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from la_neuron.errors import CheckpointError, LaNeuronWarning
+from la_neuron.inputs.sizing import Patching
+from la_neuron.results.boxes import MAX_COORDINATE
 from la_neuron.validation import read_json_object, validated
 
 WINDOW = 6  # tokens that one window predicts; the decision rules are written for this number
 STEP_ROWS = 2 * WINDOW  # a window pass carries six causal rows and six window rows; the head reads no more
-MAX_COORDINATE = 1000
 MAX_SEQUENCE = 16_384  # prompt plus answer, as the model was trained
-MERGE = 2  # an image token stands for MERGE × MERGE patches
-PATCHES_PER_TOKEN = MERGE * MERGE
 
 Size = Annotated[int, Field(gt=0, le=2**20)]
 Depth = Annotated[int, Field(gt=0, le=512)]
@@ -123,6 +122,10 @@ class ModelConfig(_Section):
         if max(ids) >= self.text_config.vocab_size or len(set(ids)) < len(ids):
             raise ValueError("the token ids should be distinct and below text_config.vocab_size")
         return self
+
+    @property
+    def patching(self) -> Patching:
+        return Patching(self.vision_config.patch_size, self.preprocessor.in_token_limit)
 
     def with_layers(self, layers: int) -> "ModelConfig":
         """The same model with at most this many layers in each tower."""

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
-from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig
+from la_neuron.checkpoint.config import ModelConfig
 from la_neuron.errors import CheckpointError
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN
 
 if TYPE_CHECKING:
     import torch

@@ -11,7 +11,7 @@ from la_neuron import demo
 from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import check_fits, choose_build, memory_per_core
 from la_neuron.backends.registry import holds_artifact, read_model_config, read_model_tokenizer
-from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, RELEASE, RELEASE_NAME, STEP_ROWS
+from la_neuron.checkpoint.config import MAX_SEQUENCE, RELEASE, RELEASE_NAME, STEP_ROWS
 from la_neuron.cli.options import (
     add_build_flags,
     add_compiler_flags,
@@ -31,7 +31,7 @@ from la_neuron.detector import NeuronDetector
 from la_neuron.errors import InputError, SettingsError
 from la_neuron.graphs import TILE, Graph, GraphPlan
 from la_neuron.hardware import CHIPS, DEFAULT_NEURON_TARGET, INSTANCES
-from la_neuron.inputs.picture import fitted_sizes, patch_count
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN, fitted_patches
 from la_neuron.profiles import SHORTEST_PROMPT, Profile, load_profile, profile_text
 from la_neuron.s3 import refuse_remote
 from la_neuron.settings import Paging
@@ -182,10 +182,10 @@ def _print_memory(build: Build) -> None:
 
 def _print_estimate(build: Build, cost_of: Callable[[Graph], Cost], size: tuple[int, int], steps: int) -> float:
     """Returns one replica's images a second, at the slow end."""
-    profile, patch = build.buckets, build.model.vision_config.patch_size
+    profile = build.buckets
     room = profile.prompt_room - SHORTEST_PROMPT + 1
     limit = min(profile.patches[-1], PATCHES_PER_TOKEN * room)
-    patches = patch_count(fitted_sizes(size, build.model.preprocessor.in_token_limit, limit, patch)[1], patch)
+    patches = fitted_patches(size, build.model.patching, limit)
     vision = build.plan.vision(patches)
 
     def estimate(efficiency: Efficiency) -> tuple[float, float]:

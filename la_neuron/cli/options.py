@@ -20,7 +20,7 @@ from la_neuron.engine.accounts import TRACE
 from la_neuron.errors import PromptError, SettingsError
 from la_neuron.hardware import DEFAULT_TARGET, TARGETS
 from la_neuron.inputs.labels import SUFFIXES
-from la_neuron.inputs.picture import written_size
+from la_neuron.inputs.sizing import written_size
 from la_neuron.settings import EngineOptions, Settings
 from la_neuron.tasks.spec import TASKS, implied_task, with_output_type
 

@@ -2,6 +2,7 @@
 
 import argparse
 
+from la_neuron.aws import S3Place, checked_name
 from la_neuron.cli.options import (
     add_build_flags,
     add_compiler_flags,
@@ -21,7 +22,7 @@ from la_neuron.hardware import DEFAULT_NEURON_TARGET
 from la_neuron.results.result import Result
 from la_neuron.sagemaker import endpoint, images, revisions, scaling
 from la_neuron.sagemaker.artifacts import artifact_sdk, open_or_assume
-from la_neuron.sagemaker.aws import Aws, S3Place, checked_name, image_tag
+from la_neuron.sagemaker.aws import Aws, image_tag
 from la_neuron.sagemaker.compile_job import DEFAULT_HOURS, DEFAULT_INSTANCE, CompileJob, compile_in_job
 from la_neuron.sagemaker.controls import Controls
 from la_neuron.sagemaker.logs import log_tail

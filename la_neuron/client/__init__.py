@@ -1,5 +1,6 @@
 """A client for a SageMaker endpoint or a server's URL. It needs no torch, and for a URL no boto3."""
 
+from la_neuron.aws import AwsError
 from la_neuron.client.call import RemoteCall
 from la_neuron.client.client import Client
 from la_neuron.protocol import (
@@ -11,7 +12,6 @@ from la_neuron.protocol import (
     UnauthorizedError,
     UnavailableError,
 )
-from la_neuron.sagemaker.aws import AwsError
 
 __all__ = [
     "AwsError",

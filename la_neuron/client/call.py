@@ -11,7 +11,7 @@ from la_neuron.protocol import Record
 from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 from la_neuron.stats import Stats
-from la_neuron.tasks.call import BaseCall, Outcome
+from la_neuron.tasks.base_call import BaseCall, Outcome
 from la_neuron.tasks.methods import OnDetection
 from la_neuron.threads import DaemonPool
 

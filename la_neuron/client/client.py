@@ -23,8 +23,8 @@ from la_neuron.results.result import Result
 from la_neuron.settings import Settings
 from la_neuron.signatures import takes
 from la_neuron.stats import Stats
+from la_neuron.tasks.base_call import Outcome
 from la_neuron.tasks.base_detector import Asked, BaseDetector
-from la_neuron.tasks.call import Outcome
 from la_neuron.tasks.methods import CallKeywords, OnDetection
 from la_neuron.tasks.spec import TaskSpec
 from la_neuron.text_files import json_object

@@ -8,10 +8,10 @@ from typing import Any
 
 import httpx
 
+from la_neuron.aws import AwsError, AwsSession, S3Place, checked_name, translating_aws_errors
 from la_neuron.client.transports import Lines, Pause, Transport, UrlTransport, error_of
 from la_neuron.errors import LaNeuronError, SettingsError
 from la_neuron.protocol import BusyError, DeadlineError, ServerError, UnavailableError
-from la_neuron.sagemaker.aws import Aws, AwsError, S3Place, checked_name, worded
 
 SAGEMAKER = "sagemaker://"
 
@@ -37,14 +37,14 @@ class EndpointError(AwsError, ServerError):
 def endpoint_transport(target: str, region: str | None, profile: str | None, s3: str | None) -> Transport:
     if ":" in (name := target.removeprefix(SAGEMAKER)):
         raise SettingsError(f"{target!r:.80} is neither an endpoint's name nor a URL. A URL starts with http://")
-    name, aws = checked_name(name), Aws(region, profile)
+    name, aws = checked_name(name), AwsSession(region, profile)
     return AsynchronousTransport(aws, name, S3Place.parse(s3)) if s3 else RealTimeTransport(aws, name)
 
 
 @contextmanager
 def _translated(doing: str) -> Iterator[None]:
     try:
-        with worded(doing):
+        with translating_aws_errors(doing):
             yield
     except AwsError as error:
         raise _meaning(error) from None
@@ -85,7 +85,7 @@ def _lines(parts: Iterable[bytes]) -> Lines:
 class RealTimeTransport(Transport):
     payload_limit = REAL_TIME_PAYLOAD
 
-    def __init__(self, aws: Aws, name: str) -> None:
+    def __init__(self, aws: AwsSession, name: str) -> None:
         self._aws, self._name = aws, name
         self._runtime = aws.new_client("sagemaker-runtime", read_timeout=70, **RUNTIME)
         self._streaming = aws.new_client("sagemaker-runtime", read_timeout=STREAM_SECONDS + 10, **RUNTIME)
@@ -136,7 +136,7 @@ class AsynchronousTransport(Transport):
     requests_per_slot = 4  # each spends seconds in S3 and between polls
     clearing_seconds = 10
 
-    def __init__(self, aws: Aws, name: str, requests: S3Place) -> None:
+    def __init__(self, aws: AwsSession, name: str, requests: S3Place) -> None:
         self._aws = aws
         self._name = name
         self._requests = requests

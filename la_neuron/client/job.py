@@ -32,7 +32,7 @@ from la_neuron.protocol import (
     UnavailableError,
 )
 from la_neuron.results.result import Result
-from la_neuron.tasks.call import Outcome, Tag
+from la_neuron.tasks.base_call import Outcome, Tag
 from la_neuron.tasks.spec import TaskSpec
 
 RETRY_SECONDS = 600  # a replica takes minutes to load again

@@ -11,7 +11,9 @@ from PIL import Image
 
 from la_neuron.errors import ImageError, LaNeuronError
 from la_neuron.inputs.images import opened
-from la_neuron.inputs.picture import Picture, Size
+from la_neuron.inputs.picture import Picture
+from la_neuron.inputs.sizing import Region, Size, moved, size_of, window_in
+from la_neuron.inputs.wording import written
 from la_neuron.protocol import (
     Record,
     TooLargeError,
@@ -21,8 +23,7 @@ from la_neuron.results.boxes import Detection
 from la_neuron.results.result import Result
 from la_neuron.settings import SMALLEST_TILE, Settings
 from la_neuron.tasks.base_detector import Asked
-from la_neuron.tasks.spec import TASKS, TaskSpec, written
-from la_neuron.tasks.tiling import Region, moved, size_of, window_in
+from la_neuron.tasks.spec import TASKS, TaskSpec
 
 JPEG_QUALITY = 92
 JPEG_SIDE = 65_500  # the longest that the format holds

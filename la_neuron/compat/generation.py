@@ -12,11 +12,12 @@ from la_neuron.checkpoint.source import ModelSource, PathLike
 from la_neuron.compat.requests import OfficialRequest
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import LaNeuronError, LaNeuronWarning, SettingsError
-from la_neuron.inputs.picture import official_sizes
+from la_neuron.inputs.sizing import official_sizes
 from la_neuron.profiles import MAX_PATCHES
 from la_neuron.settings import DecodeSettings
 from la_neuron.stats import Stats
-from la_neuron.tasks.call import Call, in_order
+from la_neuron.tasks.base_call import in_order
+from la_neuron.tasks.call import Call
 from la_neuron.tasks.pipeline import Completion
 from la_neuron.tasks.spec import TaskSpec
 from la_neuron.validation import validated

@@ -12,7 +12,7 @@ from PIL import Image
 from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning, PromptError
 from la_neuron.inputs.images import decoding, opened, orientation, refuse_oversized
 from la_neuron.inputs.picture import Picture
-from la_neuron.inputs.prompts import Wording, raw_wording
+from la_neuron.inputs.wording import Wording, raw_wording
 from la_neuron.tasks.spec import TASKS
 from la_neuron.text_files import json_lines, text_lines
 from la_neuron.validation import suggestion

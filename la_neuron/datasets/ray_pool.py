@@ -18,7 +18,7 @@ from typing_extensions import Unpack
 
 from la_neuron.artifact.store import Artifact
 from la_neuron.backends.neuron.device import VISIBLE_CORES, parse_cores
-from la_neuron.backends.registry import Variant, holds_artifact, open_source, plan_variant, refuse_adapter
+from la_neuron.backends.registry import holds_artifact, open_source, plan_variant, refuse_adapter
 from la_neuron.checkpoint.source import PathLike
 from la_neuron.datasets.result_file import Line
 from la_neuron.datasets.resume import PendingFile
@@ -26,6 +26,7 @@ from la_neuron.datasets.runner import Runner, RunSpec, detect_files
 from la_neuron.datasets.storage import absolute
 from la_neuron.detector import ModelKeywords, NeuronDetector
 from la_neuron.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError, StorageError, require
+from la_neuron.results.record import Variant
 from la_neuron.s3 import s3_address
 from la_neuron.settings import AUTO
 

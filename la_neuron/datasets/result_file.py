@@ -15,12 +15,11 @@ from typing import IO, Annotated, Any
 
 from pydantic import ConfigDict, Field, PlainValidator
 
-from la_neuron.backends.registry import Variant
 from la_neuron.datasets.sources import Listed
 from la_neuron.datasets.storage import absolute, is_file
 from la_neuron.errors import InputError, LaNeuronWarning, StorageError
 from la_neuron.files import exclusive, failing_as, replacing
-from la_neuron.results.record import FORMAT_VERSION
+from la_neuron.results.record import FORMAT_VERSION, Variant
 from la_neuron.results.result import Result
 from la_neuron.s3 import is_remote, s3
 from la_neuron.settings import Paging

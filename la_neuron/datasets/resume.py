@@ -14,12 +14,12 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from la_neuron.backends.registry import Variant
 from la_neuron.datasets.result_file import Change, Line, Output, RunIdentity, part_number
 from la_neuron.datasets.sources import Listed
 from la_neuron.datasets.storage import common_folder, content_hash, etag_of, is_gone, local_copy
 from la_neuron.errors import ImageError, InputError, LaNeuronWarning, StorageError
 from la_neuron.progress import progress_bar
+from la_neuron.results.record import Variant
 from la_neuron.s3 import is_remote
 
 HEADS_AT_ONCE = 16

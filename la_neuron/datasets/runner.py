@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from la_neuron.backends.registry import Variant, open_source, plan_variant
+from la_neuron.backends.registry import open_source, plan_variant
 from la_neuron.client.client import Client, is_server
 from la_neuron.client.job import RETRY_SECONDS, Job
 from la_neuron.datasets.drawings import save_drawing
@@ -33,9 +33,11 @@ from la_neuron.errors import (
 from la_neuron.inputs.pages import Page, open_pages
 from la_neuron.inputs.picture import Picture
 from la_neuron.protocol import ServerError
+from la_neuron.results.record import Variant
 from la_neuron.s3 import is_remote
 from la_neuron.settings import Paging
-from la_neuron.tasks.call import Call, Outcome, announced, in_order
+from la_neuron.tasks.base_call import Outcome, in_order, warn_notices
+from la_neuron.tasks.call import Call
 from la_neuron.tasks.spec import TASKS, TaskSpec, parse_query, parse_settings
 from la_neuron.threads import chain_ahead
 from la_neuron.validation import validated
@@ -236,7 +238,7 @@ def _lines(outcomes: Generator[tuple[_Work, Outcome], None, None], spec: RunSpec
             origin = Origin(**work.origin)
             if spec.draw and isinstance(work.picture, Picture):  # first, so that whatever has a line has its drawing
                 save_drawing(origin, outcome, work.picture, spec.draw, work.name)
-            yield Line(origin, announced(outcome))
+            yield Line(origin, warn_notices(outcome))
 
 
 def _read_ahead(files: Iterable[PendingFile], paging: Paging, ahead: int) -> Generator[_Work, None, None]:

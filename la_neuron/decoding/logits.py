@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from la_neuron.checkpoint.config import MAX_COORDINATE, ModelConfig, SpecialTokens
+from la_neuron.checkpoint.config import ModelConfig, SpecialTokens
 from la_neuron.graphs import CANDIDATES
+from la_neuron.results.boxes import MAX_COORDINATE
 
 NEARBY = 20  # thousandths: a coordinate's support is the probability of a value this close to it
 

@@ -5,7 +5,7 @@ from collections import OrderedDict
 import numpy as np
 
 from la_neuron.backends.base import Features
-from la_neuron.inputs.picture import ModelImage
+from la_neuron.inputs.sizing import ModelImage
 
 MAX_IMAGES = 256  # so that memory settles early with small images too
 

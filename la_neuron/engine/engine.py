@@ -35,8 +35,8 @@ from la_neuron.errors import (
     RequestCancelledError,
     SettingsError,
 )
-from la_neuron.inputs.picture import ModelImage
 from la_neuron.inputs.prompts import Prompt
+from la_neuron.inputs.sizing import ModelImage
 from la_neuron.settings import DecodeSettings, EngineOptions
 from la_neuron.stats import Stats
 

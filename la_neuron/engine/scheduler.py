@@ -17,8 +17,8 @@ from la_neuron.engine.encoder_cache import EncoderCache
 from la_neuron.engine.kv_cache import KVCacheManager
 from la_neuron.engine.lookahead import Lookahead
 from la_neuron.engine.request import EngineRequest, FairQueue
-from la_neuron.inputs.picture import ModelImage
 from la_neuron.inputs.prompts import common_length
+from la_neuron.inputs.sizing import ModelImage
 
 VISION_PASSES_AHEAD = 2  # images are encoded less than this far ahead of the slots, as each delays those that run
 SPLIT_COST = 1.15  # two passes may cost this many times as much as one, since the host's work then hides behind them

@@ -6,8 +6,8 @@ from typing import Any
 
 from la_neuron.errors import PromptError
 from la_neuron.evaluation.image_metrics import ACCURACY_TASKS
-from la_neuron.inputs.prompts import LABEL_SEPARATOR, raw_wording
-from la_neuron.tasks.spec import TASKS, TaskSpec, parse_query, written
+from la_neuron.inputs.wording import LABEL_SEPARATOR, raw_wording, written
+from la_neuron.tasks.spec import TASKS, TaskSpec, parse_query
 from la_neuron.truth.cases import SCREENSPOT, Case
 
 TEXT_SETS = ("TotalText", "SROIE", "IC15", "HierText")

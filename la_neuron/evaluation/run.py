@@ -30,7 +30,8 @@ from la_neuron.results.result import Result
 from la_neuron.s3 import is_remote
 from la_neuron.settings import Settings
 from la_neuron.signatures import takes
-from la_neuron.tasks.call import Call, announced, in_order
+from la_neuron.tasks.base_call import in_order, warn_notices
+from la_neuron.tasks.call import Call
 from la_neuron.tasks.spec import TASKS, parse_settings
 from la_neuron.text_files import json_line
 from la_neuron.truth.cases import Case, by_set, is_pointing, read_cases
@@ -74,7 +75,7 @@ def predict(
             error = next((each for each in results if isinstance(each, LaNeuronError)), None)
             if isinstance(error, FAULTS_OF_THE_RUN):
                 raise error
-            yield error or _output_line(trial, [announced(each) for each in results], scales[0])
+            yield error or _output_line(trial, [warn_notices(each) for each in results], scales[0])
 
 
 def _picture(path: str, short_side: int | None) -> tuple[Picture, float]:

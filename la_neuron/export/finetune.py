@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from la_neuron.checkpoint.config import MAX_COORDINATE
 from la_neuron.datasets.result_file import Origin
 from la_neuron.datasets.saved import Found
 from la_neuron.datasets.saved_run import reads_text
@@ -16,11 +15,10 @@ from la_neuron.errors import InputError
 from la_neuron.export.folder import new_folder
 from la_neuron.export.selection import Selection
 from la_neuron.export.yolo import split_of
-from la_neuron.inputs.prompts import LABEL_SEPARATOR, MARKUP_SPELLING
-from la_neuron.results.boxes import Detection
+from la_neuron.inputs.wording import LABEL_SEPARATOR, MARKUP_SPELLING
+from la_neuron.results.boxes import MAX_COORDINATE, Detection
 from la_neuron.results.result import Result
-from la_neuron.tasks.pipeline import label_groups
-from la_neuron.tasks.spec import TASKS, parse_settings
+from la_neuron.tasks.spec import TASKS, label_groups, parse_settings
 from la_neuron.text_files import json_line
 
 TRAIN, VAL, RECIPE = "train.jsonl", "val.jsonl", "recipe.json"

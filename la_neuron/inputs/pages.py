@@ -28,7 +28,8 @@ from la_neuron.inputs.images import (
     refuse_oversized,
     upright_rgb,
 )
-from la_neuron.inputs.picture import Picture, Size
+from la_neuron.inputs.picture import Picture
+from la_neuron.inputs.sizing import Size
 from la_neuron.inputs.stills import is_animated, read_still
 from la_neuron.inputs.tiffs import TiffReader, page_size
 from la_neuron.inputs.videos import read_frame, timed_frames

@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from la_neuron.checkpoint.config import MERGE, ModelConfig, VisionConfig
-from la_neuron.inputs.picture import ModelImage
+from la_neuron.checkpoint.config import ModelConfig, VisionConfig
+from la_neuron.inputs.sizing import MERGE, ModelImage
 
 ROTARY_BASE = 10_000
 CUBIC_SHARPNESS = -0.75  # torch's kernel, which the model was trained with; Pillow's differs

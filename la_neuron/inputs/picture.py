@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import os
-import re
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Protocol, runtime_checkable
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from PIL import Image
 
-from la_neuron.checkpoint.config import MERGE, PATCHES_PER_TOKEN, ModelConfig
 from la_neuron.errors import ImageError, LaNeuronError
 from la_neuron.inputs.images import (
     Decoded,
@@ -30,77 +26,13 @@ from la_neuron.inputs.images import (
     upright_size,
 )
 from la_neuron.inputs.originals import keep_original
+from la_neuron.inputs.sizing import ModelImage, Patching, Size, fitted_sizes
 from la_neuron.inputs.stills import read_still, snapshot
-
-MAX_SIDE_PATCHES = 510  # the official code refuses 512 or more, and sides are even
-
-Size = tuple[int, int]  # width, height
 
 PREVIEW_SIDE = 512
 JPEG_START = b"\xff\xd8"
 
 _loading = threading.Lock()  # a caller's PIL image loads lazily, which is not safe from two threads
-
-
-def written_size(text: str) -> Size | None:
-    """From a spelling such as 640x480. None if it is not one."""
-    sides = re.fullmatch(r"([1-9]\d{0,4})[x×]([1-9]\d{0,4})", text)
-    return (int(sides[1]), int(sides[2])) if sides else None
-
-
-def official_sizes(size: Size, patch_limit: int, patch: int) -> tuple[Size, Size] | None:
-    """The official two steps: down to about the limit, then up to whole blocks. None where that code refuses."""
-    width, height = size
-    patches = (width // patch) * (height // patch)
-    if patches > patch_limit:
-        scale = math.sqrt(patch_limit / patches)
-        width, height = int(width * scale), int(height * scale)
-    block = MERGE * patch
-    rounded = (-(-width // block) * block, -(-height // block) * block)
-    if min(rounded) == 0 or max(rounded) // patch > MAX_SIDE_PATCHES:
-        return None
-    return (width, height), rounded
-
-
-@lru_cache(maxsize=1024)
-def fitted_sizes(size: Size, patch_limit: int, max_patches: int, patch: int) -> tuple[Size, Size]:
-    """The official sizes if they give at most `max_patches`. Otherwise the limit is lowered until they do."""
-    for limit in (patch_limit, *range(min(patch_limit, max_patches), 0, -1)):
-        sizes = official_sizes(size, limit, patch)
-        if sizes and patch_count(sizes[1], patch) <= max_patches:
-            return sizes
-    # A strip too thin for that rule to shrink: it becomes one block thick.
-    length = min(MAX_SIDE_PATCHES, max_patches // (MERGE * MERGE) * MERGE) * patch
-    strip = (length, MERGE * patch) if size[0] > size[1] else (MERGE * patch, length)
-    return strip, strip
-
-
-def patch_count(size: Size, patch: int) -> int:
-    return (size[0] // patch) * (size[1] // patch)
-
-
-@dataclass(eq=False)
-class ModelImage:
-    """The pixels as the model sees them."""
-
-    pixels: np.ndarray  # uint8 [height, width, 3]
-    grid: tuple[int, int]  # rows and columns of patches
-    shrunk: bool
-    key: bytes = field(init=False)
-    pinned_features: WeakKeyDictionary[object, np.ndarray] = field(default_factory=WeakKeyDictionary)  # by encoder
-
-    def __post_init__(self) -> None:
-        digest = hashlib.sha256(repr(self.grid).encode())
-        digest.update(self.pixels.data)
-        self.key = digest.digest()
-
-    @property
-    def patches(self) -> int:
-        return self.grid[0] * self.grid[1]
-
-    @property
-    def tokens(self) -> int:
-        return self.patches // PATCHES_PER_TOKEN
 
 
 @runtime_checkable
@@ -207,16 +139,9 @@ class Picture:
         with open_file(self._source, self.name) as file:
             return file.read()
 
-    def tokens(self, config: ModelConfig, max_patches: int) -> int:
-        """How many `for_model` would give."""
-        patch = config.vision_config.patch_size
-        _, size = fitted_sizes(self.size, config.preprocessor.in_token_limit, max_patches, patch)
-        return patch_count(size, patch) // PATCHES_PER_TOKEN
-
-    def for_model(self, config: ModelConfig, max_patches: int, exact: bool = True) -> ModelImage:
+    def for_model(self, patching: Patching, max_patches: int, exact: bool = True) -> ModelImage:
         """Unless `exact`, a large JPEG is shrunk as it is decoded, which changes its pixels slightly."""
-        patch = config.vision_config.patch_size
-        sizes = fitted_sizes(self.size, config.preprocessor.in_token_limit, max_patches, patch)
+        sizes, patch = fitted_sizes(self.size, patching, max_patches), patching.side
         is_large = all(side >= 2 * wanted for side, wanted in zip(self.size, sizes[1], strict=True))
         reduced = is_large and not exact and self._jpeg_size is not None
         with self._lock:

@@ -1,41 +1,22 @@
 """Builds the official prompt around an image and some text, scaling the image to leave room for the answer."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
 import numpy as np
 
-from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig
+from la_neuron.checkpoint.config import ModelConfig
 from la_neuron.checkpoint.source import Tokenizer
 from la_neuron.errors import PromptError
-from la_neuron.inputs.picture import ModelImage, Picture
+from la_neuron.inputs.picture import Picture
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN, ModelImage, fitted_patches
+from la_neuron.inputs.wording import SYSTEM_PROMPT, Special, Wording, refuse_unreadable
 
-MAX_PROMPT_CHARACTERS = 200_000  # far more than any cache holds; longer text is refused unread
 TEXT_ALLOWANCE = 128  # tokens kept for text where the KV cache is what limits the image: the template and ten labels
-MARKUP_SPELLING = re.compile(r"(</c>|</?box>|</?ref>|<(?:0|[1-9][0-9]{0,2}|1000)>)")
-
-
-@dataclass(frozen=True)
-class Special:
-    """A special token. The same spelling inside a `str` stays text."""
-
-    spelling: str
-
-
-Wording = list[str | Special | Picture]
-SYSTEM_PROMPT = "You are a helpful assistant."  # the official template's, which every prompt begins with
-LABEL_SEPARATOR = Special("</c>")
 _TURN, _TURN_END = Special("<|im_start|>"), Special("<|im_end|>")
 _OPENING: Wording = [_TURN, f"system\n{SYSTEM_PROMPT}\n", _TURN_END, "\n", _TURN, "user\n"]
 _CLOSING: Wording = [_TURN_END, "\n", _TURN, "assistant\n"]
-
-
-def raw_wording(prompt: str) -> Wording:
-    """A prompt written out in full may use `</c>` and the markup of answers, but no chat or image tokens."""
-    _refuse_unreadable(prompt)
-    return [Special(part) if index % 2 else part for index, part in enumerate(MARKUP_SPELLING.split(prompt))]
 
 
 @dataclass(frozen=True)
@@ -86,13 +67,14 @@ class PromptBuilder:
                 f"the prompt is too long: its text takes {text_tokens} tokens, and the KV cache leaves "
                 f"{self._max_tokens} for text and image together. Shorten it, or compile with a longer cache_length"
             )
-        if sum(each.tokens(self._config, self._max_patches) for each in pictures) > room:
+        patching = self._config.patching
+        if sum(fitted_patches(each.size, patching, self._max_patches) for each in pictures) > PATCHES_PER_TOKEN * room:
             # A size that followed the text's length would make each prompt on this image miss both caches.
             room = min(room, max(self._max_tokens - TEXT_ALLOWANCE, self._max_tokens // 2, len(pictures)))
         fitted = {}
         for index, each in reversed(list(enumerate(pictures))):  # examples take a share at most; the image, the rest
             limit = min(self._max_patches, PATCHES_PER_TOKEN * (room // (index + 1)))
-            fitted[index] = each.for_model(self._config, limit, exact)
+            fitted[index] = each.for_model(patching, limit, exact)
             room -= fitted[index].tokens
         prompt = Prompt([], [])
         for piece in pieces:
@@ -117,7 +99,7 @@ class PromptBuilder:
         for is_text, parts in groupby(framed, lambda part: isinstance(part, str)):
             if is_text:  # neighbours are joined, as tokens can span the join
                 text = "".join(map(str, parts))
-                _refuse_unreadable(text)
+                refuse_unreadable(text)
                 pieces += self._tokenizer.encode(text)
             else:
                 pieces += [self._special_or_picture(part) for part in parts]
@@ -128,12 +110,3 @@ class PromptBuilder:
             return part
         assert isinstance(part, Special)
         return self._tokenizer.special(part.spelling)
-
-
-def _refuse_unreadable(text: str) -> None:
-    if len(text) > MAX_PROMPT_CHARACTERS:
-        raise PromptError(f"the prompt is too long for any KV cache: {len(text):,} characters. Shorten it")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise PromptError("the prompt holds bytes that are not text. Give it as UTF-8") from None

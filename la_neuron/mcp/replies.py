@@ -8,12 +8,12 @@ from mcp.server.mcpserver import Image
 from mcp.types import CallToolResult, ContentBlock, TextContent
 from pydantic import BaseModel, Field
 
-from la_neuron.export.text import reading_order
 from la_neuron.inputs.picture import Picture
+from la_neuron.inputs.sizing import Region, size_of
 from la_neuron.results.boxes import Detection
 from la_neuron.results.drawing import confidence_text
+from la_neuron.results.reading_order import reading_order
 from la_neuron.results.result import Result
-from la_neuron.tasks.tiling import Region, size_of
 
 MAX_DETECTIONS = 200  # each costs the agent about 25 tokens
 DRAWING_SIDE = 1024  # about the most that an agent's model takes without shrinking it again

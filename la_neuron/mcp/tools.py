@@ -11,12 +11,12 @@ from la_neuron.errors import ImageError
 from la_neuron.inputs.containers import SNIFFED_BYTES, kind_of
 from la_neuron.inputs.pages import open_pages
 from la_neuron.inputs.picture import Picture
+from la_neuron.inputs.sizing import window_in
 from la_neuron.mcp.folders import Folders
 from la_neuron.mcp.loading import ModelLoader
 from la_neuron.mcp.replies import Reply, build_reply, draw_window, tool_result
 from la_neuron.settings import Paging
 from la_neuron.tasks.spec import parse_query, parse_settings
-from la_neuron.tasks.tiling import window_in
 
 SMALLEST_TILE = 224  # a slip below this would keep the model busy for hours
 PHRASE_TASKS = {"all": "ground_multi", "one": "ground_single", "ui_element": "ground_gui", "text": "ground_text"}

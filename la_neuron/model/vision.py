@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, ModelConfig, VisionConfig
+from la_neuron.checkpoint.config import ModelConfig, VisionConfig
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN
 from la_neuron.model.attention import rotate
 from la_neuron.model.layers import Layers, parameter
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+MAX_COORDINATE = 1000
+
 WHOLE_IMAGE_SHARE = 0.85  # of the area; the published false boxes cover from this much to all of it
 SYNONYM_IOU = 0.7  # between the boxes that two phrases of one class give for one object
 POINT_REACH = 0.06  # of the image's side. Squares that reach this far overlap that much when 2% of it apart

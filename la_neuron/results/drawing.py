@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 from pydantic import AfterValidator, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
-from la_neuron.inputs.picture import Size, as_picture
+from la_neuron.inputs.picture import as_picture
+from la_neuron.inputs.sizing import Size
 from la_neuron.results.boxes import Detection
 from la_neuron.results.fonts import font_for
 from la_neuron.validation import Schema

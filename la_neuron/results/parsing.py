@@ -5,9 +5,8 @@ import re
 import warnings
 from typing import Any
 
-from la_neuron.checkpoint.config import MAX_COORDINATE
 from la_neuron.errors import InputError, LaNeuronWarning
-from la_neuron.results.boxes import WHOLE_IMAGE_SHARE, Detection
+from la_neuron.results.boxes import MAX_COORDINATE, WHOLE_IMAGE_SHARE, Detection
 from la_neuron.results.result import Result
 from la_neuron.stats import StopReason
 

@@ -117,3 +117,12 @@ def from_record(data: object) -> dict[str, Any]:
     ]
     same = (*_AS_THEY_ARE, *_IDS, "image_size", "tokens", "stats")
     return {"detections": tuple(detections), **{name: getattr(record, name) for name in same}}
+
+
+class Variant(Schema):
+    """What decides a model's answers besides its weights. The chip, the buckets and the slots only round otherwise."""
+
+    layers: tuple[int, int]  # of the vision encoder and the decoder
+    dtype: str
+    quantize: str | None
+    max_patches: int  # past which an image is scaled down

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from la_neuron.aws import Reply
 from la_neuron.errors import SettingsError
-from la_neuron.sagemaker.aws import OWN_TAG_PREFIX, Reply
+from la_neuron.sagemaker.aws import OWN_TAG_PREFIX
 
 MAX_SUBNETS, MAX_SECURITY_GROUPS = 16, 5
 MAX_TAGS = 47  # AWS takes 50, and three are ours

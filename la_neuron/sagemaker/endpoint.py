@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from la_neuron.aws import AwsError, Reply, checked_name
+from la_neuron.checkpoint.demo import is_demo_model
 from la_neuron.checkpoint.source import LICENCE_NOTICE, PathLike
-from la_neuron.demo import is_demo_model
 from la_neuron.errors import LaNeuronWarning, SettingsError
 from la_neuron.hardware import HOURS_PER_MONTH
 from la_neuron.sagemaker import images, revisions, scaling
 from la_neuron.sagemaker.artifacts import Deployable, S3Artifact, artifact_sdk, open_or_assume
-from la_neuron.sagemaker.aws import OWNER_TAG, Aws, AwsError, Reply, checked_name, tag_list
+from la_neuron.sagemaker.aws import OWNER_TAG, Aws, tag_list
 from la_neuron.sagemaker.controls import users_tags
 from la_neuron.sagemaker.logs import log_tail
 from la_neuron.sagemaker.recipe import Recipe, check_in_aws, check_locally

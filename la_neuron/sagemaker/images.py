@@ -3,11 +3,12 @@
 import warnings
 
 from la_neuron.artifact.manifest import FORMAT_VERSION, OLDEST_GRAPHS
+from la_neuron.aws import Reply
 from la_neuron.backends.neuron.pairing import Pairing
 from la_neuron.backends.neuron.sdk import PINNED, RUNTIMES, SDKS
 from la_neuron.errors import LaNeuronWarning, SettingsError
 from la_neuron.sagemaker.artifacts import Deployable, artifact_sdk
-from la_neuron.sagemaker.aws import Aws, EcrImage, Reply, sdk_of_tag
+from la_neuron.sagemaker.aws import Aws, EcrImage, sdk_of_tag
 
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 NEWEST_FORMATS = {"la-neuron-0.1.": 1, "la-neuron-0.2.": 2}  # that earlier releases read, by their images' tags

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, model_validator
 
 from la_neuron.errors import InputError, PromptError, SettingsError
-from la_neuron.inputs.prompts import SYSTEM_PROMPT
+from la_neuron.inputs.wording import SYSTEM_PROMPT
 from la_neuron.settings import Count, DecodeSettings, Seconds, Settings
 from la_neuron.validation import Schema
 

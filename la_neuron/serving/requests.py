@@ -13,7 +13,7 @@ from la_neuron.errors import ImageError, InputError, LaNeuronError, PromptError
 from la_neuron.inputs.images import opened
 from la_neuron.inputs.originals import BYTES_PER_PIXEL
 from la_neuron.inputs.pages import SNIFFED_BYTES, kind_of
-from la_neuron.inputs.picture import Size
+from la_neuron.inputs.sizing import Size, size_of
 from la_neuron.protocol import (
     HuggingFaceInvocation,
     HuggingFaceParameters,
@@ -28,7 +28,7 @@ from la_neuron.settings import DEFAULT_DPI, Settings
 from la_neuron.tasks.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.tasks.pipeline import prompt_count
 from la_neuron.tasks.spec import TaskSpec, implied_task, parse_query, parse_settings, task_named, with_output_type
-from la_neuron.tasks.tiling import size_of, tile_count
+from la_neuron.tasks.tiling import tile_count
 from la_neuron.validation import validated
 
 TILE_BYTES_PER_PIXEL = 7  # the crop, and the model's copy of it

@@ -17,7 +17,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from la_neuron.demo import is_demo_model
+from la_neuron.checkpoint.demo import is_demo_model
 from la_neuron.detector import NeuronDetector
 from la_neuron.errors import ImageError, LaNeuronError
 from la_neuron.inputs.pages import Page, open_pages

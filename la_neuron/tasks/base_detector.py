@@ -22,7 +22,7 @@ from la_neuron.results.result import Result
 from la_neuron.settings import Settings
 from la_neuron.signatures import takes
 from la_neuron.stats import Stats
-from la_neuron.tasks.call import BaseCall, Outcome, announced, in_order
+from la_neuron.tasks.base_call import BaseCall, Outcome, in_order, warn_notices
 from la_neuron.tasks.methods import CallKeywords, OnDetection, TaskMethods, collect
 from la_neuron.tasks.spec import TaskSpec, parse_query, parse_settings
 
@@ -202,7 +202,7 @@ class BaseDetector(TaskMethods, Generic[CallT]):
             spec = parse_query(each[0], each[1])
             asked.append((spec, parse_settings(spec.task, {**settings, **dict(each[2] if len(each) == 3 else {})})))
         outcomes = self._answer_many(as_picture(image), asked) if asked else []
-        told = (announced(each) if isinstance(each, Result) else each for each in outcomes)
+        told = (warn_notices(each) if isinstance(each, Result) else each for each in outcomes)
         return collect(told, asked, False, return_errors)
 
     def _answer_many(self, picture: Picture, asked: list[Asked]) -> list[Outcome]:
@@ -254,7 +254,7 @@ class BaseDetector(TaskMethods, Generic[CallT]):
             for _, outcome in outcomes:
                 if isinstance(outcome, LaNeuronError) and not return_errors:
                     raise outcome
-                yield announced(outcome) if isinstance(outcome, Result) else outcome
+                yield warn_notices(outcome) if isinstance(outcome, Result) else outcome
 
     def _calls(self, entries: Iterable[Any], task: str, settings: Mapping[str, Any]) -> Iterator[CallT | InputError]:
         """A bad entry gives its error in its place."""

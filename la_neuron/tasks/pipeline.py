@@ -14,25 +14,16 @@ from la_neuron.checkpoint.source import ModelSource
 from la_neuron.decoding.sequence import Committed
 from la_neuron.engine.request import EngineRequest
 from la_neuron.errors import SettingsError
-from la_neuron.inputs.picture import Picture, Size
+from la_neuron.inputs.picture import Picture
+from la_neuron.inputs.sizing import Region, Size, moved, size_of, window_in
 from la_neuron.results.boxes import Detection, TokenDetail, as_boxes, coincides, found_twice, without_repeats
 from la_neuron.results.matching import matching_phrases
 from la_neuron.results.parsing import AnswerParser
 from la_neuron.results.result import Result
 from la_neuron.settings import Settings
 from la_neuron.stats import Stats, StopReason
-from la_neuron.tasks.spec import TASKS, TaskSpec
-from la_neuron.tasks.tiling import (
-    Region,
-    TileDetection,
-    Tiling,
-    merge_tiles,
-    moved,
-    region_around,
-    size_of,
-    tile_count,
-    window_in,
-)
+from la_neuron.tasks.spec import TASKS, TaskSpec, label_groups
+from la_neuron.tasks.tiling import TileDetection, Tiling, merge_tiles, region_around, tile_count
 
 MAX_PROMPTS = 20_000
 ECHO_IOU = 0.8
@@ -92,12 +83,6 @@ def prompt_count(size: Size, spec: TaskSpec, settings: Settings) -> int:
     """How many prompts the first round has, if what is searched has this size."""
     tiles = tile_count(size, settings.tile, settings.tile_overlap) if settings.tile else 1
     return (tiles + (tiles > 1)) * len(label_groups(len(spec.labels), settings.labels_per_prompt))
-
-
-def label_groups(count: int, labels_per_prompt: int) -> list[list[int]]:
-    """As few groups as the limit allows, and of even size. With no labels there is one, empty."""
-    groups = max(1, -(-count // labels_per_prompt))
-    return [list(range(count * index // groups, count * (index + 1) // groups)) for index in range(groups)]
 
 
 def run_task(picture: Picture, spec: TaskSpec, settings: Settings) -> Pipeline[Result]:

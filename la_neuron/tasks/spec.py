@@ -11,7 +11,7 @@ from la_neuron.errors import PromptError, SettingsError
 from la_neuron.inputs.class_files import read_class_file
 from la_neuron.inputs.labels import Category, read_labels
 from la_neuron.inputs.picture import Picture, as_picture
-from la_neuron.inputs.prompts import LABEL_SEPARATOR, Special, Wording, raw_wording
+from la_neuron.inputs.wording import LABEL_SEPARATOR, Wording, raw_wording, written
 from la_neuron.settings import Settings
 from la_neuron.validation import suggestion, validated
 
@@ -91,13 +91,6 @@ class TaskSpec:
     @property
     def examples(self) -> list[Picture]:
         return [part for part in self.fixed_wording or [] if isinstance(part, Picture)]
-
-
-def written(wording: Wording) -> str:
-    """Its text, without its example images."""
-    return "".join(
-        part.spelling if isinstance(part, Special) else part for part in wording if not isinstance(part, Picture)
-    )
 
 
 def repeated_labels(wording: Wording) -> list[str]:
@@ -182,3 +175,9 @@ def example_from_box(picture: Picture, box: Iterable[float], whole_side: int | N
     if region[0] >= region[2] or region[1] >= region[3]:
         raise PromptError(f"the example's box {[x1, y1, x2, y2]} holds no pixel of the {width}×{height} image")
     return picture.crop(region)
+
+
+def label_groups(count: int, labels_per_prompt: int) -> list[list[int]]:
+    """As few groups as the limit allows, and of even size. With no labels there is one, empty."""
+    groups = max(1, -(-count // labels_per_prompt))
+    return [list(range(count * index // groups, count * (index + 1) // groups)) for index in range(groups)]

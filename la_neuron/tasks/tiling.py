@@ -12,8 +12,7 @@ from itertools import compress
 
 import numpy as np
 
-from la_neuron.errors import ImageError
-from la_neuron.inputs.picture import Size
+from la_neuron.inputs.sizing import Region, Size, size_of
 from la_neuron.results.boxes import (
     WHOLE_IMAGE_SHARE,
     BoxIndex,
@@ -26,7 +25,6 @@ from la_neuron.results.boxes import (
     nms,
 )
 
-Region = tuple[int, int, int, int]  # left, top, right, bottom
 OUTWARD = np.array([-1, -1, 1, 1])  # the direction in which each of those sides moves when a region grows
 
 COVERED = 0.6  # of a box's area
@@ -59,23 +57,6 @@ def _tile_regions(size: Size, tile: int, overlap: float) -> list[Region]:
         for top in _tile_starts(height, tile, overlap)
         for left in _tile_starts(width, tile, overlap)
     ]
-
-
-def window_in(size: Size, region: Region | None, name: str = "the image") -> Region:
-    """The part of an image that a call with this `region` searches."""
-    left, top, right, bottom = region or (0, 0, *size)
-    window = max(0, left), max(0, top), min(size[0], right), min(size[1], bottom)
-    if min(size_of(window)) < 1:
-        raise ImageError(f"{name} has {size[0]}×{size[1]} pixels, so the region {region} lies outside it")
-    return window
-
-
-def size_of(region: Region) -> Size:
-    return region[2] - region[0], region[3] - region[1]
-
-
-def moved(region: Region, right: int, down: int) -> Region:
-    return region[0] + right, region[1] + down, region[2] + right, region[3] + down
 
 
 def region_around(centre: tuple[float, float], extent: Size, window: Region) -> Region:

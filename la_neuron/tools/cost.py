@@ -13,10 +13,11 @@ from typing import NamedTuple
 from la_neuron.artifact.hlo import Instruction, Module, parse_hlo
 from la_neuron.artifact.manifest import Build
 from la_neuron.artifact.options import choose_build
-from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, RELEASE, STEP_ROWS, WINDOW
+from la_neuron.checkpoint.config import RELEASE, STEP_ROWS, WINDOW
 from la_neuron.checkpoint.tensors import EMBEDDING, HEAD, is_quantized, tensor_shapes
 from la_neuron.graphs import DTYPE_BYTES, PARTS, Graph, GraphPlan, Part, head_token_ids
 from la_neuron.hardware import TRAINIUM2, Chip
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN
 
 
 class Efficiency(NamedTuple):

@@ -10,9 +10,10 @@ from torch import Tensor
 from la_neuron.backends.base import Entry
 from la_neuron.backends.input_builder import InputBuilder, Inputs
 from la_neuron.backends.tensors import TensorBackend, cache_names
-from la_neuron.checkpoint.config import PATCHES_PER_TOKEN, STEP_ROWS, WINDOW
+from la_neuron.checkpoint.config import STEP_ROWS, WINDOW
 from la_neuron.decoding.sequence import Step
 from la_neuron.graphs import Graph
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN
 from la_neuron.tools.passes import Outputs, Pass, run_pass
 
 # It fills the places that a pass must write. One that is left behind, or read, outweighs all the right values.

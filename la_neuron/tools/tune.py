@@ -11,19 +11,19 @@ from itertools import islice
 import numpy as np
 
 from la_neuron.artifact.manifest import Build
-from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, STEP_ROWS, WINDOW
+from la_neuron.checkpoint.config import MAX_SEQUENCE, STEP_ROWS, WINDOW
 from la_neuron.checkpoint.source import Tokenizer
 from la_neuron.datasets.sources import list_files
 from la_neuron.datasets.storage import local_copy
 from la_neuron.errors import ImageError, InputError, LaNeuronWarning, MissingPackageError, SettingsError
 from la_neuron.graphs import TILE, Graph, GraphPlan, UnpaddedPlan, round_up
 from la_neuron.inputs.pages import open_pages
-from la_neuron.inputs.picture import Picture, Size, fitted_sizes, patch_count, written_size
+from la_neuron.inputs.picture import Picture
 from la_neuron.inputs.prompts import PromptBuilder, common_length
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN, Size, fitted_patches, written_size
 from la_neuron.profiles import Profile
 from la_neuron.settings import Paging, Settings
-from la_neuron.tasks.pipeline import label_groups
-from la_neuron.tasks.spec import TaskSpec
+from la_neuron.tasks.spec import TaskSpec, label_groups
 from la_neuron.tools.cost import LeastCost, decode_seconds, pass_seconds, prompt_graphs
 
 AXES = ("patches", "context_rows", "cache_length")
@@ -177,11 +177,9 @@ def sampled_requests(build: Build, tokenizer: Tokenizer, sizes: list[Size], spec
         spec.wording(group) for spec in specs for group in label_groups(len(spec.labels), Settings().labels_per_prompt)
     ]
     prompts = [builder.build(dot, wording).identity for wording in wordings]
-    sample, patch = [], config.vision_config.patch_size
+    sample = []
     for size in sizes:
-        patches = patch_count(
-            fitted_sizes(size, config.preprocessor.in_token_limit, profile.patches[-1], patch)[1], patch
-        )
+        patches = fitted_patches(size, config.patching, profile.patches[-1])
         more = patches // PATCHES_PER_TOKEN - 1
         sample.append(Sampled(patches, len(prompts[0]) + more))
         if further := prompts[1:]:

@@ -61,7 +61,7 @@ def test_images_of_any_shape_share_a_pass_and_get_their_own_features(card, eager
     sizes = [(28, 28), (1400, 28), (28, 980), (252, 140), (112, 308), *[(56, 28)] * 11]
     pixels = np.random.default_rng(0).integers(0, 256, (980, 1400, 3), np.uint8)
     pictures = [Picture(pixels[at : at + height, :width]) for at, (width, height) in enumerate(sizes)]
-    images = [each.for_model(card.engine.source.config, 1024) for each in pictures]
+    images = [each.for_model(card.engine.source.config.patching, 1024) for each in pictures]
     output = card.engine.backend.run_vision(images)
     for picture, features in zip(pictures, output.features, strict=True):
         assert np.abs(card.engine.backend.read_features(features) - eager.encode(picture).features).max() < 1e-3

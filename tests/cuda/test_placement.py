@@ -22,7 +22,7 @@ from la_neuron.backends.eager import PlainBackend
 from la_neuron.backends.placement import Wishes, place
 from la_neuron.backends.registry import plan_variant
 from la_neuron.checkpoint.config import MAX_SEQUENCE, RELEASE
-from la_neuron.inputs.picture import official_sizes, patch_count
+from la_neuron.inputs.sizing import official_sizes, patch_count
 from la_neuron.serving.replicas import place_replicas
 from scripts import gpu_check
 from tests.support.folders import write_grey

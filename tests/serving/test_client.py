@@ -27,10 +27,10 @@ from la_neuron import (
     SettingsError,
     pages,
 )
+from la_neuron.aws import AwsError
 from la_neuron.client import BusyError, Client, ReplicaLostError, ServerError, TooLargeError
 from la_neuron.client.call import RemoteCall
 from la_neuron.protocol import error_record
-from la_neuron.sagemaker.aws import AwsError
 from la_neuron.tasks.spec import parse_query
 from tests.serving.front import PAYLOAD_LIMIT
 from tests.serving.running import saved, wait_for

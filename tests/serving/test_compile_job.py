@@ -13,9 +13,10 @@ from botocore.stub import ANY, Stubber
 from moto.sagemaker.models import sagemaker_backends
 
 from la_neuron.artifact.store import Artifact
+from la_neuron.aws import S3Place
 from la_neuron.profiles import Profile, profile_text
 from la_neuron.sagemaker.artifacts import S3Artifact, open_or_assume
-from la_neuron.sagemaker.aws import Aws, S3Place
+from la_neuron.sagemaker.aws import Aws
 from la_neuron.sagemaker.compile_job import CompileJob, compile_in_job
 from la_neuron.sagemaker.logs import JOB_GROUP, JobLog
 from tests.serving.account import CONTROLS, IMAGE, KEY, REPOSITORY, ROLE, TAGS, VPC, neuron_artifact, refusal, tags_in

@@ -11,10 +11,11 @@ from botocore.stub import ANY, Stubber
 from moto.ecr.models import ecr_backends
 
 from la_neuron import ImageError, __version__
+from la_neuron.aws import S3Place
 from la_neuron.checkpoint.source import LICENCE_NOTICE
 from la_neuron.client import Client
 from la_neuron.sagemaker import endpoint, images, revisions
-from la_neuron.sagemaker.aws import Aws, S3Place
+from la_neuron.sagemaker.aws import Aws
 from la_neuron.sagemaker.logs import log_tail
 from tests.serving.account import (
     CONTROLS,

@@ -21,7 +21,8 @@ from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.serving.service import Service
 from la_neuron.settings import EngineOptions, ServerOptions, Settings
 from la_neuron.stats import Stats
-from la_neuron.tasks.call import BaseCall, Call
+from la_neuron.tasks.base_call import BaseCall
+from la_neuron.tasks.call import Call
 from tests.support.recorded import FIXTURES
 
 PINNED = FIXTURES / "interface.txt"

@@ -32,14 +32,13 @@ from la_neuron.backends.cuda.layout import FEATURE, PACKED_IMAGES, FlatGraph, Te
 from la_neuron.backends.cuda.memory import SUMMARISED_ROWS, logit_rows_for
 from la_neuron.backends.eager import FusedLayers, filled_on, load_parts
 from la_neuron.backends.input_builder import rotary_tables
-from la_neuron.checkpoint.config import MERGE, PATCHES_PER_TOKEN
 from la_neuron.checkpoint.source import ModelSource
 from la_neuron.checkpoint.tensors import POSITION_TABLE
 from la_neuron.decoding.sequence import Step
 from la_neuron.errors import DeviceError
 from la_neuron.graphs import CANDIDATES, CacheShape, Graph, head_token_ids, in_token_order
 from la_neuron.hardware import GPU_PASS_COST
-from la_neuron.inputs.picture import ModelImage
+from la_neuron.inputs.sizing import MERGE, PATCHES_PER_TOKEN, ModelImage
 from la_neuron.model.decoder import Decoder, SelfAttention
 from la_neuron.model.layers import Int8Linear
 from la_neuron.model.summary import summarise

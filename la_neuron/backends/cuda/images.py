@@ -11,9 +11,9 @@ from torch import Tensor
 from la_neuron.backends.cuda import kernels
 from la_neuron.backends.cuda.layout import PACKED_IMAGES
 from la_neuron.backends.eager import attend_in_blocks
-from la_neuron.checkpoint.config import MERGE, PATCHES_PER_TOKEN, ModelConfig
+from la_neuron.checkpoint.config import ModelConfig
 from la_neuron.inputs.patches import pixel_scaling, rotary_frequencies
-from la_neuron.inputs.picture import ModelImage
+from la_neuron.inputs.sizing import MERGE, PATCHES_PER_TOKEN, ModelImage
 from la_neuron.model.vision import Attention, VisionBlock
 
 TABLE_BYTES = 256  # room for three rows of PACKED_IMAGES + 1 int32: each image's first patch, and its rows and columns

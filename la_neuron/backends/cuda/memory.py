@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from la_neuron.checkpoint.config import MAX_SEQUENCE, PATCHES_PER_TOKEN, STEP_ROWS, ModelConfig
+from la_neuron.checkpoint.config import MAX_SEQUENCE, STEP_ROWS, ModelConfig
 from la_neuron.checkpoint.tensors import is_quantized, tensor_shapes
 from la_neuron.graphs import DTYPE_BYTES, VOCABULARY_MULTIPLE, round_up
+from la_neuron.inputs.sizing import PATCHES_PER_TOKEN
 from la_neuron.profiles import MAX_PATCHES, MAX_WINDOW_ROWS
 
 GIB = 2**30
