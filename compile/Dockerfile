@@ -24,12 +24,12 @@ RUN python -m pip list --format=freeze | grep -iE '^(torch|neuronx|libneuronxla|
  && python -m pip install --no-cache-dir --requirement /opt/la-neuron/held.txt '/opt/la-neuron[serve,media,s3,ray,parquet,sagemaker]'
 # AWS does not always pin these two, so a base tag that is built again may hold later ones than its SDK's.
 RUN python -m pip install --no-cache-dir --no-deps --index-url https://pip.repos.neuron.amazonaws.com \
-    $(python -c "from la_neuron.backends.neuron.sdk import NKI, SDKS; \
+    $(python -c "from la_neuron.engine.backends.neuron.sdk import NKI, SDKS; \
 print('libneuronxla==' + SDKS['${SDK}']['libneuronxla'], 'nki==' + NKI['${SDK}'])")
 ARG DRIVER=
 RUN [ -z "$DRIVER" ] || { apt-get update && /opt/la-neuron/scripts/install_runtime.sh python "$DRIVER"; }
 # Deploy believes the image's tag, so the build proves it.
-RUN python -c "import sys; from la_neuron.backends.neuron import sdk; found = sdk.installed_versions(); \
+RUN python -c "import sys; from la_neuron.engine.backends.neuron import sdk; found = sdk.installed_versions(); \
 sys.exit(None if sdk.sdk_release(found) == '${SDK}' else f'the base image does not hold Neuron SDK ${SDK}: {found}')"
 
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true

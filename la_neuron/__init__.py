@@ -1,12 +1,6 @@
 """NVIDIA's LocateAnything-3B on AWS Inferentia2 and Trainium: name things in words, get their boxes."""
 
-from la_neuron.compile import compile_model
-from la_neuron.datasets.ray_pool import RayPool
-from la_neuron.datasets.result_file import Line, Origin
-from la_neuron.datasets.run import Summary, detect_dataset
-from la_neuron.datasets.saved import read_results
-from la_neuron.detector import NeuronDetector
-from la_neuron.errors import (
+from la_neuron.core.errors import (
     ArtifactError,
     CheckpointError,
     CompileError,
@@ -25,20 +19,26 @@ from la_neuron.errors import (
     SettingsError,
     StorageError,
 )
-from la_neuron.evaluation.counting import ClassCounts, RunCounts
-from la_neuron.evaluation.metrics import Scores, score_predictions
-from la_neuron.evaluation.run import Evaluation
-from la_neuron.evaluation.saved import count_results, score_results
-from la_neuron.evaluation.scoring import ClassScores, RunScores
-from la_neuron.export.run import export_results
-from la_neuron.inputs.pages import pages
-from la_neuron.inputs.picture import EncodedImage
-from la_neuron.keywords import SettingsKeywords
-from la_neuron.results.boxes import TokenDetail
-from la_neuron.results.parsing import parse_answer
-from la_neuron.results.result import Detection, Result
-from la_neuron.stats import Stats
-from la_neuron.tasks.call import Call
+from la_neuron.core.images.pages import pages
+from la_neuron.core.images.picture import EncodedImage
+from la_neuron.core.keywords import SettingsKeywords
+from la_neuron.core.results.boxes import TokenDetail
+from la_neuron.core.results.parsing import parse_answer
+from la_neuron.core.results.result import Detection, Result
+from la_neuron.core.stats import Stats
+from la_neuron.datasets.export.run import export_results
+from la_neuron.datasets.runs.ray_pool import RayPool
+from la_neuron.datasets.runs.run import Summary, detect_dataset
+from la_neuron.datasets.saved.images import read_results
+from la_neuron.datasets.saved.result_file import Line, Origin
+from la_neuron.datasets.scoring.counting import ClassCounts, RunCounts
+from la_neuron.datasets.scoring.metrics import Scores, score_predictions
+from la_neuron.datasets.scoring.run import Evaluation
+from la_neuron.datasets.scoring.saved import count_results, score_results
+from la_neuron.datasets.scoring.scores import ClassScores, RunScores
+from la_neuron.engine.calls.call import Call
+from la_neuron.engine.compile import compile_model
+from la_neuron.engine.detector import NeuronDetector
 from la_neuron.version import __version__
 
 __all__ = [

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from la_neuron.backends.neuron.sdk import PINNED, SDKS
-from la_neuron.errors import LaNeuronError
+from la_neuron.core.errors import LaNeuronError
+from la_neuron.engine.backends.neuron.sdk import PINNED, SDKS
 from la_neuron.sagemaker.artifacts import artifact_sdk, open_artifact
 from la_neuron.sagemaker.aws import Aws, image_tag, unique_suffix
 from la_neuron.sagemaker.images import FOR_EC2

@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 
 from la_neuron import LaNeuronError, NeuronDetector, demo
-from la_neuron.errors import DeviceError, NoticeWarning
+from la_neuron.core.errors import DeviceError, NoticeWarning
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 TOGETHER = 32

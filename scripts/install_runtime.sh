@@ -6,8 +6,8 @@ set -euo pipefail
 
 packages=$("$1" - "${2:-}" <<'PYTHON'
 import sys
-from la_neuron.backends.neuron import device
-from la_neuron.backends.neuron.pairing import series
+from la_neuron.engine.backends.neuron import device
+from la_neuron.engine.backends.neuron.pairing import series
 
 if sys.argv[1] and not series(sys.argv[1]):
     sys.exit(f"A driver's version is written like 2.30.2.0, not {sys.argv[1]}. /sys/module/neuron/version has it.")

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from la_neuron.checkpoint.config import WINDOW, SpecialTokens
-from la_neuron.checkpoint.source import ModelSource
-from la_neuron.inputs.picture import Picture
-from la_neuron.inputs.prompts import PromptBuilder
-from la_neuron.inputs.sizing import MERGE, ModelImage
-from la_neuron.results.boxes import MAX_COORDINATE
-from la_neuron.tasks.spec import parse_query
+from la_neuron.core.images.picture import Picture
+from la_neuron.core.images.sizing import MERGE, ModelImage
+from la_neuron.core.queries.tasks import parse_query
+from la_neuron.core.results.boxes import MAX_COORDINATE
+from la_neuron.engine.checkpoint.config import WINDOW, SpecialTokens
+from la_neuron.engine.checkpoint.source import ModelSource
+from la_neuron.engine.prompts import PromptBuilder
 from scripts.scenes import KINDS, make_scene
 
 STEP = 20  # thousandths: coarse coordinates are what lets so small a model learn in minutes

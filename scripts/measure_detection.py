@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from la_neuron import LaNeuronWarning, NeuronDetector, Result, demo
-from la_neuron.results.boxes import areas, intersections, iou
+from la_neuron.core.results.boxes import areas, intersections, iou
 from scripts.scenes import KINDS, Scene, make_scene
 
 TILE = 224

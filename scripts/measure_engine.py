@@ -24,15 +24,15 @@ from PIL import Image
 from torch import Tensor
 
 from la_neuron import LaNeuronWarning, NeuronDetector, demo
-from la_neuron.backends.base import ANY_TIME, DecoderOutput, Entry, SlotCopy, Turn, VisionOutput
-from la_neuron.backends.cpu import CpuBackend
-from la_neuron.backends.cuda.backend import CudaBackend
-from la_neuron.backends.cuda.memory import CHUNK_ROWS
-from la_neuron.checkpoint.config import WINDOW
-from la_neuron.checkpoint.source import Checkpoint
-from la_neuron.hardware import HEAD_SHARE
-from la_neuron.inputs.sizing import ModelImage
-from la_neuron.profiles import MAX_WINDOW_ROWS, Profile
+from la_neuron.core.images.sizing import ModelImage
+from la_neuron.engine.backends.base import ANY_TIME, DecoderOutput, Entry, SlotCopy, Turn, VisionOutput
+from la_neuron.engine.backends.cpu import CpuBackend
+from la_neuron.engine.backends.cuda.backend import CudaBackend
+from la_neuron.engine.backends.cuda.memory import CHUNK_ROWS
+from la_neuron.engine.checkpoint.config import WINDOW
+from la_neuron.engine.checkpoint.source import Checkpoint
+from la_neuron.engine.hardware import HEAD_SHARE
+from la_neuron.engine.profiles import MAX_WINDOW_ROWS, Profile
 from scripts.scenes import KINDS, make_scene
 
 # They add up to about 15 ms for a 640×480 scene, a third of it in the vision encoder.

@@ -21,13 +21,13 @@ import torch
 from PIL import Image, ImageFilter
 
 from la_neuron import LaNeuronWarning, NeuronDetector, compile_model, demo, detect_dataset
-from la_neuron.backends.static import StaticBackend
-from la_neuron.backends.tensors import example_inputs
-from la_neuron.checkpoint.config import RELEASE, STEP_ROWS
-from la_neuron.inputs.patches import PatchMaker
-from la_neuron.inputs.picture import Picture
-from la_neuron.profiles import Profile
-from la_neuron.tools.bench import peak_bytes
+from la_neuron.cli.tools.bench import peak_bytes
+from la_neuron.core.images.picture import Picture
+from la_neuron.engine.backends.patches import PatchMaker
+from la_neuron.engine.backends.static import StaticBackend
+from la_neuron.engine.backends.tensors import example_inputs
+from la_neuron.engine.checkpoint.config import RELEASE, STEP_ROWS
+from la_neuron.engine.profiles import Profile
 from scripts.scenes import KINDS, make_scene
 
 SMALL = Profile(patches=(128,), context_rows=(96,), cache_length=(192,), slots=8, answer_tokens=64)
@@ -103,7 +103,7 @@ def queue() -> None:
 
 
 def memory() -> None:
-    from la_neuron.backends.xla.calls import compile_count
+    from la_neuron.engine.backends.xla.calls import compile_count
 
     detector, marks = small_detector(), []
     modes = [{"generation_mode": mode} for mode in ("hybrid", "fast", "slow")]

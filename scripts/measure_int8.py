@@ -9,16 +9,16 @@ from PIL import Image
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from la_neuron import demo
-from la_neuron.artifact.weights import graph_tensor, quantized, scale_name
-from la_neuron.backends.base import Entry
-from la_neuron.backends.cpu import CpuLayers, PackedInt8Linear, can_pack
-from la_neuron.backends.input_builder import InputBuilder
-from la_neuron.checkpoint.config import STEP_ROWS, ModelConfig, TextConfig, read_config
-from la_neuron.checkpoint.tensors import is_quantized
-from la_neuron.decoding.sequence import Step
-from la_neuron.graphs import DTYPE_BYTES, CacheShape, Graph, in_token_order
-from la_neuron.model.decoder import Decoder
-from la_neuron.model.layers import Int8Linear, Layers, Linear
+from la_neuron.engine.artifact.weights import graph_tensor, quantized, scale_name
+from la_neuron.engine.backends.base import Entry
+from la_neuron.engine.backends.cpu import CpuLayers, PackedInt8Linear, can_pack
+from la_neuron.engine.backends.input_builder import InputBuilder
+from la_neuron.engine.checkpoint.config import STEP_ROWS, ModelConfig, TextConfig, read_config
+from la_neuron.engine.checkpoint.tensors import is_quantized
+from la_neuron.engine.decoding.sequence import Step
+from la_neuron.engine.graphs import DTYPE_BYTES, CacheShape, Graph, in_token_order
+from la_neuron.engine.model.decoder import Decoder
+from la_neuron.engine.model.layers import Int8Linear, Layers, Linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Llama's decoder, which is Qwen2's without biases
 ENCODER = "facebook/dinov2-small"

@@ -11,7 +11,7 @@ import psutil
 from PIL import Image
 
 from la_neuron import Detection, LaNeuronWarning, NeuronDetector, demo
-from la_neuron.tasks.tiling import TileDetection, Tiling, merge_tiles
+from la_neuron.engine.calls.tiling import TileDetection, Tiling, merge_tiles
 
 REPEATS = 5
 TILE, OBJECT, PITCH = 224, 40, 70  # pixels

@@ -12,10 +12,10 @@ from concurrent.futures import ProcessPoolExecutor
 from threading import Barrier, BrokenBarrierError
 
 from la_neuron import LaNeuronError, LaNeuronWarning, NeuronDetector
-from la_neuron.artifact.store import Artifact
 from la_neuron.cli.tables import table
-from la_neuron.errors import SettingsError
-from la_neuron.tools.bench import WORKLOADS, Trial, time_trial
+from la_neuron.cli.tools.bench import WORKLOADS, Trial, time_trial
+from la_neuron.core.errors import SettingsError
+from la_neuron.engine.artifact.store import Artifact
 
 SETTINGS = {"generation_mode": "hybrid", "temperature": 0, "max_new_tokens": 96}
 LONE_REPEATS = 5

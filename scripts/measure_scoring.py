@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from la_neuron import Detection, Result
-from la_neuron.datasets.result_file import Line, Origin
-from la_neuron.text_files import json_line
+from la_neuron.core.storage.text import json_line
+from la_neuron.datasets.saved.result_file import Line, Origin
 
 CLASSES = [f"class {number}" for number in range(80)]
 SIZE = (640, 480)

@@ -19,16 +19,23 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from la_neuron import demo
-from la_neuron.artifact.weights import FUSED, checkpoint_tensor
-from la_neuron.checkpoint.config import ModelConfig
-from la_neuron.checkpoint.source import Checkpoint
-from la_neuron.checkpoint.tensors import EMBEDDING, HEAD, PATCH_PROJECTION, POSITION_TABLE, release_name, tensor_shapes
-from la_neuron.graphs import CacheShape
-from la_neuron.inputs.patches import PatchMaker
-from la_neuron.model.attention import rotate
-from la_neuron.model.decoder import Decoder
-from la_neuron.model.layers import Layers
-from la_neuron.model.vision import VisionEncoder
+from la_neuron.engine.artifact.weights import FUSED, checkpoint_tensor
+from la_neuron.engine.backends.patches import PatchMaker
+from la_neuron.engine.checkpoint.config import ModelConfig
+from la_neuron.engine.checkpoint.source import Checkpoint
+from la_neuron.engine.checkpoint.tensors import (
+    EMBEDDING,
+    HEAD,
+    PATCH_PROJECTION,
+    POSITION_TABLE,
+    release_name,
+    tensor_shapes,
+)
+from la_neuron.engine.graphs import CacheShape
+from la_neuron.engine.model.attention import rotate
+from la_neuron.engine.model.decoder import Decoder
+from la_neuron.engine.model.layers import Layers
+from la_neuron.engine.model.vision import VisionEncoder
 from scripts.lessons import BACKGROUND, NONE, STEP, STEPS, Lesson, LessonMaker, Row
 
 LEARNING_RATE = 3e-3

@@ -1,18 +1,18 @@
-"""Writes la_neuron/keywords.py from the schemas, so that each keyword has one definition. Run it after changing one."""
+"""Writes la_neuron/core/keywords.py from the schemas, which define each keyword. Run it after changing one."""
 
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
-from la_neuron.artifact.options import CompilerOptions
-from la_neuron.evaluation.saved import ScoringOptions
-from la_neuron.export.selection import ExportOptions
-from la_neuron.results.drawing import DrawOptions
-from la_neuron.settings import EngineOptions, Paging, Settings
-from la_neuron.signatures import keywords_of
+from la_neuron.core.results.drawing import DrawOptions
+from la_neuron.core.settings import EngineOptions, Paging, Settings
+from la_neuron.core.signatures import keywords_of
+from la_neuron.datasets.export.selection import ExportOptions
+from la_neuron.datasets.scoring.saved import ScoringOptions
+from la_neuron.engine.artifact.options import CompilerOptions
 
-OUT = Path(__file__).parents[1] / "la_neuron" / "keywords.py"
+OUT = Path(__file__).parents[1] / "la_neuron" / "core" / "keywords.py"
 SCHEMAS = (Settings, Paging, EngineOptions, CompilerOptions, DrawOptions, ExportOptions, ScoringOptions)
 HEAD = '''"""The keywords of public calls, for editors and type checkers. scripts/write_keywords.py writes this file."""
 

@@ -20,9 +20,13 @@ os.environ.update(
 
 from la_neuron import NeuronDetector, compile_model
 from la_neuron.cli.main import main
+from la_neuron.client import client
 from tests.support import speed
+from tests.support.account import mocked_account
 from tests.support.folders import grey_reader
+from tests.support.front import front_of
 from tests.support.recorded import SHARED, TINY
+from tests.support.running import started
 
 # What `make quick` leaves out: tests that compile graphs, start processes or run the model at length.
 SLOW_FIXTURES = {"needs_xla", "thin_twin", "server", "account", "killed", "browser"}
@@ -155,3 +159,26 @@ def s3_server():
         yield boto3.Session().resource("s3")
     s3fs.S3FileSystem.clear_instance_cache()
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """The demo checkpoint, run eagerly, so its answers are those of the `eager` detector."""
+    with started(tmp_path_factory.mktemp("server"), "la_neuron", "serve", TINY) as running:
+        yield running.ready()
+
+
+@pytest.fixture
+def front(server, monkeypatch):
+    """SageMaker, for every call that a client makes."""
+    monkeypatch.setattr(client, "FIRST_PAUSE", 0.001)
+    with front_of(server, monkeypatch) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER", running.url)
+        yield running
+
+
+@pytest.fixture
+def account(monkeypatch):
+    """It fails the test if any request breaks the service's model, or is missing from the documented policy."""
+    with mocked_account(monkeypatch) as mocked:
+        yield mocked

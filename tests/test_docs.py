@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from la_neuron.profiles import load_profile
-from la_neuron.settings import ServerOptions, Settings
+from la_neuron.core.settings import ServerOptions, Settings
+from la_neuron.engine.profiles import load_profile
 from scripts import write_commands
-from tests.serving.running import started
 from tests.support.recorded import ROOT, TINY
+from tests.support.running import started
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = r"((?:(?!```)(?s:.))*)```"

@@ -18,8 +18,8 @@ from la_neuron import (
     pages,
     read_results,
 )
-from la_neuron.artifact.store import Artifact
-from la_neuron.profiles import load_profile
+from la_neuron.engine.artifact.store import Artifact
+from la_neuron.engine.profiles import load_profile
 from tests.support.checkpoints import edit_json
 from tests.support.interface import interface, pinned
 from tests.support.recorded import FIXTURES, SAMPLE, TINY

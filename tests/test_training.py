@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from la_neuron import NeuronDetector
-from la_neuron.checkpoint.config import read_config
+from la_neuron.engine.checkpoint.config import read_config
 from scripts.train_demo import Student, train
 from tests.support.recorded import SAMPLE, TINY
 

@@ -14,10 +14,10 @@ on:
       - buckets/**
       - compile/requirements-neuron.txt
       - compile/requirements-neuron-2.31.1.txt
-      - la_neuron/backends/**
-      - la_neuron/artifact/**
-      - la_neuron/model/**
-      - la_neuron/graphs.py
+      - la_neuron/engine/backends/**
+      - la_neuron/engine/artifact/**
+      - la_neuron/engine/model/**
+      - la_neuron/engine/graphs.py
       - pyproject.toml
       - scripts/install_neuron.sh
       - scripts/install_runtime.sh

@@ -20,11 +20,11 @@ from la_neuron.compat.generation import (
     open_model,
 )
 from la_neuron.compat.requests import Row, read_rows
-from la_neuron.errors import InputError, LaNeuronError
-from la_neuron.progress import is_interactive, progress_bar
-from la_neuron.s3 import refuse_remote
-from la_neuron.settings import DecodeSettings
-from la_neuron.text_files import json_line
+from la_neuron.core.errors import InputError, LaNeuronError
+from la_neuron.core.progress import is_interactive, progress_bar
+from la_neuron.core.settings import DecodeSettings
+from la_neuron.core.storage.s3 import refuse_remote
+from la_neuron.core.storage.text import json_line
 
 UNUSED_FLAGS = {  # each with the variable that the official script takes its default from
     "attn": "LA_FLASH_ATTN",

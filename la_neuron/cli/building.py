@@ -8,10 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from la_neuron import demo
-from la_neuron.artifact.manifest import Build
-from la_neuron.artifact.options import check_fits, choose_build, memory_per_core
-from la_neuron.backends.registry import holds_artifact, read_model_config, read_model_tokenizer
-from la_neuron.checkpoint.config import MAX_SEQUENCE, RELEASE, RELEASE_NAME, STEP_ROWS
 from la_neuron.cli.options import (
     add_build_flags,
     add_compiler_flags,
@@ -25,18 +21,7 @@ from la_neuron.cli.options import (
 )
 from la_neuron.cli.sizing import add_sizing_flags, given_workloads, print_sizing
 from la_neuron.cli.tables import result_table, table
-from la_neuron.compile import compile_model, resolve_build
-from la_neuron.demo import CHECKPOINT
-from la_neuron.detector import NeuronDetector
-from la_neuron.errors import InputError, SettingsError
-from la_neuron.graphs import TILE, Graph, GraphPlan
-from la_neuron.hardware import CHIPS, DEFAULT_NEURON_TARGET, INSTANCES
-from la_neuron.inputs.sizing import PATCHES_PER_TOKEN, fitted_patches
-from la_neuron.profiles import SHORTEST_PROMPT, Profile, load_profile, profile_text
-from la_neuron.s3 import refuse_remote
-from la_neuron.settings import Paging
-from la_neuron.tasks.spec import parse_query
-from la_neuron.tools.cost import (
+from la_neuron.cli.tools.cost import (
     AT_BEST,
     CAUTIOUS,
     LOOKAHEAD_SHARE,
@@ -48,8 +33,23 @@ from la_neuron.tools.cost import (
     request_seconds,
     traced_modules,
 )
-from la_neuron.tools.tune import Tuner, sample_sizes, sampled_requests
-from la_neuron.validation import validated
+from la_neuron.cli.tools.tune import Tuner, sample_sizes, sampled_requests
+from la_neuron.core.errors import InputError, SettingsError
+from la_neuron.core.images.sizing import PATCHES_PER_TOKEN, fitted_patches
+from la_neuron.core.queries.tasks import parse_query
+from la_neuron.core.settings import Paging
+from la_neuron.core.storage.s3 import refuse_remote
+from la_neuron.core.validation import validated
+from la_neuron.demo import CHECKPOINT
+from la_neuron.engine.artifact.manifest import Build
+from la_neuron.engine.artifact.options import check_fits, choose_build, memory_per_core
+from la_neuron.engine.backends.registry import holds_artifact, read_model_config, read_model_tokenizer
+from la_neuron.engine.checkpoint.config import MAX_SEQUENCE, RELEASE, RELEASE_NAME, STEP_ROWS
+from la_neuron.engine.compile import compile_model, resolve_build
+from la_neuron.engine.detector import NeuronDetector
+from la_neuron.engine.graphs import TILE, Graph, GraphPlan
+from la_neuron.engine.hardware import CHIPS, DEFAULT_NEURON_TARGET, INSTANCES
+from la_neuron.engine.profiles import SHORTEST_PROMPT, Profile, load_profile, profile_text
 
 # Just the graphs that the sample picture needs: each takes this CPU a second or two to prepare.
 DEMO_BUCKETS = Profile(patches=(1024,), context_rows=(320,), cache_length=(512,), answer_tokens=128)

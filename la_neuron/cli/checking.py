@@ -9,12 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from la_neuron.artifact.manifest import Build
-from la_neuron.artifact.options import CompilerOptions, choose_build
-from la_neuron.artifact.store import Artifact
-from la_neuron.backends.neuron.device import device_count
-from la_neuron.backends.registry import holds_artifact, plan_variant
-from la_neuron.checkpoint.config import RELEASE
 from la_neuron.cli.options import (
     add_build_flags,
     add_compiler_flags,
@@ -27,20 +21,26 @@ from la_neuron.cli.options import (
     start_trace,
 )
 from la_neuron.cli.tables import counted, table
-from la_neuron.compile import resolve_build
+from la_neuron.cli.tools.bench import USUAL_WORKLOADS, WORKLOADS, Run, Timing, Trial, is_gpu, time_baseline, time_model
+from la_neuron.cli.tools.doctor import Finding, examine, examine_compiling, self_test, target_here
+from la_neuron.cli.tools.verify import LIMITS, GraphCheck, Limits, Verification, mean_box_iou, verify
+from la_neuron.core.errors import DeviceError, SettingsError
+from la_neuron.core.queries.tasks import parse_settings
+from la_neuron.core.results.parsing import parse_answer
+from la_neuron.core.settings import AUTO
+from la_neuron.core.storage.s3 import refuse_remote
+from la_neuron.core.threads import in_own_process
+from la_neuron.core.validation import suggestion, validated
 from la_neuron.demo import LABELS
-from la_neuron.errors import DeviceError, SettingsError
-from la_neuron.graphs import PHASES, Graph
-from la_neuron.hardware import has_nvidia_driver
-from la_neuron.results.parsing import parse_answer
-from la_neuron.s3 import refuse_remote
-from la_neuron.settings import AUTO
-from la_neuron.tasks.spec import parse_settings
-from la_neuron.threads import in_own_process
-from la_neuron.tools.bench import USUAL_WORKLOADS, WORKLOADS, Run, Timing, Trial, is_gpu, time_baseline, time_model
-from la_neuron.tools.doctor import Finding, examine, examine_compiling, self_test, target_here
-from la_neuron.tools.verify import LIMITS, GraphCheck, Limits, Verification, mean_box_iou, verify
-from la_neuron.validation import suggestion, validated
+from la_neuron.engine.artifact.manifest import Build
+from la_neuron.engine.artifact.options import CompilerOptions, choose_build
+from la_neuron.engine.artifact.store import Artifact
+from la_neuron.engine.backends.neuron.device import device_count
+from la_neuron.engine.backends.registry import holds_artifact, plan_variant
+from la_neuron.engine.checkpoint.config import RELEASE
+from la_neuron.engine.compile import resolve_build
+from la_neuron.engine.graphs import PHASES, Graph
+from la_neuron.engine.hardware import has_nvidia_driver
 
 TRIAL_LAYERS = 2
 
@@ -81,7 +81,7 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
     artifact = Artifact(arguments.artifact) if arguments.artifact else None
     manifest = artifact.manifest if artifact else None
     if artifact is None and has_nvidia_driver() and not device_count():
-        from la_neuron.tools.doctor_gpu import examine_cards
+        from la_neuron.cli.tools.doctor_gpu import examine_cards
 
         yield from examine_cards(with_self_test=not arguments.no_self_test)
         return
@@ -102,7 +102,7 @@ def _compile_findings(arguments: argparse.Namespace) -> Iterator[Finding]:
     yield from findings
     if _any_failed(findings):
         return
-    from la_neuron.tools.trial import Trial
+    from la_neuron.cli.tools.trial import Trial
 
     trial = Trial(build, options, arguments.cores)
     layers = build.model.text_config.num_hidden_layers

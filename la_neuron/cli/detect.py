@@ -21,11 +21,11 @@ from la_neuron.cli.options import (
     given_settings,
 )
 from la_neuron.cli.tables import counted, printable, result_table
-from la_neuron.datasets.result_file import STANDARD_OUTPUT, Line
-from la_neuron.datasets.run import Summary, detect_dataset
-from la_neuron.errors import NoticeWarning
-from la_neuron.progress import is_interactive
-from la_neuron.settings import Paging
+from la_neuron.core.errors import NoticeWarning
+from la_neuron.core.progress import is_interactive
+from la_neuron.core.settings import Paging
+from la_neuron.datasets.runs.run import Summary, detect_dataset
+from la_neuron.datasets.saved.result_file import STANDARD_OUTPUT, Line
 
 SOME_FILES_FAILED = 3
 TABLES_BESIDE_A_FILE = 20

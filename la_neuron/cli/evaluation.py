@@ -22,18 +22,18 @@ from la_neuron.cli.options import (
 )
 from la_neuron.cli.tables import counted, table
 from la_neuron.client.client import is_server
-from la_neuron.datasets.result_folder import holds_results
-from la_neuron.datasets.sources import JSON_LINES
-from la_neuron.datasets.storage import absolute, is_file, opening
-from la_neuron.errors import InputError, NoticeWarning
-from la_neuron.evaluation.counting import RunCounts
-from la_neuron.evaluation.metrics import Scores, score_predictions
-from la_neuron.evaluation.run import EVALUATED_TASKS, MODES, Evaluation
-from la_neuron.evaluation.saved import ScoringOptions, count_results, score_results, scoring_options
-from la_neuron.evaluation.scoring import RunScores
-from la_neuron.evaluation.truth_run import score_model
-from la_neuron.results.drawing import confidence_text
-from la_neuron.truth.reading import is_official
+from la_neuron.core.errors import InputError, NoticeWarning
+from la_neuron.core.results.drawing import confidence_text
+from la_neuron.core.storage.locations import absolute, is_file, opening
+from la_neuron.datasets.formats.reading import is_official
+from la_neuron.datasets.saved.result_folder import holds_results
+from la_neuron.datasets.scoring.counting import RunCounts
+from la_neuron.datasets.scoring.metrics import Scores, score_predictions
+from la_neuron.datasets.scoring.run import EVALUATED_TASKS, MODES, Evaluation
+from la_neuron.datasets.scoring.saved import ScoringOptions, count_results, score_results, scoring_options
+from la_neuron.datasets.scoring.scores import RunScores
+from la_neuron.datasets.scoring.truth_run import score_model
+from la_neuron.datasets.sources.listing import JSON_LINES
 
 SHARES = {"f1": "F1", "accuracy": "accuracy", "coco_f1": "COCO F1", "ap": "AP", "ap50": "AP50"}
 SPEEDS = {"images_per_second": "images/s", "boxes_per_second": "boxes/s"}

@@ -4,8 +4,8 @@ import argparse
 
 from la_neuron.cli.options import add_flags, given
 from la_neuron.cli.tables import counted, printable
-from la_neuron.export.run import WRITERS, export_results
-from la_neuron.export.selection import ExportOptions
+from la_neuron.datasets.export.run import WRITERS, export_results
+from la_neuron.datasets.export.selection import ExportOptions
 
 
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:

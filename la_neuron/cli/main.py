@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from la_neuron.errors import LaNeuronError, LaNeuronWarning
+from la_neuron.core.errors import LaNeuronError, LaNeuronWarning
 from la_neuron.version import __version__
 
 # Each command's module, which has `add_NAME_arguments` and `run_NAME`, and its summary.

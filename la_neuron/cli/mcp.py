@@ -7,10 +7,6 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any
 
-from la_neuron.artifact.manifest import checked_dtype
-from la_neuron.backends.registry import read_model_config
-from la_neuron.checkpoint.hub import locate
-from la_neuron.checkpoint.lora import ADAPTER_CONFIG
 from la_neuron.cli.options import (
     add_flags,
     add_model_flags,
@@ -22,14 +18,18 @@ from la_neuron.cli.options import (
     refuse_server_flags,
 )
 from la_neuron.client.client import is_server
-from la_neuron.client.job import Job
-from la_neuron.errors import SettingsError, require
-from la_neuron.mcp.folders import Folders
-from la_neuron.mcp.loading import ModelLoader
-from la_neuron.settings import EngineOptions, Paging, Settings
-from la_neuron.tasks.base_detector import BaseDetector
-from la_neuron.threads import DaemonPool
-from la_neuron.validation import validated
+from la_neuron.core.base_detector import BaseDetector
+from la_neuron.core.errors import SettingsError, require
+from la_neuron.core.settings import EngineOptions, Paging, Settings
+from la_neuron.core.threads import DaemonPool
+from la_neuron.core.validation import validated
+from la_neuron.datasets.runs.server_job import Job
+from la_neuron.engine.artifact.manifest import checked_dtype
+from la_neuron.engine.backends.registry import read_model_config
+from la_neuron.engine.checkpoint.hub import locate
+from la_neuron.engine.checkpoint.lora import ADAPTER_CONFIG
+from la_neuron.serving.mcp.folders import Folders
+from la_neuron.serving.mcp.loading import ModelLoader
 
 SET_BY_THE_AGENT = ("region", "tile", "refine")
 UNUSED = ("alternatives",)  # no reply holds tokens
@@ -51,8 +51,8 @@ def add_mcp_arguments(parser: argparse.ArgumentParser) -> None:
 def run_mcp(arguments: argparse.Namespace) -> None:
     require("mcp.server.mcpserver", "mcp", "The MCP server")
 
-    from la_neuron.mcp.server import ToolServer
-    from la_neuron.mcp.tools import Tools
+    from la_neuron.serving.mcp.server import ToolServer
+    from la_neuron.serving.mcp.tools import Tools
 
     folders, settings = Folders(arguments.folder), given_settings(arguments)
     validated(Settings, settings, SettingsError, "settings")

@@ -11,18 +11,18 @@ from pydantic import BaseModel
 
 from la_neuron.client.client import Client, is_server
 from la_neuron.client.endpoints import SAGEMAKER
-from la_neuron.client.job import RETRY_SECONDS
-from la_neuron.datasets.ray_pool import RayPool
-from la_neuron.datasets.runner import LazyRunner, Runner, ServerRunner
-from la_neuron.datasets.storage import is_file
-from la_neuron.detector import NeuronDetector
-from la_neuron.engine.accounts import TRACE
-from la_neuron.errors import PromptError, SettingsError
-from la_neuron.hardware import DEFAULT_TARGET, TARGETS
-from la_neuron.inputs.labels import SUFFIXES
-from la_neuron.inputs.sizing import written_size
-from la_neuron.settings import EngineOptions, Settings
-from la_neuron.tasks.spec import TASKS, implied_task, with_output_type
+from la_neuron.core.errors import PromptError, SettingsError
+from la_neuron.core.images.sizing import written_size
+from la_neuron.core.queries.labels import SUFFIXES
+from la_neuron.core.queries.tasks import TASKS, implied_task, with_output_type
+from la_neuron.core.settings import EngineOptions, Settings
+from la_neuron.core.storage.locations import is_file
+from la_neuron.datasets.runs.ray_pool import RayPool
+from la_neuron.datasets.runs.runner import LazyRunner, Runner, ServerRunner
+from la_neuron.datasets.runs.server_job import RETRY_SECONDS
+from la_neuron.engine.detector import NeuronDetector
+from la_neuron.engine.hardware import DEFAULT_TARGET, TARGETS
+from la_neuron.engine.loop.accounts import TRACE
 
 SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 # Each flag that gives a query, and the kind of query that it gives.

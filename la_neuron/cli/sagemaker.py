@@ -2,7 +2,6 @@
 
 import argparse
 
-from la_neuron.aws import S3Place, checked_name
 from la_neuron.cli.options import (
     add_build_flags,
     add_compiler_flags,
@@ -17,9 +16,10 @@ from la_neuron.cli.options import (
 )
 from la_neuron.cli.tables import printable, result_table
 from la_neuron.client import Client
-from la_neuron.errors import SettingsError
-from la_neuron.hardware import DEFAULT_NEURON_TARGET
-from la_neuron.results.result import Result
+from la_neuron.core.aws import S3Place, checked_name
+from la_neuron.core.errors import SettingsError
+from la_neuron.core.results.result import Result
+from la_neuron.engine.hardware import DEFAULT_NEURON_TARGET
 from la_neuron.sagemaker import endpoint, images, revisions, scaling
 from la_neuron.sagemaker.artifacts import artifact_sdk, open_or_assume
 from la_neuron.sagemaker.aws import Aws, image_tag

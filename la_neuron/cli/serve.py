@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from la_neuron.cli.options import add_flags, add_model_flags, model_options
-from la_neuron.errors import InputError, require
-from la_neuron.settings import SAGEMAKER_MODEL, VARIABLE_PREFIX, ServerOptions, read_options
+from la_neuron.core.errors import InputError, require
+from la_neuron.core.settings import SAGEMAKER_MODEL, VARIABLE_PREFIX, ServerOptions, read_options
 
 MODEL_VARIABLE = f"{VARIABLE_PREFIX}MODEL"
 

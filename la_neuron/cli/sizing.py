@@ -3,14 +3,14 @@
 import argparse
 import re
 
-from la_neuron.artifact.manifest import Build
 from la_neuron.cli.options import given
 from la_neuron.cli.tables import table
-from la_neuron.errors import SettingsError
-from la_neuron.hardware import HOURS_PER_MONTH, INSTANCES, PRICES_DATED, Instance
+from la_neuron.cli.tools.sizing import SECONDS_PER_HOUR, Fleet, Workload, cheapest
+from la_neuron.core.errors import SettingsError
+from la_neuron.core.validation import suggestion
+from la_neuron.engine.artifact.manifest import Build
+from la_neuron.engine.hardware import HOURS_PER_MONTH, INSTANCES, PRICES_DATED, Instance
 from la_neuron.sagemaker.recipe import DEFAULT_INSTANCES, ENDPOINT_INSTANCES
-from la_neuron.tools.sizing import SECONDS_PER_HOUR, Fleet, Workload, cheapest
-from la_neuron.validation import suggestion
 
 DEFAULT_HOURS = 24
 SMALLEST, LARGEST = 1e-6, 1e15

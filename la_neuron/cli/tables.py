@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from la_neuron.results.drawing import confidence_text
-from la_neuron.results.result import Result
+from la_neuron.core.results.drawing import confidence_text
+from la_neuron.core.results.result import Result
 
 
 def printable(text: object) -> str:

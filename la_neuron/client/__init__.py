@@ -1,9 +1,9 @@
 """A client for a SageMaker endpoint or a server's URL. It needs no torch, and for a URL no boto3."""
 
-from la_neuron.aws import AwsError
 from la_neuron.client.call import RemoteCall
 from la_neuron.client.client import Client
-from la_neuron.protocol import (
+from la_neuron.core.aws import AwsError
+from la_neuron.core.protocol import (
     BusyError,
     DeadlineError,
     ReplicaLostError,

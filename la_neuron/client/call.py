@@ -6,14 +6,14 @@ from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 
-from la_neuron.errors import LaNeuronError, RequestCancelledError
-from la_neuron.protocol import Record
-from la_neuron.results.boxes import Detection
-from la_neuron.results.result import Result
-from la_neuron.stats import Stats
-from la_neuron.tasks.base_call import BaseCall, Outcome
-from la_neuron.tasks.methods import OnDetection
-from la_neuron.threads import DaemonPool
+from la_neuron.core.base_call import BaseCall, Outcome
+from la_neuron.core.base_detector import OnDetection
+from la_neuron.core.errors import LaNeuronError, RequestCancelledError
+from la_neuron.core.protocol import Record
+from la_neuron.core.results.boxes import Detection
+from la_neuron.core.results.result import Result
+from la_neuron.core.stats import Stats
+from la_neuron.core.threads import DaemonPool
 
 
 @dataclass(frozen=True)

@@ -16,18 +16,17 @@ from la_neuron.client.call import RemoteCall, Reply, Senders
 from la_neuron.client.endpoints import SAGEMAKER, endpoint_transport
 from la_neuron.client.payload import Payload, build_payload
 from la_neuron.client.transports import Transport, UrlTransport
-from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning, SettingsError
-from la_neuron.inputs.picture import EncodedImage, ImageLike, Picture, as_picture
-from la_neuron.protocol import BusyError, Record, ServerError, UnavailableError, error_from
-from la_neuron.results.result import Result
-from la_neuron.settings import Settings
-from la_neuron.signatures import takes
-from la_neuron.stats import Stats
-from la_neuron.tasks.base_call import Outcome
-from la_neuron.tasks.base_detector import Asked, BaseDetector
-from la_neuron.tasks.methods import CallKeywords, OnDetection
-from la_neuron.tasks.spec import TaskSpec
-from la_neuron.text_files import json_object
+from la_neuron.core.base_call import Outcome
+from la_neuron.core.base_detector import Asked, BaseDetector, CallKeywords, OnDetection
+from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning, SettingsError
+from la_neuron.core.images.picture import EncodedImage, ImageLike, Picture, as_picture
+from la_neuron.core.protocol import BusyError, Record, ServerError, UnavailableError, error_from
+from la_neuron.core.queries.tasks import TaskSpec
+from la_neuron.core.results.result import Result
+from la_neuron.core.settings import Settings
+from la_neuron.core.signatures import takes
+from la_neuron.core.stats import Stats
+from la_neuron.core.storage.text import json_object
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import httpx
 
-from la_neuron.aws import AwsError, AwsSession, S3Place, checked_name, translating_aws_errors
 from la_neuron.client.transports import Lines, Pause, Transport, UrlTransport, error_of
-from la_neuron.errors import LaNeuronError, SettingsError
-from la_neuron.protocol import BusyError, DeadlineError, ServerError, UnavailableError
+from la_neuron.core.aws import AwsError, AwsSession, S3Place, checked_name, translating_aws_errors
+from la_neuron.core.errors import LaNeuronError, SettingsError
+from la_neuron.core.protocol import BusyError, DeadlineError, ServerError, UnavailableError
 
 SAGEMAKER = "sagemaker://"
 

@@ -9,21 +9,17 @@ from dataclasses import dataclass, replace
 
 from PIL import Image
 
-from la_neuron.errors import ImageError, LaNeuronError
-from la_neuron.inputs.images import opened
-from la_neuron.inputs.picture import Picture
-from la_neuron.inputs.sizing import Region, Size, moved, size_of, window_in
-from la_neuron.inputs.wording import written
-from la_neuron.protocol import (
-    Record,
-    TooLargeError,
-    detection_from,
-)
-from la_neuron.results.boxes import Detection
-from la_neuron.results.result import Result
-from la_neuron.settings import SMALLEST_TILE, Settings
-from la_neuron.tasks.base_detector import Asked
-from la_neuron.tasks.spec import TASKS, TaskSpec
+from la_neuron.core.base_detector import Asked
+from la_neuron.core.errors import ImageError, LaNeuronError
+from la_neuron.core.images.picture import Picture
+from la_neuron.core.images.reading import opened
+from la_neuron.core.images.sizing import Region, Size, moved, size_of, window_in
+from la_neuron.core.protocol import Record, TooLargeError, detection_from
+from la_neuron.core.queries.tasks import TASKS, TaskSpec
+from la_neuron.core.queries.wording import written
+from la_neuron.core.results.boxes import Detection
+from la_neuron.core.results.result import Result
+from la_neuron.core.settings import SMALLEST_TILE, Settings
 
 JPEG_QUALITY = 92
 JPEG_SIDE = 65_500  # the longest that the format holds

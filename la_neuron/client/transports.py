@@ -12,9 +12,9 @@ from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
-from la_neuron.errors import LaNeuronError, SettingsError
-from la_neuron.protocol import ServerError, UnavailableError, error_from
-from la_neuron.settings import MIB, ServerOptions, checked_api_key
+from la_neuron.core.errors import LaNeuronError, SettingsError
+from la_neuron.core.protocol import ServerError, UnavailableError, error_from
+from la_neuron.core.settings import MIB, ServerOptions, checked_api_key
 
 CONNECT_SECONDS = 30
 KEEP_ALIVE_SECONDS = 30  # well under the server's 75 and a load balancer's 60, so neither closes one that is in use

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from la_neuron.backends.registry import holds_artifact
-from la_neuron.checkpoint.source import ModelSource, PathLike
 from la_neuron.compat.requests import OfficialRequest
-from la_neuron.detector import NeuronDetector
-from la_neuron.errors import LaNeuronError, LaNeuronWarning, SettingsError
-from la_neuron.inputs.sizing import official_sizes
-from la_neuron.profiles import MAX_PATCHES
-from la_neuron.settings import DecodeSettings
-from la_neuron.stats import Stats
-from la_neuron.tasks.base_call import in_order
-from la_neuron.tasks.call import Call
-from la_neuron.tasks.pipeline import Completion
-from la_neuron.tasks.spec import TaskSpec
-from la_neuron.validation import validated
+from la_neuron.core.base_call import in_order
+from la_neuron.core.errors import LaNeuronError, LaNeuronWarning, SettingsError
+from la_neuron.core.images.sizing import official_sizes
+from la_neuron.core.queries.tasks import TaskSpec
+from la_neuron.core.settings import DecodeSettings
+from la_neuron.core.stats import Stats
+from la_neuron.core.validation import validated
+from la_neuron.engine.backends.registry import holds_artifact
+from la_neuron.engine.calls.call import Call
+from la_neuron.engine.calls.pipeline import Completion
+from la_neuron.engine.checkpoint.source import ModelSource, PathLike
+from la_neuron.engine.detector import NeuronDetector
+from la_neuron.engine.profiles import MAX_PATCHES
 
 AHEAD_PER_SLOT = 2
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from PIL import Image
 
-from la_neuron.errors import InputError, LaNeuronError, LaNeuronWarning, PromptError
-from la_neuron.inputs.images import decoding, opened, orientation, refuse_oversized
-from la_neuron.inputs.picture import Picture
-from la_neuron.inputs.wording import Wording, raw_wording
-from la_neuron.tasks.spec import TASKS
-from la_neuron.text_files import json_lines, text_lines
-from la_neuron.validation import suggestion
+from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning, PromptError
+from la_neuron.core.images.picture import Picture
+from la_neuron.core.images.reading import decoding, opened, orientation, refuse_oversized
+from la_neuron.core.queries.tasks import TASKS
+from la_neuron.core.queries.wording import Wording, raw_wording
+from la_neuron.core.storage.text import json_lines, text_lines
+from la_neuron.core.validation import suggestion
 
 PLACEHOLDER = "<visual_prompt>"
 MARKERS = (PLACEHOLDER, "{visual_prompt}")

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
-from la_neuron.checkpoint.source import PathLike
 from la_neuron.compat.generation import (
     Generation,
     counters,
@@ -15,9 +14,10 @@ from la_neuron.compat.generation import (
     open_model,
 )
 from la_neuron.compat.requests import PLACEHOLDER, OfficialRequest, read_batch_entry, read_request, task_prompt
-from la_neuron.detector import NeuronDetector
-from la_neuron.errors import InputError, LaNeuronError, SettingsError
-from la_neuron.results.boxes import MAX_COORDINATE
+from la_neuron.core.errors import InputError, LaNeuronError, SettingsError
+from la_neuron.core.results.boxes import MAX_COORDINATE
+from la_neuron.engine.checkpoint.source import PathLike
+from la_neuron.engine.detector import NeuronDetector
 
 Reply = dict[str, Any]
 

@@ -1,1 +1,1 @@
-"""Runs one question over many files, writes each result as it comes, and resumes. See docs/reference/datasets.md."""
+"""Work on data sets: running over many files, and scoring and exporting what was saved."""

@@ -1,1 +1,1 @@
-"""Runs many requests on one back end, by continuous batching. Each step is: schedule, run, record."""
+"""From a call to its result, on a device. `detector.py` and `compile.py` are the ways in."""

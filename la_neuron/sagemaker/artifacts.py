@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from la_neuron.artifact.manifest import MANIFEST, Manifest, SourceRecord, read_manifest
-from la_neuron.artifact.options import choose_build
-from la_neuron.artifact.store import Artifact
-from la_neuron.aws import AwsError, Reply, S3Place
-from la_neuron.backends.neuron.sdk import SDKS, sdk_release
-from la_neuron.checkpoint.config import RELEASE, RELEASE_NAME
-from la_neuron.checkpoint.source import PathLike
-from la_neuron.errors import ArtifactError, LaNeuronError, SettingsError
-from la_neuron.s3 import is_remote, s3_address
+from la_neuron.core.aws import AwsError, Reply, S3Place
+from la_neuron.core.errors import ArtifactError, LaNeuronError, SettingsError
+from la_neuron.core.storage.s3 import is_remote, s3_address
+from la_neuron.engine.artifact.manifest import MANIFEST, Manifest, SourceRecord, read_manifest
+from la_neuron.engine.artifact.options import choose_build
+from la_neuron.engine.artifact.store import Artifact
+from la_neuron.engine.backends.neuron.sdk import SDKS, sdk_release
+from la_neuron.engine.checkpoint.config import RELEASE, RELEASE_NAME
+from la_neuron.engine.checkpoint.source import PathLike
 from la_neuron.sagemaker.aws import Aws
 
 

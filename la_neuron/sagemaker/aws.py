@@ -10,8 +10,8 @@ from typing import Any
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixed
 
-from la_neuron.aws import AwsError, AwsSession, Reply, S3Place
-from la_neuron.errors import SettingsError
+from la_neuron.core.aws import AwsError, AwsSession, Reply, S3Place
+from la_neuron.core.errors import SettingsError
 from la_neuron.version import __version__
 
 STEM_LENGTH = 42  # what a name's 63 characters leave beside the time and four random digits

@@ -14,29 +14,29 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from la_neuron.artifact.manifest import MANIFEST, Build
-from la_neuron.artifact.options import CompilerOptions, check_fits, choose_build
-from la_neuron.artifact.store import Artifact
-from la_neuron.aws import AwsError, Reply, S3Place
-from la_neuron.backends.registry import holds_artifact, refuse_adapter
-from la_neuron.checkpoint.config import RELEASE
-from la_neuron.checkpoint.demo import is_demo_model
-from la_neuron.checkpoint.hub import PathLike, checked_hub_id, locate
-from la_neuron.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_adapter
-from la_neuron.checkpoint.source import CONFIG_FILES, LICENCE_NOTICE, MODEL_FILES
-from la_neuron.compile import check_reusable, resolve_build
-from la_neuron.errors import CompileError, LaNeuronWarning, SettingsError
-from la_neuron.hardware import DEFAULT_NEURON_TARGET
-from la_neuron.profiles import profile_text, shipped_profiles
-from la_neuron.progress import progress_bar
-from la_neuron.s3 import is_remote, s3_address
+from la_neuron.core.aws import AwsError, Reply, S3Place
+from la_neuron.core.errors import CompileError, LaNeuronWarning, SettingsError
+from la_neuron.core.progress import progress_bar
+from la_neuron.core.storage.s3 import is_remote, s3_address
+from la_neuron.core.validation import suggestion, validated
+from la_neuron.engine.artifact.manifest import MANIFEST, Build
+from la_neuron.engine.artifact.options import CompilerOptions, check_fits, choose_build
+from la_neuron.engine.artifact.store import Artifact
+from la_neuron.engine.backends.registry import holds_artifact, refuse_adapter
+from la_neuron.engine.checkpoint.config import RELEASE
+from la_neuron.engine.checkpoint.demo import is_demo_model
+from la_neuron.engine.checkpoint.hub import PathLike, checked_hub_id, locate
+from la_neuron.engine.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_adapter
+from la_neuron.engine.checkpoint.source import CONFIG_FILES, LICENCE_NOTICE, MODEL_FILES
+from la_neuron.engine.compile import check_reusable, resolve_build
+from la_neuron.engine.hardware import DEFAULT_NEURON_TARGET
+from la_neuron.engine.profiles import profile_text, shipped_profiles
 from la_neuron.sagemaker import images
 from la_neuron.sagemaker.artifacts import S3Artifact, partial_copy
 from la_neuron.sagemaker.aws import JOB_TAG, Aws, checked_role, tag_list, unique_name
 from la_neuron.sagemaker.controls import Controls
 from la_neuron.sagemaker.logs import JOB_GROUP, JobLog
 from la_neuron.sagemaker.waiting import or_else, polled
-from la_neuron.validation import suggestion, validated
 
 DEFAULT_INSTANCE = "ml.r7i.4xlarge"  # 128 GiB of memory
 DEFAULT_HOURS, MAX_HOURS = 8, 216

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from la_neuron.aws import Reply
-from la_neuron.errors import SettingsError
+from la_neuron.core.aws import Reply
+from la_neuron.core.errors import SettingsError
 from la_neuron.sagemaker.aws import OWN_TAG_PREFIX
 
 MAX_SUBNETS, MAX_SECURITY_GROUPS = 16, 5

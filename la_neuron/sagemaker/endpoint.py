@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from la_neuron.aws import AwsError, Reply, checked_name
-from la_neuron.checkpoint.demo import is_demo_model
-from la_neuron.checkpoint.source import LICENCE_NOTICE, PathLike
-from la_neuron.errors import LaNeuronWarning, SettingsError
-from la_neuron.hardware import HOURS_PER_MONTH
+from la_neuron.core.aws import AwsError, Reply, checked_name
+from la_neuron.core.errors import LaNeuronWarning, SettingsError
+from la_neuron.engine.checkpoint.demo import is_demo_model
+from la_neuron.engine.checkpoint.source import LICENCE_NOTICE, PathLike
+from la_neuron.engine.hardware import HOURS_PER_MONTH
 from la_neuron.sagemaker import images, revisions, scaling
 from la_neuron.sagemaker.artifacts import Deployable, S3Artifact, artifact_sdk, open_or_assume
 from la_neuron.sagemaker.aws import OWNER_TAG, Aws, tag_list

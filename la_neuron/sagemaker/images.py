@@ -2,11 +2,11 @@
 
 import warnings
 
-from la_neuron.artifact.manifest import FORMAT_VERSION, OLDEST_GRAPHS
-from la_neuron.aws import Reply
-from la_neuron.backends.neuron.pairing import Pairing
-from la_neuron.backends.neuron.sdk import PINNED, RUNTIMES, SDKS
-from la_neuron.errors import LaNeuronWarning, SettingsError
+from la_neuron.core.aws import Reply
+from la_neuron.core.errors import LaNeuronWarning, SettingsError
+from la_neuron.engine.artifact.manifest import FORMAT_VERSION, OLDEST_GRAPHS
+from la_neuron.engine.backends.neuron.pairing import Pairing
+from la_neuron.engine.backends.neuron.sdk import PINNED, RUNTIMES, SDKS
 from la_neuron.sagemaker.artifacts import Deployable, artifact_sdk
 from la_neuron.sagemaker.aws import Aws, EcrImage, sdk_of_tag
 

@@ -5,7 +5,7 @@ A page of events may be empty without being the last. The last is the one that g
 
 from collections.abc import Iterator
 
-from la_neuron.aws import AwsError, Reply
+from la_neuron.core.aws import AwsError, Reply
 from la_neuron.sagemaker.aws import Aws
 
 LOG_LINES = 40

@@ -7,16 +7,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from la_neuron.artifact.manifest import Manifest
-from la_neuron.aws import Reply, S3Place, checked_name
-from la_neuron.errors import SettingsError
-from la_neuron.hardware import INSTANCES, Instance
+from la_neuron.core.aws import Reply, S3Place, checked_name
+from la_neuron.core.errors import SettingsError
+from la_neuron.core.settings import ASYNCHRONOUS_OPTIONS, VARIABLE_PREFIX, read_options
+from la_neuron.core.validation import suggestion
+from la_neuron.engine.artifact.manifest import Manifest
+from la_neuron.engine.hardware import INSTANCES, Instance
 from la_neuron.sagemaker import images
 from la_neuron.sagemaker.artifacts import Deployable, S3Artifact, artifact_sdk, check_files
 from la_neuron.sagemaker.aws import OWNER_TAG, Aws, EcrImage, checked_role
 from la_neuron.sagemaker.controls import Controls, has_local_disks
-from la_neuron.settings import ASYNCHRONOUS_OPTIONS, VARIABLE_PREFIX, read_options
-from la_neuron.validation import suggestion
 
 VARIANT = "AllTraffic"  # never renamed: autoscaling is tied to it
 NEURON_AMI = "al2-ami-sagemaker-inference-neuron-2"  # the default image's driver is far older

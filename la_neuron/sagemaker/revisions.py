@@ -8,9 +8,9 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from la_neuron.artifact.manifest import MANIFEST
-from la_neuron.aws import Reply, S3Place
-from la_neuron.progress import progress_bar
+from la_neuron.core.aws import Reply, S3Place
+from la_neuron.core.progress import progress_bar
+from la_neuron.engine.artifact.manifest import MANIFEST
 from la_neuron.sagemaker.artifacts import Deployable, content_name, send_file
 from la_neuron.sagemaker.aws import KMS_KEY_TAG, OWNER_TAG, PREVIOUS_TAG, Aws, stem_of, tag_list, unique_name
 from la_neuron.sagemaker.controls import Controls, users_tags

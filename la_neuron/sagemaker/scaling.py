@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from zoneinfo import ZoneInfo
 
-from la_neuron.aws import Reply
-from la_neuron.errors import SettingsError
+from la_neuron.core.aws import Reply
+from la_neuron.core.errors import SettingsError
 from la_neuron.sagemaker.aws import Aws, tag_list
 from la_neuron.sagemaker.recipe import VARIANT
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from la_neuron.aws import AwsError
-from la_neuron.errors import LaNeuronError
+from la_neuron.core.aws import AwsError
+from la_neuron.core.errors import LaNeuronError
 from la_neuron.sagemaker.aws import Aws
 
 OUTAGE_SECONDS = 1800

@@ -15,9 +15,10 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from la_neuron.backends.neuron.device import driver_version
-from la_neuron.errors import LaNeuronError
-from la_neuron.protocol import Record, ServerError, error_record
+from la_neuron.core.errors import LaNeuronError
+from la_neuron.core.protocol import Record, ServerError, error_record
+from la_neuron.core.settings import ServerOptions
+from la_neuron.engine.backends.neuron.device import driver_version
 from la_neuron.serving.chat_replies import chat_error
 from la_neuron.serving.invocation import InvocationHandler, check_key
 from la_neuron.serving.reference import describe
@@ -25,7 +26,6 @@ from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.serving.service import Service, error_headers
 from la_neuron.serving.site import add_site
 from la_neuron.serving.telemetry import log, log_as_json
-from la_neuron.settings import ServerOptions
 from la_neuron.version import __version__
 
 BATCH_PAYLOAD_MB = 12  # at least: one larger object fails the job, and phone photos pass SageMaker's default of 6

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, model_validator
 
-from la_neuron.errors import InputError, PromptError, SettingsError
-from la_neuron.inputs.wording import SYSTEM_PROMPT
-from la_neuron.settings import Count, DecodeSettings, Seconds, Settings
-from la_neuron.validation import Schema
+from la_neuron.core.errors import InputError, PromptError, SettingsError
+from la_neuron.core.queries.wording import SYSTEM_PROMPT
+from la_neuron.core.settings import Count, DecodeSettings, Seconds, Settings
+from la_neuron.core.validation import Schema
 
 MAX_CHOICES = 128
 MAX_PARTS = 100

@@ -5,7 +5,7 @@ import math
 import time
 import uuid
 
-from la_neuron.protocol import Record
+from la_neuron.core.protocol import Record
 from la_neuron.serving.chat import ChatOptions
 
 EVENT_STREAM_TYPE = "text/event-stream"

@@ -6,9 +6,9 @@ import json
 
 from PIL import Image
 
+from la_neuron.core.protocol import Record
+from la_neuron.core.queries.tasks import TASKS
 from la_neuron.demo import SAMPLE_PICTURE
-from la_neuron.protocol import Record
-from la_neuron.tasks.spec import TASKS
 
 
 def _small_sample() -> str:

@@ -13,8 +13,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from la_neuron.errors import LaNeuronError
-from la_neuron.protocol import (
+from la_neuron.core.errors import LaNeuronError
+from la_neuron.core.protocol import (
     FAULTS_OF_ONE_IMAGE,
     DeadlineError,
     Record,
@@ -24,6 +24,7 @@ from la_neuron.protocol import (
     error_from,
     error_record,
 )
+from la_neuron.core.settings import MIB
 from la_neuron.serving.chat import ChatOptions
 from la_neuron.serving.chat_replies import EVENT_STREAM_TYPE, ChatStream, chat_error, server_sent
 from la_neuron.serving.requests import JSON_LINES_TYPES, InferenceRequest, parse_chat, parse_lines, parse_request
@@ -37,7 +38,6 @@ from la_neuron.serving.service import (
     model_attributes,
 )
 from la_neuron.serving.telemetry import LOG, log
-from la_neuron.settings import MIB
 
 GRACE_SECONDS = 7  # past the deadline, for the pass under way to end; 50 + 7 is still under SageMaker's 60
 DRAIN_SECONDS = 10

@@ -6,8 +6,8 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from la_neuron.errors import InputError
-from la_neuron.protocol import (
+from la_neuron.core.errors import InputError
+from la_neuron.core.protocol import (
     BusyError,
     DeadlineError,
     HuggingFaceInvocation,
@@ -20,6 +20,7 @@ from la_neuron.protocol import (
     UnavailableError,
     error_record,
 )
+from la_neuron.core.queries.tasks import TASKS
 from la_neuron.serving import examples
 from la_neuron.serving.chat import ChatRequest
 from la_neuron.serving.chat_replies import EVENT_STREAM_TYPE, chat_error
@@ -34,7 +35,6 @@ from la_neuron.serving.reply_schemas import (
     Reply,
 )
 from la_neuron.serving.service import STREAM_TYPE
-from la_neuron.tasks.spec import TASKS
 
 REFERENCE = "#/components/schemas/{model}"
 MODELS: tuple[type[BaseModel], ...] = (

@@ -17,14 +17,17 @@ from typing import Any
 
 import psutil
 
-from la_neuron.artifact.store import Artifact
-from la_neuron.backends.neuron.device import parse_cores, visible_cores
-from la_neuron.backends.registry import holds_artifact, read_model_config, refuse_adapter
-from la_neuron.detector import NeuronDetector
-from la_neuron.engine.accounts import TRACE
-from la_neuron.errors import DeviceError, LaNeuronWarning, SettingsError
-from la_neuron.hardware import has_nvidia_driver
-from la_neuron.protocol import Record, ReplicaLostError, ServerError, UnavailableError
+from la_neuron.core.errors import DeviceError, LaNeuronWarning, SettingsError
+from la_neuron.core.protocol import Record, ReplicaLostError, ServerError, UnavailableError
+from la_neuron.core.settings import AUTO
+from la_neuron.core.stats import Stats
+from la_neuron.core.threads import in_own_process
+from la_neuron.engine.artifact.store import Artifact
+from la_neuron.engine.backends.neuron.device import parse_cores, visible_cores
+from la_neuron.engine.backends.registry import holds_artifact, read_model_config, refuse_adapter
+from la_neuron.engine.detector import NeuronDetector
+from la_neuron.engine.hardware import has_nvidia_driver
+from la_neuron.engine.loop.accounts import TRACE
 from la_neuron.serving.telemetry import log
 from la_neuron.serving.worker import (
     HEARTBEAT_SECONDS,
@@ -39,9 +42,6 @@ from la_neuron.serving.worker import (
     RunRequest,
     run_worker,
 )
-from la_neuron.settings import AUTO
-from la_neuron.stats import Stats
-from la_neuron.threads import in_own_process
 
 NEURON_STALL_SECONDS = 60  # the runtime itself gives up on a graph after 30
 CPU_STALL_SECONDS = 900  # the real model's largest vision pass takes a small CPU minutes
@@ -98,7 +98,7 @@ def _places_on_cards(
     model: str, replicas: int | None, options: Mapping[str, Any]
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """Each replica's further options, and any warnings. All get one image size, so that they answer alike."""
-    from la_neuron.backends.placement import Wishes, falling_back, share_cards
+    from la_neuron.engine.backends.placement import Wishes, falling_back, share_cards
 
     device, config, wishes = str(options.get("device", AUTO)), read_model_config(model), Wishes.of(options)
     further: list[dict[str, Any]] = [{"device": "cpu"}] * (replicas or 1)
@@ -112,7 +112,7 @@ def _places_on_cards(
 
 def _load(model: str, trace: bool, memory_share: float = 1, **options: Any) -> NeuronDetector:
     if memory_share < 1:
-        from la_neuron.backends.cuda.card import take_share
+        from la_neuron.engine.backends.cuda.card import take_share
 
         take_share(options["device"], memory_share)
     if trace:

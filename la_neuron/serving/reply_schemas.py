@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from la_neuron.results.record import ResultRecord
-from la_neuron.stats import StopReason
-from la_neuron.validation import Schema
+from la_neuron.core.results.record import ResultRecord
+from la_neuron.core.stats import StopReason
+from la_neuron.core.validation import Schema
 
 
 class _Reply(Schema):

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import parse_qsl
 
-from la_neuron.errors import ImageError, InputError, LaNeuronError, PromptError
-from la_neuron.inputs.images import opened
-from la_neuron.inputs.originals import BYTES_PER_PIXEL
-from la_neuron.inputs.pages import SNIFFED_BYTES, kind_of
-from la_neuron.inputs.sizing import Size, size_of
-from la_neuron.protocol import (
+from la_neuron.core.errors import ImageError, InputError, LaNeuronError, PromptError
+from la_neuron.core.images.originals import BYTES_PER_PIXEL
+from la_neuron.core.images.pages import SNIFFED_BYTES, kind_of
+from la_neuron.core.images.reading import opened
+from la_neuron.core.images.sizing import Size, size_of
+from la_neuron.core.protocol import (
     HuggingFaceInvocation,
     HuggingFaceParameters,
     Invocation,
@@ -23,13 +23,20 @@ from la_neuron.protocol import (
     RequestFields,
     TooLargeError,
 )
+from la_neuron.core.queries.tasks import (
+    TaskSpec,
+    implied_task,
+    parse_query,
+    parse_settings,
+    task_named,
+    with_output_type,
+)
+from la_neuron.core.settings import DEFAULT_DPI, Settings
+from la_neuron.core.validation import validated
+from la_neuron.engine.calls.call import PROMPTS_AHEAD_PER_SLOT
+from la_neuron.engine.calls.pipeline import prompt_count
+from la_neuron.engine.calls.tiling import tile_count
 from la_neuron.serving.chat import ChatOptions, ChatRequest
-from la_neuron.settings import DEFAULT_DPI, Settings
-from la_neuron.tasks.call import PROMPTS_AHEAD_PER_SLOT
-from la_neuron.tasks.pipeline import prompt_count
-from la_neuron.tasks.spec import TaskSpec, implied_task, parse_query, parse_settings, task_named, with_output_type
-from la_neuron.tasks.tiling import tile_count
-from la_neuron.validation import validated
 
 TILE_BYTES_PER_PIXEL = 7  # the crop, and the model's copy of it
 MAX_CALLS_AT_ONCE = 4

@@ -10,8 +10,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
-from la_neuron.errors import InputError, LaNeuronError
-from la_neuron.protocol import (
+from la_neuron.core.errors import InputError, LaNeuronError
+from la_neuron.core.protocol import (
     BusyError,
     DeadlineError,
     HuggingFaceParameters,
@@ -20,14 +20,14 @@ from la_neuron.protocol import (
     error_from,
     error_record,
 )
+from la_neuron.core.settings import MIB, ServerOptions
+from la_neuron.engine.calls.call import PROMPTS_AHEAD_PER_SLOT
+from la_neuron.engine.calls.pipeline import MAX_PROMPTS
 from la_neuron.serving.chat_replies import completion
 from la_neuron.serving.replicas import ReplicaPlacement, ReplicaPool
 from la_neuron.serving.requests import Cost, InferenceRequest, calls_at_once, cost_of, image_size
 from la_neuron.serving.telemetry import Metrics
 from la_neuron.serving.worker import EstimateCost, Loaded, RunRequest
-from la_neuron.settings import MIB, ServerOptions
-from la_neuron.tasks.call import PROMPTS_AHEAD_PER_SLOT
-from la_neuron.tasks.pipeline import MAX_PROMPTS
 
 PROMPTS_PER_SLOT = 16
 

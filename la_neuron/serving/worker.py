@@ -17,18 +17,18 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from la_neuron.checkpoint.demo import is_demo_model
-from la_neuron.detector import NeuronDetector
-from la_neuron.errors import ImageError, LaNeuronError
-from la_neuron.inputs.pages import Page, open_pages
-from la_neuron.inputs.picture import Picture
-from la_neuron.protocol import DeadlineError, Record, TooLargeError, detection_record, error_record
-from la_neuron.results.result import Result
+from la_neuron.core.errors import ImageError, LaNeuronError
+from la_neuron.core.images.pages import Page, open_pages
+from la_neuron.core.images.picture import Picture
+from la_neuron.core.protocol import DeadlineError, Record, TooLargeError, detection_record, error_record
+from la_neuron.core.queries.tasks import TaskSpec, example_from_box, parse_query
+from la_neuron.core.results.result import Result
+from la_neuron.core.settings import Paging
+from la_neuron.core.stats import Stats
+from la_neuron.engine.checkpoint.demo import is_demo_model
+from la_neuron.engine.detector import NeuronDetector
 from la_neuron.serving.requests import Cost, InferenceRequest, Query, cost_of
 from la_neuron.serving.telemetry import LOG, log_as_json
-from la_neuron.settings import Paging
-from la_neuron.stats import Stats
-from la_neuron.tasks.spec import TaskSpec, example_from_box, parse_query
 
 LENGTH_BYTES = 8
 

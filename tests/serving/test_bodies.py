@@ -9,11 +9,11 @@ import pytest
 
 from la_neuron import LaNeuronError
 from la_neuron.client import TooLargeError
-from la_neuron.protocol import Invocation
+from la_neuron.core.protocol import Invocation
 from la_neuron.serving.chat import ChatRequest
 from la_neuron.serving.requests import cost_of, image_size, parse_lines, parse_request
-from tests.serving.running import encoded, grey
 from tests.support.recorded import SAMPLE
+from tests.support.running import encoded, grey
 
 IMAGE = encoded(grey())
 PARTS = [{"type": "image_url", "image_url": {"url": IMAGE}}, {"type": "text", "text": "Point to: circle."}]

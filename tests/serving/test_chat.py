@@ -11,8 +11,8 @@ from openai.types import Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from PIL import Image
 
-from tests.serving.running import encoded, lines, saved
 from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE
+from tests.support.running import encoded, lines, saved
 
 PROMPT = "Locate all the instances that matches the following description: circle</c>square</c>triangle."
 

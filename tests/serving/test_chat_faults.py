@@ -5,9 +5,9 @@ import openai
 import pytest
 
 from la_neuron import SettingsError
-from la_neuron.settings import read_options
-from tests.serving.running import grey, scripted_server, wait_for
+from la_neuron.core.settings import read_options
 from tests.serving.test_chat import body, client_of, pieces
+from tests.support.running import grey, scripted_server, wait_for
 from tests.support.scripted import box
 
 ORIGIN = "https://labels.example"

@@ -8,11 +8,11 @@ import boto3
 import pytest
 
 from la_neuron import compile_model
-from la_neuron.artifact.store import Artifact
-from la_neuron.profiles import Profile
-from tests.serving.front import front_of
-from tests.serving.running import encoded, lines, started, wait_for
+from la_neuron.engine.artifact.store import Artifact
+from la_neuron.engine.profiles import Profile
+from tests.support.front import front_of
 from tests.support.recorded import FIXTURES, GENERATIONS, TINY
+from tests.support.running import encoded, lines, started, wait_for
 from tests.support.speed import optimised_graphs
 
 BUCKETS = Profile(patches=(1024,), context_rows=(320,), cache_length=(512,), answer_tokens=128, slots=4)

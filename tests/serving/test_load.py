@@ -11,10 +11,10 @@ import pytest
 
 from la_neuron import SettingsError
 from la_neuron.client import Client, TooLargeError, UnauthorizedError
-from la_neuron.settings import read_options
-from tests.serving.running import PATIENCE, encoded, grey, lines, scripted_server, wait_for
-from tests.serving.scripted_server import CROWD, SLOTS
+from la_neuron.core.settings import read_options
 from tests.serving.test_chat import body
+from tests.support.running import PATIENCE, encoded, grey, lines, scripted_server, wait_for
+from tests.support.scripted_server import CROWD, SLOTS
 
 MAX_PROMPTS = 12
 CROWDED = {"labels": "crowd", "guards": False}  # while the server is slow, its answer takes half a minute

@@ -1,4 +1,4 @@
-"""`la-neuron mcp URL`. The client is connected in this process, as tests/test_mcp.py covers stdio."""
+"""`la-neuron mcp URL`. The client is connected in this process, as tests/serving/test_mcp.py covers stdio."""
 
 import asyncio
 import signal
@@ -7,9 +7,9 @@ from mcp import Client
 
 from la_neuron.cli import mcp
 from la_neuron.client.transports import UrlTransport
-from la_neuron.mcp.server import ToolServer
-from tests.serving.running import PATIENCE
+from la_neuron.serving.mcp.server import ToolServer
 from tests.support.recorded import SAMPLE
+from tests.support.running import PATIENCE
 
 
 def test_a_wrong_address_fails_at_once(cli, server, monkeypatch):

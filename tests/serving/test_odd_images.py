@@ -4,10 +4,10 @@ import numpy as np
 from PIL import Image
 
 from la_neuron.client import Client
-from tests.serving.running import saved
 from tests.support.depths import in_bits, png, tiff
 from tests.support.media import greys
 from tests.support.recorded import SAMPLE, SHAPES
+from tests.support.running import saved
 
 
 def test_deep_images(server, eager):

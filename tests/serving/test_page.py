@@ -17,8 +17,8 @@ import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
 from la_neuron import Result
-from tests.serving.running import encoded, saved, scripted_server
 from tests.support.recorded import SAMPLE, SHAPES
+from tests.support.running import encoded, saved, scripted_server
 
 expect = pytest.importorskip("playwright.sync_api").expect
 

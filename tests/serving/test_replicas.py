@@ -12,13 +12,13 @@ import pytest
 
 from la_neuron import DeviceError, SettingsError
 from la_neuron.client import Client, ReplicaLostError
+from la_neuron.core.settings import ServerOptions, read_options
 from la_neuron.serving.replicas import ReplicaPlacement, ReplicaPool, core_sets, place_replicas
 from la_neuron.serving.requests import Cost, InferenceRequest
 from la_neuron.serving.service import CostedRequest, Service
 from la_neuron.serving.worker import Loaded
-from la_neuron.settings import ServerOptions, read_options
-from tests.serving.account import neuron_artifact
-from tests.serving.running import PATIENCE, grey, scripted_server, wait_for
+from tests.support.account import neuron_artifact
+from tests.support.running import PATIENCE, grey, scripted_server, wait_for
 
 
 def vision_passes(reply):

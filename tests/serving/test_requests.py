@@ -9,14 +9,14 @@ from openapi_spec_validator import validate
 from PIL import Image
 
 from la_neuron import Result, pages
+from la_neuron.core.settings import ServerOptions, Settings
 from la_neuron.serving.app import build_app
 from la_neuron.serving.examples import REPLIES, REQUESTS
 from la_neuron.serving.reference import OPERATIONS
 from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.serving.service import Service
-from la_neuron.settings import ServerOptions, Settings
-from tests.serving.running import encoded, lines, saved, wait_for
 from tests.support.recorded import FIXTURES, SAMPLE, SHAPES
+from tests.support.running import encoded, lines, saved, wait_for
 
 SMALL = FIXTURES / "images" / "01.png"
 JSON_LINES = {"content-type": "application/jsonlines"}

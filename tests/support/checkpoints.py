@@ -6,9 +6,9 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from la_neuron.artifact.manifest import FileRecord
-from la_neuron.checkpoint.config import read_config
-from la_neuron.checkpoint.tensors import PATCH_PROJECTION, release_name, tensor_shapes
+from la_neuron.engine.artifact.manifest import FileRecord
+from la_neuron.engine.checkpoint.config import read_config
+from la_neuron.engine.checkpoint.tensors import PATCH_PROJECTION, release_name, tensor_shapes
 from tests.support.recorded import TINY
 
 DOWN_PROJECTION = "language_model.model.layers.1.mlp.down_proj.weight"

@@ -9,10 +9,10 @@ from itertools import islice
 import ray
 
 from la_neuron import RayPool, demo
-from la_neuron.datasets.ray_pool import start_private_ray
-from la_neuron.datasets.resume import PendingFile
-from la_neuron.datasets.runner import parse_run
-from la_neuron.datasets.sources import Listed
+from la_neuron.datasets.runs.ray_pool import start_private_ray
+from la_neuron.datasets.runs.resume import PendingFile
+from la_neuron.datasets.runs.runner import parse_run
+from la_neuron.datasets.sources.listing import Listed
 
 FILES, WORKERS, LINES = 5_000_000, 3, 1000
 seen = {"listed": 0}

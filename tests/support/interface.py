@@ -8,21 +8,21 @@ import inspect
 from pydantic import BaseModel
 
 from la_neuron import ClassCounts, ClassScores, EncodedImage, RunCounts, RunScores, TokenDetail
-from la_neuron.artifact.options import CompilerOptions
 from la_neuron.cli.main import COMMANDS, build_parser
-from la_neuron.datasets.result_file import Line, Origin
-from la_neuron.datasets.run import Summary
-from la_neuron.evaluation.metrics import Scores
-from la_neuron.export.selection import ExportOptions
-from la_neuron.profiles import Profile, shipped_profiles
-from la_neuron.protocol import Invocation
+from la_neuron.core.base_call import BaseCall
+from la_neuron.core.protocol import Invocation
+from la_neuron.core.settings import EngineOptions, ServerOptions, Settings
+from la_neuron.core.stats import Stats
+from la_neuron.datasets.export.selection import ExportOptions
+from la_neuron.datasets.runs.run import Summary
+from la_neuron.datasets.saved.result_file import Line, Origin
+from la_neuron.datasets.scoring.metrics import Scores
+from la_neuron.engine.artifact.options import CompilerOptions
+from la_neuron.engine.calls.call import Call
+from la_neuron.engine.profiles import Profile, shipped_profiles
 from la_neuron.serving.app import build_app
 from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.serving.service import Service
-from la_neuron.settings import EngineOptions, ServerOptions, Settings
-from la_neuron.stats import Stats
-from la_neuron.tasks.base_call import BaseCall
-from la_neuron.tasks.call import Call
 from tests.support.recorded import FIXTURES
 
 PINNED = FIXTURES / "interface.txt"

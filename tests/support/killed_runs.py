@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 from la_neuron import detect_dataset
-from la_neuron.datasets import result_file, resume, runner
-from la_neuron.text_files import json_line
+from la_neuron.core.storage.text import json_line
+from la_neuron.datasets.runs import resume, runner
+from la_neuron.datasets.saved import result_file
 from tests.support.folders import grey_reader, write_mixed_folder
 from tests.support.scripted import tiny
 

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from la_neuron.decoding.logits import Logits
-from la_neuron.decoding.sampling import Sampler, Sampling, SeenTokens
-from la_neuron.graphs import head_token_ids
-from la_neuron.model.summary import summarise
+from la_neuron.engine.decoding.logits import Logits
+from la_neuron.engine.decoding.sampling import Sampler, Sampling, SeenTokens
+from la_neuron.engine.graphs import head_token_ids
+from la_neuron.engine.model.summary import summarise
 
 
 def summary_of(logits, temperature, markup):

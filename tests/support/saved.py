@@ -3,9 +3,9 @@
 import json
 
 from la_neuron import Result
-from la_neuron.datasets.result_file import Line, Origin
-from la_neuron.files import sha256_of
-from la_neuron.text_files import json_line
+from la_neuron.core.storage.files import sha256_of
+from la_neuron.core.storage.text import json_line
+from la_neuron.datasets.saved.result_file import Line, Origin
 from tests.support.folders import write_grey
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import tokenizers
 
 from la_neuron import NeuronDetector
-from la_neuron.backends.static import GraphOutput, StaticBackend
-from la_neuron.checkpoint.config import WINDOW, SpecialTokens
-from la_neuron.checkpoint.source import Checkpoint
-from la_neuron.graphs import UnpaddedPlan
-from la_neuron.profiles import Profile
+from la_neuron.engine.backends.static import GraphOutput, StaticBackend
+from la_neuron.engine.checkpoint.config import WINDOW, SpecialTokens
+from la_neuron.engine.checkpoint.source import Checkpoint
+from la_neuron.engine.graphs import UnpaddedPlan
+from la_neuron.engine.profiles import Profile
 from tests.support.logits import summary_of
 from tests.support.recorded import TINY
 

@@ -13,7 +13,7 @@ from xdist.scheduler import LoadFileScheduling
 UNOPTIMISED, XLAS_DEFAULT = (f"--xla_backend_optimization_level={level}" for level in (0, 3))
 # These load the demo profile's graphs, which XLA prepares once in each process.
 DEMO_GRAPH_USERS = {
-    f"tests/test_{name}.py" for name in ("buckets", "docs", "engine", "errors", "lookahead", "performance", "recorded")
+    f"test_{name}.py" for name in ("buckets", "docs", "engine", "errors", "lookahead", "performance", "recorded")
 }
 
 
@@ -51,4 +51,4 @@ class Scheduling(LoadFileScheduling):
 
     def _split_scope(self, nodeid):
         file = super()._split_scope(nodeid)
-        return "demo graphs" if file in DEMO_GRAPH_USERS else file
+        return "demo graphs" if file.rpartition("/")[2] in DEMO_GRAPH_USERS else file

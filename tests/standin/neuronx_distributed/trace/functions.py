@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import torch
 
-from la_neuron.artifact.hlo import faults, parse_hlo
-from la_neuron.backends.xla.calls import hlo_text
-from la_neuron.backends.xla.export import trace_module
+from la_neuron.engine.artifact.hlo import faults, parse_hlo
+from la_neuron.engine.backends.xla.calls import hlo_text
+from la_neuron.engine.backends.xla.export import trace_module
 from neuronx_distributed.collectives import start_graph
 from neuronx_distributed.tape import record
 

@@ -1,0 +1,186 @@
+"""Draws boxes and points, in strokes that scale with the image and with captions that do not cover each other."""
+
+import math
+import re
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from PIL import Image, ImageColor, ImageDraw
+from pydantic import AfterValidator, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+
+from la_neuron.core.images.picture import as_picture
+from la_neuron.core.images.sizing import Size
+from la_neuron.core.results.boxes import Detection
+from la_neuron.core.results.fonts import font_for
+from la_neuron.core.validation import Schema
+
+# Dark enough for white letters.
+COLOURS = ("#c2185b", "#1565c0", "#2e7d32", "#bf5f00", "#6a1b9a", "#00838f", "#c62828", "#4e342e", "#37474f", "#827717")
+SMALLEST_SIDE = 320  # a smaller image is enlarged, or its captions would hide it
+LONGEST_CAPTION = 40
+ROOMY_LETTERS = 250  # in all captions: past this they shrink, or they would hide the image and each other
+SMALLEST_UNIT = 0.75  # letters of 10 pixels
+MOST_DECIMALS = 6  # a float32 probability has few more
+MOST_COUNTS = 8  # classes in a video's corner
+CELL = 4  # pixels a side: captions keep apart on a grid this fine
+BRIGHT = 150  # of 255: a plate brighter than this gets black letters
+
+_TOKENS = re.compile(r"<(?:\d{1,4}|/?(?:box|ref|c|img)|null|text_mask|switch|IMG_CONTEXT|\|\w+\|)>")
+
+Place = Sequence[float]  # left, top, right, bottom
+
+
+def _colour_name(name: str) -> str:
+    ImageColor.getrgb(name)  # raises ValueError
+    return name
+
+
+_Channel = Annotated[int, Field(ge=0, le=255)]
+Colour = Annotated[str, AfterValidator(_colour_name)] | tuple[_Channel, _Channel, _Channel]
+
+
+def _colours(given: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """One fault, where pydantic would list one for each form."""
+    try:
+        return validate(given)
+    except ValidationError:
+        forms = "a name, #rrggbb, (red, green, blue) from 0 to 255, or a dictionary of those by label"
+        raise ValueError(f"give {forms}, not {given!r:.200}") from None
+
+
+class DrawOptions(Schema):
+    labels: bool = Field(default=True, description="write each detection's label")
+    confidence: bool = Field(default=True, description="write each detection's confidence")
+    line_width: Annotated[int, Field(ge=1, le=1000)] | None = Field(
+        default=None, description="in pixels (default: follows the image's size)"
+    )
+    font_size: Annotated[int, Field(ge=4, le=1000)] | None = Field(
+        default=None, description="in pixels (default: follows the image's size and the number of captions)"
+    )
+    colours: Annotated[Colour | Mapping[str, Colour] | None, WrapValidator(_colours)] = Field(
+        default=None, description="one for all, or one for each label: a name, #rrggbb or (red, green, blue)"
+    )
+
+
+def confidence_text(confidence: float) -> str:
+    """Two decimals, or as many as keep it below 1: most boxes are above 0.995, and they differ in their nines."""
+    shown = min(confidence, 1 - 10**-MOST_DECIMALS) if confidence < 1 else confidence
+    decimals = next((count for count in range(2, MOST_DECIMALS + 1) if round(shown, count) < 1), 2)
+    return f"{shown:.{decimals}f}"
+
+
+def draw(detections: Sequence[Detection], image_size: Size, image: Any, options: DrawOptions) -> Image.Image:
+    """`image` may be a resized copy of the one that `image_size` and the detections refer to."""
+    canvas = as_picture(image).upright
+    zoom = -(-SMALLEST_SIDE // max(canvas.size))
+    canvas = canvas.resize((canvas.width * zoom, canvas.height * zoom), Image.Resampling.NEAREST)
+    scales = (canvas.width / image_size[0], canvas.height / image_size[1]) * 2
+    crowding = max(1.0, sum(len(_captions(each, options)[0]) for each in detections) / ROOMY_LETTERS)
+    unit = max(SMALLEST_UNIT, _unit(canvas) / crowding**0.5)
+    stroke = options.line_width or round(2 * unit)
+    pen = ImageDraw.Draw(canvas)
+    places = []
+    for each in detections:
+        place = [at * scale for at, scale in zip(each.coordinates, scales, strict=False)]
+        if each.is_point:
+            (x, y), radius = place, 3 * stroke
+            place = [x - radius, y - radius, x + radius, y + radius]
+            pen.ellipse(place, fill=_colour(each, options), outline="white", width=stroke)
+        else:
+            place = [*map(min, place[:2], place[2:]), *map(max, place[:2], place[2:])]
+            pen.rectangle([place[0] - 1, place[1] - 1, place[2] + 1, place[3] + 1], outline="white", width=stroke + 2)
+            pen.rectangle(place, outline=_colour(each, options), width=stroke)
+        places.append(place)
+    plates = _Plates(canvas, options.font_size or round(14 * unit))  # last, so that no line crosses one
+    for index in _by_need(detections):
+        each = detections[index]
+        for text in filter(None, _captions(each, options)):
+            if plates.write(text, _colour(each, options), places[index]):
+                break
+    return canvas
+
+
+def draw_counts(canvas: Image.Image, counts: Mapping[str, int]) -> None:
+    """Lists the largest counts in the bottom left corner, where captions seldom are."""
+    ranked = sorted(counts.items(), key=lambda each: (-each[1], each[0]))
+    rows = [f"{_short(name)}: {count:,}" for name, count in ranked[:MOST_COUNTS]]
+    if others := ranked[MOST_COUNTS:]:
+        rows.append(f"others: {sum(count for _, count in others):,}")
+    _Plates(canvas, round(14 * _unit(canvas))).write("\n".join(rows), "black", (0, canvas.height) * 2)
+
+
+def _unit(canvas: Image.Image) -> float:
+    """Strokes and letters grow with the image by this factor."""
+    return max(1.0, (canvas.width * canvas.height) ** 0.5 / 600)
+
+
+class _Plates:
+    """Captions on coloured plates, each beside its box where no other plate is."""
+
+    def __init__(self, canvas: Image.Image, font_size: int) -> None:
+        self._pen, self._size, self._font_size = ImageDraw.Draw(canvas), canvas.size, font_size
+        self._taken = np.zeros((canvas.height // CELL + 1, canvas.width // CELL + 1), bool)
+
+    def write(self, text: str, fill: Colour, box: Place) -> bool:
+        """False if there is no room."""
+        font, margin = font_for(text, self._font_size), self._font_size / 7
+        left, top, right, bottom = self._pen.textbbox((0, 0), text, font=font)
+        width, height = right - left + 2 * margin, bottom - top + 2 * margin
+        corners = [
+            (max(0, min(x, self._size[0] - width)), max(0, min(y, self._size[1] - height)))
+            for y in (box[1] - height, box[1], box[3] - height, box[3])  # above, inside its top or bottom, or below
+            for x in (box[0], box[2] - width)
+        ]
+        middle = (box[1] + box[3]) / 2  # a plate across it would hide a point or a small box, so that comes last
+        for x, y in sorted(corners, key=lambda corner: corner[1] <= middle <= corner[1] + height):
+            cells = self._taken[_cells(y, height), _cells(x, width)]
+            if not cells.any():
+                cells.fill(True)
+                self._pen.rectangle([x, y, x + width, y + height], fill=fill)
+                self._pen.text((x + margin - left, y + margin - top), text, fill=_ink_on(fill), font=font)
+                return True
+        return False
+
+
+def _cells(start: float, length: float) -> slice:
+    return slice(int(start // CELL), math.ceil((start + length + 1) / CELL))
+
+
+def _ink_on(fill: Colour) -> str:
+    return "black" if np.asarray(Image.new("RGB", (1, 1), fill).convert("L")).item() > BRIGHT else "white"
+
+
+def _by_need(detections: Sequence[Detection]) -> list[int]:
+    """The order in which captions get their room. Labels take turns, so that each colour is named somewhere."""
+    seen: Counter[str] = Counter()
+    turns = {}
+    for index in sorted(range(len(detections)), key=lambda index: -(detections[index].confidence or 0)):
+        seen[detections[index].label] += 1
+        turns[index] = seen[detections[index].label]
+    return sorted(turns, key=turns.__getitem__)
+
+
+def _colour(detection: Detection, options: DrawOptions) -> Colour:
+    if chosen := options.colours.get(detection.label) if isinstance(options.colours, Mapping) else options.colours:
+        return chosen
+    index = detection.class_id if detection.track_id is None else detection.track_id  # so that a swap of ids shows
+    if index is None:
+        index = zlib.crc32(detection.label.encode(errors="replace"))
+    return COLOURS[index % len(COLOURS)]
+
+
+def _short(label: str) -> str:
+    label = " ".join("".join(letter if letter.isprintable() else " " for letter in label).split())
+    return label if len(label) <= LONGEST_CAPTION else label[: LONGEST_CAPTION - 3] + "..."
+
+
+def _captions(each: Detection, options: DrawOptions) -> list[str]:
+    """The whole one, and one for a tight spot."""
+    track = "" if each.track_id is None else f"#{each.track_id}"
+    label = each.label if each.class_id is not None else _TOKENS.sub(" ", each.label)  # an answer that strayed
+    label = _short(label) if options.labels else ""
+    confidence = confidence_text(each.confidence) if options.confidence and each.confidence is not None else ""
+    return [" ".join(filter(None, (track, label, confidence))), track or label]

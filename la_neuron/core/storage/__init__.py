@@ -1,0 +1,1 @@
+"""Reading and writing files, on this machine or in S3."""

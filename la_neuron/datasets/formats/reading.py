@@ -1,0 +1,159 @@
+"""Tells which format a file, a zip or a folder of ground truth is in, and reads it."""
+
+import re
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning
+from la_neuron.core.storage.files import failing_as
+from la_neuron.core.storage.locations import Location, absolute, local_copy, opening, part_suffix, safe_path
+from la_neuron.core.storage.text import json_lines, text_lines
+from la_neuron.datasets.formats.cases import read_cases
+from la_neuron.datasets.formats.coco import coco_document, coco_truth, read_json
+from la_neuron.datasets.formats.shapes import Mask
+from la_neuron.datasets.formats.tools import cvat_truth, label_studio_truth, labelme_truth, voc_truth
+from la_neuron.datasets.formats.truth_set import TrueBox, TrueImage, TruthSet, bounds
+from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, yolo_truth
+from la_neuron.datasets.saved.result_folder import holds_results
+from la_neuron.datasets.saved.saved_run import SOURCES
+from la_neuron.datasets.sources.listing import JSON_LINES, MEDIA_SUFFIXES
+
+MAX_UNZIPPED_GIB = 8  # without the images
+OFFICIAL_KEY = re.compile(r'"(gt|gt_mask|instruction)"\s*:')
+KNOWN = "COCO, YOLO, Label Studio's JSON, CVAT's XML, Pascal VOC, labelme or the official JSON Lines"
+
+
+def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -> TruthSet:
+    """`class_ids` name the classes of a YOLO set that has no file of names."""
+    where, name = absolute(location), str(location)
+    names = {id_: label for label, id_ in (class_ids or {}).items()}
+    suffix = Path(where).suffix.lower()
+    with failing_as(f"read {name}"):
+        if Path(where).is_dir():
+            truth = _of_folder(Path(where), name, names)
+        else:
+            with local_copy(where, InputError) as copy:
+                if suffix == ".zip":
+                    truth = _of_zip(copy, name, names)
+                elif suffix in (".yaml", ".yml"):
+                    truth = yolo_truth(copy, names)
+                else:
+                    truth = _official(location) if is_official(location) else _of_file(copy, name) or TruthSet()
+        _add_contents(truth, [Path(where), *Path(where).parents[:FOLDERS_ABOVE]])
+    unread = [f"{kind}: {count:,}" for kind, count in (+truth.unread).items()]
+    if not truth.images:
+        advice = f"only {unread[0]}" if unread else f"nor anything in a known format: {KNOWN}"
+        raise InputError(f"{name} has no labelled image, {advice}")
+    for each in unread:
+        warnings.warn(f"{name} has {each}", LaNeuronWarning, stacklevel=2)
+    truth.name = name
+    return truth
+
+
+def is_official(location: Location) -> bool:
+    """Whether it is the official JSON Lines, which some people name .json."""
+    start = opening(location)
+    return str(location).lower().endswith(JSON_LINES) or bool(start.startswith("{") and OFFICIAL_KEY.search(start))
+
+
+def _of_file(path: Path, name: str) -> TruthSet | None:
+    """None if it is none of the formats."""
+    suffix = Path(name).suffix.lower()
+    try:
+        if suffix == ".xml":
+            root = ElementTree.parse(path).getroot()
+            if root.tag == "annotation":
+                return voc_truth(root, name)
+            return cvat_truth(root) if root.tag == "annotations" else None
+        data = read_json(path, name) if suffix == ".json" else None
+        if isinstance(data, dict) and ("images" in data or "categories" in data) and "annotations" in data:
+            data = coco_document(data, name)  # and the parsed text is let go
+            return coco_truth(data)
+        if isinstance(data, dict) and "shapes" in data:
+            return labelme_truth(data, name)
+        tasks: list[Any] = data if isinstance(data, list) else [data]
+        if tasks and all(isinstance(each, dict) and each.keys() & {"data", "annotation_id", "image"} for each in tasks):
+            return label_studio_truth(tasks)
+    except LaNeuronError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, StopIteration, ElementTree.ParseError) as cause:
+        reason = f"a record lacks {cause}" if isinstance(cause, KeyError) else str(cause) or "a task names no image"
+        raise InputError(f"cannot read the annotations in {name}: {reason:.200}") from None
+    return None
+
+
+def _of_zip(path: Path, name: str, names: Mapping[int, str]) -> TruthSet:
+    try:
+        with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(prefix="la-neuron-") as temporary:
+            members = [each for each in archive.infolist() if not each.filename.lower().endswith(MEDIA_SUFFIXES)]
+            if sum(each.file_size for each in members) > MAX_UNZIPPED_GIB * 2**30:
+                raise InputError(f"{name} holds over {MAX_UNZIPPED_GIB} GiB besides its images. Unzip it first")
+            folder = Path(temporary, *["unzipped"] * (FOLDERS_ABOVE + 1))  # so that nothing above it is a stranger's
+            archive.extractall(folder, members)
+            for image in (each for each in archive.namelist() if each.lower().endswith(MEDIA_SUFFIXES)):
+                (empty := folder / safe_path(image)).parent.mkdir(parents=True, exist_ok=True)
+                empty.touch()  # in a YOLO set, an image with no label file is truth too
+            truth = _of_folder(folder, name, names)
+            for each in truth.images:
+                each.name = each.name.removeprefix(f"{folder}/")
+            _add_contents(truth, [folder, *folder.iterdir()])
+            return truth
+    except (zipfile.BadZipFile, RuntimeError) as cause:
+        raise InputError(f"cannot unzip {name}: {cause}") from None
+
+
+def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
+    while len(inside := [*folder.glob("[!._]*"), *folder.glob("_*.json")]) == 1 and inside[0].is_dir():
+        folder = inside[0]  # as zips wrap their contents
+    files = [] if (folder / "data.yaml").exists() else [*folder.rglob("[!.]*.json"), *folder.rglob("[!.]*.xml")]
+    files = [each for each in files if each.name.startswith("instances_")] or files  # not COCO's captions
+    whole = TruthSet()
+    for file in sorted(files):
+        if part := _of_file(file, f"{name}/{file.relative_to(folder)}"):
+            whole.images += part.images
+            whole.unread += part.unread
+            whole.classes = list(dict.fromkeys((whole.classes or []) + (part.classes or []))) or None
+    if whole.images or whole.unread:
+        return whole
+    whole = yolo_truth(folder, names)
+    if not whole.images and (
+        official := [each for each in folder.glob("*.jsonl") if OFFICIAL_KEY.search(opening(each))]
+    ):
+        raise InputError(f"{name} is a folder. For the official JSON Lines, give the file, such as {official[0].name}")
+    return whole
+
+
+def _official(location: Location) -> TruthSet:
+    if holds_results(location):
+        raise InputError(f"{location} holds the model's results. To use them as truth, export them as COCO")
+    images: dict[str, TrueImage] = {}
+    classes: dict[str, None] = {}
+    for case in read_cases(location):
+        if any(isinstance(shape, Mask) for shape in case.true_shapes):
+            raise InputError(f"{location} has masks, which only `la-neuron eval MODEL {location}` scores")
+        image = images.setdefault(case.image_path, TrueImage(case.image_path, [], judged=frozenset()))
+        image.boxes += [TrueBox(label, bounds(shape)) for label, shapes in case.gt.items() for shape in shapes]
+        asked = [*(case.categories or []), *case.gt]
+        is_listed = case.categories is not None and image.judged is not None
+        image.judged = frozenset([*(image.judged or []), *asked]) if is_listed else None
+        classes |= dict.fromkeys(asked)
+    return TruthSet(list(images.values()), list(classes))
+
+
+def _add_contents(truth: TruthSet, folders: list[Path]) -> None:
+    """In or beside one of our exports, its map tells the bytes that each image was made from."""
+    if file := next((each / SOURCES for each in folders if (each / SOURCES).is_file()), None):
+        records = (record for _, record in json_lines(text_lines(file, str(file)), str(file)))
+        contents = {Path(each["file"]).stem: (each["sha256"], part_suffix(each)) for each in records if _is_ours(each)}
+        for image in truth.images:
+            image.content = image.content or contents.get(Path(image.name).stem)
+
+
+def _is_ours(record: dict[str, object]) -> bool:
+    is_placed = all(isinstance(record.get(key, 0), int) for key in ("page", "frame"))
+    return is_placed and all(isinstance(record.get(key), str) for key in ("file", "sha256"))

@@ -1,0 +1,148 @@
+"""The own formats of labelling tools: Label Studio's JSON, CVAT's XML, Pascal VOC and labelme.
+
+A shape that is no upright box counts as its bounds. A damaged record raises whatever Python does; the caller words it.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import parse_qs, unquote, urlsplit
+from xml.etree.ElementTree import Element
+
+from la_neuron.core.storage.locations import part_suffix
+from la_neuron.datasets.formats.shapes import Place
+from la_neuron.datasets.formats.truth_set import Size, TrueBox, TrueImage, TruthSet, bounds, turned_bounds
+
+LABEL_KEYS = ("rectanglelabels", "polygonlabels", "keypointlabels", "labels")
+PERCENT = 100
+OTHER_SHAPES = "shapes with no label, or of a kind that gives no box"
+
+
+def label_studio_truth(tasks: list[dict[str, Any]]) -> TruthSet:
+    """From the export that it calls JSON, or from JSON-MIN. A task's predictions are never truth."""
+    truth = TruthSet()
+    for task in _latest_rows(tasks):
+        data, regions = task.get("data", task), _regions(task)
+        if regions is None:
+            truth.unread["tasks that were skipped or have no submitted annotation"] += 1
+            continue
+        url = data.get("image") or next(each for each in data.values() if isinstance(each, str) and "/" in each)
+        address = urlsplit(url)
+        name = parse_qs(address.query)["d"][0] if address.query.startswith("d=") else unquote(address.path)
+        image = TrueImage(name, [], is_relative=True)
+        image.content = (data["sha256"], part_suffix(data)) if isinstance(data.get("sha256"), str) else None
+        for region in regions:
+            image.size = _size(region.get("original_width"), region.get("original_height")) or image.size
+            label = next((region[key] for key in LABEL_KEYS if region.get(key)), None)
+            label = label[0] if isinstance(label, list) else label
+            if isinstance(label, str) and (place := _region_place(region, image.size or (1, 1))):
+                text = region.get("text", [])
+                image.boxes.append(TrueBox(label, place, text=" ".join(text) if isinstance(text, list) else text))
+            elif "original_width" in region:  # and so not a choice about the whole image
+                truth.unread[OTHER_SHAPES] += 1
+        truth.images.append(image)
+    return truth
+
+
+def _latest_rows(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """JSON-MIN has a row for each annotation, and not for each task."""
+    rows: dict[object, dict[str, Any]] = {}
+    for number, row in enumerate(tasks):
+        key = (row.get("id"), row.get("image")) if "annotation_id" in row and "id" in row else number
+        rows[key] = max(row, rows.get(key, row), key=lambda each: each.get("updated_at") or "")
+    return list(rows.values())
+
+
+def _regions(task: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """Of the annotation that is marked as ground truth, or else the last. A region's parts share an id."""
+    if "data" not in task:
+        lists = (each for each in task.values() if isinstance(each, list))
+        found = [region for each in lists for region in each if isinstance(region, dict)]
+        return found if found or task.get("annotation_id") else None
+    submitted = [each for each in task.get("annotations", []) if not each.get("was_cancelled")]
+    if not submitted:
+        return None
+    regions: dict[object, dict[str, Any]] = defaultdict(dict)
+    chosen = max(reversed(submitted), key=lambda each: (bool(each.get("ground_truth")), each.get("updated_at") or ""))
+    for number, part in enumerate(chosen["result"]):
+        regions[part.get("id", number)] |= part | part.get("value", {})
+    return list(regions.values())
+
+
+def _region_place(region: dict[str, Any], size: Size) -> Place | None:
+    if "points" in region:
+        return bounds([at / PERCENT for point in region["points"] for at in point])
+    if "x" not in region or "radiusX" in region:
+        return None
+    if "height" not in region:
+        return bounds([_number(region, key) / PERCENT for key in "xy"])
+    x, y, width, height = (
+        _number(region, key) * side for key, side in zip(("x", "y", "width", "height"), size * 2, strict=True)
+    )
+    box = turned_bounds((x, y, x + width, y + height), float(region.get("rotation") or 0), (x, y))
+    return tuple(at / side / PERCENT for at, side in zip(box, size * 2, strict=True))
+
+
+def _number(region: dict[str, Any], key: str) -> float:
+    try:
+        return float(region[key])
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"a region's {key} should be a number, not {region[key]!r:.40}") from None
+
+
+def cvat_truth(root: Element) -> TruthSet:
+    if root.find("track") is not None:
+        raise ValueError("it is in CVAT's format for video. Export it as 'CVAT for images' or COCO")
+    truth = TruthSet(classes=[each.text or "" for each in root.iterfind("meta//labels/label/name")] or None)
+    for element in root.iterfind("image"):
+        image = TrueImage(element.attrib["name"], [], _size(element.get("width"), element.get("height")))
+        for shape in (each for each in element if each.tag != "tag"):
+            places, text = list(_cvat_places(shape)), shape.findtext("attribute[@name='text']", "")
+            image.boxes += [TrueBox(shape.attrib["label"], place, text=text) for place in places]
+            truth.unread[OTHER_SHAPES] += not places
+        truth.images.append(image)
+    return truth
+
+
+def _cvat_places(shape: Element) -> Iterator[Place]:
+    def numbers(*keys: str) -> list[float]:
+        return [float(at) for key in keys for at in re.split("[,;]", shape.attrib[key])]
+
+    if shape.tag == "box":
+        x1, y1, x2, y2 = box = numbers("xtl", "ytl", "xbr", "ybr")
+        yield turned_bounds(box, float(shape.get("rotation", 0)), ((x1 + x2) / 2, (y1 + y2) / 2))
+    elif shape.tag == "polygon":
+        yield bounds(numbers("points"))
+    elif shape.tag == "points":
+        points = numbers("points")
+        yield from map(bounds, zip(points[0::2], points[1::2], strict=True))
+    elif shape.tag == "mask":
+        x, y, width, height = numbers("left", "top", "width", "height")
+        yield bounds((x, y, x + width, y + height))
+
+
+def voc_truth(root: Element, name: str) -> TruthSet:
+    """A difficult object need not be found, which is what a crowd box means too."""
+    image = TrueImage(name, [], _size(root.findtext("size/width"), root.findtext("size/height")))
+    for each in root.iterfind("object"):
+        place = bounds([float(each.findtext(f"bndbox/{key}", "")) for key in ("xmin", "ymin", "xmax", "ymax")])
+        image.boxes.append(TrueBox(each.findtext("name", ""), place, each.findtext("difficult") == "1"))
+    return TruthSet([image])
+
+
+def labelme_truth(data: dict[str, Any], name: str) -> TruthSet:
+    image = TrueImage(name, [], _size(data.get("imageWidth"), data.get("imageHeight")))
+    for shape in data["shapes"]:
+        corners = [at for point in shape["points"] for at in point]
+        if shape.get("shape_type") == "circle":  # its centre, and a point on its edge
+            (x, y), radius = corners[:2], math.dist(corners[:2], corners[2:])
+            corners = [x - radius, y - radius, x + radius, y + radius]
+        image.boxes.append(TrueBox(str(shape["label"]), bounds(corners)))
+    return TruthSet([image])
+
+
+def _size(width: Any, height: Any) -> Size | None:
+    size = float(width or 0), float(height or 0)
+    return size if all(0 < side < 2**31 for side in size) else None

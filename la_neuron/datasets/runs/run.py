@@ -1,0 +1,151 @@
+"""A whole run over a data set: list the files, resume, detect, and write a line for each image, page or frame."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Unpack
+
+from la_neuron.core.errors import InputError, SettingsError
+from la_neuron.core.keywords import PagingKeywords, SettingsKeywords
+from la_neuron.core.progress import is_interactive, progress_bar
+from la_neuron.core.settings import Paging, Settings
+from la_neuron.core.signatures import takes
+from la_neuron.core.storage.files import failing_as, same_file
+from la_neuron.core.storage.locations import Location, absolute
+from la_neuron.core.storage.s3 import is_remote
+from la_neuron.datasets.runs.drawings import draw_missing, refuse_drawing_over
+from la_neuron.datasets.runs.resume import ResumeIndex, open_index, recorded_variant, resume
+from la_neuron.datasets.runs.runner import DetectorLike, as_runner, parse_run
+from la_neuron.datasets.saved.result_file import STANDARD_OUTPUT, Line, Output, open_result_file
+from la_neuron.datasets.saved.result_folder import is_result_folder, open_result_folder
+from la_neuron.datasets.sources.listing import is_manifest, list_files
+from la_neuron.datasets.sources.shards import Shard
+
+
+class DatasetKeywords(SettingsKeywords, PagingKeywords, total=False):
+    pass
+
+
+@dataclass
+class Summary:
+    files: int  # that the inputs stand for
+    already_done: int  # files
+    results: int = 0  # lines written by this run
+    errors: int = 0
+    detections: int = 0
+
+
+@takes(Settings, Paging)
+def detect_dataset(
+    detector: DetectorLike,
+    inputs: Location | Iterable[Location],
+    query: Any = None,
+    *,
+    out: Location | None,
+    task: str = "detect",
+    draw: Location | None = None,
+    limit: int | None = None,
+    shard: str | tuple[int, int] | None = None,
+    progress: bool | None = None,
+    on_line: Callable[[Line], None] | None = None,
+    **settings: Unpack[DatasetKeywords],
+) -> Summary:
+    """Asks one question of every image, page and frame in `inputs`, and appends a line for each to `out`.
+
+    `inputs` are files, folders, globs and manifests, local or s3://. What `out` already has is not done again. A bad
+    file gets an error line. `settings` are those of any call, with `dpi` for PDFs and `stride` for frames.
+
+    `out` is a file, or if it ends in a slash, a folder of parts, which suits large jobs. `shard=(i, n)` does the i-th
+    of n shares of the files, counting from 0, and `limit` only the first so many files.
+    """
+    spec = parse_run(task, query, settings, draw)
+    share = Shard.parse(shard)
+    if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**63):
+        raise SettingsError(f"limit should be a whole number of at least 1, not {limit!r}")
+    runner = as_runner(detector)
+    locations = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    shown = is_interactive() if progress is None else progress
+    with open_index() as index:
+        _list_inputs(index, locations, share, limit)
+        _refuse_overwriting(index, locations, out, spec.draw)
+        with _open_output(out, share, is_shared=shard is not None) as output:
+            variant = runner.variant(recorded_variant(output))
+            run = spec.as_run(runner.weights(), variant) if output else None
+            _prepare_folder(spec.draw)
+            if run and isinstance(output, Output):
+                resume(output, index, run, shown)
+                if spec.draw:
+                    draw_missing((line for _, line in output.saved_lines()), index.name_of, spec.draw)
+            files, left = index.counts()
+            summary = Summary(files, already_done=files - left)
+            if not left:
+                return summary
+            runner.start()
+            lines = runner.lines(spec, index.pending(), left)
+            with closing(lines), _file_bar(shown, left) as bar:
+                for line in lines:
+                    if output and run:
+                        output.append(run.stamped(line))
+                    _count(line, summary)
+                    bar.set_postfix_str(f"{summary.results} results, {summary.errors} errors", refresh=False)
+                    bar.update(line.origin.ends_file)
+                    if on_line:
+                        on_line(line)
+    return summary
+
+
+def _list_inputs(index: ResumeIndex, locations: list[str], shard: Shard, limit: int | None) -> None:
+    if not locations:
+        raise InputError("no input was given. Name a file, a folder, a glob or a manifest")
+    for location in locations:
+        files = ((file, shard.holds(file, location)) for file in list_files(location))
+        keep_order = is_manifest(location)
+        # These come in their final order, so a trial need not list millions.
+        if not index.add_input(files, keep_order, enough=limit if keep_order or is_remote(location) else None):
+            raise InputError(f"found no image, PDF or video in {location}")
+    index.keep_wanted(limit)
+
+
+def _open_output(out: Location | None, shard: Shard, is_shared: bool) -> AbstractContextManager[Any]:
+    if out is None:
+        return nullcontext()
+    name = os.fspath(out)
+    if name != STANDARD_OUTPUT and is_result_folder(name, is_shared):
+        return open_result_folder(name, shard)
+    return open_result_file(name)
+
+
+def _refuse_overwriting(index: ResumeIndex, locations: list[str], out: Location | None, draw: Path | None) -> None:
+    target = None if out is None else absolute(out)
+    for paths in (map(absolute, locations), index.paths()):
+        for path in paths:
+            if target and same_file(target, path):
+                raise InputError(f"{out} is one of the inputs. Choose another output file")
+            if draw:
+                refuse_drawing_over(path, draw)
+    if target and any(path.startswith(f"{target.rstrip('/')}/") for path in index.paths()):
+        raise InputError(f"{out} is a folder that holds the inputs. Give the results a folder of their own")
+
+
+def _prepare_folder(folder: Path | None) -> None:
+    if folder:
+        with failing_as(f"write drawings to {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+
+
+def _file_bar(shown: bool, total: int) -> Any:
+    bar = progress_bar(None, "Detecting", shown, total)
+    bar.miniters, bar.dynamic_miniters = 0, False  # or it would stand still through a long video
+    return bar
+
+
+def _count(line: Line, summary: Summary) -> None:
+    if line.result is None:
+        summary.errors += 1
+    else:
+        summary.results += 1
+        summary.detections += len(line.result)

@@ -1,0 +1,1 @@
+"""Saved results: the file and the folder that hold them, and the images behind them."""

@@ -1,0 +1,319 @@
+"""A run's result file, on this machine or in S3: its lines, and reading and appending them."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+from pydantic import ConfigDict, Field, PlainValidator
+
+from la_neuron.core.errors import InputError, LaNeuronWarning, StorageError
+from la_neuron.core.results.record import FORMAT_VERSION, Variant
+from la_neuron.core.results.result import Result
+from la_neuron.core.settings import Paging
+from la_neuron.core.storage.files import exclusive, failing_as, replacing
+from la_neuron.core.storage.locations import absolute, is_file
+from la_neuron.core.storage.s3 import is_remote, s3
+from la_neuron.core.storage.text import json_line, json_object, text_lines
+from la_neuron.core.validation import Schema, validated
+from la_neuron.datasets.sources.listing import Listed
+
+LINE_START = '{"format_version": '
+
+_Count = Annotated[int, Field(ge=0, lt=2**53)]
+Change = tuple[int, Listed | None]  # a saved line's number, and its file's new place, or None to drop the line
+
+STANDARD_OUTPUT = "-"
+SAVE_SECONDS = 2.0
+SAVE_SHARE = 0.05  # of the run's time at most. S3 cannot append, so each save there sends the whole file
+
+
+def _any_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("should be text")
+    return value
+
+
+_Text = Annotated[str, PlainValidator(_any_text)]  # pydantic's own refuses a file name that is not UTF-8
+
+
+class RunIdentity(Schema):
+    """What the lines of one file share, besides their model's variant and their classes' ids."""
+
+    task: str
+    query: str  # a hash of the labels, the phrase or the example images
+    weights: str
+    settings: dict[str, Any]  # those that differ from their defaults
+    paging: Paging
+
+
+class Origin(Schema):
+    """What a line holds besides its result."""
+
+    model_config = ConfigDict(extra="ignore", protected_namespaces=())
+
+    image: _Text
+    path: _Text
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    etag: str | None = None
+    page: _Count | None = None
+    frame: _Count | None = None
+    seconds: Annotated[float, Field(gt=-1e9, lt=1e9)] | None = None
+    parts: _Count | None = None  # on a file's last page or frame: how many lines the file has
+    error: _Text | None = None
+    run: RunIdentity | None = None
+    model_variant: Variant | None = None  # beside `run`, in which version 0.1 allows no further key
+
+    @property
+    def place(self) -> dict[str, Any]:
+        return self.model_dump(include={"page", "frame", "seconds"}, exclude_none=True)
+
+    @property
+    def title(self) -> str:
+        part = f", page {self.page}" if self.page else "" if self.frame is None else f", frame {self.frame}"
+        return self.image + part
+
+    @property
+    def ends_file(self) -> bool:
+        return self.parts is not None or not self.place
+
+
+def part_number(place: dict[str, Any]) -> int:
+    return place.get("page", place.get("frame", 0))
+
+
+@dataclass(frozen=True)
+class Line:
+    """One image, page or frame. `result` is None where `origin.error` says what went wrong."""
+
+    origin: Origin
+    result: Result | None
+
+    def to_dict(self) -> dict[str, Any]:
+        origin = {key: value for key, value in self.origin if value is not None}
+        run: dict[str, Any] = {key: origin.pop(key).model_dump() for key in ("run", "model_variant") if key in origin}
+        return {
+            "format_version": FORMAT_VERSION,
+            **origin,
+            **({} if self.result is None else self.result.to_dict()),
+            **run,
+        }
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any], where: str) -> "Line":
+        try:
+            failed = "format_version" in record and record.get("error") is not None
+            result = None if failed else Result.from_dict(record)
+        except InputError as cause:
+            raise InputError(f"{where}: {cause}") from None
+        return cls(validated(Origin, {"path": record.get("image")} | record, InputError, where), result)
+
+
+def _is_torn(text: str) -> bool:
+    """True of the last line of a run that was killed in mid-write. A power cut may leave zeros in its place."""
+    start = text.rstrip("\0")[: len(LINE_START)]
+    if text.endswith("\n") or not LINE_START.startswith(start):
+        return False
+    try:
+        json_object(text, "")
+    except InputError:
+        return True
+    return False
+
+
+def read_line(text: str, where: str) -> Line:
+    return Line.from_dict(json_object(text, where), where)
+
+
+def moved(text: str, home: Listed) -> bytes:
+    """A line whose file is now elsewhere. It keeps whatever its user has added."""
+    record = json.loads(text) | home._asdict()
+    return json_line({key: value for key, value in record.items() if (key, value) != ("etag", None)})
+
+
+def whole_lines(path: Path, name: str, warn: bool) -> Iterator[tuple[int, str]]:
+    for number, text in enumerate(text_lines(path, name, errors="surrogateescape"), 1):
+        if not _is_torn(text):
+            yield from [(number, text.strip())] if text.strip() else []
+        elif warn:
+            message = f"line {number} of {name} is cut short, and is left out. Resume the run to finish it"
+            warnings.warn(message, LaNeuronWarning, stacklevel=2)
+
+
+class LineStream:
+    """Standard output, a pipe or a device: written in the same way, with nothing to resume."""
+
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self.name = name
+        self._stream = stream
+
+    def append(self, line: Line) -> None:
+        with failing_as(f"write {self.name}"):
+            data = memoryview(json_line(line.to_dict()))
+            while data:
+                data = data[self._stream.write(data) :]
+            self._stream.flush()
+
+
+class Output(ABC):
+    """Results that can be resumed."""
+
+    name: str
+
+    @abstractmethod
+    def saved_lines(self) -> Iterator[tuple[int, Line]]:
+        """With the numbers that `amend` knows them by."""
+
+    def line_of_another_shard(self) -> Line | None:
+        """It shows which run the output belongs to, and is not this shard's to resume or amend."""
+        return None
+
+    @abstractmethod
+    def amend(self, changes: Iterable[Change]) -> None: ...
+
+    @abstractmethod
+    def append(self, line: Line) -> None: ...
+
+    @abstractmethod
+    def save(self) -> None:
+        """Makes the lines so far survive a kill."""
+
+
+@contextmanager
+def saving(output: Output) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with suppress(StorageError):  # the first failure is the one to report
+            output.save()
+        raise
+    output.save()
+
+
+class ResultFile(LineStream, Output):
+    """`remote` is where the local file is uploaded to, and `etag` is the tag of what it was downloaded from."""
+
+    def __init__(self, path: Path, name: str, remote: str | None = None, etag: str | None = None) -> None:
+        super().__init__(path.open("ab", buffering=0), name)
+        self._path, self._remote, self._etag = path, remote, etag
+        self._unsaved, self._next_save = False, 0.0
+
+    def saved_lines(self) -> Iterator[tuple[int, Line]]:
+        try:
+            for number, text in whole_lines(self._path, self.name, warn=False):
+                yield number, read_line(text, f"line {number} of {self.name}")
+        except InputError as cause:
+            if '"format_version"' not in next(text_lines(self._path, self.name, errors="replace")):
+                raise InputError(f"{self.name} exists and is not a result file. Choose another output file") from None
+            raise InputError(f"{cause}. To resume, delete that line: its image is then done again") from None
+
+    def _can_append(self) -> bool:
+        """Not after a torn line, nor to a file that was saved again as UTF-16, whose newlines hold a zero."""
+        with failing_as(f"read {self.name}"), self._path.open("rb") as file:
+            file.seek(max(0, self._path.stat().st_size - 2))
+            end = file.read()
+        return not end or (end.endswith(b"\n") and b"\0" not in end)
+
+    def amend(self, changes: Iterable[Change]) -> None:
+        """The file then has no torn line either."""
+        changes = iter(changes)
+        change = next(changes, None)
+        if change is None and self._can_append():
+            return
+        with replacing(self._path) as temporary, temporary.open("wb") as file:
+            temporary.chmod(self._path.stat().st_mode)
+            for number, text in whole_lines(self._path, self.name, warn=False):
+                if change is None or change[0] != number:
+                    file.write(text.encode(errors="surrogateescape") + b"\n")  # as text, so that nothing is altered
+                else:
+                    file.write(moved(text, change[1]) if change[1] else b"")
+                    change = next(changes, None)
+        self._stream.close()
+        self._stream = self._path.open("ab", buffering=0)
+        self._unsaved = True
+
+    def append(self, line: Line) -> None:
+        whole = os.fstat(self._stream.fileno()).st_size
+        try:
+            super().append(line)
+        except BaseException:
+            with suppress(OSError):
+                self._stream.truncate(whole)
+            raise
+        self._unsaved = True
+        if time.monotonic() >= self._next_save:
+            self.save()
+
+    def save(self) -> None:
+        if not self._unsaved:
+            return
+        started = time.monotonic()
+        with failing_as(f"write {self.name}"):
+            if self._remote:
+                self._upload(self._remote)
+            else:
+                os.fsync(self._stream.fileno())
+        ended = time.monotonic()
+        self._unsaved, self._next_save = False, ended + max(SAVE_SECONDS, (ended - started) / SAVE_SHARE)
+
+    def _upload(self, remote: str) -> None:
+        """S3 has no locks, and shards that were given one file would erase each other's lines."""
+        if s3().info(remote)["ETag"] != self._etag:
+            raise StorageError(f"another run is writing {self.name}. Runs can share only a folder: end --out with /")
+        s3().put_file(str(self._path), remote)
+        self._etag = s3().info(remote)["ETag"]
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+@contextmanager
+def open_result_file(out: str) -> Iterator[LineStream]:
+    if out == STANDARD_OUTPUT:
+        yield LineStream(sys.stdout.buffer, "the standard output")
+        return
+    location = absolute(out)
+    with ExitStack() as stack:
+        with failing_as(f"write {out}"):
+            if is_remote(location):
+                copy, etag = stack.enter_context(_downloaded(location))
+                output: LineStream = ResultFile(copy, out, location, etag)
+            elif location.startswith(("/dev/std", "/dev/fd/")) or (Path(location).exists() and not is_file(location)):
+                output = LineStream(stack.enter_context(Path(location).open("ab", buffering=0)), out)
+            else:
+                output = ResultFile(stack.enter_context(_locked(Path(location).resolve())), out)
+        if isinstance(output, ResultFile):
+            stack.callback(output.close)
+            stack.enter_context(saving(output))
+        yield output
+
+
+@contextmanager
+def _downloaded(location: str) -> Iterator[tuple[Path, str]]:
+    with tempfile.TemporaryDirectory(prefix="la-neuron-") as folder:
+        if not is_file(location):
+            s3().pipe_file(location, b"")  # refused credentials should show before the model is loaded
+        path, etag = Path(folder) / "results.jsonl", s3().info(location)["ETag"]
+        s3().get_file(location, str(path))
+        yield path, etag
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[Path]:
+    with exclusive(path):
+        is_new = not path.exists()
+        try:
+            yield path
+        except BaseException:
+            with suppress(OSError):
+                if is_new and path.stat().st_size == 0:
+                    path.unlink()
+            raise

@@ -1,0 +1,142 @@
+"""One self-contained HTML page about a run. report.html lays it out, and escapes every text."""
+
+import base64
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from la_neuron.core.errors import ImageError, LaNeuronWarning
+from la_neuron.core.results.boxes import Detection
+from la_neuron.core.results.drawing import confidence_text
+from la_neuron.core.results.result import Result
+from la_neuron.core.storage.files import export_file
+from la_neuron.core.storage.locations import Location, encoded
+from la_neuron.datasets.saved.doubt import certainty_of, faults_of, least_certainty
+from la_neuron.datasets.saved.images import with_sources
+from la_neuron.datasets.saved.result_file import Origin, part_number
+from la_neuron.datasets.scoring.counting import Counting, RunCounts
+from la_neuron.datasets.scoring.matching import RECALL_LEVELS
+from la_neuron.datasets.scoring.scores import RunScores, Scoring, Verdict
+
+REPORT_MARK = b'<meta name="generator" content="la-neuron eval">'
+PICTURE_SIDE = 900
+MOST_CURVES = 48
+MOST_CONFUSED = 20
+MOST_CAPTIONS = 16  # on one picture. Every shape still has its tooltip
+CONFIDENCE_STEPS = (0, 0.5, 0.9, 0.99, 0.999, 0.9999, 1)  # by nines, as most confidences are close to 1
+
+
+class Shape(NamedTuple):
+    kind: str  # right, false, missed, plain or doubtful
+    place: Sequence[float]
+    caption: str
+
+
+@dataclass
+class Figure:
+    origin: Origin
+    size: tuple[int, int]
+    shapes: list[Shape]
+    remark: str
+    picture: str = ""  # a data URL, unless the image is gone
+
+
+def write_scores_report(
+    out: Path, title: str, scoring: Scoring, scores: RunScores, precision: float | None, images: Location | None
+) -> None:
+    curves = {each: scoring.curve(str(each.name)) for each in scores.classes}
+    commonest = sorted((each for each in curves if each.true_boxes), key=lambda each: -each.true_boxes)
+    shown = set(commonest[:MOST_CURVES])
+    spread = {
+        kind: _histogram(curve.scores[curve.is_right == is_right] for curve in curves.values())
+        for kind, is_right in (("right", True), ("false", False))
+    }
+    _write(
+        out,
+        _with_pictures([_verdict_figure(each) for each in scoring.worst], images),
+        title=title,
+        scores=scores,
+        iou=scoring.iou,
+        precision=precision,
+        curves=[(each, zip(RECALL_LEVELS, curves[each].precisions(), strict=True)) for each in curves if each in shown],
+        has_more_curves=len(commonest) > MOST_CURVES,
+        confusions=scoring.confusions,
+        confused=_most_confused(scores, scoring.confusions),
+        spread=spread,
+    )
+
+
+def write_counts_report(out: Path, title: str, counting: Counting, counts: RunCounts, images: Location | None) -> None:
+    figures = _with_pictures([_doubtful_figure(*each) for each in counting.doubtful], images)
+    _write(out, figures, title=title, counts=counts, spread={"plain": _histogram(counting.confidences.values())})
+
+
+def _histogram(confidences_by_class: Iterable[Any]) -> np.ndarray:
+    counts = (np.histogram(each, CONFIDENCE_STEPS)[0] for each in confidences_by_class)
+    return sum(counts, np.zeros(len(CONFIDENCE_STEPS) - 1, int))
+
+
+def _most_confused(scores: RunScores, confusions: Counter[tuple[str | None, str | None]]) -> list[str | None]:
+    errors: Counter[str | None] = Counter()
+    for (true, detected), count in confusions.items():
+        errors.update({} if true == detected else {true: count, detected: count})
+    names = [each.name for each in scores.classes]
+    shown = set(sorted(names, key=lambda name: -errors[name])[:MOST_CONFUSED])
+    return [name for name in names if name in shown]
+
+
+def _shape(kind: str, each: Detection) -> Shape:
+    confidence = "" if each.confidence is None else confidence_text(each.confidence)
+    return Shape(kind, each.coordinates, f"{each.label} {confidence}")
+
+
+def _verdict_figure(verdict: Verdict) -> Figure:
+    shapes = [_shape("right", each) for each in verdict.right] + [_shape("false", each) for each in verdict.false]
+    shapes += [Shape("missed", box.place, box.label) for box in verdict.missed]
+    remark = f"{len(verdict.missed):,} missed, {len(verdict.false):,} false, {len(verdict.right):,} right"
+    return Figure(verdict.origin, verdict.size, shapes, remark)
+
+
+def _doubtful_figure(origin: Origin, result: Result) -> Figure:
+    least = least_certainty(result)
+    shapes = [
+        _shape("doubtful" if least is not None and certainty_of(each) == least else "plain", each) for each in result
+    ]
+    shapes.sort(key=lambda each: each.kind == "doubtful")  # on top, and sure of a caption
+    remarks = faults_of(result) + ([] if least is None else [f"lowest certainty {confidence_text(least)}"])
+    return Figure(origin, result.image_size, shapes, ", ".join(remarks) or "nothing found")
+
+
+def _with_pictures(figures: list[Figure], images: Location | None) -> list[Figure]:
+    errors: list[ImageError] = []
+    by_origin = {id(each.origin): each for each in figures}
+    in_file_order: Iterable[Figure] = sorted(
+        figures, key=lambda each: (each.origin.path, part_number(each.origin.place))
+    )
+    for source in with_sources([(each.origin, Result((), each.size)) for each in in_file_order], images, errors.append):
+        picture = source.part.render()
+        picture.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+        by_origin[id(source.origin)].picture = (
+            "data:image/jpeg;base64," + base64.b64encode(encoded(picture, "JPEG")).decode()
+        )
+    if errors:
+        message = f"the report draws {len(errors):,} results without their images. The first: {errors[0]}"
+        warnings.warn(message, LaNeuronWarning, stacklevel=2)
+    return figures
+
+
+def _write(out: Path, figures: list[Figure], **values: Any) -> None:
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["confidence"] = confidence_text
+    template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
+    page = template.render(figures=figures, steps=CONFIDENCE_STEPS, most_captions=MOST_CAPTIONS, **values)
+    with export_file(out, REPORT_MARK) as temporary:
+        temporary.write_text(page, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,1 @@
+"""The files that a run is about: folders, globs, manifests and S3 Inventory reports, and their shards."""

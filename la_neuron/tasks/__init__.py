@@ -1,1 +1,0 @@
-"""From a caller's query to prompts for the engine, and from their answers to one result."""

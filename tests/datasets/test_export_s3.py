@@ -1,0 +1,87 @@
+"""Exports to S3, and as Parquet."""
+
+import csv
+import json
+
+import pyarrow.parquet
+import pytest
+import s3fs
+
+from la_neuron import InputError, StorageError, detect_dataset, export_results, read_results
+from la_neuron.datasets.export import table
+from tests.support.folders import write_grey, write_mixed_folder
+
+
+@pytest.fixture(scope="module")
+def results(reader, tmp_path_factory):
+    data = write_mixed_folder(tmp_path_factory.mktemp("data"))
+    (data / "bad.png").write_bytes(b"junk")
+    write_grey(data / "caf\udce9.png", 4)
+    detect_dataset(reader, data, "cat", out=data.parent / "exported.jsonl")
+    return data.parent / "exported.jsonl"
+
+
+@pytest.fixture(scope="module")
+def bucket(s3_server):
+    return s3_server.create_bucket(Bucket="exports")
+
+
+def stored(bucket, prefix):
+    return {each.key.removeprefix(prefix): each.get()["Body"].read() for each in bucket.objects.filter(Prefix=prefix)}
+
+
+def test_parquet_has_the_rows_of_the_csv_with_their_types(results, tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "ROW_GROUP", 4)
+    for name in ("boxes.csv", "boxes.parquet", "boxes.parquet"):
+        assert export_results(results, tmp_path / name) == 11
+    assert pyarrow.parquet.ParquetFile(tmp_path / "boxes.parquet").num_row_groups == 3
+    rows = pyarrow.parquet.read_table(tmp_path / "boxes.parquet").to_pylist()
+    written = csv.DictReader((tmp_path / "boxes.csv").read_text("utf-8-sig").splitlines())
+    for row, cells, line in zip(rows, written, read_results(results), strict=True):
+        assert (row["image"], row["sha256"], row["error"]) == (cells["image"], line.origin.sha256, line.origin.error)
+        assert (row["page"], row["frame"]) == (line.origin.page, line.origin.frame)
+        for box in line.result or ():
+            assert [row[name] for name in table.CORNERS] == list(box.coordinates)
+            assert (row["label"], row["class_id"], row["confidence"]) == ("cat", 0, box.confidence)
+            assert row["whole_image"] is False
+
+
+@pytest.mark.parametrize("name", ["boxes.csv", "boxes.parquet", "coco.json"])
+def test_a_file_replaces_only_an_earlier_export(results, bucket, tmp_path, name):
+    export_results(results, tmp_path / name)
+    for _ in range(2):
+        export_results(results, f"s3://exports/files/{name}")
+    assert stored(bucket, "files/")[name] == (tmp_path / name).read_bytes()
+    bucket.put_object(Key=f"theirs/{name}", Body=b"someone's work" * 20_000)
+    with pytest.raises(InputError, match=f"^s3://exports/theirs/{name} exists and is not an earlier export"):
+        export_results(results, f"s3://exports/theirs/{name}")
+
+
+def test_a_folder_that_broke_off_is_finished_and_a_whole_one_is_kept(results, bucket, tmp_path, monkeypatch):
+    async def failing(self, method, *others, **keywords):
+        if method == "put_object" and keywords["Key"].endswith(".txt"):
+            raise ConnectionResetError("the network is down")
+        return await call(self, method, *others, **keywords)
+
+    call = s3fs.S3FileSystem._call_s3
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="network is down"):
+        patch.setattr(s3fs.S3FileSystem, "_call_s3", failing)
+        export_results(results, "s3://exports/yolo/", "yolo", val_share=0.9)
+    assert "data.yaml" not in stored(bucket, "yolo/") and len(stored(bucket, "yolo/")) > 1
+    export_results(results, "s3://exports/yolo/", "yolo")
+    export_results(results, out := tmp_path / "yolo", "yolo")
+    local = {str(path.relative_to(out)): path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    assert stored(bucket, "yolo/") == local
+    with pytest.raises(InputError, match="s3://exports/yolo exists and is not an empty folder"):
+        export_results(results, "s3://exports/yolo", "yolo")
+
+
+def test_what_names_its_own_files_names_no_temporary_folder(results, bucket):
+    export_results(results, "s3://exports/review", "label-studio")
+    files = stored(bucket, "review/")
+    assert {task["data"]["image"] for task in json.loads(files["tasks.json"])} == {
+        f"s3://exports/review/{name}" for name in files if name.startswith("images/")
+    }
+    with pytest.warns(match="the trainer cannot read S3"):
+        export_results(results, "s3://exports/sets/cats", "locateanything")
+    assert json.loads(stored(bucket, "sets/cats/")["recipe.json"])["cats"]["root"] == "cats"
