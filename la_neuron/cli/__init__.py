@@ -1,1 +1,1 @@
-"""The `la-neuron` command. `main.COMMANDS` says which module holds each subcommand."""
+"""The `la-neuron` command."""

@@ -12,25 +12,22 @@ from typing import Any
 from la_neuron.core.errors import LaNeuronError, LaNeuronWarning
 from la_neuron.version import __version__
 
-# Each command's module, which has `add_NAME_arguments` and `run_NAME`, and its summary.
+# Each has a module of its name in `commands`.
 COMMANDS = {
-    "demo": ("building", "compile the demo model, find shapes in a sample picture and draw them"),
-    "compile": ("building", "compile a checkpoint ahead of time into an artifact, a folder of graphs and weights"),
-    "plan": ("building", "show a bucket profile's graphs, memory and estimated cost, without compiling"),
-    "tune": ("building", "write the bucket profile that suits a sample of your images"),
-    "detect": ("detect", "find things in images, folders, PDFs and videos"),
-    "batch": ("batch", "run requests with the flags and JSON Lines of the official batch_infer.py"),
-    "export": ("export", "turn saved results into training sets, tasks for review, tables, text or video"),
-    "eval": ("evaluation", "score saved results or a model against labelled images"),
-    "serve": ("serve", "serve the model over HTTP, with a page, OpenAI's routes and SageMaker's"),
-    "mcp": ("mcp", "give an agent tools to find, point at and read things in images, over MCP"),
-    "sagemaker": ("sagemaker", "deploy and manage a SageMaker endpoint"),
-    "doctor": (
-        "checking",
-        "check this machine's GPUs, or its Neuron device and SDK, or try the compiler on every graph",
-    ),
-    "verify": ("checking", "check that an artifact gives the logits and boxes of its checkpoint"),
-    "bench": ("checking", "measure latency and throughput"),
+    "demo": "compile the demo model, find shapes in a sample picture and draw them",
+    "compile": "compile a checkpoint ahead of time into an artifact, a folder of graphs and weights",
+    "plan": "show a bucket profile's graphs, memory and estimated cost, without compiling",
+    "tune": "write the bucket profile that suits a sample of your images",
+    "detect": "find things in images, folders, PDFs and videos",
+    "batch": "run requests with the flags and JSON Lines of the official batch_infer.py",
+    "export": "turn saved results into training sets, tasks for review, tables, text or video",
+    "eval": "score saved results or a model against labelled images",
+    "serve": "serve the model over HTTP, with a page, OpenAI's routes and SageMaker's",
+    "mcp": "give an agent tools to find, point at and read things in images, over MCP",
+    "sagemaker": "deploy and manage a SageMaker endpoint",
+    "doctor": "check this machine's GPUs, or its Neuron device and SDK, or try the compiler on every graph",
+    "verify": "check that an artifact gives the logits and boxes of its checkpoint",
+    "bench": "measure latency and throughput",
 }
 INTERRUPTED = 130
 
@@ -44,13 +41,13 @@ def build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"la-neuron {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (module_name, summary) in COMMANDS.items():
+    for name, summary in COMMANDS.items():
         # No abbreviations: a flag added later must not change what a script means.
         subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in commands:
-            module = importlib.import_module(f"la_neuron.cli.{module_name}")
-            getattr(module, f"add_{name}_arguments")(subparser)
-            subparser.set_defaults(run=getattr(module, f"run_{name}"))
+            module = importlib.import_module(f"la_neuron.cli.commands.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
     return parser
 
 

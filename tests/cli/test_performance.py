@@ -12,7 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from la_neuron import NeuronDetector
-from la_neuron.cli.checking import _agree
+from la_neuron.cli.commands.bench import _agree
 from la_neuron.cli.tools.bench import USUAL_WORKLOADS, WORKLOADS, fuse_vision_attention
 from la_neuron.cli.tools.cost import AT_BEST, LeastCost, graph_named, pass_seconds, prompt_graphs
 from la_neuron.cli.tools.tune import AXES, Tuner, sampled_requests
@@ -208,7 +208,7 @@ def test_bench_runs_a_checkpoints_own_code_and_compares_the_answers(eager, cli, 
     (tmp_path / "code.py").write_text(CARRIED_CODE)
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     if status:  # the other case starts the measuring processes, which spend their time on imports
-        monkeypatch.setattr("la_neuron.cli.checking.in_own_process", lambda measure, *given: measure(*given))
+        monkeypatch.setattr("la_neuron.cli.commands.bench.in_own_process", lambda measure, *given: measure(*given))
         monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
         monkeypatch.setattr(sys, "path", [*sys.path])
     found, out, _ = cli("bench", TINY, "--baseline", tmp_path, "--repeats", "1", "--workloads", f"picture:{mode}")

@@ -140,6 +140,6 @@ def test_the_demo_and_compile_py(needs_xla, cli, tmp_path):
 
 
 def test_without_torch_xla_the_demo_says_so_and_runs_eagerly(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("la_neuron.cli.building.find_spec", lambda name: None)
+    monkeypatch.setattr("la_neuron.cli.commands.demo.find_spec", lambda name: None)
     status, out, _ = cli("demo", "--out", tmp_path / "demo.png")
     assert status == 0 and "runs eagerly" in out and "diamond" in out

@@ -17,7 +17,7 @@ from tests.support.recorded import ROOT
 SOURCES = {
     path.relative_to(ROOT).as_posix(): path for each in ("la_neuron", "scripts") for path in (ROOT / each).rglob("*.py")
 }
-DEPLOYING = ("la_neuron/sagemaker/", "la_neuron/cli/sagemaker.py", "scripts/build_image.py")
+DEPLOYING = ("la_neuron/sagemaker/", "la_neuron/cli/commands/sagemaker.py", "scripts/build_image.py")
 AWS_MODULES = ("boto3", "botocore", "s3fs", "la_neuron.core.storage.s3", "la_neuron.sagemaker")
 KNOWN_SERVICES = set(get_session().get_available_services())
 TAKE_A_SERVICE = {"call", "find", "listed", "change", "change_when_visible", "remove", "client", "new_client"}

@@ -106,7 +106,8 @@ def test_the_real_client_lists_and_calls_the_tools_of_the_real_command(eager, fo
 NOISY_AND_ENDLESS = """
 import os, sys, threading
 from concurrent.futures import ThreadPoolExecutor
-from la_neuron.cli import main, mcp
+from la_neuron.cli import main
+from la_neuron.cli.commands import mcp
 
 def load(_):
     print("from Python")

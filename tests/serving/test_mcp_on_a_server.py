@@ -5,7 +5,7 @@ import signal
 
 from mcp import Client
 
-from la_neuron.cli import mcp
+from la_neuron.cli.commands import mcp
 from la_neuron.client.transports import UrlTransport
 from la_neuron.serving.mcp.server import ToolServer
 from tests.support.recorded import SAMPLE

@@ -1,4 +1,4 @@
-"""The `mcp` command."""
+"""`la-neuron mcp`."""
 
 import argparse
 import os
@@ -36,7 +36,7 @@ UNUSED = ("alternatives",)  # no reply holds tokens
 PROBE_SECONDS = 3  # a wrong address or key shows sooner, and a server that is waking must not hold up the handshake
 
 
-def add_mcp_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument(
         "--folder", action="append", required=True, help="a folder whose files the tools may read; may be repeated"
@@ -48,7 +48,7 @@ def add_mcp_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(group, Paging, "dpi")
 
 
-def run_mcp(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     require("mcp.server.mcpserver", "mcp", "The MCP server")
 
     from la_neuron.serving.mcp.server import ToolServer

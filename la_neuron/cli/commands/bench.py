@@ -1,199 +1,40 @@
-"""The commands that check a machine, an artifact and their speed: `doctor`, `verify` and `bench`."""
+"""`la-neuron bench`."""
 
 import argparse
 import json
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from la_neuron.cli.options import (
-    add_build_flags,
-    add_compiler_flags,
     add_model_flags,
     add_settings_flags,
-    given_build,
-    given_compiler_options,
     given_settings,
     model_options,
     start_trace,
 )
-from la_neuron.cli.tables import counted, table
+from la_neuron.cli.tables import table
 from la_neuron.cli.tools.bench import USUAL_WORKLOADS, WORKLOADS, Run, Timing, Trial, is_gpu, time_baseline, time_model
-from la_neuron.cli.tools.doctor import Finding, examine, examine_compiling, self_test, target_here
-from la_neuron.cli.tools.verify import LIMITS, GraphCheck, Limits, Verification, mean_box_iou, verify
+from la_neuron.cli.tools.verify import LIMITS, mean_box_iou
 from la_neuron.core.errors import DeviceError, SettingsError
 from la_neuron.core.queries.tasks import parse_settings
 from la_neuron.core.results.parsing import parse_answer
 from la_neuron.core.settings import AUTO
 from la_neuron.core.storage.s3 import refuse_remote
 from la_neuron.core.threads import in_own_process
-from la_neuron.core.validation import suggestion, validated
-from la_neuron.demo import LABELS
-from la_neuron.engine.artifact.manifest import Build
-from la_neuron.engine.artifact.options import CompilerOptions, choose_build
+from la_neuron.core.validation import suggestion
 from la_neuron.engine.artifact.store import Artifact
-from la_neuron.engine.backends.neuron.device import device_count
 from la_neuron.engine.backends.registry import holds_artifact, plan_variant
-from la_neuron.engine.checkpoint.config import RELEASE
-from la_neuron.engine.compile import resolve_build
-from la_neuron.engine.graphs import PHASES, Graph
+from la_neuron.engine.graphs import PHASES
 from la_neuron.engine.hardware import has_nvidia_driver
-
-TRIAL_LAYERS = 2
 
 # The official token stream, from the one prompt that the official worker would send.
 AS_OFFICIAL = {"guards": False, "ask_again": False, "labels_per_prompt": 1000}
 
 
-def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "artifact", metavar="ARTIFACT", nargs="?", help="also check that this artifact can run on this machine"
-    )
-    parser.add_argument("--cores", help="the NeuronCores to use, such as 2-3")
-    parser.add_argument("--no-self-test", action="store_true", help="do not run the demo model on the device")
-    parser.add_argument(
-        "--compile",
-        action="store_true",
-        help=f"put each graph through the compiler, at the real widths with {TRIAL_LAYERS} layers. It needs no device "
-        "and no weights, and takes the flags below",
-    )
-    add_build_flags(parser, default_target="this machine's chip, or else inf2")
-    add_compiler_flags(parser)
-
-
-def run_doctor(arguments: argparse.Namespace) -> int:
-    failures = sum(map(_show, _compile_findings(arguments) if arguments.compile else _findings(arguments)))
-    print(f"\n{failures} to fix." if failures else "\nNothing to fix.")
-    return 1 if failures else 0
-
-
-def _show(finding: Finding) -> bool:
-    print(f"{finding.status:<4}  {finding.subject:<14}  {finding.detail}", flush=True)
-    return finding.status == "FAIL"
-
-
-def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
-    if given_build(arguments) or given_compiler_options(arguments):
-        raise SettingsError("the flags that describe a build are for `la-neuron doctor --compile`")
-    artifact = Artifact(arguments.artifact) if arguments.artifact else None
-    manifest = artifact.manifest if artifact else None
-    if artifact is None and has_nvidia_driver() and not device_count():
-        from la_neuron.cli.tools.doctor_gpu import examine_cards
-
-        yield from examine_cards(with_self_test=not arguments.no_self_test)
-        return
-    findings = list(examine(artifact, arguments.cores))
-    yield from findings
-    if artifact is None and not device_count():
-        yield Finding(
-            "note", "GPU", "there is no NVIDIA driver either, or it shows no card. A checkpoint runs on the CPU"
-        )
-    if not (_any_failed(findings) or arguments.no_self_test or (manifest and manifest.chip is None)):
-        yield self_test(manifest, arguments.cores, progress=True)
-
-
-def _compile_findings(arguments: argparse.Namespace) -> Iterator[Finding]:
-    build = _trial_build(arguments)
-    options = validated(CompilerOptions, given_compiler_options(arguments), SettingsError, "options")
-    findings = list(examine_compiling(build.target))
-    yield from findings
-    if _any_failed(findings):
-        return
-    from la_neuron.cli.tools.trial import Trial
-
-    trial = Trial(build, options, arguments.cores)
-    layers = build.model.text_config.num_hidden_layers
-    print(f"\nFor {build.target}, in {build.dtype}, at tp {build.tensor_parallel}, with {counted(layers, 'layer')}:\n")
-    rows = [
-        [name, "FAIL" if each.failure else "pass", each.how, f"{each.seconds:.0f}"]
-        for name, each in trial.outcomes.items()
-    ]
-    print(table(["graph", "verdict", "last attempt", "seconds"], rows), end="\n\n", flush=True)
-    yield from trial.examine_graphs()
-    if trial.why_not_timed:
-        yield Finding("note", "device", f"the graphs were not timed: {trial.why_not_timed}")
-    else:
-        times = [[name, f"{1000 * seconds:.2f}"] for name, seconds in trial.time_graphs().items()]
-        print(table(["graph", "ms a pass"], times), end="\n\n", flush=True)
-        yield trial.examine_cache()
-    yield from trial.finish()
-
-
-def _trial_build(arguments: argparse.Namespace) -> Build:
-    """Of the artifact's model and options, or else of the real model."""
-    manifest = Artifact(arguments.artifact).manifest if arguments.artifact else None
-    choices: dict[str, Any] = {"target": target_here(manifest), "layers": TRIAL_LAYERS} | given_build(arguments)
-    build = resolve_build(arguments.artifact, **choices) if manifest else choose_build(RELEASE, **choices)
-    if build.chip is None:
-        raise SettingsError(f"--compile tries Neuron's compiler, which the {build.target} target does not use")
-    return build
-
-
-def _any_failed(findings: list[Finding]) -> bool:
-    return any(finding.status == "FAIL" for finding in findings)
-
-
-def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("artifact", metavar="ARTIFACT", help="the artifact to check")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="the checkpoint that it was compiled from")
-    parser.add_argument(
-        "images", metavar="IMAGE", nargs="*", help="your own images to compare on, beside a few built-in ones"
-    )
-    parser.add_argument("--labels", default=",".join(LABELS), help="what to find in them, separated by commas")
-    parser.add_argument("--lora", metavar="ADAPTER", help="the adapter that was merged when compiling")
-    parser.add_argument("--cores", help="the NeuronCores to use, such as 2-3")
-
-
-def run_verify(arguments: argparse.Namespace) -> int:
-    requests = [(image, arguments.labels) for image in arguments.images]
-    report = verify(arguments.artifact, arguments.checkpoint, requests, arguments.lora, arguments.cores, progress=True)
-    print(_verification_table(report))
-    return 1 if report.faults else 0
-
-
-def _verification_table(report: Verification) -> str:
-    limits = report.limits
-    graphs = [_graph_row(graph, check, limits) for graph, check in report.graphs.items()]
-    graphs.append(["limit", limits.probe_error, limits.summary_error, limits.probe_error, 0, limits.image_error, ""])
-    header = ["graph", "output error", "summary error", "cache error", "misplaced", "on the images", "verdict"]
-    compared = sum(check.failure is None for check in report.graphs.values())
-    rows: list[list[object]] = [
-        ["graphs compared", f"{compared} of {len(report.graphs)}", "all"],
-        ["tensors that differ", len(report.differing_weights), 0],
-        [f"token agreement over {len(report.gaps)} rows", f"{report.token_agreement:.3f}", limits.token_agreement],
-        ["near-ties flipped", report.near_ties, ""],
-        ["identical answers", f"{report.same_answers} of {report.answers}", ""],
-        ["mean box IoU", f"{report.box_iou:.3f}", limits.box_iou],
-    ]
-    verdict = "PASSED"
-    if report.faults:
-        cure = (
-            "If only some graphs of a kind fail, suspect the compiler: change those buckets or the -O level, or try "
-            "the other SDK.\nIf all fail, find the faulty layer by compiling with --layers 1, 2, 4..."
-        )
-        verdict = "\n".join(["FAILED:", *(f"  {fault}" for fault in report.faults)])
-        verdict += f"\n{cure}" * any(row[-1] == "FAIL" for row in graphs)
-    whole = table(["against the float32 eager model", "found", "limit"], rows)
-    return f"{table(header, graphs)}\n\n{whole}\n\n{verdict}"
-
-
-def _graph_row(graph: Graph, check: GraphCheck, limits: Limits) -> list[object]:
-    if check.failure:
-        return [graph.name, *["-"] * 5, "NOT COMPARED"]
-    return [
-        graph.name,
-        "-" if graph.family == "copy" else f"{check.output_error:.1e}",
-        *(f"{error:.1e}" if graph.has_logits else "-" for error in (check.summary_error, check.write_error)),
-        "-" if graph.family == "vision" else check.misplaced,
-        "-" if check.image_error is None else f"{check.image_error:.1e}",
-        "FAIL" if any(check.faults(limits)) else "pass",
-    ]
-
-
-def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument(
         "--workloads",
@@ -217,7 +58,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_flags(parser)
 
 
-def run_bench(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     refuse_remote(arguments.json, "--json")
     compared = arguments.baseline is not None
     trials, options = _trials(arguments, compared), model_options(arguments)

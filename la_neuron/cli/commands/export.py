@@ -1,4 +1,4 @@
-"""The command `export`."""
+"""`la-neuron export`."""
 
 import argparse
 
@@ -8,7 +8,7 @@ from la_neuron.datasets.export.run import WRITERS, export_results
 from la_neuron.datasets.export.selection import ExportOptions
 
 
-def add_export_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "results",
         metavar="RESULTS",
@@ -26,7 +26,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, ExportOptions)
 
 
-def run_export(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     options = given(arguments, *ExportOptions.model_fields)
     count = export_results(
         arguments.results, arguments.out, arguments.format, on_count=lambda text: print(printable(text)), **options

@@ -1,4 +1,4 @@
-"""The `sagemaker` command."""
+"""`la-neuron sagemaker`."""
 
 import argparse
 
@@ -41,7 +41,7 @@ ACTIONS = {
 }
 
 
-def add_sagemaker_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     subparsers = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     actions = {}
     for name, summary in ACTIONS.items():
@@ -144,7 +144,7 @@ def _ids(text: str) -> list[str]:
     return [each.strip() for each in text.split(",")]
 
 
-def run_sagemaker(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     name = "" if arguments.action == "compile" else checked_name(arguments.name)
     dry_run = getattr(arguments, "dry_run", False)
     aws = Aws(arguments.aws_region, arguments.profile, dry_run)

@@ -1,4 +1,4 @@
-"""The command `eval`, which scores a model or a saved run."""
+"""`la-neuron eval`."""
 
 import argparse
 import json
@@ -46,7 +46,7 @@ USAGE = """\
        %(prog)s PREDICTIONS.jsonl [options]               predictions in the official format"""
 
 
-def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = USAGE
     add_model_flags(parser)
     parser.add_argument(
@@ -87,7 +87,7 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
-def run_eval(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     source = arguments.model
     named = [source, *arguments.labelled]
     is_run = not is_server(source) and _may_be_results(source) and any(map(holds_results, named))

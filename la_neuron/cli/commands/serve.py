@@ -1,4 +1,4 @@
-"""The `serve` command."""
+"""`la-neuron serve`."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from la_neuron.core.settings import SAGEMAKER_MODEL, VARIABLE_PREFIX, ServerOpti
 MODEL_VARIABLE = f"{VARIABLE_PREFIX}MODEL"
 
 
-def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     model = next(action for action in parser._actions if action.dest == "model")
     model.nargs, model.required = "?", False  # SageMaker passes the one argument `serve`
@@ -20,7 +20,7 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(group, ServerOptions)
 
 
-def run_serve(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     for package in ("fastapi", "uvicorn", "prometheus_client"):
         require(package, "serve", "Serving")
 

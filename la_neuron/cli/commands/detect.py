@@ -1,4 +1,4 @@
-"""The `detect` command."""
+"""`la-neuron detect`."""
 
 import argparse
 import sys
@@ -32,7 +32,7 @@ TABLES_BESIDE_A_FILE = 20
 NOTICES_OF_A_KIND = 3
 
 
-def add_detect_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument(
         "images",
@@ -72,7 +72,7 @@ def add_detect_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_flags(parser)
 
 
-def run_detect(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     task, query = given_query(arguments)
     report = _Report(arguments.out)
     # The report gives each result's notices with its file's name.

@@ -1,4 +1,4 @@
-"""The `batch` command."""
+"""`la-neuron batch`."""
 
 import argparse
 import os
@@ -34,7 +34,7 @@ UNUSED_FLAGS = {  # each with the variable that the official script takes its de
 }
 
 
-def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--requests",
         type=Path,
@@ -67,7 +67,7 @@ def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
     unused.add_argument("--strict-attn", action="store_true")
 
 
-def run_batch(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     refuse_remote(arguments.requests, "--requests")
     refuse_remote(arguments.out, "--out")
     rows = _rows(arguments)

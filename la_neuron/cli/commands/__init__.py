@@ -1,0 +1,1 @@
+"""A module for each subcommand, with its `add_arguments` and its `run`."""
