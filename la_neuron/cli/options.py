@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from la_neuron.client.client import Client, is_server
-from la_neuron.client.endpoints import SAGEMAKER
 from la_neuron.core.errors import PromptError, SettingsError
 from la_neuron.core.images.sizing import written_size
+from la_neuron.core.protocol import SAGEMAKER
 from la_neuron.core.queries.labels import SUFFIXES
 from la_neuron.core.queries.tasks import TASKS, implied_task, with_output_type
 from la_neuron.core.settings import EngineOptions, Settings
@@ -20,6 +20,7 @@ from la_neuron.core.storage.locations import is_file
 from la_neuron.datasets.runs.ray_pool import RayPool
 from la_neuron.datasets.runs.runner import LazyRunner, Runner, ServerRunner
 from la_neuron.datasets.runs.server_job import RETRY_SECONDS
+from la_neuron.engine.artifact.options import CompilerOptions
 from la_neuron.engine.detector import NeuronDetector
 from la_neuron.engine.hardware import DEFAULT_TARGET, TARGETS
 from la_neuron.engine.loop.accounts import TRACE
@@ -36,6 +37,7 @@ QUERY_FLAGS = {
 ALIASES = {"generation_mode": ["--mode"]}
 ENDPOINT_FLAGS = ("aws_region", "profile", "requests_s3")
 SERVER_FLAGS = ("concurrency", "retry_seconds", *ENDPOINT_FLAGS)
+COMPILER_FLAGS = [name for name in CompilerOptions.model_fields if name != "progress"]
 TYPES = {"integer": int, "number": float}
 
 
@@ -277,26 +279,11 @@ def add_reuse_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
-    off: dict[str, Any] = {"action": "store_false", "default": None}
-    group = parser.add_argument_group("the Neuron compiler")
-    group.add_argument("--compiler-args", help='more flags for neuronx-cc, as --compiler-args="-O1"')
-    group.add_argument("--workers", type=int, help="compiler processes at once (default: what memory allows)")
-    group.add_argument(
-        "--no-optimize-layouts",
-        dest="optimize_layouts",
-        **off,
-        help="do not let the compiler choose the weights' layout in memory",
-    )
-    group.add_argument(
-        "--no-check",
-        dest="check",
-        **off,
-        help="do not check each graph for operations that the compiler is known to refuse",
-    )
+    add_flags(parser.add_argument_group("the Neuron compiler"), CompilerOptions, *COMPILER_FLAGS)
 
 
 def given_compiler_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return given(arguments, "compiler_args", "workers", "optimize_layouts", "check")
+    return given(arguments, *COMPILER_FLAGS)
 
 
 def image_size(text: str) -> tuple[int, int]:

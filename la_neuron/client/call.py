@@ -20,7 +20,7 @@ from la_neuron.core.threads import DaemonPool
 class Reply:
     outcomes: list[Outcome]  # one for each query
     model: Record  # the name and fingerprint of the weights
-    variant: Record | None  # None from a server of an earlier release
+    variant: Record
 
 
 class RemoteCall(BaseCall):

@@ -1,26 +1,26 @@
 """`Client`: the calls of `NeuronDetector`, answered by a server."""
 
+from __future__ import annotations
+
 import os
 import threading
 import warnings
 from collections.abc import Generator
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
 from typing_extensions import Unpack
 
 from la_neuron.client.call import RemoteCall, Reply, Senders
-from la_neuron.client.endpoints import SAGEMAKER, endpoint_transport
 from la_neuron.client.payload import Payload, build_payload
-from la_neuron.client.transports import Transport, UrlTransport
 from la_neuron.core.base_call import Outcome
 from la_neuron.core.base_detector import Asked, BaseDetector, CallKeywords, OnDetection
 from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning, SettingsError
 from la_neuron.core.images.picture import EncodedImage, ImageLike, Picture, as_picture
-from la_neuron.core.protocol import BusyError, Record, ServerError, UnavailableError, error_from
+from la_neuron.core.protocol import SAGEMAKER, BusyError, Record, ServerError, UnavailableError, error_from
 from la_neuron.core.queries.tasks import TaskSpec
 from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Settings
@@ -28,9 +28,12 @@ from la_neuron.core.signatures import takes
 from la_neuron.core.stats import Stats
 from la_neuron.core.storage.text import json_object
 
+if TYPE_CHECKING:
+    from la_neuron.client.transports import Transport
+
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds
 
-ASSUMED_SLOTS = 8  # until the server has said; one of an earlier release never does
+ASSUMED_SLOTS = 8  # until the server has said
 MOST_BY_DEFAULT = 256  # requests in flight
 CALLS_AHEAD_PER_REQUEST = 2
 
@@ -59,6 +62,9 @@ class Client(BaseDetector[RemoteCall]):
 
         `concurrency` is how many requests `submit` and the batches keep in flight.
         """
+        from la_neuron.client.endpoints import endpoint_transport  # late, as httpx is slow to import
+        from la_neuron.client.transports import UrlTransport
+
         if concurrency is not None and not (isinstance(concurrency, int) and concurrency >= 1):
             raise SettingsError(f"concurrency should be a whole number of at least 1, not {concurrency!r:.40}")
         if not retry_seconds >= 0:
@@ -146,12 +152,16 @@ class Client(BaseDetector[RemoteCall]):
                 raise payload.error(error) from None
             self._transport = successor
             return self._exchange(picture, asked, call)
-        self.model, self._slots = envelope["model"], envelope.get("slots", ASSUMED_SLOTS)
+        if "model_variant" not in envelope:
+            raise ServerError(
+                f"{self.target} runs la-neuron 0.1, which this client does not speak to. Upgrade the server"
+            )
+        self.model, self._slots = envelope["model"], envelope["slots"]
         self._senders.pool.limit = self.concurrency
         if call.streams and not stream and isinstance(outcomes[0], Result):
             for detection in outcomes[0]:
                 call.report(detection)
-        return Reply(outcomes, envelope["model"], envelope.get("model_variant"))
+        return Reply(outcomes, envelope["model"], envelope["model_variant"])
 
     def _whole(self, records: Generator[Record, None, None], payload: Payload) -> tuple[list[Outcome], Record]:
         replies = list(records)

@@ -11,9 +11,7 @@ import httpx
 from la_neuron.client.transports import Lines, Pause, Transport, UrlTransport, error_of
 from la_neuron.core.aws import AwsError, AwsSession, S3Place, checked_name, translating_aws_errors
 from la_neuron.core.errors import LaNeuronError, SettingsError
-from la_neuron.core.protocol import BusyError, DeadlineError, ServerError, UnavailableError
-
-SAGEMAKER = "sagemaker://"
+from la_neuron.core.protocol import SAGEMAKER, BusyError, DeadlineError, ServerError, UnavailableError
 
 REAL_TIME_PAYLOAD = 6_291_456
 THROTTLED = ("ThrottlingException", "ModelNotReadyException", "ServiceUnavailable")

@@ -73,7 +73,7 @@ def build_payload(picture: Picture, asked: Sequence[Asked], limit: int, stream: 
     for query, window in zip(queries, windows, strict=True):  # each still covers the same part of the scene
         if shrunk_to and query.get("tile"):
             query["tile"] = max(SMALLEST_TILE, round(query["tile"] * max(shrunk_to) / max(size)))
-        query.pop("region", None)  # a server of an earlier release knows none
+        query.pop("region", None)
         if window != part:
             query["region"] = _scaled(moved(window, -part[0], -part[1]), size, shrunk_to or size)
     notices = notices if sent is picture else picture.notices

@@ -9,7 +9,7 @@ from typing import Any
 
 from la_neuron.compat.requests import OfficialRequest
 from la_neuron.core.base_call import in_order
-from la_neuron.core.errors import LaNeuronError, LaNeuronWarning, SettingsError
+from la_neuron.core.errors import LaNeuronError, LaNeuronWarning, SettingsError, require_engine
 from la_neuron.core.images.sizing import official_sizes
 from la_neuron.core.queries.tasks import TaskSpec
 from la_neuron.core.settings import DecodeSettings
@@ -68,6 +68,7 @@ def open_model(model: PathLike, device: object, dtype: object, lora: PathLike | 
     if holds_artifact(model):
         return NeuronDetector.open(model, lora=lora)
 
+    require_engine()
     import torch
 
     if str(device).startswith("cuda") and not torch.cuda.is_available():

@@ -1,18 +1,18 @@
 """A call in flight, here or on a server, and a line of such calls whose outcomes come in order."""
 
-import asyncio
 import sys
 import traceback
 import warnings
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
 from la_neuron.core.errors import DeviceError, LaNeuronError, NoticeWarning, RequestCancelledError
 from la_neuron.core.images.picture import Picture
 from la_neuron.core.results.result import Result
+from la_neuron.core.threads import lined_up
 
 # A batch keeps this many calls going whatever their images, and more only while those add up to fewer pixels than that.
 FEW_CALLS, MOST_PIXELS = 16, 200 * 10**6
@@ -37,6 +37,8 @@ class BaseCall(ABC):
             raise
 
     def __await__(self) -> Generator[Any, None, Result]:
+        import asyncio
+
         try:
             return warn_notices((yield from asyncio.wrap_future(self.future).__await__()))
         finally:
@@ -80,30 +82,23 @@ def _callers_level() -> int:
 
 def in_order(calls: Iterable[_Tagged[Tag]], ahead: int) -> Generator[tuple[Tag, Outcome], None, None]:
     """Each call's result or its own error, beside its tag. It keeps `ahead` calls going; only a dead device raises."""
-    calls = iter(calls)
     line: deque[_Tagged[Tag]] = deque()
     try:
-        _fill_line(line, calls, ahead)
-        while line:
-            outcome = _outcome(line[0][1])
+        for _, first in lined_up(calls, line, lambda: len(line) < ahead and not _fills_memory(line)):
+            outcome = _outcome(first)
             yield line.popleft()[0], outcome
-            _fill_line(line, calls, ahead)
     finally:
         for _, call in line:
             if isinstance(call, BaseCall):
                 call.cancel()
 
 
-def _fill_line(line: deque[_Tagged[Tag]], calls: Iterator[_Tagged[Tag]], ahead: int) -> None:
+def _fills_memory(line: deque[_Tagged[Tag]]) -> bool:
     """A GPU's many slots want many calls ahead, but as many large photos would fill the host's memory."""
-    while len(line) < ahead:
-        if len(line) >= FEW_CALLS:
-            held = {call.held_picture for _, call in line if isinstance(call, BaseCall)}
-            if sum(picture.pixel_count for picture in held if picture) >= MOST_PIXELS:
-                return
-        if (call := next(calls, None)) is None:
-            return
-        line.append(call)
+    if len(line) < FEW_CALLS:
+        return False
+    held = {call.held_picture for _, call in line if isinstance(call, BaseCall)}
+    return sum(picture.pixel_count for picture in held if picture) >= MOST_PIXELS
 
 
 def _outcome(call: BaseCall | LaNeuronError) -> Outcome:

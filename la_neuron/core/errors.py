@@ -1,6 +1,7 @@
 """Every error and warning of the package. A message names the cause and the way out."""
 
 import importlib
+from importlib.util import find_spec
 from types import ModuleType
 
 
@@ -79,7 +80,22 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as cause:
+        name, folder = ("la-neuron-client", "./client") if _missing_for_engine() else ("la-neuron", ".")
         raise MissingPackageError(
             f"{purpose} needs the package {module.split('.')[0]} ({cause}). "
-            f"Install the extra '{extra}', la-neuron[{extra}]: in a clone, pip install -e '.[{extra}]'"
+            f"Install the extra '{extra}', {name}[{extra}]: in a clone, pip install '{folder}[{extra}]'"
         ) from None
+
+
+def require_engine() -> None:
+    """la-neuron-client has all of this code, but not the packages that run a model."""
+    if missing := _missing_for_engine():
+        raise MissingPackageError(
+            f"a model on this machine needs {', '.join(missing)}, which la-neuron-client leaves out. Call a server "
+            "instead, by its URL or as sagemaker://NAME. Or run `pip uninstall la-neuron-client`, and then install "
+            "la-neuron: in a clone, pip install ."
+        )
+
+
+def _missing_for_engine() -> list[str]:
+    return [name for name in ("torch", "tokenizers", "safetensors", "huggingface_hub") if not find_spec(name)]

@@ -71,13 +71,13 @@ class EngineKeywords(TypedDict, total=False):
 
 class CompilerKeywords(TypedDict, total=False):
     compiler_args: str
-    """more flags for neuronx-cc (default '')"""
+    """more flags for neuronx-cc, as --compiler-args="-O1" (default '')"""
     workers: int | None
     """compiler processes at once (default: what memory allows)"""
     optimize_layouts: bool
-    """let the compiler choose the weights' layout (default True)"""
+    """let the compiler choose the weights' layout in memory (default True)"""
     check: bool
-    """check each graph's HLO (default True)"""
+    """check each graph for operations that the compiler is known to refuse (default True)"""
     progress: bool
     """show progress (default True)"""
 

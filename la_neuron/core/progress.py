@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tqdm.auto import tqdm
+if TYPE_CHECKING:
+    from tqdm.auto import tqdm
 
 LOG_INTERVAL_SECONDS = 15
 
@@ -13,7 +14,9 @@ def is_interactive() -> bool:
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
-def progress_bar(items: Iterable[Any] | None, description: str, shown: bool, total: int | None = None) -> tqdm:
+def progress_bar(items: Iterable[Any] | None, description: str, shown: bool, total: int | None = None) -> "tqdm":
+    from tqdm.auto import tqdm
+
     interval = 0.2 if is_interactive() else LOG_INTERVAL_SECONDS
     return tqdm(
         items,

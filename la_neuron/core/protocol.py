@@ -11,6 +11,8 @@ from la_neuron.core.results.boxes import Detection
 from la_neuron.core.settings import DEFAULT_DPI, Settings
 from la_neuron.core.validation import Schema
 
+SAGEMAKER = "sagemaker://"  # begins an endpoint's address
+
 MESSAGE_CHARACTERS = 1000  # SageMaker passes on 2,048 characters of an error's body
 
 Record = dict[str, Any]

@@ -3,7 +3,7 @@
 import multiprocessing
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
@@ -70,17 +70,30 @@ def in_own_process(work: Callable[..., Value], *arguments: Any) -> Value:
         raise DeviceError("a helping process was killed, most likely for want of memory") from None
 
 
+def lined_up(items: Iterable[Value], line: deque[Value], has_room: Callable[[], bool]) -> Iterator[Value]:
+    """The first in `line`, which is topped up from `items` each time. The caller takes it out once it is settled."""
+    items = iter(items)
+    while True:
+        while has_room() and (taken := _first(items)):
+            line.append(taken.pop())
+        if not line:
+            return
+        yield line[0]
+
+
+def _first(items: Iterator[Value]) -> list[Value]:
+    """Empty if there is none."""
+    return list(islice(items, 1))
+
+
 def chain_ahead(generators: Iterable[Generator[Value, None, None]], ahead: int) -> Generator[Value, None, None]:
     """As `itertools.chain`, while threads take the first item of the next `ahead`. An error keeps its place."""
-    generators, pool = iter(generators), DaemonPool(ahead, "la-neuron-reader")
+    pool = DaemonPool(ahead, "la-neuron-reader")
+    started = ((each, pool.submit(partial(_first, each))) for each in generators)
     line: deque[tuple[Generator[Value, None, None], Future[list[Value]]]] = deque()
     try:
-        while True:
-            for each in islice(generators, ahead - len(line)):
-                line.append((each, pool.submit(partial(list, islice(each, 1)))))
-            if not line:
-                return
-            first = line[0][1].result()
+        for _, reading in lined_up(started, line, lambda: len(line) < ahead):
+            first = reading.result()
             with closing(line.popleft()[0]) as current:
                 while first:
                     yield first.pop()

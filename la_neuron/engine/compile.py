@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from la_neuron.core.errors import CompileError, LaNeuronWarning, SettingsError
+from la_neuron.core.errors import CompileError, LaNeuronWarning, SettingsError, require_engine
 from la_neuron.core.keywords import CompilerKeywords
 from la_neuron.core.signatures import takes
 from la_neuron.core.storage.s3 import s3_address
@@ -48,6 +48,7 @@ def compile_model(
     `target` is `cpu`, `inf2`, `trn1` or `trn2`; left out, it is an earlier artifact's, or else `cpu`. `buckets` is a
     profile's name or path. docs/reference/compiling.md describes the rest.
     """
+    require_engine()
     compiler = validated(CompilerOptions, options, SettingsError, "options")
     donor = None if reuse_graphs is None else Artifact(reuse_graphs)
     # Everything that can be refused is, before any weights are downloaded.

@@ -6,7 +6,7 @@ import copy
 import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -89,9 +89,9 @@ class NeuronDetector(BaseDetector[Call]):
         backend = self.engine.backend
         source, profile = backend.source, backend.profile.model_copy(update={"patches": (max_patches,)})
         self._prompt_builder = PromptBuilder(source.config, source.tokenizer, max_patches, backend.prompt_room)
-        self._variant = variant_of(source, profile, backend.dtype, backend.quantize)
+        self.variant = variant_of(source, profile, backend.dtype, backend.quantize)
 
-    def _resuming(self, recorded: Variant) -> NeuronDetector:
+    def resuming(self, recorded: Variant) -> NeuronDetector:
         """The same engine, with the image size of a run that began elsewhere, as far as this device allows."""
         resumed = copy.copy(self)
         if self._most_patches:
@@ -139,7 +139,7 @@ class NeuronDetector(BaseDetector[Call]):
                 raise SettingsError(f"{eager_only[0]} is for a checkpoint, and {model} is compiled. Leave it out")
             return cls(model, progress=progress, **given)
         detector = cls.from_checkpoint(model, given.pop("device", AUTO), **given)
-        backend, patches = detector.engine.backend, detector._variant.max_patches
+        backend, patches = detector.engine.backend, detector.variant.max_patches
         choice = (
             f"Running on {backend.name}, with {detector.engine.slots} slots and images of up to {patches:,} patches"
         )
@@ -184,6 +184,14 @@ class NeuronDetector(BaseDetector[Call]):
     def _new_call(self, picture: Picture, spec: TaskSpec, settings: Settings, on_detection: OnDetection | None) -> Call:
         self._refuse_forked()
         return Call(self.engine, self._prompt_builder, self._pool, picture, spec, settings, on_detection)
+
+    def submit_for_text(
+        self, picture: Picture, spec: TaskSpec, on_text: Callable[[str], object], settings: Mapping[str, Any]
+    ) -> Call:
+        """As `submit`, for one prompt. `on_text` gets pieces that add up to a beginning of the result's `answer`."""
+        call = self._call(picture, spec, spec.task, settings)
+        call.on_text = on_text
+        return call.start()
 
     def _start_together(self, calls: list[Call]) -> None:
         Call.start_together(calls, self.engine, self._pool)

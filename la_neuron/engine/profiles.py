@@ -3,11 +3,10 @@
 import json
 import math
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_serializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
 from la_neuron.core.errors import ProfileError
 from la_neuron.core.images.sizing import PATCHES_PER_TOKEN
@@ -73,11 +72,6 @@ class Profile(Schema):
     def prompt_room(self) -> int:
         """The most tokens that a prompt can have, its image included."""
         return self.cache_length[-1] - STEP_ROWS - self.answer_tokens
-
-    @model_serializer(mode="wrap")
-    def _in_the_oldest_format(self, serialize: Callable[["Profile"], dict[str, Any]]) -> dict[str, Any]:
-        """A profile without lookahead is written as format 1, which has no `window_rows`."""
-        return {key: value for key, value in serialize(self).items() if key != "window_rows" or max(value) > STEP_ROWS}
 
     @model_validator(mode="after")
     def _sizes_are_possible(self) -> "Profile":

@@ -11,7 +11,7 @@ from la_neuron.core.images.picture import Picture
 from la_neuron.core.images.sizing import PATCHES_PER_TOKEN, ModelImage, fitted_patches
 from la_neuron.core.queries.wording import SYSTEM_PROMPT, Special, Wording, refuse_unreadable
 from la_neuron.engine.checkpoint.config import ModelConfig
-from la_neuron.engine.checkpoint.source import Tokenizer
+from la_neuron.engine.checkpoint.tokenizer import Tokenizer
 
 TEXT_ALLOWANCE = 128  # tokens kept for text where the KV cache is what limits the image: the template and ten labels
 _TURN, _TURN_END = Special("<|im_start|>"), Special("<|im_end|>")

@@ -74,9 +74,9 @@ def check_loads(held: list[str], newest_format: int, artifact: Deployable) -> No
             f"the image {fault}, and the artifact was compiled with SDK {sdk}. "
             "scripts/build_image.py ARTIFACT builds the image that matches"
         )
-    if artifact.manifest.format_version < OLDEST_GRAPHS <= newest_format:
+    if artifact.manifest.format_version < OLDEST_GRAPHS:
         raise SettingsError(
-            f"{artifact.folder} has graphs of format {artifact.manifest.format_version}, which the image no longer "
+            f"{artifact.folder} has graphs of format {artifact.manifest.format_version}, which la-neuron no longer "
             "runs. Migrate it, which needs no checkpoint: `la-neuron compile ARTIFACT --out NEW`"
         )
     if artifact.manifest.format_version > newest_format:

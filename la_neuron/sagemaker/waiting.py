@@ -1,9 +1,10 @@
 """Waiting for AWS through its passing faults, and clearing up after a real failure."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from la_neuron.core.aws import AwsError
 from la_neuron.core.errors import LaNeuronError
@@ -20,17 +21,22 @@ class UnknownOutcomeError(AwsError):
 
 def polled(aws: Aws, ask: Callable[[], T], seconds: float) -> T:
     """Asks again every `seconds`, through a lost connection, throttling and AWS's own errors."""
-    give_up, has_said = time.monotonic() + OUTAGE_SECONDS, False
-    while True:
-        try:
-            return ask()
-        except AwsError as error:
-            if not error.is_transient or time.monotonic() > give_up:
-                raise UnknownOutcomeError(str(error), error.response) from None
-            if not has_said:
-                aws.say(f"A call to AWS failed, and will be retried: {error}")
-                has_said = True
-        time.sleep(seconds)
+
+    def say_once(attempt: RetryCallState) -> None:
+        if attempt.attempt_number == 1 and attempt.outcome:
+            aws.say(f"A call to AWS failed, and will be retried: {attempt.outcome.exception()}")
+
+    is_transient = retry_if_exception(lambda error: isinstance(error, AwsError) and error.is_transient)
+    try:
+        return Retrying(
+            retry=is_transient,
+            stop=stop_after_delay(OUTAGE_SECONDS),
+            wait=wait_fixed(seconds),
+            before_sleep=say_once,
+            reraise=True,
+        )(ask)
+    except AwsError as error:
+        raise UnknownOutcomeError(str(error), error.response) from None
 
 
 @contextmanager

@@ -143,7 +143,7 @@ async def _serve(end: socket.socket, loader: Loader) -> None:
         detector = loader()
         backend = detector.engine.backend
         model = {"name": backend.source.name, "fingerprint": backend.source.fingerprint}
-        variant, is_demo = detector._variant.model_dump(), is_demo_model(backend.source.config)
+        variant, is_demo = detector.variant.model_dump(), is_demo_model(backend.source.config)
         channel.send(Loaded(model, detector.engine.slots, variant, is_demo, backend.name))
     except (LaNeuronError, OSError) as error:
         channel.send(Failed(str(error)))
@@ -220,9 +220,7 @@ async def _answer(
     deadline = min(work.deadline, work.arrived + (query.settings.deadline or math.inf))
     settings: Record = dict(query.settings, deadline=max(deadline - time.monotonic(), SHORTEST_DEADLINE))
     if work.request.stream and work.request.chat:
-        call = detector._call(picture, spec, spec.task, settings)  # `submit` has no hook for text, which a Client lacks
-        call.on_text = lambda text: report({"text": text})
-        call.start()
+        call = detector.submit_for_text(picture, spec, lambda text: report({"text": text}), settings)
     else:
         on_detection = (lambda found: report(detection_record(found))) if work.request.stream else None
         call = detector.submit(picture, spec, spec.task, on_detection=on_detection, **settings)

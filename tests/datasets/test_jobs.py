@@ -8,9 +8,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
-from la_neuron import InputError, LaNeuronWarning, PromptError, detect_dataset
-from la_neuron.client import AwsError, Client, ServerError, UnauthorizedError, UnavailableError, endpoints
-from la_neuron.client import client as client_module
+from la_neuron import InputError, PromptError, detect_dataset
+from la_neuron.client import (
+    AwsError,
+    Client,
+    ServerError,
+    UnauthorizedError,
+    UnavailableError,
+    client as client_module,
+    endpoints,
+)
 from la_neuron.core.protocol import ReplicaLostError, error_record
 from la_neuron.datasets.runs import server_job
 from tests.support.folders import read_records, write_grey
@@ -146,19 +153,14 @@ def test_an_update_in_mid_run_mixes_no_lines(proxy, greys, out, key, change, wor
         run(proxy.url, greys, out)
 
 
-def test_a_server_of_the_earlier_release_is_checked_by_its_weights(proxy, eager, greys, out):
+def test_a_server_of_version_0_1_is_refused(proxy, greys, out):
     def earlier(body):
         status, reply = proxy.forward(body)
         return status, json.dumps({key: json.loads(reply)[key] for key in ("results", "model")}).encode()
 
     proxy.answer = earlier
-    run(eager, greys[:2], out)
-    with pytest.warns(LaNeuronWarning, match="earlier release"):
-        assert run(proxy.url, greys[:4], out).already_done == 2
-    assert run(eager, greys, out).already_done == 4
-    assert ["model_variant" in each for each in read_records(out)] == [True, True, False, False, True, True]
-    with pytest.raises(InputError, match="other settings"):
-        run(proxy.url, greys, out, seed=1)
+    with pytest.raises(ServerError, match="Upgrade the server"):
+        run(proxy.url, greys, out)
 
 
 def test_requests_are_in_flight_together_and_no_more_than_asked(cli, proxy, greys):

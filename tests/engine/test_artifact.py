@@ -19,7 +19,7 @@ FOUR_GRAPHS = Profile(patches=(1024,), context_rows=(320,), cache_length=(512,),
 # Runs `la-neuron` with one function replaced, once everything heavy has been imported.
 SABOTAGE = """
 import errno, os, sys
-import la_neuron.engine.backends.xla.export, transformers.models.qwen2
+import la_neuron.engine.backends.xla.export
 from la_neuron.cli.main import main
 
 def kill(*_, **__):

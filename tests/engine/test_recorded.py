@@ -10,7 +10,7 @@ from la_neuron.core.images.picture import Picture
 from la_neuron.core.images.sizing import official_sizes
 from la_neuron.core.queries.wording import raw_wording
 from la_neuron.engine.checkpoint.config import read_config
-from la_neuron.engine.checkpoint.source import read_tokenizer
+from la_neuron.engine.checkpoint.tokenizer import read_tokenizer
 from la_neuron.engine.profiles import Profile
 from la_neuron.engine.prompts import PromptBuilder
 from tests.support.recorded import FIXTURES, GENERATIONS, SHARED, TINY, answer, read_lines, request

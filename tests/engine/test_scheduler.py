@@ -4,8 +4,7 @@ from collections import Counter, deque
 from types import SimpleNamespace
 
 import numpy as np
-from hypothesis import settings
-from hypothesis import strategies as st
+from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from la_neuron.core.images.sizing import ModelImage

@@ -89,7 +89,7 @@ def test_trainium2_has_a_default_instance_and_no_price(sagemaker):
     assert status == 0 and "1 × ml.trn2.48xlarge: see SageMaker's price list" in said
 
 
-@pytest.mark.parametrize(("release", "formats"), [("0.1.0", [1]), ("0.2.0", [2]), (__version__, [2, 3])])
+@pytest.mark.parametrize(("release", "formats"), [("0.1.0", []), ("0.2.0", [2]), (__version__, [2, 3])])
 def test_an_image_deploys_the_formats_that_its_release_runs(sagemaker, release, formats):
     flags = ["deploy", "--dry-run", "--image", f"{REPOSITORY}:la-neuron-{release}-sdk2.28.0"]
     assert [each for each in (1, 2, 3) if sagemaker(*flags, format_version=each)[0] == 0] == formats

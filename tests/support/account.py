@@ -17,8 +17,7 @@ from la_neuron.engine.artifact.manifest import FileRecord, Manifest, write_manif
 from la_neuron.engine.backends.neuron.sdk import SDKS
 from la_neuron.engine.checkpoint.config import read_config
 from la_neuron.engine.profiles import load_profile
-from la_neuron.sagemaker import aws, compile_job
-from la_neuron.sagemaker import endpoint as endpoint_module
+from la_neuron.sagemaker import aws, compile_job, endpoint as endpoint_module
 from la_neuron.sagemaker.aws import image_tag
 from tests.support.policies import refusals
 from tests.support.recorded import TINY

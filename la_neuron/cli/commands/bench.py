@@ -18,7 +18,7 @@ from la_neuron.cli.options import (
 from la_neuron.cli.tables import table
 from la_neuron.cli.tools.bench import USUAL_WORKLOADS, WORKLOADS, Run, Timing, Trial, is_gpu, time_baseline, time_model
 from la_neuron.cli.tools.verify import LIMITS, mean_box_iou
-from la_neuron.core.errors import DeviceError, SettingsError
+from la_neuron.core.errors import DeviceError, SettingsError, require, require_engine
 from la_neuron.core.queries.tasks import parse_settings
 from la_neuron.core.results.parsing import parse_answer
 from la_neuron.core.settings import AUTO
@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_engine()
     refuse_remote(arguments.json, "--json")
     compared = arguments.baseline is not None
     trials, options = _trials(arguments, compared), model_options(arguments)
@@ -66,6 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     if compared and arguments.lora is not None:
         raise SettingsError("the baseline's code cannot load an adapter, so leave out --lora or --baseline")
     if compared:
+        require("transformers", "baseline", "--baseline")
         manifest = Artifact(arguments.model).manifest if holds_artifact(arguments.model) else None
         checkpoint = arguments.baseline or (manifest.source.name if manifest else arguments.model)
         if options.get("device", AUTO) == AUTO and not (manifest or arguments.rehearse) and has_nvidia_driver():

@@ -12,7 +12,7 @@ from la_neuron.cli.options import (
 )
 from la_neuron.cli.tables import counted, table
 from la_neuron.cli.tools.doctor import Finding, examine, examine_compiling, self_test, target_here
-from la_neuron.core.errors import SettingsError
+from la_neuron.core.errors import SettingsError, require_engine
 from la_neuron.core.validation import validated
 from la_neuron.engine.artifact.manifest import Build
 from la_neuron.engine.artifact.options import CompilerOptions, choose_build
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_engine()
     failures = sum(map(_show, _compile_findings(arguments) if arguments.compile else _findings(arguments)))
     print(f"\n{failures} to fix." if failures else "\nNothing to fix.")
     return 1 if failures else 0

@@ -19,7 +19,7 @@ from la_neuron.cli.options import (
 )
 from la_neuron.client.client import is_server
 from la_neuron.core.base_detector import BaseDetector
-from la_neuron.core.errors import SettingsError, require
+from la_neuron.core.errors import SettingsError, require, require_engine
 from la_neuron.core.settings import EngineOptions, Paging, Settings
 from la_neuron.core.threads import DaemonPool
 from la_neuron.core.validation import validated
@@ -66,6 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _checked_model(arguments: argparse.Namespace) -> Callable[[], BaseDetector[Any]]:
     """Refuses what can be refused without the weights."""
+    require_engine()
     refuse_server_flags(arguments)
     validated(EngineOptions, given(arguments, *EngineOptions.model_fields), SettingsError, "options")
     if arguments.dtype:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from la_neuron.cli.options import add_flags, add_model_flags, model_options
-from la_neuron.core.errors import InputError, require
+from la_neuron.core.errors import InputError, require, require_engine
 from la_neuron.core.settings import SAGEMAKER_MODEL, VARIABLE_PREFIX, ServerOptions, read_options
 
 MODEL_VARIABLE = f"{VARIABLE_PREFIX}MODEL"
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    require_engine()
     for package in ("fastapi", "uvicorn", "prometheus_client"):
         require(package, "serve", "Serving")
 

@@ -21,7 +21,7 @@ from la_neuron.core.storage.locations import local_copy
 from la_neuron.datasets.sources.listing import list_files
 from la_neuron.engine.artifact.manifest import Build
 from la_neuron.engine.checkpoint.config import MAX_SEQUENCE, STEP_ROWS, WINDOW
-from la_neuron.engine.checkpoint.source import Tokenizer
+from la_neuron.engine.checkpoint.tokenizer import Tokenizer
 from la_neuron.engine.graphs import TILE, Graph, GraphPlan, UnpaddedPlan, round_up
 from la_neuron.engine.profiles import Profile
 from la_neuron.engine.prompts import PromptBuilder, common_length

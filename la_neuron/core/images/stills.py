@@ -4,11 +4,10 @@ import re
 from itertools import islice
 from typing import IO, Any
 
-import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
-from la_neuron.core.errors import ImageError
+from la_neuron.core.errors import ImageError, require
 from la_neuron.core.images.containers import HEIF_SEQUENCE_BRANDS, kind_of
 from la_neuron.core.images.reading import (
     JPEG_FORMATS,
@@ -92,7 +91,7 @@ def _has_more_pages(reader: TiffReader) -> bool:
 def read_deep(image: Any) -> Decoded | None:
     """From the file behind an image that is not loaded yet. None where Pillow itself gives the file's values."""
     if is_deep_colour_png(image):
-        values = imagecodecs.png_decode(_bytes(image.fp))
+        values = require("imagecodecs", "media", "A PNG with 16-bit colour").png_decode(_bytes(image.fp))
         image.fp.seek(0)
         turn, (rgb, notices) = orientation(PngImagePlugin.PngImageFile(image.fp)), from_array(values)
         return Decoded(rgb if turn is None else rgb.transpose(turn), notices)
@@ -124,4 +123,5 @@ def _deep_jpeg_2000(image: Any) -> Decoded | None:
     is_signed, top_bit = divmod(data[data.index(JPEG_2000_START) + JPEG_2000_DEPTH_AT], 128)
     if top_bit < 8 or image.mode == "CMYK":
         return None
-    return from_array(imagecodecs.jpeg2k_decode(data), None if is_signed else 2 ** (top_bit + 1) - 1)
+    values = require("imagecodecs", "media", "A JPEG 2000 of over 8 bits").jpeg2k_decode(data)
+    return from_array(values, None if is_signed else 2 ** (top_bit + 1) - 1)

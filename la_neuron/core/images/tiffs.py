@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin
 
-from la_neuron.core.errors import ImageError
+from la_neuron.core.errors import ImageError, require
 from la_neuron.core.images import reading
 from la_neuron.core.images.depth import eight_bit
 from la_neuron.core.images.reading import TURNS, Decoded, decoding, from_array, open_tiff, refuse_oversized, upright_rgb
@@ -19,6 +19,7 @@ from la_neuron.core.images.reading import TURNS, Decoded, decoding, from_array, 
 THUMBNAIL_OR_MASK = 0b101
 WHITE_IS_ZERO, GREY, RGB, PALETTE, CMYK, YCBCR = 0, 1, 2, 3, 5, 6
 PREMULTIPLIED_ALPHA, PLAIN_ALPHA = 1, 2
+UNCOMPRESSED = 1
 JPEGS = (6, 7)  # the old and the new compression
 COLOUR_CHANNELS = 4  # an image of more bands has a pixel limit that is lower in proportion
 
@@ -101,6 +102,8 @@ class TiffReader:
         return None
 
     def _refuse_unreadable(self, page: Any, name: str) -> None:
+        if page.compression != UNCOMPRESSED:
+            require("imagecodecs", "media", "A compressed TIFF")
         is_jpeg = page.photometric == YCBCR and page.compression in JPEGS
         ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
         if max(ends, default=math.inf) > self._tiff.filehandle.size or page.dtype is None:

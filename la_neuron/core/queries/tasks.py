@@ -83,9 +83,7 @@ class TaskSpec:
 
     @property
     def labels_as_json(self) -> object:
-        """What reads back as the same classes, in a form that older servers know if that says it all."""
-        if all(each.id is None for each in self.categories):
-            return {each.name: self.phrases[each.name] for each in self.classes}
+        """What reads back as the same classes."""
         return [{"id": each.id, "name": each.name, "phrases": list(each.phrases)} for each in self.categories]
 
     @property

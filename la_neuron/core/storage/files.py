@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from la_neuron.core.errors import InputError, LaNeuronError, StorageError
 
 MARK_WITHIN_BYTES = 2**16
@@ -57,6 +55,8 @@ def _hidden(path: Path, suffix: str) -> Path:
 @contextmanager
 def exclusive(path: Path, wait: bool = False) -> Iterator[None]:
     """Keeps other writers of `path` out. Unless it is to wait for them, it refuses."""
+    from filelock import FileLock, Timeout
+
     lock = _hidden(path, "lock")
     with failing_as(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)

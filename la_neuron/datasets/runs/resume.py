@@ -67,7 +67,7 @@ class Run:
     """All that decides the answers, so all that the lines of one file must share."""
 
     identity: RunIdentity
-    variant: Variant | None  # a server of an earlier release does not say it
+    variant: Variant
     category_ids: list[int]
 
     def stamped(self, line: Line) -> Line:
@@ -84,7 +84,7 @@ class Run:
             changes.append(f"other settings ({_changed(before, now)})")
         if (variant := line.origin.model_variant) is None:  # version 0.1 recorded neither it nor the ids
             return changes
-        if self.variant and variant != self.variant:
+        if variant != self.variant:
             changes.append(f"another variant of the model ({_changed(dict(variant), dict(self.variant))})")
         if saved.query == wanted.query and line.result is not None and line.result.category_ids != self.category_ids:
             changes.append("other ids for the classes")

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -17,7 +16,6 @@ from la_neuron.core.errors import (
     ImageError,
     InputError,
     LaNeuronError,
-    LaNeuronWarning,
     MissingPackageError,
     PromptError,
     RequestCancelledError,
@@ -61,7 +59,7 @@ class RunSpec:
     paging: Paging
     draw: Path | None
 
-    def as_run(self, weights: str, variant: Variant | None) -> Run:
+    def as_run(self, weights: str, variant: Variant) -> Run:
         if isinstance(self.query, list):
             query: Any = [(image.size, hashlib.sha256(image.tobytes()).hexdigest()) for image in self.query]
         else:
@@ -104,8 +102,8 @@ class Runner(ABC):
         """Their fingerprint."""
 
     @abstractmethod
-    def variant(self, recorded: Variant | None) -> Variant | None:
-        """None if it cannot be known. What the user has left open follows the run that is resumed, if it can."""
+    def variant(self, recorded: Variant | None) -> Variant:
+        """What the user has left open follows the run that is resumed, if it can."""
 
     @abstractmethod
     def start(self) -> None: ...
@@ -148,8 +146,8 @@ class DetectorRunner(Runner):
         return self._detector.engine.source.fingerprint
 
     def variant(self, recorded: Variant | None) -> Variant:
-        self._detector = self._detector._resuming(recorded) if recorded else self._detector
-        return self._detector._variant
+        self._detector = self._detector.resuming(recorded) if recorded else self._detector
+        return self._detector.variant
 
     def start(self) -> None:
         """It is loaded already."""
@@ -167,14 +165,8 @@ class ServerRunner(Runner):
     def weights(self) -> str:
         return self._job.first_reply.model["fingerprint"]
 
-    def variant(self, recorded: Variant | None) -> Variant | None:
-        if (variant := self._job.first_reply.variant) is None:
-            message = (
-                f"{self._job.client.target} runs an earlier release, which does not say its model's dtype or "
-                "quantization. Resuming can check only that the weights are the same"
-            )
-            warnings.warn(message, LaNeuronWarning, stacklevel=2)
-            return None
+    def variant(self, recorded: Variant | None) -> Variant:
+        variant = self._job.first_reply.variant
         known = {name: value for name, value in variant.items() if name in Variant.model_fields}
         return validated(Variant, known, ServerError, "the server's model_variant")
 

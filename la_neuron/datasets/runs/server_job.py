@@ -1,16 +1,15 @@
 """A long job on a server. It keeps many images in flight, outlasts faults, and takes answers from one model only."""
 
-import time
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Any, Generic
 
 from PIL import Image
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
 from la_neuron.client.call import RemoteCall, Reply
 from la_neuron.client.client import LONGEST_PAUSE, Client
@@ -34,6 +33,7 @@ from la_neuron.core.protocol import (
 )
 from la_neuron.core.queries.tasks import TaskSpec
 from la_neuron.core.results.result import Result
+from la_neuron.core.threads import lined_up
 
 RETRY_SECONDS = 600  # a replica takes minutes to load again
 FIRST_PAUSE = 0.5
@@ -65,15 +65,13 @@ class Job:
         self, pictures: Iterable[tuple[Tag, Picture | LaNeuronError]], spec: TaskSpec, settings: Mapping[str, Any]
     ) -> Generator[tuple[Tag, Outcome], None, None]:
         """In order, each picture's result or its own error. A fault that is not one picture's is raised."""
-        pictures, line = iter(pictures), deque[_Entry[Tag]]()
+        line: deque[_Entry[Tag]] = deque()
+        sent = (
+            _Entry(tag, picture, self._submit(picture, spec, settings) if isinstance(picture, Picture) else None)
+            for tag, picture in pictures
+        )
         try:
-            while True:
-                room = max(0, WINDOW_PER_REQUEST * self.client.concurrency - len(line))
-                for tag, picture in islice(pictures, room):
-                    call = self._submit(picture, spec, settings) if isinstance(picture, Picture) else None
-                    line.append(_Entry(tag, picture, call))
-                if not line:
-                    return
+            for _ in lined_up(sent, line, lambda: len(line) < WINDOW_PER_REQUEST * self.client.concurrency):
                 outcome = self._settle(line, spec, settings)
                 yield line.popleft().tag, outcome
         finally:
@@ -100,9 +98,8 @@ class Job:
             first.call = self._submit(first.picture, spec, settings)
             outcome = self._outcome(first.call, settings)
             if _is_in_doubt(outcome) and not isinstance(outcome, BusyError):
-                self._check_model(
-                    self._probe(self.client.retry_seconds)
-                )  # it answers others, so the fault is this one's
+                # If it answers others, the fault is this one's.
+                self._check_model(self._probe(self.client.retry_seconds))
                 return ServerError(f"{first.picture.name} failed twice, the second time when sent alone: {outcome}")
         if isinstance(outcome, (Result, *FAULTS_OF_A_FILE)):
             return outcome
@@ -126,28 +123,34 @@ class Job:
             return error
 
     def _probe(self, patience: float) -> Reply:
-        """The smallest request that a server of any release answers, as SageMaker passes on no other route."""
-        give_up, pause = time.monotonic() + patience, FIRST_PAUSE
-        while True:
-            call = self.client.submit(Image.new("RGB", (28, 28)), "object", "point", max_new_tokens=1)
-            try:
-                outcome = self._wait(call)
-            finally:
-                call.cancel()
-            if isinstance(outcome, Result):
-                assert call.reply
-                return call.reply
-            if not _is_in_doubt(outcome) or time.monotonic() >= give_up:
-                raise _stopping(outcome) if patience else outcome
-            time.sleep(pause)
-            pause = min(2 * pause, LONGEST_PAUSE)
+        retrying = Retrying(
+            retry=retry_if_exception(_is_in_doubt),
+            stop=stop_after_delay(patience),
+            wait=wait_exponential(FIRST_PAUSE, LONGEST_PAUSE),
+            reraise=True,
+        )
+        try:
+            return retrying(self._smallest_reply)
+        except LaNeuronError as error:
+            raise (_stopping(error) if patience else error) from None
+
+    def _smallest_reply(self) -> Reply:
+        """SageMaker passes on no route that would only name the model."""
+        call = self.client.submit(Image.new("RGB", (28, 28)), "object", "point", max_new_tokens=1)
+        try:
+            if isinstance(outcome := self._wait(call), LaNeuronError):
+                raise outcome
+        finally:
+            call.cancel()
+        assert call.reply
+        return call.reply
 
     def _check_model(self, reply: Reply) -> None:
         first = self.first_reply
         if reply.model["fingerprint"] != first.model["fingerprint"]:
             change = f"other weights ({reply.model['name']}, {reply.model['fingerprint']:.16})"
-        elif first.variant is not None and reply.variant != first.variant:
-            change = f"another variant of the model ({reply.variant or 'it does not say which'})"
+        elif reply.variant != first.variant:
+            change = f"another variant of the model ({reply.variant})"
         else:
             return
         raise ServerError(
@@ -156,7 +159,7 @@ class Job:
         )
 
 
-def _is_in_doubt(outcome: Outcome) -> bool:
+def _is_in_doubt(outcome: object) -> bool:
     """Whether the image, the others that ran beside it or chance may be the cause."""
     certain = (UnauthorizedError, UnavailableError, *FAULTS_OF_A_FILE)
     return isinstance(outcome, ServerError | DeviceError | PassError) and not isinstance(outcome, certain)

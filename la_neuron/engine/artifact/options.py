@@ -26,12 +26,14 @@ CODE_BYTES_PER_GRAPH = 64 * 2**20
 class CompilerOptions(Schema):
     """How the graphs are compiled. They compute the same whatever these are."""
 
-    compiler_args: str = Field(default="", description="more flags for neuronx-cc")
+    compiler_args: str = Field(default="", description='more flags for neuronx-cc, as --compiler-args="-O1"')
     workers: Annotated[int, Field(ge=1)] | None = Field(
         default=None, description="compiler processes at once (default: what memory allows)"
     )
-    optimize_layouts: bool = Field(default=True, description="let the compiler choose the weights' layout")
-    check: bool = Field(default=True, description="check each graph's HLO")
+    optimize_layouts: bool = Field(default=True, description="let the compiler choose the weights' layout in memory")
+    check: bool = Field(
+        default=True, description="check each graph for operations that the compiler is known to refuse"
+    )
     progress: bool = Field(default=True, description="show progress")
 
 

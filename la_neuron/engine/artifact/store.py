@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 
 from la_neuron.core.errors import ArtifactError, LaNeuronWarning
 from la_neuron.core.storage.files import flush_folder, remove_folder, swap_folder
@@ -42,7 +41,7 @@ from la_neuron.engine.artifact.weights import (
 )
 from la_neuron.engine.checkpoint.demo import is_demo_model
 from la_neuron.engine.checkpoint.hub import model_in_s3
-from la_neuron.engine.checkpoint.source import LICENCE_FILES, LICENCE_NOTICE, ModelSource, PathLike, Tokenizer
+from la_neuron.engine.checkpoint.source import LICENCE_FILES, LICENCE_NOTICE, ModelSource, PathLike
 from la_neuron.engine.checkpoint.tensors import (
     EMBEDDING,
     POSITION_TABLE,
@@ -51,6 +50,7 @@ from la_neuron.engine.checkpoint.tensors import (
     list_tensors,
     tensor_shapes,
 )
+from la_neuron.engine.checkpoint.tokenizer import Tokenizer
 from la_neuron.engine.graphs import Part
 
 if TYPE_CHECKING:
@@ -232,6 +232,8 @@ class Stage:
 
 @contextmanager
 def staged(out: Path) -> Iterator[Stage]:
+    from safetensors import SafetensorError
+
     out = out.expanduser().resolve()
     _refuse_foreign(out)
     home = out.with_name(f".{out.name}.compiling")

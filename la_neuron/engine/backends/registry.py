@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from la_neuron.core.errors import ArtifactError, DeviceError, SettingsError
+from la_neuron.core.errors import ArtifactError, DeviceError, SettingsError, require_engine
 from la_neuron.core.images.sizing import PATCHES_PER_TOKEN
 from la_neuron.core.results.record import Variant
 from la_neuron.core.settings import AUTO
@@ -18,15 +18,8 @@ from la_neuron.engine.artifact.store import Artifact, Stage
 from la_neuron.engine.backends.base import Backend
 from la_neuron.engine.backends.static import StaticBackend
 from la_neuron.engine.checkpoint.config import ModelConfig, read_config
-from la_neuron.engine.checkpoint.source import (
-    CONFIG_FILES,
-    Checkpoint,
-    ModelSource,
-    PathLike,
-    Tokenizer,
-    locate,
-    read_tokenizer,
-)
+from la_neuron.engine.checkpoint.source import CONFIG_FILES, Checkpoint, ModelSource, PathLike, locate
+from la_neuron.engine.checkpoint.tokenizer import Tokenizer, read_tokenizer
 from la_neuron.engine.profiles import MAX_PATCHES, Profile
 
 BACKENDS = {"xla": ("cpu",), "neuron": ("inf2", "trn1", "trn2")}  # with the targets that each serves
@@ -119,6 +112,7 @@ def read_model_tokenizer(location: PathLike) -> Tokenizer:
 
 
 def open_source(location: PathLike, lora: PathLike | None = None) -> ModelSource:
+    require_engine()
     if not holds_artifact(location):
         return Checkpoint(location, lora)
     refuse_adapter(location, lora)
@@ -134,12 +128,14 @@ def refuse_adapter(artifact: PathLike, lora: PathLike | None) -> None:
 
 
 def load_compiled(location: PathLike, cores: object, progress: bool) -> StaticBackend:
+    require_engine()
     artifact = Artifact(location)
     _refuse_after_fork(artifact.manifest.backend)
     return toolchain(artifact.manifest).load(artifact, cores, progress)
 
 
 def load_checkpoint(location: PathLike, device: object, options: Mapping[str, Any], lora: PathLike | None) -> Backend:
+    require_engine()
     from la_neuron.engine.backends.placement import Wishes, load
 
     wishes = Wishes.of(options)

@@ -53,7 +53,6 @@ class Call(BaseCall):
     ) -> None:
         super().__init__()
         self.completions: list[Completion] = []  # one for each prompt, once the call is done
-        # For a call of one prompt, and set before `start`. Its pieces add up to a beginning of the result's `answer`.
         self.on_text: Callable[[str], object] | None = None
         self._tokens_told = 0
         self._engine, self._prompt_builder, self._pool = engine, prompt_builder, pool

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from la_neuron.core.errors import CheckpointError, LaNeuronError
+from la_neuron.core.errors import CheckpointError, LaNeuronError, require_engine
 from la_neuron.core.storage.s3 import S3Folder, is_object, s3_address
 
 PathLike = str | os.PathLike[str]
@@ -37,6 +37,7 @@ def locate(location: PathLike, patterns: list[str], beside: Path | None = None) 
         raise CheckpointError(f"{location} is a file. Give the folder that holds the model")
     location = checked_hub_id(location)
 
+    require_engine()
     from huggingface_hub import snapshot_download
 
     repository, _, revision = location.partition("@")

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import tokenizers
-
-from la_neuron.core.errors import CheckpointError
+from la_neuron.core.errors import CheckpointError, require_engine
 from la_neuron.core.storage.s3 import naming_addresses, s3_address
 from la_neuron.core.validation import read_json_object
 from la_neuron.engine.checkpoint.config import WEIGHT_INDEX, ModelConfig, read_config, refuse_mlx
@@ -24,13 +21,13 @@ from la_neuron.engine.checkpoint.tensors import (
     Shape,
     StoredTensor,
     list_tensors,
-    refuse_lfs_pointer,
     release_name,
     tensor_shapes,
 )
 
 if TYPE_CHECKING:
     import torch
+from la_neuron.engine.checkpoint.tokenizer import Tokenizer, read_tokenizer
 
 CONFIG_FILES = ["config.json", "preprocessor_config.json", WEIGHT_INDEX]
 LICENCE_FILES = ["LICENSE*", "LICENCE*", "NOTICE*"]
@@ -39,52 +36,6 @@ LICENCE_NOTICE = (
     "NVIDIA's LocateAnything-3B weights, and what is compiled or fine-tuned from them, "
     "are for non-commercial use (research or evaluation) only."
 )
-TEXTS_REMEMBERED = 128  # every prompt of a run has the same template and labels
-
-
-class Tokenizer:
-    """Text never turns into a special token by its spelling: those are asked for by name."""
-
-    def __init__(self, definition: str) -> None:
-        self.definition = definition  # the contents of tokenizer.json
-        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        self._tokenizer.encode_special_tokens = True
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        encode = partial(self._tokenizer.encode, add_special_tokens=False)
-        self._encoded = lru_cache(TEXTS_REMEMBERED)(lambda text: encode(text).ids)
-
-    def encode(self, text: str) -> list[int]:
-        return list(self._encoded(text))
-
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
-
-    def special(self, spelling: str) -> int:
-        token_id = self._tokenizer.token_to_id(spelling)
-        if token_id is None:
-            raise CheckpointError(
-                f"the tokenizer has no token {spelling}, so it is not LocateAnything's. Copy the tokenizer files from "
-                "the original checkpoint"
-            )
-        return token_id
-
-
-def read_tokenizer(folder: Path) -> Tokenizer:
-    """The release has no tokenizer.json, so transformers builds one from its vocabulary and merges."""
-    names = ["tokenizer.json"] if (folder / "tokenizer.json").exists() else ["vocab.json", "merges.txt"]
-    for name in [*names, "tokenizer_config.json"]:
-        refuse_lfs_pointer(folder / name)
-
-    from transformers import Qwen2TokenizerFast  # named, as AutoTokenizer would look for remote code
-
-    try:
-        built = Qwen2TokenizerFast.from_pretrained(folder, local_files_only=True)
-        return Tokenizer(built.backend_tokenizer.to_str())
-    except Exception as cause:  # transformers and tokenizers raise every kind, bare Exception included
-        raise CheckpointError(
-            f"the tokenizer files in {folder} are damaged ({cause}). Download or copy them again"
-        ) from None
 
 
 class ModelSource(ABC):
@@ -115,6 +66,7 @@ class Checkpoint(ModelSource):
     @naming_addresses()
     def __init__(self, location: PathLike, lora: PathLike | None = None) -> None:
         """`lora` is a PEFT adapter, wherever a checkpoint may be. Tensors that LoRA changes are read in float32."""
+        require_engine()
         # The configs come first, so that another model or a bad adapter is refused before the weights are downloaded.
         config_folder = locate(location, [*CONFIG_FILES, ADAPTER_CONFIG])
         self.config = _config_of(config_folder)

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError, safe_open
-
 from la_neuron.core.errors import CheckpointError
 from la_neuron.core.images.sizing import PATCHES_PER_TOKEN
 from la_neuron.engine.checkpoint.config import ModelConfig
@@ -106,6 +104,8 @@ class StoredTensor:
     dtype: str
 
     def read(self) -> torch.Tensor:
+        from safetensors import safe_open
+
         # Opened for each tensor, so that its mapped pages leave this process's memory along with it.
         with safe_open(self.path, "pt") as file:
             return file.get_tensor(self.key)
@@ -113,6 +113,8 @@ class StoredTensor:
 
 def list_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     """Reads only the files' headers."""
+    from safetensors import SafetensorError, safe_open
+
     tensors = {}
     for path in paths:
         refuse_lfs_pointer(path)

@@ -4,7 +4,7 @@ import logging
 
 from la_neuron.core.stats import Stats
 from la_neuron.engine.backends.base import DecoderOutput, Timed
-from la_neuron.engine.checkpoint.source import Tokenizer
+from la_neuron.engine.checkpoint.tokenizer import Tokenizer
 from la_neuron.engine.decoding.logits import Logits
 from la_neuron.engine.graphs import DTYPE_BYTES, PHASES, Graph
 from la_neuron.engine.loop.scheduler import DecoderBatch, VisionBatch

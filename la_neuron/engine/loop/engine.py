@@ -34,8 +34,7 @@ from la_neuron.engine.loop.accounts import TRACE
 from la_neuron.engine.loop.encoder_cache import EncoderCache
 from la_neuron.engine.loop.kv_cache import KVCacheManager
 from la_neuron.engine.loop.lookahead import Lookahead
-from la_neuron.engine.loop.model_runner import THREAD_NAME as PASS_THREAD_NAME
-from la_neuron.engine.loop.model_runner import ModelRunner, PassOutput
+from la_neuron.engine.loop.model_runner import THREAD_NAME as PASS_THREAD_NAME, ModelRunner, PassOutput
 from la_neuron.engine.loop.request import EngineRequest
 from la_neuron.engine.loop.scheduler import Batch, DecoderBatch, Scheduler, VisionBatch
 from la_neuron.engine.prompts import Prompt

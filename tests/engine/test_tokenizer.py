@@ -1,0 +1,41 @@
+"""The tokenizer that is built from a checkpoint's files, against the one that transformers builds."""
+
+import json
+import random
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+from la_neuron import CheckpointError
+from la_neuron.engine.checkpoint.tokenizer import Tokenizer, read_tokenizer
+from tests.support.checkpoints import edit_json
+from tests.support.recorded import SHARED, TINY
+
+PIECES = [
+    *"a The cat's I'LL don't 12345 3.14 e\u0301 \u212b 猫 고양이 قطة 🐈‍⬛ <box> </c> <7> <think> <tool_call> ?!".split(),
+    *(" ", "   ", "\n", "\r\n\n", "\t", "\u00a0", "\x00"),
+]
+
+
+@pytest.mark.parametrize("folder", [TINY, SHARED / "release"], ids=["demo", "release"])
+def test_the_ids_and_the_text_are_those_of_transformers(folder, tmp_path):
+    if not folder.exists():
+        pytest.skip("needs the release's tokenizer, which the project may not hold")
+    files = shutil.copytree(folder, tmp_path / "files", ignore=shutil.ignore_patterns("config.json", "model.*"))
+    theirs = AutoTokenizer.from_pretrained(files)
+    theirs.save_pretrained(tmp_path / "saved")  # with a tokenizer.json, as a fine-tune has
+    expected, draw = Tokenizer(theirs.backend_tokenizer.to_str()), random.Random(0)
+    texts = ["".join(draw.choices(PIECES, k=draw.randint(1, 12))) for _ in range(2000)]
+    for ours in map(read_tokenizer, (folder, tmp_path / "saved")):
+        assert json.loads(ours.definition)["added_tokens"] == json.loads(expected.definition)["added_tokens"]
+        assert [ours.encode(text) for text in texts] == [expected.encode(text) for text in texts]
+        ids = range(len(theirs))
+        assert ours.decode(ids) == expected.decode(ids)
+
+
+def test_added_tokens_that_would_get_other_ids_are_refused(tmp_path):
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", lambda config: config["added_tokens_decoder"].pop("500"))
+    with pytest.raises(CheckpointError, match="does not get its id, 501"):
+        read_tokenizer(folder)
