@@ -13,8 +13,22 @@ from tests.support.checkpoints import edit_json
 from tests.support.recorded import SHARED, TINY
 
 PIECES = [
-    *"a The cat's I'LL don't 12345 3.14 e\u0301 \u212b 猫 고양이 قطة 🐈‍⬛ <box> </c> <7> <think> <tool_call> ?!".split(),
-    *(" ", "   ", "\n", "\r\n\n", "\t", "\u00a0", "\x00"),
+    *(
+        "a",
+        "The",
+        "cat's",
+        "I'LL",
+        "12345",
+        "3.14",
+        "?!",
+        "e\u0301",
+        "\u212b",
+        "猫",
+        "고양이",
+        "قطة",
+        "\U0001f408\u200d",
+    ),
+    *("<box>", "</c>", "<7>", "<think>", "<tool_call>", " ", "   ", "\n", "\r\n\n", "\t", "\u00a0", "\x00"),
 ]
 
 

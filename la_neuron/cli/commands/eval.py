@@ -24,7 +24,7 @@ from la_neuron.cli.tables import counted, table
 from la_neuron.client.client import is_server
 from la_neuron.core.errors import InputError, NoticeWarning
 from la_neuron.core.results.drawing import confidence_text
-from la_neuron.core.storage.locations import absolute, is_file, opening
+from la_neuron.core.storage.locations import absolute, first_line, is_file
 from la_neuron.datasets.formats.reading import is_official
 from la_neuron.datasets.saved.result_folder import holds_results
 from la_neuron.datasets.scoring.counting import RunCounts
@@ -103,7 +103,7 @@ def run(arguments: argparse.Namespace) -> None:
         _score_a_run(arguments, [source, *further], truth)
     elif is_server(source) or not (is_file(absolute(source)) or source.lower().endswith(JSON_LINES)):
         _score_a_model(arguments, truth)
-    elif truth is not None and not opening(source):  # which says that it is gone or empty
+    elif truth is not None and not first_line(source):  # which says that it is gone or empty
         _score_a_run(arguments, [source], truth)
     else:
         _refuse(given(arguments, "truth", *BY_CLASS), f"what `la-neuron detect --out` wrote, which {source} is not")
@@ -117,7 +117,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _may_be_results(location: str) -> bool:
     """A shard that had no files leaves an empty one."""
-    return holds_results(location) or (is_file(absolute(location)) and not opening(location))
+    return holds_results(location) or (is_file(absolute(location)) and not first_line(location))
 
 
 def _for_a_model(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -105,7 +105,7 @@ def etag_of(path: str) -> str | None:
     return None
 
 
-def opening(location: Location) -> str:
+def first_line(location: Location) -> str:
     """A file's first line, or the start of a long one, to tell its format by. It is empty if there is no such file."""
     return first_text(location).lstrip().partition("\n")[0]
 

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning
 from la_neuron.core.storage.files import failing_as
-from la_neuron.core.storage.locations import Location, absolute, local_copy, opening, part_suffix, safe_path
+from la_neuron.core.storage.locations import Location, absolute, first_line, local_copy, part_suffix, safe_path
 from la_neuron.core.storage.text import json_lines, text_lines
 from la_neuron.datasets.formats.cases import read_cases
 from la_neuron.datasets.formats.coco import coco_document, coco_truth, read_json
@@ -57,7 +57,7 @@ def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -
 
 def is_official(location: Location) -> bool:
     """Whether it is the official JSON Lines, which some people name .json."""
-    start = opening(location)
+    start = first_line(location)
     return str(location).lower().endswith(JSON_LINES) or bool(start.startswith("{") and OFFICIAL_KEY.search(start))
 
 
@@ -122,7 +122,7 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
         return whole
     whole = yolo_truth(folder, names)
     if not whole.images and (
-        official := [each for each in folder.glob("*.jsonl") if OFFICIAL_KEY.search(opening(each))]
+        official := [each for each in folder.glob("*.jsonl") if OFFICIAL_KEY.search(first_line(each))]
     ):
         raise InputError(f"{name} is a folder. For the official JSON Lines, give the file, such as {official[0].name}")
     return whole

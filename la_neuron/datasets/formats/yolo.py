@@ -9,7 +9,7 @@ import yaml
 
 from la_neuron.core.errors import InputError, LaNeuronWarning
 from la_neuron.core.queries.class_files import read_class_file
-from la_neuron.core.storage.locations import opening
+from la_neuron.core.storage.locations import first_line
 from la_neuron.core.storage.text import WRAPPING, decode_text, text_lines
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.truth_set import TrueBox, TrueImage, TruthSet, bounds
@@ -88,7 +88,7 @@ def _label_files(folder: Path) -> list[Path]:
 
 def _holds_boxes(file: Path) -> bool:
     if file.stem.lower() in LISTS_OF_IMAGES:
-        return bool(re.match(r"\d+\s+[\d.]+\s", opening(file)))
+        return bool(re.match(r"\d+\s+[\d.]+\s", first_line(file)))
     return not NOT_BOXES.fullmatch(file.stem)
 
 

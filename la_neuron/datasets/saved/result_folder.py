@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 from la_neuron.core.errors import InputError, StorageError
 from la_neuron.core.results.record import FORMAT_VERSION
 from la_neuron.core.storage.files import exclusive, failing_as, replacing
-from la_neuron.core.storage.locations import Location, absolute, download, is_file, local_copy, opening
+from la_neuron.core.storage.locations import Location, absolute, download, first_line, is_file, local_copy
 from la_neuron.core.storage.s3 import S3, is_remote, s3
 from la_neuron.core.storage.text import json_line, json_object, text_lines
 from la_neuron.datasets.saved.result_file import Change, Line, Output, moved, read_line, saving, whole_lines
@@ -86,7 +86,7 @@ def is_result_folder(out: str, is_shared: bool) -> bool:
 
 
 def _is_result_file(path: str) -> bool:
-    return '"format_version"' in opening(path)
+    return '"format_version"' in first_line(path)
 
 
 def _names_in(folder: str) -> list[str]:

@@ -50,7 +50,7 @@ def after_correction(token: int, later: list[DraftToken], markup: SpecialTokens)
 
 
 class LabelDrafter:
-    """Expects each label that is still to come, in the prompt's order, and each to be absent unless `glimpse`d.
+    """Expects each label that is still to come, in the prompt's order, and each to be absent unless `note_predicted_box`d.
 
     It learns from the answer so far how often that holds, so a crowded picture soon stops paying for drafts.
     """
@@ -80,7 +80,7 @@ class LabelDrafter:
         self._closed = "label" if token == self._markup.ref_end else "nothing" if said == self._absent else "box"
         self._open = ()
 
-    def glimpse(self, drafted: list[int], predicted: list[int]) -> None:
+    def note_predicted_box(self, drafted: list[int], predicted: list[int]) -> None:
         """A window that followed a rejected draft decides nothing, but is a good guess at its label's first box."""
         markup = self._markup
         if drafted[-1] == markup.ref_end and markup.ref in drafted and predicted[1] in markup.coordinates:

@@ -185,7 +185,9 @@ class Sequence:
             start, row = windows[reached - 1]
             self._drafts = draft_rest(self.tokens[start:], partial(self._draft, sampler, row, start), self._markup)
         for start, row in windows[reached:]:
-            self._label_drafter.glimpse(step.tokens[: start - step.start], sampler.logits.likeliest[row : row + WINDOW])
+            self._label_drafter.note_predicted_box(
+                step.tokens[: start - step.start], sampler.logits.likeliest[row : row + WINDOW]
+            )
 
     def _draft(self, sampler: Sampler, first: int, start: int, index: int) -> DraftToken:
         """From one row of the window at `start`. It holds no row, as it is used after the next pass."""
