@@ -1,4 +1,4 @@
-"""OpenAI's chat completion request, and which of its keys this model can honour. See docs/reference/openai.md."""
+"""OpenAI's chat completion request, and which of its keys this model can honour. See docs/reference/serving.md."""
 
 import json
 from collections.abc import Callable

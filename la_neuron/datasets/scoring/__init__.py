@@ -1,1 +1,1 @@
-"""Scores a model on labelled images, as the official evaluation does. See docs/reference/evaluation.md."""
+"""Scores a model on labelled images, as the official evaluation does. See docs/reference/official.md."""

@@ -1,4 +1,4 @@
-"""Notices when an answer has begun to loop. docs/reference/decoding.md says what counts as a loop."""
+"""Notices when an answer has begun to loop. docs/reference/engine.md says what counts as a loop."""
 
 from la_neuron.engine.checkpoint.config import SpecialTokens
 

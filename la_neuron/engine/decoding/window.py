@@ -1,4 +1,4 @@
-"""The official rules that turn a window's six rows into tokens. docs/reference/decoding.md lists them."""
+"""The official rules that turn a window's six rows into tokens. docs/reference/engine.md lists them."""
 
 from collections.abc import Callable
 from functools import partial
