@@ -13,8 +13,8 @@ HEAD = """# Commands
 This page lists every flag of `la-neuron`, as `la-neuron COMMAND --help` does. `scripts/write_commands.py` writes it.
 
 A *checkpoint* is the model's weights as Hugging Face stores them. An *artifact* is the folder that `compile` makes from
-one. A *bucket profile* [lists the shapes](compiling.md#buckets) that an artifact has graphs for. A switch that is on by default
-is turned off by its `--no-` form.
+one. A *bucket profile* [lists the shapes](compiling.md#buckets) that an artifact has graphs for. A switch that is
+on by default is turned off by its `--no-` form.
 """
 UNNAMED_GROUPS = ("positional arguments", "options")
 

@@ -106,6 +106,7 @@ def test_a_stored_profile_opens():
         "cache_length": (1024,),
         "slots": 8,
         "batch": (4,),
+        "window_rows": (12,),
         "token_batch": (2, 8),
         "answer_tokens": 300,
     }

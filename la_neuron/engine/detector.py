@@ -91,13 +91,6 @@ class NeuronDetector(BaseDetector[Call]):
         self._prompt_builder = PromptBuilder(source.config, source.tokenizer, max_patches, backend.prompt_room)
         self.variant = variant_of(source, profile, backend.dtype, backend.quantize)
 
-    def resuming(self, recorded: Variant) -> NeuronDetector:
-        """The same engine, with the image size of a run that began elsewhere, as far as this device allows."""
-        resumed = copy.copy(self)
-        if self._most_patches:
-            resumed._limit_images(min(self._most_patches, patch_limit_of(recorded, self.engine.source.config)))
-        return resumed
-
     @classmethod
     @takes(EngineOptions)
     def from_checkpoint(
@@ -185,14 +178,6 @@ class NeuronDetector(BaseDetector[Call]):
         self._refuse_forked()
         return Call(self.engine, self._prompt_builder, self._pool, picture, spec, settings, on_detection)
 
-    def submit_for_text(
-        self, picture: Picture, spec: TaskSpec, on_text: Callable[[str], object], settings: Mapping[str, Any]
-    ) -> Call:
-        """As `submit`, for one prompt. `on_text` gets pieces that add up to a beginning of the result's `answer`."""
-        call = self._call(picture, spec, spec.task, settings)
-        call.on_text = on_text
-        return call.start()
-
     def _start_together(self, calls: list[Call]) -> None:
         Call.start_together(calls, self.engine, self._pool)
 
@@ -231,3 +216,24 @@ class NeuronDetector(BaseDetector[Call]):
     def __repr__(self) -> str:
         backend = self.engine.backend
         return f"NeuronDetector({backend.source.name}, {backend.name}, {self.engine.slots} slots)"
+
+
+def resuming(detector: NeuronDetector, recorded: Variant) -> NeuronDetector:
+    """The same engine, with the image size of a run that began elsewhere, as far as this device allows."""
+    resumed = copy.copy(detector)
+    if detector._most_patches:
+        resumed._limit_images(min(detector._most_patches, patch_limit_of(recorded, detector.engine.source.config)))
+    return resumed
+
+
+def submit_for_text(
+    detector: NeuronDetector,
+    picture: Picture,
+    spec: TaskSpec,
+    settings: Mapping[str, Any],
+    on_text: Callable[[str], object],
+) -> Call:
+    """As `submit`, for one prompt. `on_text` gets pieces that add up to a beginning of the result's `answer`."""
+    call = detector._call(picture, spec, spec.task, settings)
+    call.on_text = on_text
+    return call.start()

@@ -26,7 +26,7 @@ from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Paging
 from la_neuron.core.stats import Stats
 from la_neuron.engine.checkpoint.demo import is_demo_model
-from la_neuron.engine.detector import NeuronDetector
+from la_neuron.engine.detector import NeuronDetector, submit_for_text
 from la_neuron.serving.requests import Cost, InferenceRequest, Query, cost_of
 from la_neuron.serving.telemetry import LOG, log_as_json
 
@@ -220,7 +220,7 @@ async def _answer(
     deadline = min(work.deadline, work.arrived + (query.settings.deadline or math.inf))
     settings: Record = dict(query.settings, deadline=max(deadline - time.monotonic(), SHORTEST_DEADLINE))
     if work.request.stream and work.request.chat:
-        call = detector.submit_for_text(picture, spec, lambda text: report({"text": text}), settings)
+        call = submit_for_text(detector, picture, spec, settings, lambda text: report({"text": text}))
     else:
         on_detection = (lambda found: report(detection_record(found))) if work.request.stream else None
         call = detector.submit(picture, spec, spec.task, on_detection=on_detection, **settings)

@@ -115,7 +115,9 @@ def test_ray_reads_a_range_of_visible_cores_as_neuron_does(written, cores, monke
 def cluster():
     from ray.autoscaler._private.util import prepare_config
 
-    (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/reference/datasets.md").read_text(encoding="utf-8"), re.DOTALL)
+    (text,) = re.findall(
+        r"```yaml\n(.*?)```", (ROOT / "docs/reference/datasets.md").read_text(encoding="utf-8"), re.DOTALL
+    )
     return prepare_config(yaml.safe_load(text))
 
 

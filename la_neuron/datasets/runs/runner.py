@@ -38,7 +38,7 @@ from la_neuron.datasets.saved.result_file import Line, Origin, RunIdentity, part
 from la_neuron.datasets.sources.listing import VIDEO_SUFFIXES
 from la_neuron.engine.backends.registry import open_source, plan_variant
 from la_neuron.engine.calls.call import Call
-from la_neuron.engine.detector import NeuronDetector
+from la_neuron.engine.detector import NeuronDetector, resuming
 
 HASH_LETTERS = 16
 SAME_TOKENS_EITHER_WAY = {"speculate"}
@@ -146,7 +146,7 @@ class DetectorRunner(Runner):
         return self._detector.engine.source.fingerprint
 
     def variant(self, recorded: Variant | None) -> Variant:
-        self._detector = self._detector.resuming(recorded) if recorded else self._detector
+        self._detector = resuming(self._detector, recorded) if recorded else self._detector
         return self._detector.variant
 
     def start(self) -> None:

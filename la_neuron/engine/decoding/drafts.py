@@ -50,7 +50,7 @@ def after_correction(token: int, later: list[DraftToken], markup: SpecialTokens)
 
 
 class LabelDrafter:
-    """Expects each label that is still to come, in the prompt's order, and each to be absent unless `note_predicted_box`d.
+    """Expects each label that is still to come, in the prompt's order, and each to be absent unless a box is noted.
 
     It learns from the answer so far how often that holds, so a crowded picture soon stops paying for drafts.
     """

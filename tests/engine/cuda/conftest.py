@@ -47,9 +47,9 @@ def cards(kernels, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, call)
     monkeypatch.setattr(placement, "_try_triton", lambda _: None)
     monkeypatch.setattr("la_neuron.engine.backends.placement.Card", SimulatedCard)
-    for module in ("backends.placement", "tools.doctor_gpu"):
+    for module in ("engine.backends.placement", "cli.tools.doctor_gpu"):
         monkeypatch.setattr(f"la_neuron.{module}.usable_device", usable_device)
-    for module in ("serving.replicas", "cli.checking"):
+    for module in ("serving.replicas", "cli.commands.doctor"):
         monkeypatch.setattr(f"la_neuron.{module}.has_nvidia_driver", lambda: True)
         monkeypatch.setattr(f"la_neuron.{module}.in_own_process", lambda work, *given: work(*given))
     # The largest graphs would take a CPU minutes.
