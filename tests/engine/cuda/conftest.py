@@ -49,7 +49,8 @@ def cards(kernels, monkeypatch):
     monkeypatch.setattr("la_neuron.engine.backends.placement.Card", SimulatedCard)
     for module in ("engine.backends.placement", "cli.tools.doctor_gpu"):
         monkeypatch.setattr(f"la_neuron.{module}.usable_device", usable_device)
-    for module in ("serving.replicas", "cli.commands.doctor"):
+    monkeypatch.setattr("la_neuron.cli.commands.doctor.has_nvidia_driver", lambda: True)
+    for module in ("serving.replicas", "cli.commands.bench"):
         monkeypatch.setattr(f"la_neuron.{module}.has_nvidia_driver", lambda: True)
         monkeypatch.setattr(f"la_neuron.{module}.in_own_process", lambda work, *given: work(*given))
     # The largest graphs would take a CPU minutes.
