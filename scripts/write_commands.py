@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +17,8 @@ A *checkpoint* is the model's weights as Hugging Face stores them. An *artifact*
 one. A *bucket profile* [lists the shapes](compiling.md#buckets) that an artifact has graphs for. A switch that is
 on by default is turned off by its `--no-` form.
 """
-UNNAMED_GROUPS = ("positional arguments", "options")
+CODE = re.compile(r"`.*?`|(?<![\w-])--[a-z][a-z0-9-]*(=\S+)?|</c>")
+UNNAMED = ("positional arguments", "options")
 
 
 def commands(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParser]:
@@ -26,35 +28,43 @@ def commands(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParse
                 yield from list(commands(child)) or [child]
 
 
-def row(action: argparse.Action) -> str:
+def entry(action: argparse.Action) -> str:
     value = "" if action.nargs == 0 else action.metavar or action.dest.upper()
-    value = "\\|".join(action.choices) if action.choices and not action.metavar else value
+    value = "|".join(action.choices) if action.choices and not action.metavar else value
     flags = [each for at, each in enumerate(action.option_strings) if not (at and each.startswith("--no-"))]
-    meaning = re.sub(r"(?<![\w-])--[a-z][a-z0-9-]*(=\S+)?|</c>", r"`\g<0>`", action.help or "It is ignored")
-    return f"| `{' '.join(filter(None, [', '.join(flags), str(value)]))}` | {meaning} |"
-
-
-def table(actions: list[argparse.Action]) -> str:
-    hidden = (argparse._HelpAction, argparse._SubParsersAction)
-    rows = [row(each) for each in actions if not isinstance(each, hidden) and each.help != argparse.SUPPRESS]
-    return "\n".join(["| Argument | Meaning |", "|---|---|", *rows]) if rows else ""
+    meaning = CODE.sub(lambda found: f"`{found[0].strip('`')}`", action.help or "it is ignored")
+    return f"- `{' '.join(filter(None, [', '.join(flags), str(value)]))}`: {meaning}"
 
 
 def source() -> str:
-    parts, first_shown = [HEAD.rstrip()], dict[str, str]()
+    """A flag, or a whole group of them, is described for the first command that has it."""
+    parts, first_groups, described = [HEAD.rstrip()], dict[tuple[str, ...], str](), set[str]()
     for command in commands(build_parser(list(COMMANDS))):
         name, summary = command.prog.removeprefix("la-neuron "), command.description or ""
-        groups = command._action_groups
-        own = [action for group in groups if group.title in UNNAMED_GROUPS for action in group._group_actions]
-        parts += [f"## {name}", f"`{command.prog}` will {summary}.", table(own)]
-        for group in groups:
-            if group.title and group.title not in UNNAMED_GROUPS and (rows := table(group._group_actions)):
-                title = f"**{group.title[0].upper()}{group.title[1:]}.**"
-                if (first := first_shown.setdefault(rows, name)) == name:
-                    parts += [f"{title} {group.description or ''}".rstrip(), rows]
-                else:
-                    parts.append(f"{title} It takes the flags that [{first}](#{first.replace(' ', '-')}) has for this.")
+        parts += [f"## {name}", f"`{command.prog}` will {summary}."]
+        groups: dict[str, list[argparse.Action]] = defaultdict(list)
+        for group in command._action_groups:
+            title = (
+                f"**{group.title[0].upper()}{group.title[1:]}.**" if group.title and group.title not in UNNAMED else ""
+            )
+            groups[f"{title} {group.description or ''}".strip()] += filter(is_shown, group._group_actions)
+        repeated = []
+        for title, actions in groups.items():
+            entries = {entry(each): each for each in actions}
+            if title and (first := first_groups.setdefault(tuple(entries), name)) != name:
+                repeated.append(f"[{title.split('**')[1].rstrip('.')}](#{first.replace(' ', '-')})")
+                continue
+            again = [text for text, each in entries.items() if text in described and each.option_strings]
+            repeated += [f"`{entries[text].option_strings[0]}`" for text in again]
+            if new := [text for text in entries if text not in again]:
+                parts += [title, "\n".join(new)]
+            described.update(entries)
+        parts.append(f"As above: {', '.join(repeated)}." if repeated else "")
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def is_shown(action: argparse.Action) -> bool:
+    return not isinstance(action, argparse._HelpAction) and action.help != argparse.SUPPRESS
 
 
 if __name__ == "__main__":

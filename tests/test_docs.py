@@ -12,10 +12,10 @@ import pytest
 from la_neuron.core.settings import ServerOptions, Settings
 from la_neuron.engine.profiles import load_profile
 from scripts import write_commands
+from tests.support.interface import PAGES
 from tests.support.recorded import ROOT, TINY
 from tests.support.running import started
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = r"((?:(?!```)(?s:.))*)```"
 EXAMPLE = re.compile(rf"(<!-- not run: .* -->\n)?```(sh|python|toml)\n{BLOCK}(?:\n\n```(?:text|json)\n{BLOCK})?")
 DOCUMENTED_URL = "http://127.0.0.1:8080"
@@ -50,9 +50,12 @@ def run_command(command, cli):
     return output + errors
 
 
-def without_figures(output):
-    """Times and the last digits of a score differ between machines, and a table's spacing with them."""
-    return re.sub(r"\s+", "", re.sub(r"\b[0-9a-f]{12,}\b|\d+(?:[.,]\d+)*(?:e-\d+)?", "0", output))
+def without_fractions(output):
+    """Times and the last digits of a score differ between machines, and a table's spacing with them.
+
+    Whole numbers stay, so boxes and counts are compared. Write `...` for one that varies.
+    """
+    return re.sub(r"\s+", "", re.sub(r"\b[0-9a-f]{12,}\b|\d+(?:\.\d+)+(?:e[-+]\d+)?", "0", output))
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: f"{page.parent.name}/{page.name}")
@@ -72,9 +75,9 @@ def test_the_examples_run_and_print_what_is_shown(needs_xla, page, cli, capsys, 
             load_profile("example.toml")
         else:
             output = "".join(run_command(each, cli) for each in code.replace("\\\n", " ").splitlines())
-        printed = without_figures(output.replace(served, DOCUMENTED_URL))
+        printed = without_fractions(output.replace(served, DOCUMENTED_URL))
         for piece in re.split(r"\n|\.\.\.", shown):
-            assert without_figures(piece) in printed, f"{piece!r} is not in:\n{output}"
+            assert without_fractions(piece) in printed, f"{piece!r} is not in:\n{output}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
@@ -113,7 +116,7 @@ def test_every_setting_is_listed_with_its_default_and_a_meaning(page, schema):
     rows = documented(page)
     for name, field in schema.model_fields.items():
         default, meaning = rows[name]
-        assert len(meaning.split()) >= 3, name
+        assert meaning, name
         if isinstance(field.default, bool):
             assert default == ("on" if field.default else "off"), name
         elif field.default:

@@ -21,7 +21,7 @@ from la_neuron import (
 from la_neuron.engine.artifact.store import Artifact
 from la_neuron.engine.profiles import load_profile
 from tests.support.checkpoints import edit_json
-from tests.support.interface import interface, pinned
+from tests.support.interface import interface, pinned, shown
 from tests.support.recorded import FIXTURES, SAMPLE, TINY
 
 STORED = FIXTURES / "stored"
@@ -31,8 +31,12 @@ def test_nothing_public_is_lost_or_changed():
     assert sorted(pinned() - interface()) == []
 
 
-def test_everything_public_is_pinned():
-    assert sorted(interface() - pinned()) == [], "run python -m tests.support.interface"
+def test_what_the_manual_shows_is_pinned():
+    assert sorted(shown(interface()) - pinned()) == [], "run python -m tests.support.interface"
+
+
+def test_nothing_is_pinned_that_the_manual_does_not_show():
+    assert sorted(pinned() - shown(pinned())) == []
 
 
 def probabilities(detector):
