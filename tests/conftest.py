@@ -28,17 +28,8 @@ from tests.support.front import front_of
 from tests.support.recorded import SHARED, TINY
 from tests.support.running import started
 
-# What `make quick` leaves out: tests that compile graphs, start processes or run the model at length.
+# What `make quick` leaves out: tests that compile graphs or start servers, beside those that are marked by hand.
 SLOW_FIXTURES = {"needs_xla", "thin_twin", "server", "account", "killed", "browser"}
-SLOW_PARTS = (
-    "serving/test_load",
-    "test_replicas",
-    "dataset_ray",
-    "training",
-    "precision",
-    "fuzzing",
-    "test_bench",
-)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
@@ -53,7 +44,7 @@ def pytest_xdist_make_scheduler(config, log):
 def pytest_collection_modifyitems(items):
     for item in items:
         is_compiled = hasattr(item, "callspec") and item.callspec.params.get("detector") == "compiled"
-        if is_compiled or SLOW_FIXTURES & set(item.fixturenames) or any(part in item.nodeid for part in SLOW_PARTS):
+        if is_compiled or SLOW_FIXTURES & set(item.fixturenames):
             item.add_marker("slow")
 
 

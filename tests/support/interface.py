@@ -36,6 +36,7 @@ MODULES = {
     "la_neuron.sagemaker.controls": ["Controls"],
 }
 OPAQUE = ("RayPool", "Aws", "CompileJob", "Controls")  # users only make these and hand them over
+INTERNAL = ("engine",)  # the manual uses the word, but not for the attribute
 KEYWORDS = (Settings, EngineOptions, CompilerOptions, ExportOptions, ServerOptions, Profile, Origin)
 RETURNED = (Stats, Summary, Scores, Line, RunScores, ClassScores, RunCounts, ClassCounts, TokenDetail, EncodedImage)
 
@@ -64,6 +65,8 @@ def _member(name, member):
     elif inspect.isclass(member):
         yield from _signature(name, member)
         for key, value in inspect.getmembers(member) if member.__name__ not in OPAQUE else ():
+            if key in INTERNAL:
+                continue
             if not key.startswith("_") or key in ("__len__", "__iter__", "__getitem__", "__enter__", "__call__"):
                 yield from _member(f"{name}.{key}", value)
     else:
