@@ -1,5 +1,6 @@
 """What an export is made from: the saved lines that it should hold, their class ids, and the image behind each."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -14,15 +15,10 @@ from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.result import Result
 from la_neuron.core.settings import FilterSettings
 from la_neuron.core.storage.s3 import is_remote
-from la_neuron.core.validation import listed
-from la_neuron.datasets.export.corrections import Corrections
-from la_neuron.datasets.export.thresholds import read_thresholds
-from la_neuron.datasets.export.tracking import tracked
 from la_neuron.datasets.formats.truth_set import UNMATCHED_LABEL
-from la_neuron.datasets.saved.doubt import most_doubtful
 from la_neuron.datasets.saved.images import Found, Source, same_file_as, with_sources
-from la_neuron.datasets.saved.result_file import Line, Origin, part_number
-from la_neuron.datasets.saved.saved_run import SavedRun, class_name, image_key
+from la_neuron.datasets.saved.result_file import Line, Origin
+from la_neuron.datasets.saved.saved_run import SavedRun, class_name
 
 FAILED = "files or pages that failed"
 # The reasons for leaving something out that an option overrides.
@@ -80,67 +76,26 @@ class ExportOptions(FilterSettings):
         return self
 
 
-class Selection:
+class Selection(ABC):
+    """A writer takes `lines`, `results` or `for_training`, and adds to `notes` what the user should be told."""
+
     def __init__(
-        self, run: SavedRun, options: ExportOptions, for_review: bool = False, address: str | None = None
+        self, run: SavedRun, options: ExportOptions, for_review: bool, address: str | None, new_classes: list[str]
     ) -> None:
         """What is for review keeps the faulty answers that a training set leaves out. `address` is a place in S3."""
         self.run, self.options, self.address = run, options, address
         self.left_out: Counter[str] = Counter()  # by reason
         self.for_review = for_review or options.doubtful is not None
-        self._corrections = Corrections(options.corrections, run)
-        self.notes = list(self._corrections.notes)  # what else the user should be told
-        if run.has_regions:
-            self.notes.append("the run searched only a region, so objects outside it are in the images but have no box")
-        self.counts: list[str] = []  # of tracked objects, in words
-        self.is_ascii = run.is_ascii and self._corrections.is_ascii
+        self.notes: list[str] = []
+        self.is_ascii = run.is_ascii
         further = sorted(run.unmatched) if options.keep_unmatched else []
         further += [UNMATCHED_LABEL] if self.for_review and run.unmatched and not further else []
-        self.class_ids = run.class_ids(*self._corrections.new_classes, *further)
-        self._thresholds = {} if options.thresholds is None else self._read_thresholds(options.thresholds)
+        self.class_ids = run.class_ids(*new_classes, *further)
         self._fault: ImageError | None = None
 
-    def _read_thresholds(self, given: str | Path | dict[str, Any]) -> dict[str, float]:
-        thresholds = read_thresholds(given, self.run.class_ids())
-        if lacking := [name for name in self.run.class_ids() if name not in thresholds]:
-            self.notes.append(f"there is no threshold for {listed(lacking)}, so no threshold applies to those boxes")
-        return thresholds
-
+    @abstractmethod
     def lines(self) -> Iterator[Line]:
-        lines = self._filtered()
-        lines = tracked(lines, self.counts.append) if self.options.track else lines
-        if self.options.only_corrected:
-            return (line for line in lines if line.origin in self._corrections)
-        return self._doubtful(lines, self.options.doubtful) if self.options.doubtful else lines
-
-    def _filtered(self) -> Iterator[Line]:
-        keep = self.options
-        for line in self.run.lines(self.left_out):
-            origin, result = line.origin, line.result
-            if result is None:
-                yield line
-            elif origin in self._corrections:
-                yield Line(origin, self._corrections.corrected(origin, result))
-            else:
-                kept = replace(result, detections=tuple(each for each in result if self._is_sure(origin, each)))
-                kept = kept.filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou)
-                if not keep.picks_images:  # or it would count other images' boxes
-                    self.left_out["boxes that the filters drop"] += len(result) - len(kept)
-                yield Line(origin, kept)
-
-    def _is_sure(self, origin: Origin, each: Detection) -> bool:
-        return each.confidence is None or each.confidence >= self._thresholds.get(class_name(origin, each), 0)
-
-    def _doubtful(self, lines: Iterable[Line], count: int) -> Iterator[Line]:
-        """Ranked before any filter, as the boxes that it drops are the doubtful ones. A file's parts stay together."""
-        unreviewed = (line for line in self.run.lines() if line.origin not in self._corrections)
-        origins = [origin for origin, _ in most_doubtful(unreviewed, count)]
-        if not origins:
-            raise InputError(f"{self.run.name} has no image left to review: each is corrected already, or failed")
-        keys = set(map(image_key, origins))
-        ranks = {origin.path: -rank for rank, origin in enumerate(reversed(origins))}
-        picked = [line for line in lines if image_key(line.origin) in keys]
-        return iter(sorted(picked, key=lambda line: (ranks[line.origin.path], part_number(line.origin.place))))
+        """The run's lines, corrected and filtered as the options say."""
 
     def results(self) -> Iterator[Found]:
         for line in self.lines():
