@@ -26,7 +26,7 @@ from .core.results.boxes import TokenDetail as TokenDetail
 from .core.results.parsing import parse_answer as parse_answer
 from .core.results.result import Detection as Detection, Result as Result
 from .core.stats import Stats as Stats
-from .datasets.export.run import export_results as export_results
+from .datasets.export.export_results import export_results as export_results
 from .datasets.runs.ray_pool import RayPool as RayPool
 from .datasets.runs.run import Summary as Summary, detect_dataset as detect_dataset
 from .datasets.saved.images import read_results as read_results

@@ -8,7 +8,7 @@ from pathlib import Path
 from la_neuron.core.results.drawing import DrawOptions
 from la_neuron.core.settings import EngineOptions, Paging, Settings
 from la_neuron.core.signatures import keywords_of
-from la_neuron.datasets.export.selection import ExportOptions
+from la_neuron.datasets.formats.selection import ExportOptions
 from la_neuron.datasets.scoring.saved import ScoringOptions
 from la_neuron.engine.artifact.options import CompilerOptions
 

@@ -8,7 +8,7 @@ import pytest
 import s3fs
 
 from la_neuron import InputError, StorageError, detect_dataset, export_results, read_results
-from la_neuron.datasets.export import table
+from la_neuron.datasets.formats import table
 from tests.support.folders import write_grey, write_mixed_folder
 
 

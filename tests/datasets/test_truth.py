@@ -8,8 +8,8 @@ import pytest
 
 from la_neuron import Detection, InputError, LaNeuronError, LaNeuronWarning, score_results
 from la_neuron.datasets.formats.pairing import ImageRef, pair
-from la_neuron.datasets.formats.reading import read_truth
-from la_neuron.datasets.formats.truth_set import TrueImage, TruthSet
+from la_neuron.datasets.formats.readers import read_truth
+from la_neuron.datasets.formats.truth import TrueImage, TruthSet
 from tests.support.folders import write_grey
 from tests.support.mutations import mutations
 from tests.support.saved import found, write_coco, write_saved

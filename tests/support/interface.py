@@ -13,7 +13,7 @@ from la_neuron.cli.main import COMMANDS, build_parser
 from la_neuron.core.base_call import BaseCall
 from la_neuron.core.settings import EngineOptions, ServerOptions, Settings
 from la_neuron.core.stats import Stats
-from la_neuron.datasets.export.selection import ExportOptions
+from la_neuron.datasets.formats.selection import ExportOptions
 from la_neuron.datasets.runs.run import Summary
 from la_neuron.datasets.saved.result_file import Line, Origin
 from la_neuron.datasets.scoring.metrics import Scores

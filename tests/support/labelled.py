@@ -2,7 +2,7 @@
 
 import json
 
-from la_neuron.datasets.formats.cases import Case
+from la_neuron.datasets.formats.official_evaluation import Case
 from la_neuron.datasets.scoring.metrics import score
 
 A, B, C = [0, 0, 100, 100], [200, 0, 300, 100], [400, 0, 500, 100]

@@ -25,7 +25,7 @@ from la_neuron.client.client import is_server
 from la_neuron.core.errors import InputError, NoticeWarning
 from la_neuron.core.results.drawing import confidence_text
 from la_neuron.core.storage.locations import absolute, first_line, is_file
-from la_neuron.datasets.formats.reading import is_official
+from la_neuron.datasets.formats.official_evaluation import is_official
 from la_neuron.datasets.saved.result_folder import holds_results
 from la_neuron.datasets.scoring.counting import RunCounts
 from la_neuron.datasets.scoring.metrics import Scores, score_predictions

@@ -4,8 +4,9 @@ import argparse
 
 from la_neuron.cli.options import add_flags, given
 from la_neuron.cli.tables import counted, printable
-from la_neuron.datasets.export.run import WRITERS, export_results
-from la_neuron.datasets.export.selection import ExportOptions
+from la_neuron.datasets.export.export_results import export_results
+from la_neuron.datasets.formats.selection import ExportOptions
+from la_neuron.datasets.formats.writers import WRITERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

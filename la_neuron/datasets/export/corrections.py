@@ -9,8 +9,8 @@ from la_neuron.core.results.result import Result
 from la_neuron.core.storage.locations import Location
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.pairing import ImageRef, pair_with_run
-from la_neuron.datasets.formats.reading import read_truth
-from la_neuron.datasets.formats.truth_set import UNMATCHED_LABEL, TrueBox, TrueImage, TruthSet, class_finder, loose
+from la_neuron.datasets.formats.readers import read_truth
+from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, TrueBox, TrueImage, TruthSet, class_finder, loose
 from la_neuron.datasets.saved.result_file import Origin
 from la_neuron.datasets.saved.saved_run import TEXT_CLASS, SavedRun, reads_text
 

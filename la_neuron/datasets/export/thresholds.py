@@ -12,7 +12,7 @@ from la_neuron.core.storage.files import export_file
 from la_neuron.core.storage.locations import Location, absolute, is_file, local_copy
 from la_neuron.core.storage.text import decode_text
 from la_neuron.core.validation import suggestion
-from la_neuron.datasets.formats.truth_set import class_finder
+from la_neuron.datasets.formats.truth import class_finder
 
 DESCRIPTION = "Confidence thresholds from la-neuron eval"
 THRESHOLDS_MARK = DESCRIPTION.encode()

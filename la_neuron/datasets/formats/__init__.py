@@ -1,1 +1,4 @@
-"""Reads true boxes, and pairs their images with results. See docs/reference/scoring-and-review.md."""
+"""A module for each file format, with its reader beside its writer. `readers` and `writers` list them.
+
+A reader returns a `truth.TruthSet`, whose images `pairing` finds in a run. A writer takes a `selection.Selection`.
+"""

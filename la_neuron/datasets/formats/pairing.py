@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from la_neuron.core.errors import InputError, LaNeuronWarning
 from la_neuron.core.storage.locations import part_suffix
 from la_neuron.core.validation import listed
-from la_neuron.datasets.formats.truth_set import TrueImage, TruthSet
+from la_neuron.datasets.formats.truth import TrueImage, TruthSet
 from la_neuron.datasets.saved.result_file import Origin
 from la_neuron.datasets.saved.saved_run import SavedRun, flat_stem
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES

@@ -1,61 +1,12 @@
 """The shapes that are scored, and how well a predicted one fits a true one."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import shapely
 
-LONGEST_RUN_BITS = 60
-
-Place = tuple[float, ...]  # a point (x, y), a box (x1, y1, x2, y2) or a polygon (x1, y1, x2, y2, x3, y3, ...)
-
-
-@dataclass(frozen=True)
-class Mask:
-    coco: dict[str, Any]
-
-    @classmethod
-    def from_coco(cls, coco: dict[str, Any]) -> "Mask":
-        size, counts = coco.get("size"), coco.get("counts")
-        if not (_are_counts(size) and len(size or []) == 2 and (isinstance(counts, str) or _are_counts(counts))):
-            raise ValueError('a mask should be COCO RLE: {"size": [height, width], "counts": ...}')
-        mask = cls(coco)
-        runs, (height, width) = mask._runs(), coco["size"]
-        if not _are_counts(runs) or sum(runs) != height * width:
-            raise ValueError("the mask's counts do not add up to its size")
-        return mask
-
-    def contains(self, x: float, y: float) -> bool:
-        height, width = self.coco["size"]
-        column, row = int(x), int(y)
-        if not (0 <= column < width and 0 <= row < height):
-            return False
-        return bisect_right(list(accumulate(self._runs())), column * height + row) % 2 == 1
-
-    def _runs(self) -> list[int]:
-        """Down each column in turn, outside and inside by turns."""
-        counts = self.coco["counts"]
-        if not isinstance(counts, str):
-            return counts
-        runs: list[int] = []
-        value = shift = 0
-        for code in (ord(letter) - 48 for letter in counts):  # five bits a letter, and one that says "more follows"
-            value, shift = value | (code & 31) << shift, shift + 5
-            if shift > LONGEST_RUN_BITS:
-                raise ValueError("the mask's counts are damaged")
-            if not code & 32:
-                value -= 1 << shift if code & 16 else 0
-                runs.append(value + (runs[-2] if len(runs) > 2 else 0))
-                value = shift = 0
-        return runs
-
-
-def _are_counts(values: object) -> bool:
-    return isinstance(values, list) and all(type(value) is int and value >= 0 for value in values)
+from la_neuron.datasets.formats.official_evaluation import Mask
+from la_neuron.datasets.formats.truth import Place
 
 
 def is_polygon(shape: Place | Mask) -> bool:

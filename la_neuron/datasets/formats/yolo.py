@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import yaml
 
 from la_neuron.core.errors import InputError, LaNeuronWarning
 from la_neuron.core.queries.class_files import read_class_file
+from la_neuron.core.results.result import Result
 from la_neuron.core.storage.locations import first_line
 from la_neuron.core.storage.text import WRAPPING, decode_text, text_lines
 from la_neuron.core.validation import listed
-from la_neuron.datasets.formats.truth_set import TrueBox, TrueImage, TruthSet, bounds
+from la_neuron.datasets.formats.selection import Selection, new_folder, split_of
+from la_neuron.datasets.formats.truth import TrueBox, TrueImage, TruthSet, bounds
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES, list_files
 
 CLASS_FILES = ("data.yaml", "dataset.yaml", "data.yml", "*.names", "classes.txt")
@@ -20,6 +23,10 @@ NOT_BOXES = re.compile(r"classes|labels|readme.*", re.IGNORECASE)
 LISTS_OF_IMAGES = ("train", "val", "valid", "test")  # unless an image is called that
 FOLDERS_ABOVE = 2  # labels/val is that far below data.yaml
 LARGEST_SHARE = 2  # a box may jut out of its image, but one in pixels is far larger
+
+SPLITS = ("train", "val")
+UNUSED = "unused"  # names an id between two classes' ids, as YOLO allows no gap
+MAX_YOLO_ID = 100_000
 
 
 def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
@@ -120,3 +127,45 @@ def _boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> Iterato
             known = f"The classes have the ids {min(names)} to {max(names)}" if names else "Give the set's data.yaml"
             raise InputError(f"{where} has the class id {words[0]:.20}, which has no name. {known}")
         yield TrueBox(names[int(class_id)], (x1, y1, x2, y2))
+
+
+def write_yolo(selection: Selection, out: Path) -> int:
+    counts: Counter[str] = Counter()
+    classes = _yolo_names(selection)
+    with new_folder(out, selection) as folder:
+        for split in SPLITS:
+            for kind in ("images", "labels"):
+                (folder.path / kind / split).mkdir(parents=True)
+        for source in selection.with_sources(selection.for_training()):
+            split = split_of(source.origin, selection.options.val_share)
+            stem = folder.save_image(source, f"images/{split}").stem
+            (folder.path / "labels" / split / f"{stem}.txt").write_text(_label_lines(source.result))
+            counts[split] += 1
+        selection.refuse_empty(counts.total())
+        if not classes:
+            raise InputError(f"{selection.run.name} has no classes, so there is nothing to train on")
+        # Trainers refuse an empty split. Moving an image into it would make the split depend on the other images.
+        folders = {split: f"images/{split if counts[split] else next(iter(counts))}" for split in SPLITS}
+        if len(counts) == 1:
+            selection.notes.append(f"every image fell in one split, so data.yaml uses {folders['val']} for both")
+        # With no `path`, trainers start from the file's own folder, so the set can be moved.
+        description = yaml.safe_dump(folders | {"nc": len(classes)}, sort_keys=False)
+        names = yaml.safe_dump(classes, default_style='"', allow_unicode=True, width=2**30)
+        (folder.path / "data.yaml").write_text(f"{description}names:\n{names}", encoding="utf-8")
+    return counts.total()
+
+
+def _yolo_names(selection: Selection) -> list[str]:
+    names = selection.run.spare_categories | {id_: name for name, id_ in selection.class_ids.items()}
+    if max(names, default=0) > MAX_YOLO_ID:
+        raise InputError(f"YOLO needs a class for every id up to the highest, and {max(names):,} is too high. Use COCO")
+    return [names.get(id_, UNUSED) for id_ in range(max(names, default=-1) + 1)]
+
+
+def _label_lines(result: Result) -> str:
+    width, height = result.image_size
+    return "".join(
+        f"{class_id} {(x1 + x2) / 2 / width:.6f} {(y1 + y2) / 2 / height:.6f} "
+        f"{(x2 - x1) / width:.6f} {(y2 - y1) / height:.6f}\n"
+        for class_id, (x1, y1, x2, y2) in zip(result.class_id, result.xyxy, strict=True)
+    )

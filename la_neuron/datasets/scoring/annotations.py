@@ -8,9 +8,9 @@ from pathlib import PurePosixPath
 
 from la_neuron.core.errors import InputError, LaNeuronWarning
 from la_neuron.core.storage.locations import Location, absolute, local_copy
-from la_neuron.datasets.formats.cases import Case
 from la_neuron.datasets.formats.coco import Id, coco_document, read_json
-from la_neuron.datasets.formats.shapes import Place
+from la_neuron.datasets.formats.official_evaluation import Case
+from la_neuron.datasets.formats.truth import Place
 
 
 def class_key(label: str) -> str:

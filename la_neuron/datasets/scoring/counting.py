@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from la_neuron.datasets.formats.truth_set import UNMATCHED_LABEL
+from la_neuron.datasets.formats.truth import UNMATCHED_LABEL
 from la_neuron.datasets.saved.doubt import faults_of, most_doubtful
 from la_neuron.datasets.saved.result_file import Line
 from la_neuron.datasets.saved.saved_run import SavedRun, class_name

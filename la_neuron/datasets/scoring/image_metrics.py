@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from la_neuron.core.errors import LaNeuronWarning
-from la_neuron.datasets.formats.cases import GUI, REFERRING, Case
+from la_neuron.datasets.formats.official_evaluation import GUI, REFERRING, Case
 from la_neuron.datasets.formats.shapes import centre, holds, iou
 
 THRESHOLDS = np.arange(50, 100, 5) / 100

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from la_neuron.core.results.boxes import Detection, areas, as_boxes, intersections
-from la_neuron.datasets.formats.truth_set import TrueBox
+from la_neuron.datasets.formats.truth import TrueBox
 
 ROWS_AT_ONCE = 256  # a tiled page has thousands of boxes, and all their pairs would not fit in memory
 HIGHEST_IOU = 1 - 1e-10  # equal boxes should meet a threshold of 1, whatever the rounding

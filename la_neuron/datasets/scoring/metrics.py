@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.storage.locations import Location
-from la_neuron.datasets.formats.cases import REFERRING, Case, by_set, is_pointing, read_cases
+from la_neuron.datasets.formats.official_evaluation import REFERRING, Case, by_set, is_pointing, read_cases
 from la_neuron.datasets.formats.shapes import is_polygon
 from la_neuron.datasets.scoring.annotations import AnnotationFile, Truth
 from la_neuron.datasets.scoring.class_metrics import average_precision, class_f1

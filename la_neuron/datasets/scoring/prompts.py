@@ -7,7 +7,7 @@ from typing import Any
 from la_neuron.core.errors import PromptError
 from la_neuron.core.queries.tasks import TASKS, TaskSpec, parse_query
 from la_neuron.core.queries.wording import LABEL_SEPARATOR, raw_wording, written
-from la_neuron.datasets.formats.cases import SCREENSPOT, Case
+from la_neuron.datasets.formats.official_evaluation import SCREENSPOT, Case
 from la_neuron.datasets.scoring.image_metrics import ACCURACY_TASKS
 
 TEXT_SETS = ("TotalText", "SROIE", "IC15", "HierText")

@@ -28,7 +28,7 @@ from la_neuron.core.storage.locations import Location, absolute, is_file, local_
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.core.storage.text import json_line
 from la_neuron.core.validation import Schema, suggestion, validated
-from la_neuron.datasets.formats.cases import Case, by_set, is_pointing, read_cases
+from la_neuron.datasets.formats.official_evaluation import Case, by_set, is_pointing, read_cases
 from la_neuron.datasets.runs.runner import FAULTS_OF_THE_RUN, PICTURES_PER_SLOT
 from la_neuron.datasets.scoring.class_metrics import require_pycocotools
 from la_neuron.datasets.scoring.metrics import Scores, read_annotations, score

@@ -16,8 +16,8 @@ from la_neuron.core.storage.locations import Location, absolute
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.core.validation import Schema, validated
 from la_neuron.datasets.export.thresholds import THRESHOLDS_MARK, write_thresholds
-from la_neuron.datasets.formats.reading import read_truth
-from la_neuron.datasets.formats.truth_set import TruthSet
+from la_neuron.datasets.formats.readers import read_truth
+from la_neuron.datasets.formats.truth import TruthSet
 from la_neuron.datasets.saved.result_folder import Results
 from la_neuron.datasets.saved.saved_run import SavedRun, opened_run
 from la_neuron.datasets.scoring.counting import Counting, RunCounts

@@ -16,7 +16,7 @@ from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.result import Result
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.pairing import ImageRef, pair_with_run
-from la_neuron.datasets.formats.truth_set import UNMATCHED_LABEL, TrueBox, TrueImage, TruthSet, class_finder
+from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, TrueBox, TrueImage, TruthSet, class_finder
 from la_neuron.datasets.saved.result_file import Origin
 from la_neuron.datasets.saved.saved_run import TEXT_CLASS, SavedRun, class_name
 from la_neuron.datasets.scoring.matching import Curve, Matches, Rates, match, overlapping, score_of

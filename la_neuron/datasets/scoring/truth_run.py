@@ -11,8 +11,8 @@ from la_neuron.core.errors import InputError, LaNeuronWarning, SettingsError
 from la_neuron.core.queries.tasks import TASKS
 from la_neuron.core.storage.locations import Location, absolute, is_file
 from la_neuron.datasets.formats.pairing import ImageRef, pair
-from la_neuron.datasets.formats.reading import read_truth
-from la_neuron.datasets.formats.truth_set import UNMATCHED_LABEL, TrueImage, TruthSet
+from la_neuron.datasets.formats.readers import read_truth
+from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, TrueImage, TruthSet
 from la_neuron.datasets.runs.run import detect_dataset
 from la_neuron.datasets.runs.runner import Runner
 from la_neuron.datasets.saved.result_file import Line

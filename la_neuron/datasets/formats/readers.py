@@ -1,6 +1,5 @@
 """Tells which format a file, a zip or a folder of ground truth is in, and reads it."""
 
-import re
 import tempfile
 import warnings
 import zipfile
@@ -13,18 +12,15 @@ from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning
 from la_neuron.core.storage.files import failing_as
 from la_neuron.core.storage.locations import Location, absolute, first_line, local_copy, part_suffix, safe_path
 from la_neuron.core.storage.text import json_lines, text_lines
-from la_neuron.datasets.formats.cases import read_cases
 from la_neuron.datasets.formats.coco import coco_document, coco_truth, read_json
-from la_neuron.datasets.formats.shapes import Mask
-from la_neuron.datasets.formats.tools import cvat_truth, label_studio_truth, labelme_truth, voc_truth
-from la_neuron.datasets.formats.truth_set import TrueBox, TrueImage, TruthSet, bounds
+from la_neuron.datasets.formats.labelling_tools import cvat_truth, label_studio_truth, labelme_truth, voc_truth
+from la_neuron.datasets.formats.official_evaluation import OFFICIAL_KEY, is_official, official_truth
+from la_neuron.datasets.formats.truth import TruthSet
 from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, yolo_truth
-from la_neuron.datasets.saved.result_folder import holds_results
 from la_neuron.datasets.saved.saved_run import SOURCES
-from la_neuron.datasets.sources.listing import JSON_LINES, MEDIA_SUFFIXES
+from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 
 MAX_UNZIPPED_GIB = 8  # without the images
-OFFICIAL_KEY = re.compile(r'"(gt|gt_mask|instruction)"\s*:')
 KNOWN = "COCO, YOLO, Label Studio's JSON, CVAT's XML, Pascal VOC, labelme or the official JSON Lines"
 
 
@@ -43,7 +39,7 @@ def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -
                 elif suffix in (".yaml", ".yml"):
                     truth = yolo_truth(copy, names)
                 else:
-                    truth = _official(location) if is_official(location) else _of_file(copy, name) or TruthSet()
+                    truth = official_truth(location) if is_official(location) else _of_file(copy, name) or TruthSet()
         _add_contents(truth, [Path(where), *Path(where).parents[:FOLDERS_ABOVE]])
     unread = [f"{kind}: {count:,}" for kind, count in (+truth.unread).items()]
     if not truth.images:
@@ -53,12 +49,6 @@ def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -
         warnings.warn(f"{name} has {each}", LaNeuronWarning, stacklevel=2)
     truth.name = name
     return truth
-
-
-def is_official(location: Location) -> bool:
-    """Whether it is the official JSON Lines, which some people name .json."""
-    start = first_line(location)
-    return str(location).lower().endswith(JSON_LINES) or bool(start.startswith("{") and OFFICIAL_KEY.search(start))
 
 
 def _of_file(path: Path, name: str) -> TruthSet | None:
@@ -126,23 +116,6 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
     ):
         raise InputError(f"{name} is a folder. For the official JSON Lines, give the file, such as {official[0].name}")
     return whole
-
-
-def _official(location: Location) -> TruthSet:
-    if holds_results(location):
-        raise InputError(f"{location} holds the model's results. To use them as truth, export them as COCO")
-    images: dict[str, TrueImage] = {}
-    classes: dict[str, None] = {}
-    for case in read_cases(location):
-        if any(isinstance(shape, Mask) for shape in case.true_shapes):
-            raise InputError(f"{location} has masks, which only `la-neuron eval MODEL {location}` scores")
-        image = images.setdefault(case.image_path, TrueImage(case.image_path, [], judged=frozenset()))
-        image.boxes += [TrueBox(label, bounds(shape)) for label, shapes in case.gt.items() for shape in shapes]
-        asked = [*(case.categories or []), *case.gt]
-        is_listed = case.categories is not None and image.judged is not None
-        image.judged = frozenset([*(image.judged or []), *asked]) if is_listed else None
-        classes |= dict.fromkeys(asked)
-    return TruthSet(list(images.values()), list(classes))
 
 
 def _add_contents(truth: TruthSet, folders: list[Path]) -> None:

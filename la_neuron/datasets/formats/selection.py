@@ -1,24 +1,31 @@
-"""What an export is made from: the saved lines that it should hold, their class ids, and the image behind each."""
+"""What every writer takes: the saved lines to export, their class ids, and a folder to copy their images to."""
 
+import hashlib
+import shutil
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from la_neuron.core.errors import ImageError, InputError
+from la_neuron.core.images.reading import is_plain, opened
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.result import Result
 from la_neuron.core.settings import FilterSettings
+from la_neuron.core.storage.files import export_folder
+from la_neuron.core.storage.locations import LONGEST_JPEG_SIDE, encoded, part_suffix
 from la_neuron.core.storage.s3 import is_remote
-from la_neuron.datasets.formats.truth_set import UNMATCHED_LABEL
+from la_neuron.core.storage.text import json_line
+from la_neuron.datasets.formats.truth import UNMATCHED_LABEL
 from la_neuron.datasets.saved.images import Found, Source, same_file_as, with_sources
 from la_neuron.datasets.saved.result_file import Line, Origin
-from la_neuron.datasets.saved.saved_run import SavedRun, class_name
+from la_neuron.datasets.saved.saved_run import SOURCES, SavedRun, class_name, flat_stem
 
 FAILED = "files or pages that failed"
 # The reasons for leaving something out that an option overrides.
@@ -27,6 +34,10 @@ UNANSWERED = "images with unanswered labels"
 UNMATCHED = "boxes of no class that was asked for"
 MISSING = "images that are missing or have changed"
 WAYS_IN = {CUT_OFF: "--keep-cut-off", UNANSWERED: "--keep-unanswered", UNMATCHED: "--keep-unmatched"}
+
+TRAINABLE_FORMATS = {"JPEG": ".jpg", "PNG": ".png"}
+PHOTO_FORMATS = ("JPEG", "MPO", "HEIF", "AVIF")  # as PNG they would be ten times the size
+SECONDS_KEPT_TOGETHER = 10  # neighbouring frames are near copies, and would flatter the validation score
 
 
 def _as_list(files: object) -> object:
@@ -165,3 +176,50 @@ class Selection(ABC):
     def refuse_empty(self, count: int) -> None:
         if not count:
             raise InputError(f"{self.run.name} has no image to export: {'; '.join(self.report())}")
+
+
+class Folder:
+    def __init__(self, path: Path, selection: Selection, sources: IO[bytes]) -> None:
+        self.path = path
+        self._selection, self._sources = selection, sources
+
+    def save_image(self, source: Source, subfolder: str = "images") -> Path:
+        """As a JPEG or PNG that every tool reads with the pixels that the boxes refer to. The path is in the folder."""
+        origin = source.origin
+        sha256 = origin.sha256 if self._selection.for_review else None  # a labelling tool may hand back only the name
+        stem = flat_stem(self._selection.run.name_of(origin), part_suffix(origin.place), sha256)
+        (self.path / subfolder).mkdir(parents=True, exist_ok=True)
+        file = _save_upright(source, self.path / subfolder, stem).relative_to(self.path)
+        self._sources.write(source_line(file, origin))
+        return file
+
+
+def source_line(file: Path, origin: Origin) -> bytes:
+    source = {"image": origin.image, "path": origin.path, "sha256": origin.sha256}
+    return json_line({"file": file.as_posix(), **source, **origin.place})
+
+
+@contextmanager
+def new_folder(out: Path, selection: Selection) -> Iterator[Folder]:
+    with export_folder(out) as path, (path / SOURCES).open("wb") as sources:
+        yield Folder(path, selection, sources)
+
+
+def _save_upright(source: Source, folder: Path, stem: str) -> Path:
+    origin, is_photo = source.origin, source.origin.frame is not None
+    if not origin.place:
+        with opened(source.file, origin.image) as image:
+            is_photo = image.format in PHOTO_FORMATS
+        if is_plain(source.file, origin.image):
+            return Path(shutil.copyfile(source.file, folder / f"{stem}{TRAINABLE_FORMATS[str(image.format)]}"))
+    kind = "JPEG" if is_photo and max(source.result.image_size) <= LONGEST_JPEG_SIDE else "PNG"
+    path = folder / f"{stem}{TRAINABLE_FORMATS[kind]}"
+    path.write_bytes(encoded(source.part.render(), kind))
+    return path
+
+
+def split_of(origin: Origin, val_share: float) -> str:
+    """It follows the file's bytes alone, so it survives moves and additions, and copies never straddle it."""
+    stretch = int((origin.seconds or 0) // SECONDS_KEPT_TOGETHER)
+    digest = hashlib.sha256(ascii((origin.sha256 or origin.image, stretch)).encode()).digest()
+    return "val" if int.from_bytes(digest[:8], "big") / 2**64 < val_share else "train"

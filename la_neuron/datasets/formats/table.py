@@ -8,7 +8,7 @@ from typing import Any
 
 from la_neuron.core.errors import require
 from la_neuron.core.storage.files import export_file
-from la_neuron.datasets.export.selection import Selection
+from la_neuron.datasets.formats.selection import Selection
 from la_neuron.datasets.saved.result_file import Line
 
 COLUMNS = (

@@ -1,4 +1,4 @@
-"""`export_results`, which picks the format."""
+"""`export_results`: it corrects and filters a run's lines, and hands them to the format's writer."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -17,39 +17,16 @@ from la_neuron.core.storage.files import same_file
 from la_neuron.core.storage.locations import Location, absolute
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.core.validation import listed, suggestion, validated
-from la_neuron.datasets.export.coco import write_coco, write_cvat
 from la_neuron.datasets.export.corrections import Corrections
-from la_neuron.datasets.export.drawings import VIDEO_CONTAINERS, write_images, write_video
-from la_neuron.datasets.export.finetune import write_locateanything
-from la_neuron.datasets.export.label_studio import write_label_studio
-from la_neuron.datasets.export.selection import ExportOptions, Selection
-from la_neuron.datasets.export.table import write_csv, write_parquet
-from la_neuron.datasets.export.text import write_text
 from la_neuron.datasets.export.thresholds import read_thresholds
 from la_neuron.datasets.export.tracking import tracked
 from la_neuron.datasets.export.upload import staged
-from la_neuron.datasets.export.yolo import write_yolo
+from la_neuron.datasets.formats.selection import ExportOptions, Selection
+from la_neuron.datasets.formats.writers import FOR_REVIEW, FORMATS_BY_SUFFIX, WITH_TRACK_IDS, WRITERS
 from la_neuron.datasets.saved.doubt import most_doubtful
 from la_neuron.datasets.saved.result_file import Line, Origin, part_number
 from la_neuron.datasets.saved.result_folder import Results, result_locations
 from la_neuron.datasets.saved.saved_run import SavedRun, class_name, image_key, opened_run
-
-WRITERS = {
-    "coco": write_coco,
-    "yolo": write_yolo,
-    "locateanything": write_locateanything,
-    "label-studio": write_label_studio,
-    "cvat": write_cvat,
-    "csv": write_csv,
-    "parquet": write_parquet,
-    "text": write_text,
-    "images": write_images,
-    "video": write_video,
-}
-FOR_REVIEW = ("label-studio", "cvat")
-WITH_TRACK_IDS = ("coco", "cvat", "csv", "parquet", "images", "video")
-FORMATS_BY_SUFFIX = {".json": "coco", ".zip": "cvat", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
-FORMATS_BY_SUFFIX |= dict.fromkeys(VIDEO_CONTAINERS, "video")
 
 
 @takes(ExportOptions)

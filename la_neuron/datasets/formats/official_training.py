@@ -14,9 +14,7 @@ from la_neuron.core.queries.wording import LABEL_SEPARATOR, MARKUP_SPELLING
 from la_neuron.core.results.boxes import MAX_COORDINATE, Detection
 from la_neuron.core.results.result import Result
 from la_neuron.core.storage.text import json_line
-from la_neuron.datasets.export.folder import new_folder
-from la_neuron.datasets.export.selection import Selection
-from la_neuron.datasets.export.yolo import split_of
+from la_neuron.datasets.formats.selection import Selection, new_folder, split_of
 from la_neuron.datasets.saved.images import Found
 from la_neuron.datasets.saved.result_file import Origin
 from la_neuron.datasets.saved.saved_run import reads_text

@@ -1,4 +1,4 @@
-"""Ground truth in one form, whichever tool wrote it."""
+"""What every reader returns: ground truth in one form, whichever tool wrote it."""
 
 import math
 import unicodedata
@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from la_neuron.datasets.formats.shapes import Place
-
 UNMATCHED_LABEL = "(unmatched)"  # what a labelling tool is given for a box of no class
 
 Size = tuple[float, float]
+
+Place = tuple[float, ...]  # a point (x, y), a box (x1, y1, x2, y2) or a polygon (x1, y1, x2, y2, x3, y3, ...)
 
 
 def loose(label: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from la_neuron.core.errors import InputError
 from la_neuron.core.results.reading_order import one_line, reading_order
 from la_neuron.core.storage.files import export_file
-from la_neuron.datasets.export.selection import FAILED, Selection
+from la_neuron.datasets.formats.selection import FAILED, Selection
 from la_neuron.datasets.saved.result_file import Line, part_number
 from la_neuron.datasets.saved.saved_run import reads_text
 

@@ -15,8 +15,7 @@ from la_neuron.core.results.result import Result
 from la_neuron.core.storage.files import exclusive, export_file, failing_as, replacing
 from la_neuron.core.storage.locations import is_gone
 from la_neuron.core.storage.text import json_line, json_lines, text_lines
-from la_neuron.datasets.export.folder import source_line
-from la_neuron.datasets.export.selection import Selection
+from la_neuron.datasets.formats.selection import Selection, source_line
 from la_neuron.datasets.runs.drawings import refuse_drawing_over, save_drawing
 from la_neuron.datasets.saved.images import Found
 from la_neuron.datasets.saved.saved_run import SOURCES, class_name
