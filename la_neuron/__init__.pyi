@@ -31,11 +31,11 @@ from .datasets.runs.ray_pool import RayPool as RayPool
 from .datasets.runs.run import Summary as Summary, detect_dataset as detect_dataset
 from .datasets.saved.images import read_results as read_results
 from .datasets.saved.result_file import Line as Line, Origin as Origin
-from .datasets.scoring.counting import ClassCounts as ClassCounts, RunCounts as RunCounts
-from .datasets.scoring.metrics import Scores as Scores, score_predictions as score_predictions
-from .datasets.scoring.run import Evaluation as Evaluation
-from .datasets.scoring.saved import count_results as count_results, score_results as score_results
-from .datasets.scoring.scores import ClassScores as ClassScores, RunScores as RunScores
+from .datasets.scoring.class_counts import ClassCounts as ClassCounts, RunCounts as RunCounts
+from .datasets.scoring.class_scores import ClassScores as ClassScores, RunScores as RunScores
+from .datasets.scoring.official_benchmark import Evaluation as Evaluation
+from .datasets.scoring.official_metrics import Scores as Scores, score_predictions as score_predictions
+from .datasets.scoring.score_results import count_results as count_results, score_results as score_results
 from .engine.calls.call import Call as Call
 from .engine.compile import compile_model as compile_model
 from .engine.detector import NeuronDetector as NeuronDetector

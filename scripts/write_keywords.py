@@ -9,7 +9,7 @@ from la_neuron.core.results.drawing import DrawOptions
 from la_neuron.core.settings import EngineOptions, Paging, Settings
 from la_neuron.core.signatures import keywords_of
 from la_neuron.datasets.formats.selection import ExportOptions
-from la_neuron.datasets.scoring.saved import ScoringOptions
+from la_neuron.datasets.scoring.score_results import ScoringOptions
 from la_neuron.engine.artifact.options import CompilerOptions
 
 OUT = Path(__file__).parents[1] / "la_neuron" / "core" / "keywords.py"

@@ -6,7 +6,7 @@ import tifffile
 from PIL import Image
 
 from la_neuron import Evaluation, LaNeuronWarning, score_predictions
-from la_neuron.datasets.scoring.run import _picture
+from la_neuron.datasets.scoring.official_benchmark import _picture
 from tests.support.folders import read_records, write_grey
 from tests.support.labelled import A, line, write_lines
 from tests.support.scripted import box, scripted

@@ -16,7 +16,7 @@ from la_neuron.core.stats import Stats
 from la_neuron.datasets.formats.selection import ExportOptions
 from la_neuron.datasets.runs.run import Summary
 from la_neuron.datasets.saved.result_file import Line, Origin
-from la_neuron.datasets.scoring.metrics import Scores
+from la_neuron.datasets.scoring.official_metrics import Scores
 from la_neuron.engine.artifact.options import CompilerOptions
 from la_neuron.engine.calls.call import Call
 from la_neuron.engine.profiles import Profile, shipped_profiles

@@ -3,7 +3,7 @@
 import json
 
 from la_neuron.datasets.formats.official_evaluation import Case
-from la_neuron.datasets.scoring.metrics import score
+from la_neuron.datasets.scoring.official_metrics import score
 
 A, B, C = [0, 0, 100, 100], [200, 0, 300, 100], [400, 0, 500, 100]
 NEAR_A = [0, 0, 100, 72]  # IoU 0.72: a hit at five of the ten thresholds

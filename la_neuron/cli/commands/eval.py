@@ -27,12 +27,17 @@ from la_neuron.core.results.drawing import confidence_text
 from la_neuron.core.storage.locations import absolute, first_line, is_file
 from la_neuron.datasets.formats.official_evaluation import is_official
 from la_neuron.datasets.saved.result_folder import holds_results
-from la_neuron.datasets.scoring.counting import RunCounts
-from la_neuron.datasets.scoring.metrics import Scores, score_predictions
-from la_neuron.datasets.scoring.run import EVALUATED_TASKS, MODES, Evaluation
-from la_neuron.datasets.scoring.saved import ScoringOptions, count_results, score_results, scoring_options
-from la_neuron.datasets.scoring.scores import RunScores
-from la_neuron.datasets.scoring.truth_run import score_model
+from la_neuron.datasets.scoring.class_counts import RunCounts
+from la_neuron.datasets.scoring.class_scores import RunScores
+from la_neuron.datasets.scoring.official_benchmark import EVALUATED_TASKS, MODES, Evaluation
+from la_neuron.datasets.scoring.official_metrics import Scores, score_predictions
+from la_neuron.datasets.scoring.score_results import (
+    ScoringOptions,
+    count_results,
+    score_model,
+    score_results,
+    scoring_options,
+)
 from la_neuron.datasets.sources.listing import JSON_LINES
 
 SHARES = {"f1": "F1", "accuracy": "accuracy", "coco_f1": "COCO F1", "ap": "AP", "ap50": "AP50"}

@@ -1,1 +1,1 @@
-"""Scores a model on labelled images, as the official evaluation does. See docs/reference/official.md."""
+"""Scores boxes against the truth: class by class, or as the official evaluation does. Both rest on `matching`."""

@@ -20,9 +20,9 @@ from la_neuron.core.storage.locations import Location, encoded
 from la_neuron.datasets.saved.doubt import certainty_of, faults_of, least_certainty
 from la_neuron.datasets.saved.images import with_sources
 from la_neuron.datasets.saved.result_file import Origin, part_number
-from la_neuron.datasets.scoring.counting import Counting, RunCounts
+from la_neuron.datasets.scoring.class_counts import Counting, RunCounts
+from la_neuron.datasets.scoring.class_scores import RunScores, Scoring, Verdict
 from la_neuron.datasets.scoring.matching import RECALL_LEVELS
-from la_neuron.datasets.scoring.scores import RunScores, Scoring, Verdict
 
 REPORT_MARK = b'<meta name="generator" content="la-neuron eval">'
 PICTURE_SIDE = 900

@@ -11,8 +11,8 @@ from la_neuron.datasets.formats.truth import UNMATCHED_LABEL
 from la_neuron.datasets.saved.doubt import faults_of, most_doubtful
 from la_neuron.datasets.saved.result_file import Line
 from la_neuron.datasets.saved.saved_run import SavedRun, class_name
+from la_neuron.datasets.scoring.class_scores import IMAGES_SHOWN
 from la_neuron.datasets.scoring.matching import score_of
-from la_neuron.datasets.scoring.scores import IMAGES_SHOWN
 
 
 @dataclass(frozen=True)
