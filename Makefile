@@ -3,8 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 MODEL ?= nvidia/LocateAnything-3B
+TEST_PACKAGES = hypothesis 'moto[server]' mypy pytest-xdist regex ruff scipy
+OLDEST_TESTS = tests/core tests/client tests/engine/test_hub.py tests/engine/test_recorded.py tests/datasets/*_s3.py
 
-.PHONY: demo quick test all-tests lint gpu-check
+.PHONY: demo quick test all-tests lint oldest gpu-check
 
 demo: $(VENV)/has-xla
 	$(BIN)/la-neuron demo
@@ -20,6 +22,14 @@ test: $(VENV)/has-dev
 all-tests: $(VENV)/has-dev
 	$(BIN)/python -m compileall -q la_neuron tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The tests' own packages come second, so that they cannot raise ours.
+oldest: $(BIN)/uv
+	$(BIN)/uv venv --clear --python $(PYTHON) $(VENV)/oldest
+	$(BIN)/uv pip install --python $(VENV)/oldest --resolution lowest-direct --editable '.[media,parquet,s3,serve]'
+	$(BIN)/uv pip freeze --python $(VENV)/oldest --exclude-editable >$(VENV)/oldest/held.txt
+	$(BIN)/uv pip install --python $(VENV)/oldest --constraint $(VENV)/oldest/held.txt $(TEST_PACKAGES)
+	$(VENV)/oldest/bin/pytest --numprocesses 2 --dist loadfile $(OLDEST_TESTS)
 
 # Needs an NVIDIA card. BENCH_FLAGS=--baseline also times the official code.
 gpu-check: $(VENV)/has-serve
