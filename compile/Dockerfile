@@ -15,12 +15,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends openssh-client 
 COPY . /opt/la-neuron
 # The packages that the SDK was built with are asked for again as they are. So pip fails rather than replace one, break
 # what one depends on, or take transformers 5.
-# The SDK imports boto3, whose version must be botocore's, and s3fs's aiobotocore takes only a few of those. It is
-# installed first, or pip would search back through every release of boto3.
 RUN python -m pip list --format=freeze | grep -iE '^(torch|neuronx|libneuronxla|nki|numpy|transformers)[^=]*==' > /opt/la-neuron/held.txt \
  && echo 'transformers<5' >> /opt/la-neuron/held.txt \
- && python -m pip install --no-cache-dir --constraint /opt/la-neuron/held.txt 'aiobotocore>=2.13' \
- && python -m pip list --format=freeze | sed -n 's/^botocore==/boto3==/p' >> /opt/la-neuron/held.txt \
  && python -m pip install --no-cache-dir --requirement /opt/la-neuron/held.txt '/opt/la-neuron[serve,media,s3,ray,parquet,sagemaker]'
 # AWS does not always pin these two, so a base tag that is built again may hold later ones than its SDK's.
 RUN python -m pip install --no-cache-dir --no-deps --index-url https://pip.repos.neuron.amazonaws.com \

@@ -137,18 +137,15 @@ def cli(capsys):
 
 @pytest.fixture(scope="module")
 def s3_server():
-    """boto3's S3 resource on a moto server, which s3fs and child processes reach too."""
+    """boto3's S3 resource on a moto server, which la_neuron and child processes reach too."""
     import boto3
-    import s3fs
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        s3fs.S3FileSystem.clear_instance_cache()
         yield boto3.Session().resource("s3")
-    s3fs.S3FileSystem.clear_instance_cache()
     server.stop()
 
 

@@ -1,4 +1,4 @@
-"""The one way to call AWS, which words its errors. boto3 is imported only when it is needed."""
+"""Calls to SageMaker and the services around it, with their errors worded. boto3 is imported when needed."""
 
 import re
 import threading
@@ -10,6 +10,7 @@ from typing import Any
 from la_neuron.core.errors import LaNeuronError, SettingsError, require
 
 MAX_NAME = 63
+RETRIES = {"mode": "standard", "max_attempts": 8}
 
 Reply = dict[str, Any]
 _ABSENT = ("404", "NoSuchKey", "NoSuchBucket", "ResourceNotFound")
@@ -106,7 +107,7 @@ class AwsSession:
     def client(self, service: str) -> Any:
         with self._lock:
             if service not in self._clients:
-                self._clients[service] = self.new_client(service, retries={"mode": "standard", "max_attempts": 8})
+                self._clients[service] = self.new_client(service, retries=dict(RETRIES))
             return self._clients[service]
 
     def call(self, service: str, operation: str, **parameters: Any) -> Reply:

@@ -1,12 +1,12 @@
 import json
 
 import pytest
-import s3fs
 from moto import settings as moto_settings
 
 from la_neuron import InputError, StorageError, detect_dataset, export_results
 from la_neuron.datasets.sources.listing import list_files
 from tests.support.folders import MIXED_LINES, read_records, summarised, write_grey, write_mixed_folder
+from tests.support.s3 import count_calls
 
 DATA = "s3://photos/set"
 
@@ -38,8 +38,9 @@ def test_a_run_from_s3_to_s3_is_saved_as_it_goes_and_resumes(bucket, reader, mon
     assert detect_dataset(reader, DATA, "cat", out=out).results == 4
     assert summarised(stored(bucket, "out/r.jsonl"), DATA) == MIXED_LINES
     assert export_results(out, tmp_path / "yolo", "yolo") == 9
-    monkeypatch.setattr(s3fs.S3FileSystem, "_get_file", lambda *_, **__: pytest.fail("a finished file was downloaded"))
+    downloads = count_calls(monkeypatch, "GetObject")
     assert detect_dataset(reader, DATA, "cat", out=out).already_done == 5
+    assert {each["Key"] for each in downloads} == {"out/r.jsonl"}
 
 
 def test_globs_and_listings_of_many_pages(bucket, monkeypatch):
@@ -47,6 +48,9 @@ def test_globs_and_listings_of_many_pages(bucket, monkeypatch):
     assert len(list(list_files(DATA))) == 5
     assert [each.path for each in list_files(f"{DATA}/*/1.png")] == [f"{DATA}/a/1.png", f"{DATA}/b/1.png"]
     assert [each.path for each in list_files(f"{DATA}/*.p*")] == [f"{DATA}/doc.pdf"]
+    assert [each.path for each in list_files(f"{DATA}/**/[!2].png")] == [f"{DATA}/a/1.png", f"{DATA}/b/1.png"]
+    assert [each.path for each in list_files(f"{DATA}/**/do?.pdf")] == [f"{DATA}/doc.pdf"]
+    assert list(list_files(f"{DATA}/**")) == list(list_files(DATA))
 
 
 def test_a_missing_object_in_a_manifest_is_a_bad_file(bucket, reader):

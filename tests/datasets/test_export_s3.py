@@ -5,11 +5,11 @@ import json
 
 import pyarrow.parquet
 import pytest
-import s3fs
 
 from la_neuron import InputError, StorageError, detect_dataset, export_results, read_results
 from la_neuron.datasets.formats import table
 from tests.support.folders import write_grey, write_mixed_folder
+from tests.support.s3 import before_requests
 
 
 @pytest.fixture(scope="module")
@@ -58,14 +58,12 @@ def test_a_file_replaces_only_an_earlier_export(results, bucket, tmp_path, name)
 
 
 def test_a_folder_that_broke_off_is_finished_and_a_whole_one_is_kept(results, bucket, tmp_path, monkeypatch):
-    async def failing(self, method, *others, **keywords):
-        if method == "put_object" and keywords["Key"].endswith(".txt"):
+    def failing(request):
+        if request["Key"].endswith(".txt"):
             raise ConnectionResetError("the network is down")
-        return await call(self, method, *others, **keywords)
 
-    call = s3fs.S3FileSystem._call_s3
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="network is down"):
-        patch.setattr(s3fs.S3FileSystem, "_call_s3", failing)
+        before_requests(patch, "PutObject", failing)
         export_results(results, "s3://exports/yolo/", "yolo", val_share=0.9)
     assert "data.yaml" not in stored(bucket, "yolo/") and len(stored(bucket, "yolo/")) > 1
     export_results(results, "s3://exports/yolo/", "yolo")

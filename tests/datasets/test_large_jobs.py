@@ -8,7 +8,6 @@ import sys
 from itertools import count
 
 import pytest
-import s3fs
 
 from la_neuron import InputError, SettingsError, StorageError, detect_dataset, export_results, read_results
 from la_neuron.datasets.runs import run
@@ -17,6 +16,7 @@ from la_neuron.datasets.sources.listing import Listed
 from la_neuron.datasets.sources.shards import Shard
 from tests.support.folders import MIXED_LINES, read_records, summarised, write_grey, write_mixed_folder
 from tests.support.recorded import FIXTURES, ROOT, TINY
+from tests.support.s3 import count_calls
 
 DATA, FILES = "s3://jobs/set", 40
 KILLED_SHARD = """
@@ -59,18 +59,6 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def count_calls(monkeypatch, operation):
-    """The keywords of each such request to S3."""
-    calls, original = [], s3fs.S3FileSystem._call_s3
-
-    async def recording(self, method, *others, **keywords):
-        calls.extend([keywords] * (method == operation))
-        return await original(self, method, *others, **keywords)
-
-    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", recording)
-    return calls
-
-
 def test_four_shards_with_one_killed_give_the_lines_of_one_run(bucket, reader, tmp_path, monkeypatch):
     out = "s3://jobs/out/"
     detect_dataset(reader, DATA, "cat", out=tmp_path / "one.jsonl")
@@ -83,14 +71,14 @@ def test_four_shards_with_one_killed_give_the_lines_of_one_run(bucket, reader, t
     assert records(out) == records(out.rstrip("/")) == records(tmp_path / "one.jsonl")
     assert before.items() < {each.key: each.e_tag for each in bucket.objects.filter(Prefix="out/")}.items()
 
-    downloads = count_calls(monkeypatch, "get_object")
+    downloads = count_calls(monkeypatch, "GetObject")
     detect_dataset(reader, DATA, "cat", out=out, shard="2/4")
     assert all("shard-2-of-4" in each["Key"] or "broken" in each["Key"] for each in downloads) and downloads
 
 
 def test_uploads_grow_no_faster_than_the_job(bucket, reader, monkeypatch):
     monkeypatch.setattr(result_folder, "PART_SECONDS", 0)  # as often as it can
-    uploads, sent = count_calls(monkeypatch, "put_object"), []
+    uploads, sent = count_calls(monkeypatch, "PutObject"), []
     for files in (3, 30):
         detect_dataset(reader, f"{DATA}/many", "cat", out=f"s3://jobs/grow-{files}/", limit=files)
         sent.append(sum(len(each["Body"]) for each in uploads))
@@ -256,7 +244,7 @@ def test_a_trial_lists_no_more_of_a_bucket_than_it_needs(bucket, reader, monkeyp
 def test_a_manifests_finished_objects_are_not_downloaded_again(bucket, reader, tmp_path, monkeypatch):
     (manifest := tmp_path / "list.txt").write_text(f"{DATA}/a/1.png\n{DATA}/doc.pdf\n")
     detect_dataset(reader, manifest, "cat", out=tmp_path / "r.jsonl")
-    downloads = count_calls(monkeypatch, "get_object")
+    downloads = count_calls(monkeypatch, "GetObject")
     assert detect_dataset(reader, manifest, "cat", out=tmp_path / "r.jsonl").already_done == 2 and not downloads
 
 

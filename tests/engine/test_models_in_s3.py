@@ -11,12 +11,12 @@ from threading import Barrier
 from uuid import uuid4
 
 import pytest
-import s3fs
 import torch
 from safetensors.torch import save_file
 
 from la_neuron import ArtifactError, CheckpointError, NeuronDetector, RayPool, StorageError, compile_model
 from la_neuron.compat import LocateAnythingWorker
+from la_neuron.core.storage import s3
 from la_neuron.core.storage.files import exclusive
 from la_neuron.core.storage.s3 import S3Folder, cache_folder, upload_folder
 from la_neuron.datasets.runs.ray_pool import _Worker
@@ -32,15 +32,15 @@ FOUR_GRAPHS = Profile(patches=(1024,), context_rows=(320,), cache_length=(512,),
 CHECKPOINT, ARTIFACT = "s3://models/checkpoint", "s3://models/artifact"
 WEIGHTS = "model.safetensors"
 KILLED_MIDWAY = """
-import os, sys, s3fs
-from la_neuron.core.storage.s3 import S3Folder
+import os, sys
+from la_neuron.core.storage import s3
 
-def get_file(_, address, path, **options):
+def get_file(address, path):
     open(path, "wb").write(b"half of it")
     os.kill(os.getpid(), 9)
 
-s3fs.S3FileSystem.get_file = get_file
-S3Folder(sys.argv[1]).fetch_matching(["*.safetensors"])
+s3.get_file = get_file
+s3.S3Folder(sys.argv[1]).fetch_matching(["*.safetensors"])
 """
 
 
@@ -71,12 +71,13 @@ def fetched(bucket, tmp_path, monkeypatch):
     return names
 
 
-def after(monkeypatch, method, then):
-    def call(filesystem, *arguments, **options):
-        s3fs.core.sync(filesystem.loop, getattr(filesystem, f"_{method}"), *arguments, **options)
+def after(monkeypatch, name, then):
+    def call(*arguments):
+        transfer(*arguments)
         then(*arguments)
 
-    monkeypatch.setattr(s3fs.S3FileSystem, method, property(lambda self: call.__get__(self), lambda *_: None), False)
+    transfer = getattr(s3, name)
+    monkeypatch.setattr(s3, name, call)
 
 
 @pytest.fixture
@@ -229,7 +230,7 @@ def test_a_licence_travels_from_an_artifact_in_s3(built, prefix, tmp_path):
 
 @pytest.mark.parametrize("failing", ["tokenizer.json", "weights/"])
 def test_an_interrupted_upload_is_no_artifact_and_can_be_finished(failing, built, prefix, bucket, cli, monkeypatch):
-    def fail(_, address):
+    def fail(address, _):
         if failing in address:
             raise ConnectionError("the network is gone")
 

@@ -54,8 +54,8 @@ def test_pip_adds_the_extras_and_holds_the_sdks_packages(tmp_path):
     steps = " && ".join(instructions("RUN")[1:-1]).replace("/opt/la-neuron", str(tmp_path))
     environment = os.environ | {"SDK": "2.31.1", "PATH": f"{tmp_path}{os.pathsep}{PATH}"}
     ran = subprocess.run(steps, shell=True, env=environment, cwd=ROOT, capture_output=True, text=True, check=True)
-    _, ours, pinned = ran.stdout.splitlines()
-    assert (tmp_path / "held.txt").read_text().split() == ["neuronx-cc==2+a", "torch==3", "transformers<5", "boto3==1"]
+    ours, pinned = ran.stdout.splitlines()
+    assert (tmp_path / "held.txt").read_text().split() == ["neuronx-cc==2+a", "torch==3", "transformers<5"]
     extras = set(ours.rstrip("]").rpartition("[")[2].split(","))
     assert (
         {"serve", "s3", "ray", "parquet", "sagemaker"} <= extras <= set(metadata("la-neuron").get_all("Provides-Extra"))

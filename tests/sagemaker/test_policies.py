@@ -1,15 +1,13 @@
 """Every call to AWS in the source is in the documented policies, whether or not another test makes it."""
 
 import ast
-import inspect
 from functools import cache
 
 import pytest
-import s3fs
 from botocore import xform_name
 from botocore.session import get_session
 
-from la_neuron.core.storage.s3 import s3
+from la_neuron.core.storage import s3
 from tests.support.account import violations
 from tests.support.policies import CALLER, DEPLOYER, EXECUTION_ROLE, WITH_KMS, WITH_VPC, refusals
 from tests.support.recorded import ROOT
@@ -18,32 +16,14 @@ SOURCES = {
     path.relative_to(ROOT).as_posix(): path for each in ("la_neuron", "scripts") for path in (ROOT / each).rglob("*.py")
 }
 DEPLOYING = ("la_neuron/sagemaker/", "la_neuron/cli/commands/sagemaker.py", "scripts/build_image.py")
-AWS_MODULES = ("boto3", "botocore", "s3fs", "la_neuron.core.storage.s3", "la_neuron.sagemaker")
+AWS_MODULES = ("boto3", "botocore", "la_neuron.core.storage", "la_neuron.sagemaker")
 KNOWN_SERVICES = set(get_session().get_available_services())
 TAKE_A_SERVICE = {"call", "find", "listed", "change", "change_when_visible", "remove", "client", "new_client"}
 IN_PARTS = ["CreateMultipartUpload", "CompleteMultipartUpload", "AbortMultipartUpload"]
-TRANSFERS = {"upload_file": ["PutObject", "UploadPart", *IN_PARTS], "copy": ["CopyObject", "UploadPartCopy", *IN_PARTS]}
-LARGE = bytes(11 * 2**20)
-
-
-def open_both_ways(fs, file):
-    with fs.open("policies/opened", "wb", block_size=5 * 2**20) as written:
-        written.write(LARGE)
-    with fs.open("policies/opened") as read:
-        read.read(1)
-
-
-# Each method of s3fs that the source may use, and a use of it. The test below sees what it sends.
-S3FS_USES = {
-    "put_file": lambda fs, file: fs.put_file(str(file), "policies/a/large", chunksize=5 * 2**20),
-    "pipe_file": lambda fs, file: fs.pipe_file("policies/a/small", b"1"),
-    "get_file": lambda fs, file: fs.get_file("policies/a/small", str(file)),
-    "cat_file": lambda fs, file: fs.cat_file("policies/a/small"),
-    "info": lambda fs, file: (fs.info("policies/a/small"), fs.info("policies/a")),
-    "size": lambda fs, file: fs.size("policies/a/small"),
-    "ls": lambda fs, file: fs.ls("policies/a/"),
-    "open": open_both_ways,
-    "rm_file": lambda fs, file: fs.rm_file("policies/a/small"),
+TRANSFERS = {
+    **dict.fromkeys(("upload_file", "upload_fileobj"), ("PutObject", "UploadPart", *IN_PARTS)),
+    **dict.fromkeys(("download_file", "download_fileobj"), ("HeadObject", "GetObject")),
+    "copy": ("CopyObject", "UploadPartCopy", *IN_PARTS),
 }
 
 
@@ -82,29 +62,8 @@ def boto_calls(tree):
     return {(service, operation) for service, word in named for operation in operations(service)[word]}
 
 
-def s3fs_methods(tree):
-    """Those of `s3()`, or of a name that it was assigned to."""
-    assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Assign)]
-    holders = {"s3()"} | {
-        ast.unparse(each)
-        for node in assignments
-        if "s3()" in map(ast.unparse, [node.value, *getattr(node.value, "elts", [])])
-        for each in getattr(node.targets[0], "elts", node.targets)
-    }
-    used = {
-        node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and ast.unparse(node.value) in holders
-    }
-    return {
-        name
-        for name in used
-        if inspect.getattr_static(s3fs.S3FileSystem, f"_{name}", None) or hasattr(s3fs.S3FileSystem, name)
-    } - {"call_s3"}
-
-
 def faults(source, policy):
-    tree = ast.parse(source)
-    refused = [fault for call in sorted(boto_calls(tree)) for fault in refusals(*call, policy=policy)]
-    return refused + [f"s3fs's {name} is not in S3FS_USES" for name in s3fs_methods(tree) - S3FS_USES.keys()]
+    return [fault for call in sorted(boto_calls(ast.parse(source))) for fault in refusals(*call, policy=policy)]
 
 
 def test_every_call_in_the_source_is_in_its_policy():
@@ -116,7 +75,8 @@ def test_every_call_in_the_source_is_in_its_policy():
     assert {name: each for name, each in found.items() if each} == {}
     seen = {operation for tree in trees.values() for _, operation in boto_calls(tree)}
     assert {"InvokeEndpointAsync", "ListObjectsV2", "PutScheduledAction", "ListModels", "CreateRepository"} <= seen
-    assert {"get_file", "put_file"} <= {name for tree in trees.values() for name in s3fs_methods(tree)}
+    stored = {operation for _, operation in boto_calls(trees["la_neuron/core/storage/s3.py"])}
+    assert {"HeadObject", "GetObject", "PutObject", "UploadPart", "DeleteObject", "ListObjectsV2"} <= stored
 
 
 @pytest.mark.parametrize(
@@ -125,8 +85,8 @@ def test_every_call_in_the_source_is_in_its_policy():
         ('aws.change("sagemaker", "create_transform_job")', "sagemaker:CreateTransformJob"),
         ('SERVICE = "sts"\naws.call(SERVICE, "get_caller_identity")', "sts:GetCallerIdentity"),
         ('aws.new_client("sqs").send_message()', "sqs:SendMessage"),
-        ('s3().call_s3("restore_object")', "s3:RestoreObject"),
-        ('filesystem = s3()\nfilesystem.mkdir("bucket")', "mkdir"),
+        ("s3().restore_object()", "s3:RestoreObject"),
+        ('client = s3()\nclient.create_bucket(Bucket="a")', "s3:CreateBucket"),
     ],
 )
 def test_a_new_call_is_noticed(source, named):
@@ -134,20 +94,21 @@ def test_a_new_call_is_noticed(source, named):
     assert named in fault
 
 
-def test_what_s3fs_sends_is_in_the_callers_policy(s3_server, tmp_path):
+def test_what_transfers_send_is_in_the_callers_policy(s3_server, tmp_path):
     s3_server.create_bucket(Bucket="policies")
-    (file := tmp_path / "file").write_bytes(LARGE)
+    (file := tmp_path / "file").write_bytes(bytes(s3.PART_BYTES + 1))
     sent, found = set(), []
 
     def record(params, model, **_):
         sent.add(model.name)
         found.extend([*refusals("s3", model.name, params, CALLER), *violations(params, model.input_shape, model.name)])
 
-    filesystem = s3()
-    filesystem.connect()
-    filesystem.s3.meta.events.register("provide-client-params", record)
-    for use in S3FS_USES.values():
-        use(filesystem, file)
+    s3.s3().meta.events.register("provide-client-params", record)
+    s3.put_file("s3://policies/a/large", file)
+    s3.get_file("s3://policies/a/large", file)
+    s3.put_bytes("s3://policies/a/small", b"1")
+    for name in s3.names_under("s3://policies/a"):
+        s3.delete(f"s3://policies/a/{name}")
     assert found == [] and {"ListObjectsV2", "GetObject", "PutObject", "UploadPart", "DeleteObject"} <= sent
 
 

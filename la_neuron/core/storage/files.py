@@ -13,6 +13,7 @@ from la_neuron.core.errors import InputError, LaNeuronError, StorageError
 
 MARK_WITHIN_BYTES = 2**16
 NOT_THE_USERS = (".DS_Store", "Thumbs.db", "lost+found")  # a folder with only these is empty
+_AWS_PACKAGES = ("boto", "s3transfer", "urllib3")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -24,7 +25,7 @@ def failing_as(action: str) -> Iterator[None]:
     except (LaNeuronError, BrokenPipeError):
         raise
     except Exception as cause:
-        from_aws = any(type(each).__module__.startswith(("botocore", "aio")) for each in (cause, cause.__cause__))
+        from_aws = any(type(each).__module__.startswith(_AWS_PACKAGES) for each in (cause, cause.__cause__))
         if not from_aws and not isinstance(cause, OSError):
             raise
         advice = "Check the address and the AWS credentials" if from_aws else "Fix that"

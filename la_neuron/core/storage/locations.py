@@ -14,12 +14,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import webencodings
 from PIL import Image
 
 from la_neuron.core.errors import ImageError, InputError, LaNeuronError, StorageError
 from la_neuron.core.storage.files import failing_as, sha256_of
-from la_neuron.core.storage.s3 import is_remote, s3, s3_objects
+from la_neuron.core.storage.s3 import get_bytes, get_file, head, is_remote, listing, s3_objects
+from la_neuron.core.storage.text import decode_text
 
 FAULTS_OF_ONE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 FAULTS_OF_ONE_OBJECT = {  # credentials that are wrong or have expired get other codes
@@ -64,11 +64,18 @@ def is_gone(path: str) -> bool:
 def is_file(path: str) -> bool:
     if not is_remote(path):
         return os.path.isfile(path)  # noqa: PTH113  (pathlib's raises on a name that is too long)
-    with failing_as(f"read {path}"):
-        try:  # fsspec's `isfile` would take refused credentials for a missing file
-            return s3().info(path)["type"] == "file"
-        except FileNotFoundError:
-            return False
+    with failing_as(f"read {path}"), suppress(FileNotFoundError):
+        return bool(head(path))
+    return False
+
+
+def names_in(folder: str) -> list[str]:
+    """Of what lies directly in it. A folder that is not there is empty."""
+    with failing_as(f"list {folder}"), suppress(FileNotFoundError, NotADirectoryError):
+        if is_remote(folder):
+            return [name for name, _ in listing(f"{folder.rstrip('/')}/", Delimiter="/")]
+        return os.listdir(folder)  # noqa: PTH208
+    return []
 
 
 @contextmanager
@@ -87,7 +94,7 @@ def download(path: str, copy: Path, error: type[InputError]) -> Path:
             _refuse_unreadable(Path(path), error)
             return Path(path)
         try:
-            s3().get_file(path, str(copy))  # a GET, whose refusal has a code. That of a HEAD has none
+            get_file(path, copy)
         except FileNotFoundError:
             raise error(f"cannot open {path}: there is no such object") from None
         except OSError as cause:
@@ -101,7 +108,7 @@ def download(path: str, copy: Path, error: type[InputError]) -> Path:
 def etag_of(path: str) -> str | None:
     """None for a local file, and for an object that S3 will not describe: reading it then says why."""
     with suppress(StorageError), failing_as(f"read {path}"):
-        return s3().info(path).get("ETag") if is_remote(path) else None
+        return head(path).get("ETag") if is_remote(path) else None
     return None
 
 
@@ -111,14 +118,15 @@ def first_line(location: Location) -> str:
 
 
 def first_text(location: Location) -> str:
+    """Only its start is read, as a result file in S3 may hold gigabytes."""
     path = absolute(location)
     if not is_file(path):
         return ""
-    with (
-        failing_as(f"read {location}"),
-        s3().open(path, cache_type="none") if is_remote(path) else Path(path).open("rb") as file,
-    ):
-        return webencodings.decode(file.read(OPENING_BYTES), "utf-8")[0]
+    with failing_as(f"read {location}"):
+        if is_remote(path):
+            return decode_text(get_bytes(path, range(head(path)["ContentLength"])[:OPENING_BYTES]), "replace")
+        with Path(path).open("rb") as file:
+            return decode_text(file.read(OPENING_BYTES), "replace")
 
 
 def content_hash(copy: Path) -> str:

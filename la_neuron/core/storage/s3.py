@@ -1,23 +1,34 @@
-"""s3:// addresses, through s3fs, which is imported only when one is met, and the local cache of models in S3."""
+"""s3:// addresses, through boto3, which is imported only when one is met, and the local cache of models in S3.
+
+Keys are taken literally. What S3 refuses is an `OSError`, as on a disk, for the caller's `failing_as` to word.
+"""
 
 import hashlib
 import json
+import math
+import mimetypes
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from la_neuron.core.aws import RETRIES, Reply
 from la_neuron.core.errors import InputError, LaNeuronError, StorageError, require
 from la_neuron.core.storage.files import exclusive, failing_as, replacing, sha256_of
 
 S3 = "s3://"
 FILES_AT_ONCE = 8
-PART_BYTES, PARTS_AT_ONCE = 16 * 2**20, 4  # of a large file. Each part is held in memory
+PART_BYTES, PARTS_AT_ONCE = 16 * 2**20, 4  # of a large file
+CONNECTIONS = 32 * PARTS_AT_ONCE  # a run reads up to 32 files at once
+READ_TRIES = 5  # botocore retries a request, but not a reply that breaks off
+CLIENT_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID")
 ANNOUNCED_BYTES = 10**8  # a download of this size takes long enough to be mentioned
 
 
@@ -37,23 +48,118 @@ def refuse_remote(path: str | os.PathLike[str] | None, flag: str) -> None:
 
 
 def s3() -> Any:
-    return require("s3fs", "s3", "An s3:// address").S3FileSystem(use_listings_cache=False)
+    """One client for all threads. A forked process makes its own, as it must not share connections or a held lock."""
+    boto3 = require("boto3", "s3", "An s3:// address")
+    with _locks.setdefault(os.getpid(), threading.Lock()):
+        return _client(boto3, os.getpid(), *map(os.environ.get, CLIENT_SETTINGS))
+
+
+_locks: dict[int, threading.Lock] = {}
+
+
+@lru_cache(1)
+def _client(boto3: Any, *_cache_key: object) -> Any:
+    from botocore.config import Config
+
+    config = Config(max_pool_connections=CONNECTIONS, connect_timeout=5, retries=dict(RETRIES))
+    return boto3.Session().client("s3", config=config)
+
+
+def _in_parts() -> Any:
+    from boto3.s3.transfer import TransferConfig
+
+    # Where awscrt is installed, boto3 might otherwise hand the transfer to it, past this client and its settings.
+    sizes = {"multipart_threshold": PART_BYTES, "multipart_chunksize": PART_BYTES}
+    return TransferConfig(**sizes, max_concurrency=PARTS_AT_ONCE, preferred_transfer_client="classic")
+
+
+@contextmanager
+def _request(address: str) -> Iterator[tuple[Any, str, str]]:
+    """The client, the bucket and the key. Only what is surely missing raises `FileNotFoundError`."""
+    client, (bucket, _, key) = s3(), address.removeprefix(S3).partition("/")
+    from boto3.exceptions import S3UploadFailedError
+    from botocore.exceptions import ClientError
+
+    try:
+        yield client, bucket, key
+    except (ClientError, S3UploadFailedError) as error:
+        refusal: Any = error if isinstance(error, ClientError) else error.__context__
+        said = refusal.response.get("Error", {})
+        kind = FileNotFoundError if said.get("Code") in ("404", "NoSuchKey", "NoSuchBucket") else OSError
+        raise kind(said.get("Message") or str(refusal)) from refusal
+
+
+def head(address: str) -> Reply:
+    with _request(address) as (client, bucket, key):
+        if not key or key.endswith("/"):  # the console makes a folder as an empty object with such a key
+            raise FileNotFoundError(f"{address} is a folder")
+        return dict(client.head_object(Bucket=bucket, Key=key))
+
+
+def get_bytes(address: str, span: range | None = None) -> bytes:
+    """All of a small object, or a span of one."""
+    if span is None:
+        return _get(address) or b""
+    return (_get(address, Range=f"bytes={span[0]}-{span[-1]}") if span else None) or b""
+
+
+def _get(address: str, most_bytes: float = math.inf, tries: int = READ_TRIES, **options: Any) -> bytes | None:
+    """None if there are more bytes than that."""
+    with _request(address) as (client, bucket, key):
+        reply = client.get_object(Bucket=bucket, Key=key, **options)
+    from botocore.exceptions import BotoCoreError
+
+    try:
+        with closing(reply["Body"]) as body:
+            return body.read() if reply["ContentLength"] <= most_bytes else None
+    except BotoCoreError:
+        if tries == 1:
+            raise
+    return _get(address, most_bytes, tries - 1, **options)
+
+
+def get_file(address: str, path: Path) -> None:
+    """It starts with a GET, whose refusal has a code. That of a HEAD, which boto3 would start with, has none."""
+    if (data := _get(address, PART_BYTES)) is not None:
+        path.write_bytes(data)
+        return
+    with _request(address) as (client, bucket, key), path.open("wb") as file:
+        client.download_fileobj(bucket, key, file, Config=_in_parts())
+
+
+def put_bytes(address: str, data: bytes) -> None:
+    with _request(address) as (client, bucket, key):
+        client.put_object(Bucket=bucket, Key=key, Body=data)
+
+
+def put_file(address: str, path: Path) -> None:
+    kind = mimetypes.guess_type(path)[0]
+    with _request(address) as (client, bucket, key):
+        client.upload_file(str(path), bucket, key, {"ContentType": kind} if kind else {}, Config=_in_parts())
+
+
+def delete(address: str) -> None:
+    with failing_as(f"delete {address}"), _request(address) as (client, bucket, key):
+        client.delete_object(Bucket=bucket, Key=key)
+
+
+def listing(prefix: str, **options: str) -> Iterator[tuple[str, Reply]]:
+    """Each object whose address starts so, after the rest of that address. It holds one page at a time."""
+    with _request(prefix) as (client, bucket, key):
+        for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key, **options):
+            yield from ((each["Key"].removeprefix(key), each) for each in page.get("Contents", []))
 
 
 def s3_objects(prefix: str) -> Iterator[tuple[str, str]]:
-    """The address and ETag of each object under a prefix, a page at a time: fsspec's `find` holds them all."""
-    return ((address, each["ETag"]) for address, each in _listing(prefix))
+    """The address and ETag of each object under a prefix."""
+    bucket = prefix.removeprefix(S3).partition("/")[0]
+    with failing_as(f"list {prefix}"):
+        yield from ((f"{S3}{bucket}/{each['Key']}", each["ETag"]) for _, each in listing(prefix))
 
 
-def _listing(prefix: str, **options: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    bucket, _, key = prefix.removeprefix(S3).partition("/")
-    while True:
-        with failing_as(f"list {prefix}"):
-            page = s3().call_s3("list_objects_v2", Bucket=bucket, Prefix=key, **options)
-        yield from ((f"{S3}{bucket}/{each['Key']}", each) for each in page.get("Contents", []))
-        if not page.get("IsTruncated"):
-            return
-        options["ContinuationToken"] = page["NextContinuationToken"]
+def names_under(folder: str) -> Iterator[str]:
+    """At any depth, without the markers that the console makes for folders."""
+    return (found.removeprefix(f"{folder}/") for found, _ in s3_objects(f"{folder}/") if not found.endswith("/"))
 
 
 def is_object(address: str) -> bool:
@@ -62,12 +168,11 @@ def is_object(address: str) -> bool:
 
 def upload_folder(folder: Path, prefix: str, last: Collection[str] = ()) -> None:
     """Uploads every file, over any object of its name. The paths in `last` go in their order, after all the others."""
-    filesystem = s3()
 
     def upload(name: str) -> None:
         address = f"{prefix.rstrip('/')}/{name}"
         with failing_as(f"write {address}"):
-            filesystem.put_file(str(folder / name), address, chunksize=PART_BYTES, max_concurrency=PARTS_AT_ONCE)
+            put_file(address, folder / name)
 
     names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
@@ -94,8 +199,8 @@ class S3Folder:
 
     def __init__(self, address: str) -> None:
         self.address = address
-        listing = _listing(f"{address}/", Delimiter="/")
-        self._objects = {name: each for found, each in listing if (name := found.removeprefix(f"{address}/"))}
+        with failing_as(f"list {address}/"):
+            self._objects = {name: each for name, each in listing(f"{address}/", Delimiter="/") if name}
         self.folder = cache_folder() / "s3" / cache_key(address, {n: e["ETag"] for n, e in self._objects.items()})
         _opened[self.folder] = self
 
@@ -121,7 +226,7 @@ class S3Folder:
         address, etag = f"{self.address}/{name}", self._objects[name]["ETag"]
 
         def is_as_listed(_: Path) -> bool:  # asked afterwards: the parts of a download could be of two versions
-            return bool(s3().info(address, refresh=True)["ETag"] == etag)
+            return bool(head(address)["ETag"] == etag)
 
         if not self._fetch(name, self._objects[name]["Size"], cache_key(address, etag), is_as_listed):
             raise StorageError(f"{address} was replaced while it was being read. Run the same command again")
@@ -162,7 +267,7 @@ def _download(address: str, size: int, blob: Path, is_right: Callable[[Path], bo
         print(f"Downloading {address} ({size / 1e9:.1f} GB)\n", end="", file=sys.stderr, flush=True)
     partial = blob.with_suffix(".partial")  # one name, so that what a kill leaves is written over
     try:
-        s3().get_file(address, str(partial), chunksize=PART_BYTES, max_concurrency=PARTS_AT_ONCE)
+        get_file(address, partial)
         if not is_right(partial):
             return False
         with replacing(blob) as whole:

@@ -17,10 +17,10 @@ MAX_LINE_BYTES = 256 * 2**20  # a densely tiled page makes a line of a few megab
 WRAPPING = re.compile(r"^```\w*$|\x1a", re.MULTILINE)  # a Markdown fence, or the mark that DOS tools end a file with
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
     """With plain newlines. Raises ValueError rather than guess at a legacy encoding."""
     try:
-        text, _ = webencodings.decode(data, "utf-8", errors="strict")
+        text, _ = webencodings.decode(data, "utf-8", errors)
     except UnicodeDecodeError as cause:
         line = cause.object.count(b"\n", 0, cause.start) + 1
         raise ValueError(f"line {line} is not UTF-8 text. Save the file as UTF-8") from None

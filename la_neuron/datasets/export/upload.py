@@ -4,12 +4,13 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from la_neuron.core.errors import InputError, LaNeuronError
 from la_neuron.core.storage.files import MARK_WITHIN_BYTES, failing_as
 from la_neuron.core.storage.locations import is_file, safe_path
-from la_neuron.core.storage.s3 import s3, s3_objects, upload_folder
+from la_neuron.core.storage.s3 import delete, get_bytes, head, names_under, put_bytes, put_file, upload_folder
 
 UNFINISHED = ".la-neuron-unfinished.json"  # lists a folder's files until they are all there
 
@@ -27,28 +28,26 @@ def staged(address: str) -> Iterator[Path]:
         except LaNeuronError as error:
             raise type(error)(str(error).replace(str(path), address)) from None
         if path.is_file():
-            s3().put_file(str(path), address)
+            put_file(address, path)
         else:
             _upload_folder(path, address)
 
 
 def _copy_ends(address: str, path: Path) -> None:
     """They are all that a writer needs to tell an earlier export from another file."""
-    size = s3().size(address)
-    spans = [(0, size)] if size <= 2 * MARK_WITHIN_BYTES else [(0, MARK_WITHIN_BYTES), (size - MARK_WITHIN_BYTES, size)]
-    path.write_bytes(b"".join(s3().cat_file(address, start=start, end=end) for start, end in spans if end))
+    whole = range(head(address)["ContentLength"])
+    start, rest = whole[:MARK_WITHIN_BYTES], whole[MARK_WITHIN_BYTES:]
+    path.write_bytes(get_bytes(address, start) + get_bytes(address, rest[-MARK_WITHIN_BYTES:]))
 
 
 def _leftovers(address: str) -> set[str]:
     """The names of what an interrupted export left in the folder. Anything else there is refused."""
     marker = f"{address}/{UNFINISHED}"
-    planned = set(json.loads(s3().cat_file(marker))) if is_file(marker) else set()
-    left = set()
-    for path, _ in s3_objects(f"{address}/"):
-        if path != marker and not path.endswith("/"):  # the console makes an empty folder as such a key
-            left.add(name := path.removeprefix(f"{address}/"))
-            if name not in planned:
-                raise InputError(f"{address} exists and is not an empty folder. Choose a new one, or delete it")
+    planned = set(json.loads(get_bytes(marker))) if is_file(marker) else set()
+    enough = islice(names_under(address), len(planned) + 2)  # to meet a stranger, without listing a whole bucket
+    left = set(enough) - {UNFINISHED}
+    if left - planned:
+        raise InputError(f"{address} exists and is not an empty folder. Choose a new one, or delete it")
     return left
 
 
@@ -57,7 +56,7 @@ def _upload_folder(folder: Path, address: str) -> None:
     marker = f"{address}/{UNFINISHED}"
     names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     for name in _leftovers(address) - names:
-        s3().rm_file(f"{address}/{name}")
-    s3().pipe_file(marker, json.dumps(sorted(names)).encode())
+        delete(f"{address}/{name}")
+    put_bytes(marker, json.dumps(sorted(names)).encode())
     upload_folder(folder, address, last=sorted(path.name for path in folder.iterdir() if path.is_file()))
-    s3().rm_file(marker)
+    delete(marker)

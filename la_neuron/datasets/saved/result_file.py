@@ -21,7 +21,7 @@ from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Paging
 from la_neuron.core.storage.files import exclusive, failing_as, replacing
 from la_neuron.core.storage.locations import absolute, is_file
-from la_neuron.core.storage.s3 import is_remote, s3
+from la_neuron.core.storage.s3 import get_file, head, is_remote, put_bytes, put_file
 from la_neuron.core.storage.text import json_line, json_object, text_lines
 from la_neuron.core.validation import Schema, validated
 from la_neuron.datasets.sources.listing import Listed
@@ -266,10 +266,10 @@ class ResultFile(LineStream, Output):
 
     def _upload(self, remote: str) -> None:
         """S3 has no locks, and shards that were given one file would erase each other's lines."""
-        if s3().info(remote)["ETag"] != self._etag:
+        if head(remote)["ETag"] != self._etag:
             raise StorageError(f"another run is writing {self.name}. Runs can share only a folder: end --out with /")
-        s3().put_file(str(self._path), remote)
-        self._etag = s3().info(remote)["ETag"]
+        put_file(remote, self._path)
+        self._etag = head(remote)["ETag"]
 
     def close(self) -> None:
         self._stream.close()
@@ -300,9 +300,9 @@ def open_result_file(out: str) -> Iterator[LineStream]:
 def _downloaded(location: str) -> Iterator[tuple[Path, str]]:
     with tempfile.TemporaryDirectory(prefix="la-neuron-") as folder:
         if not is_file(location):
-            s3().pipe_file(location, b"")  # refused credentials should show before the model is loaded
-        path, etag = Path(folder) / "results.jsonl", s3().info(location)["ETag"]
-        s3().get_file(location, str(path))
+            put_bytes(location, b"")  # refused credentials should show before the model is loaded
+        path, etag = Path(folder) / "results.jsonl", head(location)["ETag"]
+        get_file(location, path)
         yield path, etag
 
 

@@ -21,8 +21,8 @@ from tempfile import TemporaryDirectory
 from la_neuron.core.errors import InputError, StorageError
 from la_neuron.core.results.record import FORMAT_VERSION
 from la_neuron.core.storage.files import exclusive, failing_as, replacing
-from la_neuron.core.storage.locations import Location, absolute, download, first_line, is_file, local_copy
-from la_neuron.core.storage.s3 import S3, is_remote, s3
+from la_neuron.core.storage.locations import Location, absolute, download, first_line, is_file, local_copy, names_in
+from la_neuron.core.storage.s3 import S3, is_remote, put_bytes
 from la_neuron.core.storage.text import json_line, json_object, text_lines
 from la_neuron.datasets.saved.result_file import Change, Line, Output, moved, read_line, saving, whole_lines
 from la_neuron.datasets.sources.listing import Listed
@@ -62,7 +62,7 @@ def parts_of(results: Results) -> list[Part]:
     parts: dict[str, Part] = {}
     for location in result_locations(results):
         path = absolute(location)
-        found = [] if is_file(path) else _parts_in(location, _names_in(path))
+        found = [] if is_file(path) else _parts_in(location, names_in(path))
         if not found and (location.endswith("/") or os.path.isdir(path)):  # noqa: PTH112
             raise InputError(f"the folder {location} holds no results. Give what `la-neuron detect --out` wrote")
         parts |= {part.path: part for part in found or [Part(path, location)]}
@@ -71,7 +71,7 @@ def parts_of(results: Results) -> list[Part]:
 
 def holds_results(location: Location) -> bool:
     path = absolute(location)
-    return _is_result_file(path) if is_file(path) else bool(_parts_in(path, _names_in(path)))
+    return _is_result_file(path) if is_file(path) else bool(_parts_in(path, names_in(path)))
 
 
 def is_result_folder(out: str, is_shared: bool) -> bool:
@@ -82,20 +82,11 @@ def is_result_folder(out: str, is_shared: bool) -> bool:
         return True
     if is_file(path) if is_remote(path) else os.path.lexists(path):
         return False
-    return (is_shared and not Path(path).suffix) or any(map(PART.fullmatch, _names_in(path)))
+    return (is_shared and not Path(path).suffix) or any(map(PART.fullmatch, names_in(path)))
 
 
 def _is_result_file(path: str) -> bool:
     return '"format_version"' in first_line(path)
-
-
-def _names_in(folder: str) -> list[str]:
-    with failing_as(f"list {folder}"):
-        try:
-            paths = s3().ls(folder.rstrip("/") + "/") if is_remote(folder) else os.listdir(folder)  # noqa: PTH208
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-    return [path.rpartition("/")[2] for path in paths]
 
 
 def _serial(name: str) -> int:
@@ -231,7 +222,7 @@ class ResultFolder(Output):
         path = f"{self._folder}/{name}"
         if is_remote(path):
             with failing_as(f"write {self.name}"):
-                s3().pipe_file(path, data)
+                put_bytes(path, data)
         else:
             with replacing(Path(path)) as temporary:
                 temporary.write_bytes(data)
@@ -245,7 +236,7 @@ def open_result_folder(out: str, shard: Shard) -> Iterator[ResultFolder]:
             raise InputError(f"{name} is a file, so it cannot be a folder too. Move it, or choose another output")
     lock = nullcontext() if is_remote(folder) else exclusive(Path(folder, f"shard {shard.number} of {shard.total}"))
     with lock:
-        names = _names_in(folder)
+        names = names_in(folder)
         parts = _parts_in(out, names)
         # The other shards of this split hold none of our files. One of their parts shows whether it is the same run.
         ours = [part for part in parts if not part.shard or part.shard == shard or part.shard.total != shard.total]

@@ -5,6 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -92,15 +93,22 @@ def _glob_files(pattern: str) -> Iterator[Listed]:
 
 
 def _s3_files(location: str) -> Iterator[Listed]:
-    from fsspec.utils import glob_translate
-
-    prefix, pattern = location.rstrip("/") + "/", ""
+    prefix, pattern = location.rstrip("/") + "/", ["**"]
     if WILDCARD.search(location) and next(s3_objects(prefix), None) is None:
-        prefix, pattern = WILDCARD.split(location)[0], glob_translate(location.replace("s3://", "", 1))
+        prefix, pattern = WILDCARD.split(location)[0], location.split("/")
     for path, etag in s3_objects(prefix):
         hidden = "/." in path[prefix.rindex("/") :]
-        if _is_media(path) and not hidden and re.match(pattern, path.replace("s3://", "", 1)):
+        if _is_media(path) and not hidden and _matches(path.split("/"), pattern):
             yield Listed(path, path, etag)
+
+
+def _matches(names: list[str], pattern: list[str]) -> bool:
+    """As in a local glob, `*` stays within a name, and `**` stands for any number of names."""
+    if not names or not pattern:
+        return names == pattern
+    if pattern[0] == "**":
+        return len(pattern) == 1 or any(_matches(names[at:], pattern[1:]) for at in range(len(names)))
+    return fnmatchcase(names[0], pattern[0]) and _matches(names[1:], pattern[1:])
 
 
 def _inventory_files(report: str) -> Iterator[Listed]:

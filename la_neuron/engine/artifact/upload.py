@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from la_neuron.core.errors import ArtifactError, LaNeuronError
+from la_neuron.core.storage import s3
 from la_neuron.core.storage.files import exclusive, failing_as, remove_folder
-from la_neuron.core.storage.s3 import S3Folder, cache_folder, cache_key, is_object, s3, s3_objects, upload_folder
 from la_neuron.core.validation import listed, read_json_object
 from la_neuron.engine.artifact.manifest import MANIFEST, UPLOADING, is_artifact, read_manifest
 from la_neuron.engine.artifact.store import Stage, staged
@@ -17,7 +17,7 @@ from la_neuron.engine.artifact.store import Stage, staged
 
 def build_folder(address: str) -> Path:
     """One for each address, so that a compile that failed is picked up where it stopped."""
-    return cache_folder() / "compiling" / cache_key(address)
+    return s3.cache_folder() / "compiling" / s3.cache_key(address)
 
 
 @contextmanager
@@ -40,31 +40,31 @@ def staged_for_s3(address: str) -> Iterator[Stage]:
 
 def _try_writing(address: str) -> None:
     """A wrong prefix or a missing permission should not come to light after an hour of compiling."""
-    was_interrupted = UPLOADING in S3Folder(address).names
+    was_interrupted = UPLOADING in s3.S3Folder(address).names
     _mark(address, _replaceable(address))
     if not was_interrupted:
-        _delete(address, UPLOADING)
+        s3.delete(f"{address}/{UPLOADING}")
 
 
 def _upload(folder: Path, address: str) -> None:
     manifest, earlier = read_manifest(folder), _replaceable(address)
     names = {MANIFEST, *manifest.files}
-    if strangers := sorted(names.intersection(_names_under(address)) - earlier):
+    if strangers := sorted(names.intersection(s3.names_under(address)) - earlier):
         raise ArtifactError(
             f"{address} has files that are not part of its artifact, and the upload would overwrite them. Move them "
             f"away: {listed(strangers)}"
         )
     print(f"Uploading {sum(file.size for file in manifest.files.values()) / 1e6:,.0f} MB to {address}", file=sys.stderr)
     _mark(address, earlier | names)
-    _delete(address, MANIFEST)
-    upload_folder(folder, address, last=[MANIFEST])
+    s3.delete(f"{address}/{MANIFEST}")
+    s3.upload_folder(folder, address, last=[MANIFEST])
     for name in [*sorted(earlier - names), UPLOADING]:
-        _delete(address, name)
+        s3.delete(f"{address}/{name}")
 
 
 def _replaceable(address: str) -> set[str]:
     """The files of an earlier artifact, or of an interrupted upload. A prefix that holds anything else is refused."""
-    remote = S3Folder(address)
+    remote = s3.S3Folder(address)
     folder = remote.fetch_matching([MANIFEST, UPLOADING])
     names = set(read_json_object(folder / UPLOADING, ArtifactError)["files"]) if UPLOADING in remote.names else set()
     if is_artifact(folder):
@@ -75,23 +75,13 @@ def _replaceable(address: str) -> set[str]:
                 f"the manifest of {address} is damaged or too new, so its files are unknown. "
                 "Empty that prefix, or choose another"
             ) from error
-    if is_object(address):
+    if s3.is_object(address):
         raise ArtifactError(f"{address} is a file. Choose a new or empty prefix for the artifact")
-    if not names and any(name != UPLOADING for name in _names_under(address)):
+    if not names and any(name != UPLOADING for name in s3.names_under(address)):
         raise ArtifactError(f"{address} is not empty and is not an earlier artifact. Choose a new or empty prefix")
     return names
 
 
-def _names_under(address: str) -> Iterator[str]:
-    """The S3 console makes a folder as an empty object whose key ends in a slash."""
-    return (found.removeprefix(f"{address}/") for found, _ in s3_objects(f"{address}/") if not found.endswith("/"))
-
-
 def _mark(address: str, names: set[str]) -> None:
     with failing_as(f"write to {address}"):
-        s3().pipe_file(f"{address}/{UPLOADING}", json.dumps({"files": sorted(names)}).encode())
-
-
-def _delete(address: str, name: str) -> None:
-    with failing_as(f"delete {address}/{name}"):
-        s3().rm_file(f"{address}/{name}")
+        s3.put_bytes(f"{address}/{UPLOADING}", json.dumps({"files": sorted(names)}).encode())
