@@ -19,7 +19,7 @@ from la_neuron.core.progress import progress_bar
 from la_neuron.core.results.record import Variant
 from la_neuron.core.storage.locations import common_folder, content_hash, etag_of, is_gone, local_copy
 from la_neuron.core.storage.s3 import is_remote
-from la_neuron.datasets.saved.result_file import Change, Line, Output, RunIdentity, part_number
+from la_neuron.datasets.saved.result_file import Change, Changes, Line, Output, RunIdentity, part_number
 from la_neuron.datasets.sources.listing import Listed
 
 HEADS_AT_ONCE = 16
@@ -31,8 +31,8 @@ TABLES = """
     PRAGMA cache_size = -1000;
     CREATE TABLE listed (id INTEGER PRIMARY KEY, input, rank, image, etag, sha256,
                          path, real UNIQUE, folder_and_name, name, is_local, is_wanted);
-    CREATE TABLE saved (id INTEGER PRIMARY KEY, parts, owner UNIQUE, is_orphan, is_superseded, etag, sha256,
-                        path, real, folder_and_name, name, is_local, UNIQUE (real, sha256));
+    CREATE TABLE saved (id INTEGER PRIMARY KEY, parts, owner UNIQUE, is_orphan DEFAULT 0, is_superseded DEFAULT 0,
+                        etag, sha256, path, real, folder_and_name, name, is_local, UNIQUE (real, sha256));
     CREATE TABLE others (path PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE lines (number INTEGER PRIMARY KEY, saved, part, failed);
     CREATE INDEX lines_of_a_file ON lines (saved, part);
@@ -116,7 +116,7 @@ def open_index() -> Iterator["ResumeIndex"]:
 class ResumeIndex:
     def __init__(self, database: sqlite3.Connection) -> None:
         database.executescript(TABLES)
-        self._ask = database.execute
+        self._execute = database.execute
         self._inputs = 0
         self._root = ""
         self._real_folder = lru_cache(1024)(os.path.realpath)
@@ -129,58 +129,59 @@ class ResumeIndex:
         self._inputs += 1
         count = wanted = 0
         for count, (file, is_wanted) in enumerate(files, 1):
-            row = (self._inputs, count if keep_order else 0, _blob(file.image), file.etag, *self._names(file.path))
-            insert = "INSERT OR IGNORE INTO listed VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?)"
-            wanted += self._ask(insert, (*row, is_wanted)).rowcount and is_wanted
+            order = {"input": self._inputs, "rank": count if keep_order else 0}
+            row = {"image": _blob(file.image), "etag": file.etag, "is_wanted": is_wanted}
+            wanted += self._add("listed", order | row | self._names(file.path)) and is_wanted
             if wanted == enough:
                 break
         return count
 
     def keep_wanted(self, limit: int | None) -> None:
         """Ends the listing. Names start from the folder that all the files share, so that shards agree on them."""
-        self._root = common_folder(*map(_text, self._ask("SELECT min(path), max(path) FROM listed").fetchone()))
-        self._ask("INSERT OR IGNORE INTO others SELECT path FROM listed WHERE NOT is_wanted")
-        self._ask("DELETE FROM listed WHERE NOT is_wanted")
+        self._root = common_folder(*map(_text, self._execute("SELECT min(path), max(path) FROM listed").fetchone()))
+        self._execute("INSERT OR IGNORE INTO others SELECT path FROM listed WHERE NOT is_wanted")
+        self._execute("DELETE FROM listed WHERE NOT is_wanted")
         if limit is not None:
-            self._ask(f"DELETE FROM listed WHERE id NOT IN (SELECT id FROM listed ORDER BY {ORDER} LIMIT ?)", (limit,))
+            self._execute(
+                f"DELETE FROM listed WHERE id NOT IN (SELECT id FROM listed ORDER BY {ORDER} LIMIT ?)", (limit,)
+            )
 
-    def _names(self, path: str) -> tuple[bytes, bytes, bytes, bytes, int | None]:
+    def _names(self, path: str) -> dict[str, Any]:
         folder, _, name = path.rpartition("/")
         is_local = not is_remote(path)
         with suppress(ValueError):  # a saved line may hold anything
             folder = self._real_folder(folder) if is_local and folder else folder
-        return (
-            _blob(path),
-            _blob(f"{folder}/{name}"),
-            _blob("/".join(path.split("/")[-2:])),
-            _blob(name),
-            is_local or None,  # NULL is like nothing
-        )
+        return {
+            "path": _blob(path),
+            "real": _blob(f"{folder}/{name}"),
+            "folder_and_name": _blob("/".join(path.split("/")[-2:])),
+            "name": _blob(name),
+            "is_local": is_local or None,  # NULL is like nothing
+        }
 
     def paths(self) -> Iterator[str]:
-        return (_text(path) for (path,) in self._ask("SELECT path FROM listed"))
+        return (_text(path) for (path,) in self._execute("SELECT path FROM listed"))
 
     def add_saved(self, number: int, line: Line) -> None:
         origin, failed = line.origin, line.result is None
         names, sha256 = self._names(origin.path), origin.sha256 or "unknown"
-        row = (origin.etag, sha256, *names)
-        self._ask("INSERT OR IGNORE INTO saved VALUES (NULL, NULL, NULL, 0, 0, ?, ?, ?, ?, ?, ?, ?)", row)
-        saved = self._one("SELECT id FROM saved WHERE real = ? AND sha256 = ?", names[1], sha256)
-        self._ask("INSERT INTO lines VALUES (?, ?, ?, ?)", (number, saved, part_number(origin.place), failed))
+        self._add("saved", names | {"etag": origin.etag, "sha256": sha256})
+        saved = self._one("SELECT id FROM saved WHERE real = ? AND sha256 = ?", names["real"], sha256)
+        self._add("lines", {"number": number, "saved": saved, "part": part_number(origin.place), "failed": failed})
         if origin.ends_file and not failed:
-            self._ask("UPDATE saved SET parts = ? WHERE id = ?", (origin.parts or 1, saved))
+            self._execute("UPDATE saved SET parts = ? WHERE id = ?", (origin.parts or 1, saved))
 
     def match_saved(self, on_file: Callable[[], object]) -> None:
         """Gives each saved file to the listed one that it is, wherever that now lies."""
         self._on_file = on_file
         self._fetch_etags()
-        for (file,) in self._ask("SELECT id FROM listed WHERE real IN (SELECT real FROM saved)"):
+        for (file,) in self._execute("SELECT id FROM listed WHERE real IN (SELECT real FROM saved)"):
             in_its_place = "real = (SELECT real FROM listed WHERE id = :file)"
             values = {"file": file, "sha256": self._sha256(file)}
-            self._ask(f"UPDATE saved SET owner = :file WHERE {in_its_place} AND sha256 = :sha256", values)
+            self._execute(f"UPDATE saved SET owner = :file WHERE {in_its_place} AND sha256 = :sha256", values)
             if values["sha256"]:  # a file that cannot be read may yet be the same
                 changed = f"{in_its_place} AND sha256 != :sha256"
-                self._ask(f"UPDATE saved SET is_orphan = 1, is_superseded = 1 WHERE {changed}", values)
+                self._execute(f"UPDATE saved SET is_orphan = 1, is_superseded = 1 WHERE {changed}", values)
         self._find_orphans()
         for likeness in LIKENESSES:
             self._adopt_orphans(likeness)
@@ -188,35 +189,35 @@ class ResumeIndex:
 
     def _fetch_etags(self) -> None:
         """A manifest gives none, and without them every finished object would be downloaded again."""
-        untagged = self._ask(
+        untagged = self._execute(
             "SELECT id, path FROM listed WHERE etag IS NULL AND is_local IS NULL "
             "AND EXISTS (SELECT 1 FROM saved WHERE saved.real = listed.real AND saved.etag NOT NULL)"
         )
         with ThreadPoolExecutor(HEADS_AT_ONCE) as pool:
             while rows := untagged.fetchmany(32 * HEADS_AT_ONCE):
                 for (file, _), etag in zip(rows, pool.map(etag_of, (_text(path) for _, path in rows)), strict=True):
-                    self._ask("UPDATE listed SET etag = ? WHERE id = ?", (etag, file))
+                    self._execute("UPDATE listed SET etag = ? WHERE id = ?", (etag, file))
 
     def _sha256(self, file: int) -> str:
         """Empty if it cannot be read."""
-        path, etag, sha256 = self._ask("SELECT path, etag, sha256 FROM listed WHERE id = ?", (file,)).fetchone()
+        path, etag, sha256 = self._execute("SELECT path, etag, sha256 FROM listed WHERE id = ?", (file,)).fetchone()
         if sha256 is None:
             # An unchanged ETag spares the download.
             unchanged = "SELECT sha256 FROM saved WHERE real = ? AND etag = ? AND sha256 != 'unknown'"
             sha256 = self._one(unchanged, path, etag) or _sha256_or_blank(_text(path))
-            self._ask("UPDATE listed SET sha256 = ? WHERE id = ?", (sha256, file))
+            self._execute("UPDATE listed SET sha256 = ? WHERE id = ?", (sha256, file))
             self._on_file()
         return sha256
 
     def _find_orphans(self) -> None:
         """An orphan's file is no longer at its path. S3 is asked only about those that some file might adopt."""
         is_wanted = " OR ".join(f"{each} IN (SELECT {each} {UNCLAIMED})" for each in LIKENESSES)
-        for saved, path in self._ask(f"SELECT id, path FROM saved WHERE owner IS NULL AND ({is_wanted})"):
+        for saved, path in self._execute(f"SELECT id, path FROM saved WHERE owner IS NULL AND ({is_wanted})"):
             if not self._is_another_shards(_text(path)) and is_gone(_text(path)):
-                self._ask("UPDATE saved SET is_orphan = 1 WHERE id = ?", (saved,))
+                self._execute("UPDATE saved SET is_orphan = 1 WHERE id = ?", (saved,))
 
     def _is_another_shards(self, saved_path: str) -> bool:
-        """By the longest name that it ends in. From another mount it looks gone, and a twin would take its line."""
+        """Shards may mount the folder at different places, so paths are compared by their ends, longest first."""
         names = saved_path.split("/")
         for start in range(len(names)):
             path = _blob(self._root + "/".join(names[start:]))
@@ -227,29 +228,31 @@ class ResumeIndex:
         return False
 
     def _adopt_orphans(self, likeness: str) -> None:
-        self._ask(f"CREATE INDEX orphans_by_{likeness} ON saved ({likeness}, sha256) WHERE is_orphan")
+        self._execute(f"CREATE INDEX orphans_by_{likeness} ON saved ({likeness}, sha256) WHERE is_orphan")
         orphans = f"SELECT id FROM saved WHERE is_orphan AND {likeness} = ?"
-        for file, value in self._ask(f"SELECT id, {likeness} {UNCLAIMED} ORDER BY id"):
+        for file, value in self._execute(f"SELECT id, {likeness} {UNCLAIMED} ORDER BY id"):
             saved = self._one(orphans, value) and self._one(f"{orphans} AND sha256 = ?", value, self._sha256(file))
             if saved:
-                self._ask("UPDATE saved SET owner = ?, is_orphan = 0, is_superseded = 0 WHERE id = ?", (file, saved))
+                self._execute(
+                    "UPDATE saved SET owner = ?, is_orphan = 0, is_superseded = 0 WHERE id = ?", (file, saved)
+                )
 
     def _follow_moved_folders(self) -> None:
         """A file that moved with its folder and also changed is known by where its neighbours went."""
-        pairs = self._ask("SELECT saved.path, listed.path FROM saved JOIN listed ON owner = listed.id")
+        pairs = self._execute("SELECT saved.path, listed.path FROM saved JOIN listed ON owner = listed.id")
         for old, new in {_moved_folder(_text(before), _text(now)) for before, now in pairs if before != now}:
             if not old or not is_gone(old):
                 continue
             within = "SELECT id, path FROM saved WHERE owner IS NULL AND substr(path, 1, ?) = ?"
-            for saved, path in self._ask(within, (len(_blob(old)), _blob(old))):
+            for saved, path in self._execute(within, (len(_blob(old)), _blob(old))):
                 file = self._one(f"SELECT id {UNCLAIMED} AND path = ?", _blob(new + _text(path).removeprefix(old)))
                 if file and (self._sha256(file) or self._one("SELECT min(failed) FROM lines WHERE saved = ?", saved)):
-                    self._ask("UPDATE saved SET is_superseded = 1 WHERE id = ?", (saved,))
+                    self._execute("UPDATE saved SET is_superseded = 1 WHERE id = ?", (saved,))
 
     def changes(self) -> Iterator[Change]:
         """In the order of the lines."""
-        for number, is_dropped, *home in self._ask(CHANGES):
-            yield number, None if is_dropped else _listed(*home)
+        for number, is_dropped, *home in self._execute(CHANGES):
+            yield Change(number, None if is_dropped else _listed(*home))
 
     def changed_file(self) -> str | None:
         """One whose result is dropped because it now has other bytes."""
@@ -264,18 +267,23 @@ class ResumeIndex:
 
     def name_of(self, path: str) -> str | None:
         """As `PendingFile.name`. None if it is not one of this run's files."""
-        listed = self._one("SELECT path FROM listed WHERE real = ?", self._names(path)[1])
+        listed = self._one("SELECT path FROM listed WHERE real = ?", self._names(path)["real"])
         return listed and _text(listed).removeprefix(self._root)
 
     def pending(self) -> Iterator[PendingFile]:
         query = f"SELECT saved.id, image, listed.path, listed.etag {UNFINISHED} ORDER BY {ORDER}"
-        for saved, *row in self._ask(query):
+        for saved, *row in self._execute(query):
             file = _listed(*row)
-            done = self._ask("SELECT part FROM lines WHERE saved = ? AND NOT failed", (saved,))
+            done = self._execute("SELECT part FROM lines WHERE saved = ? AND NOT failed", (saved,))
             yield PendingFile(file, file.path.removeprefix(self._root), frozenset(number for (number,) in done))
 
+    def _add(self, table: str, row: dict[str, Any]) -> int:
+        """Returns 1, or 0 if the table already has the row."""
+        insert = f"INSERT OR IGNORE INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})"
+        return self._execute(insert, row).rowcount
+
     def _one(self, query: str, *values: object) -> Any:
-        row = self._ask(f"{query} LIMIT 1", values).fetchone()
+        row = self._execute(f"{query} LIMIT 1", values).fetchone()
         return row and row[0]
 
 
@@ -337,7 +345,7 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> None
     if changed := index.changed_file():
         message = f"files that have changed since their lines were written, such as {changed!r}, are done again"
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
-    output.amend(index.changes())
+    output.amend(Changes(index.changes()))
 
 
 def _refuse_other_run(line: Line, run: Run, name: str) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, NamedTuple
 
 from pydantic import ConfigDict, Field, PlainValidator
 
@@ -29,7 +29,6 @@ from la_neuron.datasets.sources.listing import Listed
 LINE_START = '{"format_version": '
 
 _Count = Annotated[int, Field(ge=0, lt=2**53)]
-Change = tuple[int, Listed | None]  # a saved line's number, and its file's new place, or None to drop the line
 
 STANDARD_OUTPUT = "-"
 SAVE_SECONDS = 2.0
@@ -133,6 +132,29 @@ def read_line(text: str, where: str) -> Line:
     return Line.from_dict(json_object(text, where), where)
 
 
+class Change(NamedTuple):
+    number: int  # of a saved line
+    moved_to: Listed | None  # None drops the line
+
+
+class Changes:
+    """In the order of their lines, and read one at a time, as there may be millions. True while any is left."""
+
+    def __init__(self, changes: Iterable[Change]) -> None:
+        self._later = iter(changes)
+        self._next = next(self._later, None)
+
+    def __bool__(self) -> bool:
+        return self._next is not None
+
+    def take(self, number: int) -> Change | None:
+        change = self._next
+        if change is None or change.number != number:
+            return None
+        self._next = next(self._later, None)
+        return change
+
+
 def moved(text: str, home: Listed) -> bytes:
     """A line whose file is now elsewhere. It keeps whatever its user has added."""
     record = json.loads(text) | home._asdict()
@@ -177,7 +199,7 @@ class Output(ABC):
         return None
 
     @abstractmethod
-    def amend(self, changes: Iterable[Change]) -> None: ...
+    def amend(self, changes: Changes) -> None: ...
 
     @abstractmethod
     def append(self, line: Line) -> None: ...
@@ -222,20 +244,17 @@ class ResultFile(LineStream, Output):
             end = file.read()
         return not end or (end.endswith(b"\n") and b"\0" not in end)
 
-    def amend(self, changes: Iterable[Change]) -> None:
+    def amend(self, changes: Changes) -> None:
         """The file then has no torn line either."""
-        changes = iter(changes)
-        change = next(changes, None)
-        if change is None and self._can_append():
+        if not changes and self._can_append():
             return
         with replacing(self._path) as temporary, temporary.open("wb") as file:
             temporary.chmod(self._path.stat().st_mode)
             for number, text in whole_lines(self._path, self.name, warn=False):
-                if change is None or change[0] != number:
+                if (change := changes.take(number)) is None:
                     file.write(text.encode(errors="surrogateescape") + b"\n")  # as text, so that nothing is altered
-                else:
-                    file.write(moved(text, change[1]) if change[1] else b"")
-                    change = next(changes, None)
+                elif change.moved_to:
+                    file.write(moved(text, change.moved_to))
         self._stream.close()
         self._stream = self._path.open("ab", buffering=0)
         self._unsaved = True

@@ -24,7 +24,7 @@ from la_neuron.core.storage.files import exclusive, failing_as, replacing
 from la_neuron.core.storage.locations import Location, absolute, download, first_line, is_file, local_copy, names_in
 from la_neuron.core.storage.s3 import S3, is_remote, put_bytes
 from la_neuron.core.storage.text import json_line, json_object, text_lines
-from la_neuron.datasets.saved.result_file import Change, Line, Output, moved, read_line, saving, whole_lines
+from la_neuron.datasets.saved.result_file import Changes, Line, Output, moved, read_line, saving, whole_lines
 from la_neuron.datasets.sources.listing import Listed
 from la_neuron.datasets.sources.shards import Shard
 
@@ -180,16 +180,14 @@ class ResultFolder(Output):
         except InputError as cause:
             raise InputError(f"{cause}. To resume, delete that file: its images are then done again") from None
 
-    def amend(self, changes: Iterable[Change]) -> None:
-        changes = iter(changes)
-        change = next(changes, None)
+    def amend(self, changes: Changes) -> None:
         for part, lines in groupby(self._saved.digests(), lambda each: each[1]):
-            if change is None:
+            if not changes:
                 return
             homes = {}
             for number, _, digest in lines:
-                if change and change[0] == number:
-                    homes[digest], change = change[1] and change[1]._asdict(), next(changes, None)
+                if change := changes.take(number):
+                    homes[digest] = change.moved_to._asdict() if change.moved_to else None
                 else:
                     homes.pop(digest, None)  # an amendment cannot withdraw one of two identical lines
             if not homes:
