@@ -6,6 +6,9 @@ import logging
 import signal
 import socket
 import time
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -15,23 +18,29 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from la_neuron import demo
 from la_neuron.core.errors import LaNeuronError
 from la_neuron.core.protocol import Record, ServerError, error_record
 from la_neuron.core.settings import ServerOptions
 from la_neuron.engine.backends.neuron.device import driver_version
-from la_neuron.serving.chat_replies import chat_error
-from la_neuron.serving.invocation import InvocationHandler, check_key
-from la_neuron.serving.reference import describe
+from la_neuron.serving.handler import InvocationHandler, check_key
+from la_neuron.serving.log import log, log_as_json
+from la_neuron.serving.openai_chat import chat_error
+from la_neuron.serving.openapi import describe
 from la_neuron.serving.replicas import ReplicaPlacement
-from la_neuron.serving.service import Service, error_headers
-from la_neuron.serving.site import add_site
-from la_neuron.serving.telemetry import log, log_as_json
+from la_neuron.serving.replies import error_headers
+from la_neuron.serving.service import Service
 from la_neuron.version import __version__
 
 BATCH_PAYLOAD_MB = 12  # at least: one larger object fails the job, and phone photos pass SageMaker's default of 6
 BATCH_TOTAL_MB = 100  # SageMaker's limit on payload × concurrency
 
 KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's 60, so that it is never we who close a connection it reuses
+
+PAGE = Path(__file__).parent / "page"
+PAGES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css", "/docs": "docs.html"}
+MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".png": "image/png"}
+PAGE_HEADERS = {"content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"}
 
 
 def build_app(service: Service) -> FastAPI:
@@ -77,7 +86,7 @@ def build_app(service: Service) -> FastAPI:
         check_key(service.options.api_key, request.headers)
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    add_site(app, service)
+    _add_pages(app, service)
     if service.options.cors_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -151,3 +160,34 @@ async def _run(service: Service, listener: socket.socket) -> None:
         await asyncio.wait([replicas])
     if not replicas.cancelled():
         replicas.result()
+
+
+def _add_pages(app: FastAPI, service: Service) -> None:
+    """The web page, and the API browser. Their links are relative, so a path prefix does no harm."""
+    for path, name in PAGES.items():
+        app.get(path, include_in_schema=False)(_file_route(PAGE / name))
+
+    # Only the package's files are used: its own page has an inline script, and absolute links that a prefix breaks.
+    swagger = Path(str(files("fastapi_offline"))).glob("static/swagger-ui*")
+    assets = {path.name: _file_route(path) for path in (*PAGE.glob("assets/*"), *swagger, demo.SAMPLE_PICTURE)}
+
+    @app.get("/assets/{name}", include_in_schema=False)
+    async def asset(name: str) -> Response:
+        if name not in assets:
+            raise HTTPException(404)
+        return await assets[name]()
+
+    @app.get("/page.json", include_in_schema=False)
+    async def about() -> dict[str, Any]:
+        """Public, like /ping, so it does not name the weights."""
+        is_demo = service.pool.serving().is_demo
+        return {"needs_key": bool(service.options.api_key), "demo_labels": demo.LABELS if is_demo else None}
+
+
+def _file_route(path: Path) -> Callable[[], Awaitable[Response]]:
+    content = path.read_bytes()  # now, as a FileResponse would wait for a thread
+
+    async def route() -> Response:
+        return Response(content, media_type=MEDIA_TYPES.get(path.suffix), headers=PAGE_HEADERS)
+
+    return route

@@ -28,8 +28,8 @@ from la_neuron.engine.backends.registry import holds_artifact, read_model_config
 from la_neuron.engine.detector import NeuronDetector
 from la_neuron.engine.hardware import has_nvidia_driver
 from la_neuron.engine.loop.accounts import TRACE
-from la_neuron.serving.telemetry import log
-from la_neuron.serving.worker import (
+from la_neuron.serving.log import log
+from la_neuron.serving.replica_worker import (
     HEARTBEAT_SECONDS,
     Assignment,
     Channel,

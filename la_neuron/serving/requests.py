@@ -36,7 +36,7 @@ from la_neuron.core.validation import validated
 from la_neuron.engine.calls.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.engine.calls.pipeline import prompt_count
 from la_neuron.engine.calls.tiling import tile_count
-from la_neuron.serving.chat import ChatOptions, ChatRequest
+from la_neuron.serving.openai_chat import ChatOptions, ChatRequest
 
 TILE_BYTES_PER_PIXEL = 7  # the crop, and the model's copy of it
 MAX_CALLS_AT_ONCE = 4

@@ -1,20 +1,21 @@
-"""What the requests of one server share: admission control, the way to a replica, and the shape of a reply."""
+"""What the requests of one server share: admission control, the way to a replica, and the Prometheus metrics."""
 
 import asyncio
 import hashlib
-import json
 import os
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
-from urllib.parse import urlencode
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from la_neuron.core.errors import InputError, LaNeuronError
 from la_neuron.core.protocol import (
     BusyError,
     DeadlineError,
-    HuggingFaceParameters,
     Record,
     TooLargeError,
     error_from,
@@ -23,16 +24,14 @@ from la_neuron.core.protocol import (
 from la_neuron.core.settings import MIB, ServerOptions
 from la_neuron.engine.calls.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.engine.calls.pipeline import MAX_PROMPTS
-from la_neuron.serving.chat_replies import completion
+from la_neuron.serving.replica_worker import EstimateCost, Loaded, RunRequest
 from la_neuron.serving.replicas import ReplicaPlacement, ReplicaPool
+from la_neuron.serving.replies import whole_reply
 from la_neuron.serving.requests import Cost, InferenceRequest, calls_at_once, cost_of, image_size
-from la_neuron.serving.telemetry import Metrics
-from la_neuron.serving.worker import EstimateCost, Loaded, RunRequest
 
 PROMPTS_PER_SLOT = 16
 
-STREAM_TYPE = "application/x-ndjson"
-CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"  # the one header that SageMaker carries, both ways
+LATENCY_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 480)  # seconds
 
 
 @dataclass
@@ -202,51 +201,44 @@ def _echo(request: InferenceRequest) -> Record:
     return {} if request.id is None else {"id": request.id}
 
 
-def ascii_line(record: object) -> bytes:
-    """Of JSON Lines. It is ASCII, so that no label can break a line or an encoding."""
-    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
-
-
-def model_attributes(model: Record) -> str:
-    return urlencode({"model": model["name"][:60], "fingerprint": model["fingerprint"]})
-
-
-def error_headers(status: int) -> dict[str, str]:
-    if status in (500, 504):  # OpenAI's clients would send it twice more, and it may be what killed the replica
-        return {"x-should-retry": "false"}
-    return {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}.get(status, {})
-
-
-def whole_reply(request: InferenceRequest, events: list[Record], envelope: Record) -> Record | list[Record]:
-    """An error's record if the request failed as a whole. Among many results, an error takes only its own place."""
-    outcomes = [{key: event[key] for key in event if key != "result"} | event.get("result", {}) for event in events]
-    if failure := next((each for each in outcomes if "query" not in each or (request.chat and "error" in each)), None):
-        return failure | envelope
-    if request.chat:
-        return completion(request.chat, sorted(outcomes, key=lambda each: each["query"]), envelope)
-    if request.listed or "page" in outcomes[0]:
-        return {"results": sorted(outcomes, key=lambda each: (each.get("page"), each["query"]))} | envelope
-    [outcome] = outcomes
-    del outcome["query"]
-    if request.hugging_face and "error" not in outcome:
-        return _hugging_face(outcome, request.hugging_face)
-    return outcome | envelope
-
-
-def _hugging_face(result: Record, wanted: HuggingFaceParameters) -> Record | list[Record]:
-    if result["stop_reason"] == "deadline":
-        late = (
-            "the deadline passed, and the Hugging Face reply cannot mark boxes as cut off. "
-            'Ask for fewer labels, or send {"image": ..., "labels": ...} to get the boxes so far'
+class Metrics(Collector):
+    def __init__(self, pool: ReplicaPool, admission: Admission) -> None:
+        self._pool = pool
+        self._admission = admission
+        self.registry = registry = CollectorRegistry()
+        self.requests = Counter("la_neuron_requests", "Requests, by HTTP status", ["status"], registry=registry)
+        self.results = Counter("la_neuron_results", "Results, by stop reason", ["stop_reason"], registry=registry)
+        self.seconds = Histogram(
+            "la_neuron_request_seconds",
+            "Latency of the requests answered with status 200",
+            buckets=LATENCY_BUCKETS,
+            registry=registry,
         )
-        return error_record(DeadlineError(late))
-    found = [
-        {
-            "label": label,
-            "score": score,
-            "box": dict(zip(("xmin", "ymin", "xmax", "ymax"), map(round, box), strict=True)),
-        }
-        for label, score, box in zip(result["labels"], result["confidence"], result["xyxy"], strict=True)
-        if label in result["classes"]
-    ]
-    return sorted(found, key=lambda each: -each["score"])[: wanted.top_k]
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("la_neuron_admitted_prompts", "Prompts queued or running", self._admission.held.prompts)
+        yield GaugeMetricFamily(
+            "la_neuron_admitted_bytes",
+            "Memory reserved for request bodies and decoded images",
+            self._admission.held.bytes,
+        )
+        by_replica = [
+            (GaugeMetricFamily, "replica_ready", "1 if the replica can serve", lambda each: bool(each.loaded)),
+            (GaugeMetricFamily, "free_slots", "KV cache slots not in use", lambda each: each.heartbeat.free_slots),
+            (CounterMetricFamily, "replica_restarts", "Restarts of the replica", lambda each: each.restarts),
+            (CounterMetricFamily, "prompts", "Prompts run", lambda each: each.heartbeat.stats.requests),
+            (CounterMetricFamily, "answer_tokens", "Tokens decoded", lambda each: each.heartbeat.stats.answer_tokens),
+            (CounterMetricFamily, "decoder_passes", "Decoder passes", lambda each: each.heartbeat.stats.forward_passes),
+            (
+                CounterMetricFamily,
+                "vision_passes",
+                "Images encoded",
+                lambda each: each.heartbeat.stats.passes_of("vision"),
+            ),
+        ]
+        for kind, name, meaning, read in by_replica:
+            family = kind(f"la_neuron_{name}", meaning, labels=["replica"])
+            for replica in self._pool.replicas:
+                family.add_metric([str(replica.index)], read(replica))
+            yield family

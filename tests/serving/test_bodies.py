@@ -10,7 +10,7 @@ import pytest
 from la_neuron import LaNeuronError
 from la_neuron.client import TooLargeError
 from la_neuron.core.protocol import Invocation
-from la_neuron.serving.chat import ChatRequest
+from la_neuron.serving.openai_chat import ChatRequest
 from la_neuron.serving.requests import cost_of, image_size, parse_lines, parse_request
 from tests.support.recorded import SAMPLE
 from tests.support.running import encoded, grey

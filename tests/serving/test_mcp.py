@@ -19,11 +19,10 @@ from PIL import ExifTags, Image
 
 from la_neuron.core.errors import CheckpointError, InputError
 from la_neuron.core.settings import Paging
-from la_neuron.serving.mcp import folders, loading, replies
-from la_neuron.serving.mcp.folders import Folders
-from la_neuron.serving.mcp.loading import ModelLoader
+from la_neuron.serving.mcp import allowed_folders, replies
+from la_neuron.serving.mcp.allowed_folders import Folders
 from la_neuron.serving.mcp.server import ToolServer
-from la_neuron.serving.mcp.tools import Tools
+from la_neuron.serving.mcp.tools import ModelLoader, Tools
 from tests.support.media import greys, with_sample, write_pages
 from tests.support.recorded import ROOT, SAMPLE, TINY
 from tests.support.running import PATIENCE, wait_for
@@ -170,7 +169,7 @@ def test_a_call_says_that_the_model_is_loading_or_why_it_failed(folder, monkeypa
 
     async def session():
         async with connected(load, folder) as client:
-            monkeypatch.setattr(loading, "WAIT_SECONDS", 0.01)
+            monkeypatch.setattr("la_neuron.serving.mcp.tools.WAIT_SECONDS", 0.01)
             assert "still loading" in refusal(await client.call_tool("read_text", {"image": "a.png"}))
             assert "there is no file" in refusal(await client.call_tool("read_text", {"image": "b.png"}))
             monkeypatch.undo()
@@ -339,6 +338,6 @@ def test_nothing_else_is_read(guarded, tmp_path, name, words):
 
 
 def test_a_huge_file_is_refused(guarded, folder):
-    os.truncate(folder / "a.png", folders.MAX_FILE_MIB * 2**20 + 1)
+    os.truncate(folder / "a.png", allowed_folders.MAX_FILE_MIB * 2**20 + 1)
     with pytest.raises(InputError, match="larger than"):
         guarded.read("a.png")

@@ -13,10 +13,10 @@ import pytest
 from la_neuron import DeviceError, SettingsError
 from la_neuron.client import Client, ReplicaLostError
 from la_neuron.core.settings import ServerOptions, read_options
+from la_neuron.serving.replica_worker import Loaded
 from la_neuron.serving.replicas import ReplicaPlacement, ReplicaPool, core_sets, place_replicas
 from la_neuron.serving.requests import Cost, InferenceRequest
 from la_neuron.serving.service import CostedRequest, Service
-from la_neuron.serving.worker import Loaded
 from tests.support.account import neuron_artifact
 from tests.support.running import PATIENCE, grey, scripted_server, wait_for
 

@@ -11,8 +11,8 @@ from PIL import Image
 from la_neuron import Result, pages
 from la_neuron.core.settings import ServerOptions, Settings
 from la_neuron.serving.app import build_app
-from la_neuron.serving.examples import REPLIES, REQUESTS
-from la_neuron.serving.reference import OPERATIONS
+from la_neuron.serving.openapi import OPERATIONS
+from la_neuron.serving.openapi_examples import REPLIES, REQUESTS
 from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.serving.service import Service
 from tests.support.recorded import FIXTURES, SAMPLE, SHAPES

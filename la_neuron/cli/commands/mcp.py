@@ -28,8 +28,7 @@ from la_neuron.engine.artifact.manifest import checked_dtype
 from la_neuron.engine.backends.registry import read_model_config
 from la_neuron.engine.checkpoint.hub import locate
 from la_neuron.engine.checkpoint.lora import ADAPTER_CONFIG
-from la_neuron.serving.mcp.folders import Folders
-from la_neuron.serving.mcp.loading import ModelLoader
+from la_neuron.serving.mcp.allowed_folders import Folders
 
 SET_BY_THE_AGENT = ("region", "tile", "refine")
 UNUSED = ("alternatives",)  # no reply holds tokens
@@ -52,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     require("mcp.server.mcpserver", "mcp", "The MCP server")
 
     from la_neuron.serving.mcp.server import ToolServer
-    from la_neuron.serving.mcp.tools import Tools
+    from la_neuron.serving.mcp.tools import ModelLoader, Tools
 
     folders, settings = Folders(arguments.folder), given_settings(arguments)
     validated(Settings, settings, SettingsError, "settings")

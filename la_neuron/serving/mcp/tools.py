@@ -1,22 +1,29 @@
 """The tools. Their docstrings and their arguments' descriptions are what an agent reads."""
 
 import asyncio
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from mcp.types import CallToolResult
 from pydantic import Field
 
-from la_neuron.core.errors import ImageError
+from la_neuron.core.base_detector import BaseDetector
+from la_neuron.core.errors import DeviceError, ImageError
 from la_neuron.core.images.containers import SNIFFED_BYTES, kind_of
 from la_neuron.core.images.pages import open_pages
 from la_neuron.core.images.picture import Picture
 from la_neuron.core.images.sizing import window_in
 from la_neuron.core.queries.tasks import parse_query, parse_settings
 from la_neuron.core.settings import Paging
-from la_neuron.serving.mcp.folders import Folders
-from la_neuron.serving.mcp.loading import ModelLoader
+from la_neuron.core.threads import DaemonPool
+from la_neuron.serving.mcp.allowed_folders import Folders
 from la_neuron.serving.mcp.replies import Reply, build_reply, draw_window, tool_result
+
+WAIT_SECONDS = 30  # many clients give a call 60, and then tell the agent nothing of why
 
 SMALLEST_TILE = 224  # a slip below this would keep the model busy for hours
 PHRASE_TASKS = {"all": "ground_multi", "one": "ground_single", "ui_element": "ground_gui", "text": "ground_text"}
@@ -37,6 +44,39 @@ Tile = Annotated[
 PageNumber = Annotated[int, Field(ge=1, description="The page of a PDF or a TIFF, from 1")]
 Draw = Annotated[bool, Field(description="Also return a picture of the image or the region with the answer drawn on")]
 Answer = Annotated[CallToolResult, Reply]
+
+
+class ModelLoader:
+    """Loads the model behind the handshake, as a client gives up on a server that takes minutes to start."""
+
+    def __init__(self, load: Callable[[], BaseDetector[Any]]) -> None:
+        self._load = load
+        self._loaded: Future[BaseDetector[Any]] = Future()
+
+    def start(self) -> None:
+        self._loaded.set_running_or_notify_cancel()  # so that a call that stops waiting does not cancel it
+        DaemonPool(1, "la-neuron-loader").submit(self._run)
+
+    def _run(self) -> None:
+        try:
+            self._loaded.set_result(self._load())
+        except Exception as cause:
+            print(f"error: the model failed to load: {cause}", file=sys.stderr)
+            advice = "No call can work until the user mends this and restarts the MCP server"
+            self._loaded.set_exception(DeviceError(f"the model failed to load: {cause}. {advice}"))
+
+    @property
+    def is_loading(self) -> bool:
+        return self._loaded.running()
+
+    async def detector(self) -> BaseDetector[Any]:
+        with suppress(asyncio.TimeoutError):
+            return await asyncio.wait_for(asyncio.wrap_future(self._loaded), WAIT_SECONDS)
+        raise DeviceError("the model is still loading, which can take minutes. Make the same call again")
+
+    def close(self) -> None:
+        if self._loaded.done() and not self._loaded.exception():
+            self._loaded.result().close()
 
 
 @dataclass(frozen=True)

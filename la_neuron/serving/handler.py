@@ -25,19 +25,11 @@ from la_neuron.core.protocol import (
     error_record,
 )
 from la_neuron.core.settings import MIB
-from la_neuron.serving.chat import ChatOptions
-from la_neuron.serving.chat_replies import EVENT_STREAM_TYPE, ChatStream, chat_error, server_sent
+from la_neuron.serving.log import LOG, log
+from la_neuron.serving.openai_chat import EVENT_STREAM_TYPE, ChatOptions, ChatStream, chat_error, server_sent
+from la_neuron.serving.replies import CUSTOM_ATTRIBUTES, STREAM_TYPE, ascii_line, error_headers, model_attributes
 from la_neuron.serving.requests import JSON_LINES_TYPES, InferenceRequest, parse_chat, parse_lines, parse_request
-from la_neuron.serving.service import (
-    CUSTOM_ATTRIBUTES,
-    STREAM_TYPE,
-    Service,
-    Ticket,
-    ascii_line,
-    error_headers,
-    model_attributes,
-)
-from la_neuron.serving.telemetry import LOG, log
+from la_neuron.serving.service import Service, Ticket
 
 GRACE_SECONDS = 7  # past the deadline, for the pass under way to end; 50 + 7 is still under SageMaker's 60
 DRAIN_SECONDS = 10

@@ -27,8 +27,8 @@ from la_neuron.core.settings import Paging
 from la_neuron.core.stats import Stats
 from la_neuron.engine.checkpoint.demo import is_demo_model
 from la_neuron.engine.detector import NeuronDetector, submit_for_text
+from la_neuron.serving.log import LOG, log_as_json
 from la_neuron.serving.requests import Cost, InferenceRequest, Query, cost_of
-from la_neuron.serving.telemetry import LOG, log_as_json
 
 LENGTH_BYTES = 8
 

@@ -21,20 +21,16 @@ from la_neuron.core.protocol import (
     error_record,
 )
 from la_neuron.core.queries.tasks import TASKS
-from la_neuron.serving import examples
-from la_neuron.serving.chat import ChatRequest
-from la_neuron.serving.chat_replies import EVENT_STREAM_TYPE, chat_error
-from la_neuron.serving.reply_schemas import (
+from la_neuron.serving import openapi_examples as examples
+from la_neuron.serving.openai_chat import (
+    EVENT_STREAM_TYPE,
     ChatCompletion,
     ChatRefusal,
-    ExecutionParameters,
-    HuggingFaceDetection,
-    ListReply,
+    ChatRequest,
     ModelList,
-    Refusal,
-    Reply,
+    chat_error,
 )
-from la_neuron.serving.service import STREAM_TYPE
+from la_neuron.serving.replies import STREAM_TYPE, ExecutionParameters, HuggingFaceDetection, ListReply, Refusal, Reply
 
 REFERENCE = "#/components/schemas/{model}"
 MODELS: tuple[type[BaseModel], ...] = (

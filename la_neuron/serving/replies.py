@@ -1,0 +1,128 @@
+"""The shapes of the replies, for the OpenAPI document only. A test holds real replies to them."""
+
+import json
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import urlencode
+
+from pydantic import BaseModel, Field
+
+from la_neuron.core.protocol import (
+    DeadlineError,
+    HuggingFaceParameters,
+    Record,
+    error_record,
+)
+from la_neuron.core.results.record import ResultRecord
+from la_neuron.serving.openai_chat import completion
+from la_neuron.serving.requests import InferenceRequest
+
+if TYPE_CHECKING:
+    pass
+
+
+STREAM_TYPE = "application/x-ndjson"
+CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"  # the one header that SageMaker carries, both ways
+
+
+class Refusal(BaseModel):
+    error: str = Field(description="The cause, and what to do about it.")
+    type: str = Field(description="The name of the error that the Python client raises.")
+    status: int = Field(description="The HTTP status of this error.")
+
+
+class _Envelope(BaseModel):
+    model: dict[str, str] = Field(description="The `name` and the `fingerprint` of the weights that answered.")
+    model_variant: dict[str, Any] = Field(description="How they ran: `dtype`, `quantize`, `layers` and `max_patches`.")
+    slots: int = Field(description="How many prompts the server decodes at once.")
+    id: int | str | None = Field(default=None, description="The request's `id`, if it had one.")
+
+
+class _Place(BaseModel):
+    query: int = Field(description="The query's index in the request, from 0.")
+    page: int | None = Field(default=None, description="The page of a PDF or a TIFF, from 1.")
+
+
+class ServedResult(ResultRecord):
+    """What was found, as parallel lists."""
+
+    cut_off: bool = Field(description="Whether the answer ended early, so that boxes may be missing.")
+
+
+class Reply(_Envelope, ServedResult):
+    """The reply to one query about one image."""
+
+
+class ListedResult(ServedResult, _Place):
+    """The result of one query on one page."""
+
+
+class ListedRefusal(Refusal, _Place):
+    """The failure of one query on one page."""
+
+
+class ListReply(_Envelope):
+    """The reply to a request with `queries`, or with a PDF or a TIFF."""
+
+    results: list[ListedResult | ListedRefusal] = Field(description="By page, and then by query.")
+
+
+class HuggingFaceDetection(BaseModel):
+    label: str = Field(description="One of the candidate labels.")
+    score: float = Field(description="The confidence. The list is sorted by it, best first.")
+    box: dict[str, int] = Field(description="`xmin`, `ymin`, `xmax` and `ymax`, in pixels.")
+
+
+class ExecutionParameters(BaseModel):
+    MaxConcurrentTransforms: int = Field(description="How many requests to send at once.")
+    BatchStrategy: Literal["SINGLE_RECORD"] = Field(description="One record a request.")
+    MaxPayloadInMB: int = Field(description="The largest request.")
+
+
+def ascii_line(record: object) -> bytes:
+    """Of JSON Lines. It is ASCII, so that no label can break a line or an encoding."""
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+
+def model_attributes(model: Record) -> str:
+    return urlencode({"model": model["name"][:60], "fingerprint": model["fingerprint"]})
+
+
+def error_headers(status: int) -> dict[str, str]:
+    if status in (500, 504):  # OpenAI's clients would send it twice more, and it may be what killed the replica
+        return {"x-should-retry": "false"}
+    return {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}.get(status, {})
+
+
+def whole_reply(request: InferenceRequest, events: list[Record], envelope: Record) -> Record | list[Record]:
+    """An error's record if the request failed as a whole. Among many results, an error takes only its own place."""
+    outcomes = [{key: event[key] for key in event if key != "result"} | event.get("result", {}) for event in events]
+    if failure := next((each for each in outcomes if "query" not in each or (request.chat and "error" in each)), None):
+        return failure | envelope
+    if request.chat:
+        return completion(request.chat, sorted(outcomes, key=lambda each: each["query"]), envelope)
+    if request.listed or "page" in outcomes[0]:
+        return {"results": sorted(outcomes, key=lambda each: (each.get("page"), each["query"]))} | envelope
+    [outcome] = outcomes
+    del outcome["query"]
+    if request.hugging_face and "error" not in outcome:
+        return _hugging_face(outcome, request.hugging_face)
+    return outcome | envelope
+
+
+def _hugging_face(result: Record, wanted: HuggingFaceParameters) -> Record | list[Record]:
+    if result["stop_reason"] == "deadline":
+        late = (
+            "the deadline passed, and the Hugging Face reply cannot mark boxes as cut off. "
+            'Ask for fewer labels, or send {"image": ..., "labels": ...} to get the boxes so far'
+        )
+        return error_record(DeadlineError(late))
+    found = [
+        {
+            "label": label,
+            "score": score,
+            "box": dict(zip(("xmin", "ymin", "xmax", "ymax"), map(round, box), strict=True)),
+        }
+        for label, score, box in zip(result["labels"], result["confidence"], result["xyxy"], strict=True)
+        if label in result["classes"]
+    ]
+    return sorted(found, key=lambda each: -each["score"])[: wanted.top_k]
