@@ -28,7 +28,7 @@ from la_neuron.core.settings import MIB
 from la_neuron.serving.log import LOG, log
 from la_neuron.serving.openai_chat import EVENT_STREAM_TYPE, ChatOptions, ChatStream, chat_error, server_sent
 from la_neuron.serving.replies import CUSTOM_ATTRIBUTES, STREAM_TYPE, ascii_line, error_headers, model_attributes
-from la_neuron.serving.requests import JSON_LINES_TYPES, InferenceRequest, parse_chat, parse_lines, parse_request
+from la_neuron.serving.requests import JSON_LINES_TYPES, InferenceRequest, parse_lines, parse_request, read_body
 from la_neuron.serving.service import Service, Ticket
 
 GRACE_SECONDS = 7  # past the deadline, for the pass under way to end; 50 + 7 is still under SageMaker's 60
@@ -70,7 +70,7 @@ class InvocationHandler(Response):
             check_key(service.options.api_key, self._request.headers)
             service.admission.refuse_if_full(service.prompt_limit)  # before a byte of the body is read
             self._reply_headers[CUSTOM_ATTRIBUTES] = model_attributes(service.pool.serving().model)
-            body = await self._read_body()
+            body = await self._receive_body()
             departure = asyncio.create_task(self._stop_when_client_leaves())
             try:
                 await self._answer(body)
@@ -87,14 +87,14 @@ class InvocationHandler(Response):
         self._has_left = True
         self._clock.cancel()
 
-    async def _read_body(self) -> bytes:
+    async def _receive_body(self) -> bytes:
         limit = self._service.options.max_body_mib
         too_large = f"the request is over the limit of {limit:,} MiB. Send less, or raise --max-body-mib"
         if int(self._request.headers.get("content-length", 0)) > limit * MIB:
             raise TooLargeError(too_large)
         chunks, size = [], 0
         while not self._has_body:
-            chunks.append(await self._read_chunk())
+            chunks.append(await self._receive_chunk())
             size += len(chunks[-1])
             if size > limit * MIB:
                 raise TooLargeError(too_large)
@@ -102,7 +102,7 @@ class InvocationHandler(Response):
         self._outcome["request_bytes"] = size
         return b"".join(chunks)
 
-    async def _read_chunk(self) -> bytes:
+    async def _receive_chunk(self) -> bytes:
         message = None
         while message is None:
             with anyio.move_on_after(STALLED_UPLOAD_SECONDS):
@@ -142,13 +142,12 @@ class InvocationHandler(Response):
         await self._respond(200, "application/json", ascii_line(reply))
 
     def _parse(self, body: bytes, content_type: str) -> InferenceRequest:
-        if self._is_chat:
-            return parse_chat(body)
+        read = read_body(body, content_type, self._is_chat)
+        self._is_chat = read.is_chat
         headers = self._request.headers
         given = self._request.scope["query_string"] or headers.get(CUSTOM_ATTRIBUTES, "").encode("latin-1")
         stream = any(STREAM_TYPE in headers.get(name, "") for name in ("accept", "x-amzn-sagemaker-accept"))
-        parameters = given or self._service.options.default_query
-        return parse_request(body, content_type, parameters, stream, on_chat=lambda: setattr(self, "_is_chat", True))
+        return parse_request(read, given or self._service.options.default_query, stream)
 
     async def _stream(self, request: InferenceRequest, events: AsyncGenerator[Record, None], envelope: Record) -> bytes:
         """Sends the events, and returns what ends the stream."""
@@ -200,7 +199,7 @@ class InvocationHandler(Response):
         if not self._has_body:  # closing on a client that is still sending would reset it before it read the refusal
             with anyio.move_on_after(DRAIN_SECONDS - 1), suppress(ClientDisconnect, UnavailableError):
                 while not self._has_body:
-                    await self._read_chunk()
+                    await self._receive_chunk()
             await self._write(b"")
 
     async def _begin(self, status: int, headers: dict[str, str]) -> None:

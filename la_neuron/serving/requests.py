@@ -4,7 +4,6 @@ import base64
 import json
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import parse_qsl
@@ -50,6 +49,14 @@ MAX_LABEL_TEXT = 500_000
 QUERY_KEYS = ("labels", "prompt", "phrase", "examples", "box")
 _LOCATION = re.compile(r"\w+://|[^\n]{0,4096}\.\w{2,5}\Z")
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
+
+
+@dataclass(frozen=True)
+class Body:
+    """Read but not yet checked, so that a chat's faults can be answered in OpenAI's shape."""
+
+    content: dict[str, Any] | bytes = field(repr=False)  # a JSON object, or a raw image
+    is_chat: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,17 +128,11 @@ def calls_at_once(slots: int) -> int:
     return min(max(1, slots // 2), MAX_CALLS_AT_ONCE)
 
 
-def parse_request(
-    body: bytes,
-    content_type: str,
-    parameters: str | bytes = "",
-    stream: bool = False,
-    on_chat: Callable[[], None] = lambda: None,
-) -> InferenceRequest:
-    """The bytes decide, as callers label images in many ways. `parameters` is a query string, for a raw image.
-
-    `on_chat` is called before a chat's body is checked, so that its faults can be answered in OpenAI's shape.
-    """
+def read_body(body: bytes, content_type: str, is_chat: bool = False) -> Body:
+    """The bytes decide, as callers label images in many ways. `is_chat` is for a route that takes only chats."""
+    if is_chat:
+        _refuse_intricate(body)
+        return Body(_parsed(body, '{"messages": [...]}'), is_chat=True)
     if content_type.startswith("multipart/"):
         raise MediaTypeError(
             "multipart forms are not read. Send JSON, or the image itself as the body (curl --data-binary)"
@@ -140,19 +141,18 @@ def parse_request(
         raise InputError("the request has no body. Send JSON, or an image's bytes")
     if content_type == "application/json" or _JSON_START.match(body):
         _refuse_intricate(body)
-        data = _parsed(body)
-        if "messages" in data:
-            on_chat()
-            return _chat_request(data)
-        request = _json_request(data)
+        return _json_body(body)
+    return Body(body)
+
+
+def parse_request(body: Body, parameters: str | bytes = "", stream: bool = False) -> InferenceRequest:
+    """`parameters` is a query string, for a raw image."""
+    if isinstance(body.content, bytes):
+        fields = validated(RequestFields, _read_parameters(parameters), InputError, "the parameters")
+        request = _request(body.content, fields)
     else:
-        request = _request(body, validated(RequestFields, _read_parameters(parameters), InputError, "the parameters"))
-    return replace(request, stream=True) if stream and not request.hugging_face else request
-
-
-def parse_chat(body: bytes) -> InferenceRequest:
-    _refuse_intricate(body)
-    return _chat_request(_parsed(body, '{"messages": [...]}'))
+        request = _chat_request(body.content) if body.is_chat else _json_request(body.content)
+    return replace(request, stream=True) if stream and not (request.hugging_face or request.chat) else request
 
 
 def parse_lines(body: bytes) -> list[InferenceRequest | LaNeuronError]:
@@ -163,8 +163,7 @@ def parse_lines(body: bytes) -> list[InferenceRequest | LaNeuronError]:
     requests: list[InferenceRequest | LaNeuronError] = []
     for line in filter(bytes.strip, body.split(b"\n")):
         try:
-            data = _parsed(line)
-            request = _chat_request(data) if "messages" in data else _json_request(data)
+            request = parse_request(_json_body(line))
             if request.stream:
                 raise InputError("a line of JSON Lines cannot be streamed. Send it as a request of its own")
             requests.append(request)
@@ -187,6 +186,11 @@ def _read_parameters(parameters: str | bytes) -> dict[str, Any]:
 def _refuse_intricate(body: bytes) -> None:
     if body.count(b",") + body.count(b"[") > MAX_JSON_VALUES:
         raise TooLargeError(f"the request holds over {MAX_JSON_VALUES:,} JSON values. Split it")
+
+
+def _json_body(text: bytes) -> Body:
+    data = _parsed(text)
+    return Body(data, is_chat="messages" in data)
 
 
 def _parsed(text: bytes, example: str = '{"image": "<base64>", "labels": ["cat"]}') -> dict[str, Any]:

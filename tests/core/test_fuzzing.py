@@ -28,7 +28,7 @@ from la_neuron.engine.artifact.store import Artifact
 from la_neuron.engine.checkpoint.source import Checkpoint
 from la_neuron.engine.graphs import GraphPlan
 from la_neuron.engine.profiles import load_profile
-from la_neuron.serving.requests import parse_lines, parse_request
+from la_neuron.serving.requests import parse_lines, parse_request, read_body
 from tests.support.media import greys
 from tests.support.mutations import mutations
 from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE, TINY
@@ -82,13 +82,17 @@ TARGETS = {
     "artifact manifest": ("manifest.json", STORED / "artifact-1-cpu", use_artifact),
     "checkpoint config": ("config.json", TINY, lambda at: Checkpoint(at.parent)),
     "preprocessor config": ("preprocessor_config.json", TINY, lambda at: Checkpoint(at.parent)),
-    "request": ("a", json.dumps(BODY).encode(), lambda at: parse_request(at.read_bytes(), "application/json")),
+    "request": (
+        "a",
+        json.dumps(BODY).encode(),
+        lambda at: parse_request(read_body(at.read_bytes(), "application/json")),
+    ),
     "request lines": (
         "a",
         json.dumps(HUGGING_FACE).encode(),
-        lambda at: parse_request(at.read_bytes(), "") and parse_lines(at.read_bytes()),
+        lambda at: parse_request(read_body(at.read_bytes(), "")) and parse_lines(at.read_bytes()),
     ),
-    "query string": ("a", b"labels=a,b&top_k=3", lambda at: parse_request(b"x", "", at.read_bytes())),
+    "query string": ("a", b"labels=a,b&top_k=3", lambda at: parse_request(read_body(b"x", ""), at.read_bytes())),
     "text manifest": ("a.txt", b"a.png\n# b\nc/d.jpg\n", lambda at: list(list_files(str(at)))),
     "table manifest": ("a.csv", b'id,image\n1,a.png\n2,"b, c.png"\n', lambda at: list(list_files(str(at)))),
     "JSON manifest": ("a.jsonl", b'{"image": "a.png"}\n{"path": "b.png"}\n', lambda at: list(list_files(str(at)))),

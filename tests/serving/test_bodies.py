@@ -11,7 +11,7 @@ from la_neuron import LaNeuronError
 from la_neuron.client import TooLargeError
 from la_neuron.core.protocol import Invocation
 from la_neuron.serving.openai_chat import ChatRequest
-from la_neuron.serving.requests import cost_of, image_size, parse_lines, parse_request
+from la_neuron.serving.requests import cost_of, image_size, parse_lines, parse_request, read_body
 from tests.support.recorded import SAMPLE
 from tests.support.running import encoded, grey
 
@@ -62,7 +62,9 @@ def test_reading_any_body():
     for body, content_type, parameters in bodies(6000, seed=0):
         try:
             requests = (
-                parse_lines(body) if content_type.endswith("lines") else [parse_request(body, content_type, parameters)]
+                parse_lines(body)
+                if content_type.endswith("lines")
+                else [parse_request(read_body(body, content_type), parameters)]
             )
             for request in requests:
                 if isinstance(request, LaNeuronError):
@@ -95,7 +97,7 @@ def test_bodies_that_would_be_slow_to_parse_are_refused_unread(body):
 )
 def test_the_usual_spellings_of_base64(spell):
     body = b"\xef\xbb\xbf" + json.dumps({"image": spell(IMAGE), "labels": "a"}).encode()
-    assert parse_request(body, "text/plain").image == grey()
+    assert parse_request(read_body(body, "text/plain")).image == grey()
 
 
 def test_a_request_is_priced_without_decoding_its_png(monkeypatch):
@@ -105,5 +107,5 @@ def test_a_request_is_priced_without_decoding_its_png(monkeypatch):
 
 
 def test_a_regions_price_holds_however_the_image_is_turned():
-    request = parse_request(b"pixels", "image/png", "labels=cat&tile=100&tile_overlap=0&region=0,0,100,400")
+    request = parse_request(read_body(b"pixels", "image/png"), "labels=cat&tile=100&tile_overlap=0&region=0,0,100,400")
     assert cost_of(request, (400, 100), 8).prompts == cost_of(request, (100, 400), 8).prompts == 4 + 1
