@@ -25,10 +25,10 @@ from la_neuron.core.settings import ServerOptions
 from la_neuron.engine.backends.neuron.device import driver_version
 from la_neuron.serving.handler import InvocationHandler, check_key
 from la_neuron.serving.log import log, log_as_json
-from la_neuron.serving.openai_chat import chat_error
+from la_neuron.serving.openai_chat import ModelList, chat_error, model_list
 from la_neuron.serving.openapi import describe
 from la_neuron.serving.replicas import ReplicaPlacement
-from la_neuron.serving.replies import error_headers
+from la_neuron.serving.replies import ExecutionParameters, Refusal, error_headers
 from la_neuron.serving.service import Service
 from la_neuron.version import __version__
 
@@ -59,13 +59,9 @@ def build_app(service: Service) -> FastAPI:
     started = int(time.time())
 
     @app.get("/v1/models", summary="OpenAI's list of models, which holds this server's one")
-    async def models(request: Request) -> dict[str, Any]:
+    async def models(request: Request) -> ModelList:
         check_key(service.options.api_key, request.headers)
-        name = service.pool.serving().model["name"]
-        return {
-            "object": "list",
-            "data": [{"id": name, "object": "model", "created": started, "owned_by": "la-neuron"}],
-        }
+        return model_list(service.pool.serving().model["name"], started)
 
     @app.post("/ping", include_in_schema=False)
     @app.get("/ping", summary="200 when ready; 503 while the model is loading, stalled or dead")
@@ -74,12 +70,14 @@ def build_app(service: Service) -> FastAPI:
         return Response()
 
     @app.get("/execution-parameters", summary="What a SageMaker batch transform job should send at once")
-    async def execution_parameters() -> dict[str, Any]:
+    async def execution_parameters() -> ExecutionParameters:
         slots = service.pool.serving().slots * len(service.pool.replicas)
         payload = min(max(BATCH_PAYLOAD_MB, BATCH_TOTAL_MB // slots), service.options.max_body_mib)
         # One record a request: several would share one deadline.
         at_once = min(slots, BATCH_TOTAL_MB // payload)
-        return {"MaxConcurrentTransforms": at_once, "BatchStrategy": "SINGLE_RECORD", "MaxPayloadInMB": payload}
+        return ExecutionParameters(
+            MaxConcurrentTransforms=at_once, BatchStrategy="SINGLE_RECORD", MaxPayloadInMB=payload
+        )
 
     @app.get("/metrics", summary="Prometheus metrics")
     async def metrics(request: Request) -> Response:
@@ -113,7 +111,7 @@ def _shaped(error: Record, request: Request) -> Record:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     hint = "Send requests as POST /invocations or /v1/chat/completions; GET /docs lists the routes"
-    record = {"error": f"{error.detail.lower()}. {hint}", "type": "InputError", "status": error.status_code}
+    record = Refusal(error=f"{error.detail.lower()}. {hint}", type="InputError", status=error.status_code).model_dump()
     return JSONResponse(_shaped(record, request), error.status_code, error.headers)
 
 

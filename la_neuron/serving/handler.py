@@ -27,7 +27,14 @@ from la_neuron.core.protocol import (
 from la_neuron.core.settings import MIB
 from la_neuron.serving.log import LOG, log
 from la_neuron.serving.openai_chat import EVENT_STREAM_TYPE, ChatOptions, ChatStream, chat_error, server_sent
-from la_neuron.serving.replies import CUSTOM_ATTRIBUTES, STREAM_TYPE, ascii_line, error_headers, model_attributes
+from la_neuron.serving.replies import (
+    CUSTOM_ATTRIBUTES,
+    STREAM_TYPE,
+    ascii_line,
+    error_headers,
+    model_attributes,
+    stream_end,
+)
 from la_neuron.serving.requests import JSON_LINES_TYPES, InferenceRequest, parse_lines, parse_request, read_body
 from la_neuron.serving.service import Service, Ticket
 
@@ -155,7 +162,7 @@ class InvocationHandler(Response):
             if "error" in event and not ("query" in event and (request.listed or "page" in event)):
                 raise error_from(event)
             await self._write_part(STREAM_TYPE, ascii_line(event))
-        return ascii_line({"done": True} | envelope)
+        return stream_end(envelope)
 
     async def _stream_chat(self, options: ChatOptions, events: AsyncGenerator[Record, None], envelope: Record) -> bytes:
         stream = None

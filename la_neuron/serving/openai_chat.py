@@ -182,10 +182,47 @@ class ChatRequest(_ChatSchema, DecodeSettings):
         return [given | {"seed": self.seed + index} for index in range(self.n)]
 
 
+class ChatChoice(BaseModel):
+    index: int = Field(description="Which of the `n` answers this is, from 0.")
+    message: dict[str, str] = Field(
+        description="The `role`, and the `content`: the model's text, whose coordinates are thousandths of the image."
+    )
+    logprobs: dict[str, Any] | None = Field(description="If asked for, `content` lists each token's `logprob`.")
+    finish_reason: Literal["stop", "length"] = Field(description="`length` means that the answer was cut off.")
+    stop_reason: StopReason = Field(description="Why the answer ended, more exactly. This key is not OpenAI's.")
+    notices: list[str] = Field(description="Warnings about the image or the answer. This key is not OpenAI's.")
+
+
+class ChatCompletion(BaseModel):
+    id: str = Field(description="A new one for each reply.")
+    object: Literal["chat.completion"] = Field(description="The kind of reply.")
+    created: int = Field(description="When it was made, in Unix seconds.")
+    model: str = Field(description="The name of the weights that answered.")
+    system_fingerprint: str = Field(description="The hash of those weights.")
+    choices: list[ChatChoice] = Field(description="The answers.")
+    usage: dict[str, int] = Field(description="`prompt_tokens`, `completion_tokens` and `total_tokens`.")
+
+
+class ChatRefusal(BaseModel):
+    error: dict[str, str | None] = Field(
+        description="The cause as `message`; OpenAI's `type` and `param`; and as `code`, the name of our own error."
+    )
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = Field(description="The kind of reply.")
+    data: list[dict[str, str | int]] = Field(description="The server's one model, whose `id` is its name.")
+
+
 def chat_error(record: Record) -> Record:
     status = record["status"]
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    return {"error": {"message": record["error"], "type": kind, "param": None, "code": record["type"]}}
+    error = {"message": record["error"], "type": kind, "param": None, "code": record["type"]}
+    return ChatRefusal(error=error).model_dump()
+
+
+def model_list(name: str, created: int) -> ModelList:
+    return ModelList(object="list", data=[{"id": name, "object": "model", "created": created, "owned_by": "la-neuron"}])
 
 
 def server_sent(record: Record) -> bytes:
@@ -194,12 +231,9 @@ def server_sent(record: Record) -> bytes:
 
 def completion(options: ChatOptions, results: list[Record], envelope: Record) -> Record:
     """`results` are in the order of the choices."""
-    choices = [
-        {"index": index, "message": {"role": "assistant", "content": _before_stop(result["answer"], options.stop)}}
-        | _ending(result, options.stop)
-        for index, result in enumerate(results)
-    ]
-    return _head("chat.completion", envelope) | {"choices": choices, "usage": _usage(results)}
+    choices = [_choice(index, result, options.stop) for index, result in enumerate(results)]
+    reply = ChatCompletion(**_head("chat.completion", envelope), choices=choices, usage=_usage(results))
+    return vars(reply) | {"choices": list(map(vars, choices))}  # `model_dump` would copy every token's logprobs
 
 
 class ChatStream:
@@ -225,7 +259,8 @@ class ChatStream:
             chunks += self._chunk(index, {"content": piece})
         if result:
             self._results.append(result)
-            chunks += self._chunk(index, {}, **_ending(result, stop))
+            ending = {key: value for key, value in _choice(index, result, stop) if key not in ("index", "message")}
+            chunks += self._chunk(index, {}, **ending)
         return chunks
 
     def end(self) -> bytes:
@@ -257,15 +292,17 @@ def _surely_before_stop(text: str, stop: list[str]) -> str:
     return _before_stop(text, stop)[: len(text) - begun]
 
 
-def _ending(result: Record, stop: list[str]) -> Record:
+def _choice(index: int, result: Record, stop: list[str]) -> ChatChoice:
     is_whole = not result["cut_off"] or any(each in result["answer"] for each in stop)
     tokens = [_logprob(each) | {"top_logprobs": _likeliest(each)} for each in result["tokens"]]
-    return {
-        "logprobs": {"content": tokens} if tokens else None,
-        "finish_reason": "stop" if is_whole else "length",
-        "stop_reason": result["stop_reason"],  # this and the next are our own
-        "notices": result["notices"],
-    }
+    return ChatChoice(
+        index=index,
+        message={"role": "assistant", "content": _before_stop(result["answer"], stop)},
+        logprobs={"content": tokens} if tokens else None,
+        finish_reason="stop" if is_whole else "length",
+        stop_reason=result["stop_reason"],
+        notices=result["notices"],
+    )
 
 
 def _likeliest(token: Record) -> list[Record]:
@@ -284,35 +321,3 @@ def _usage(results: list[Record]) -> Record:
     prompt = max(each["stats"]["prompt_tokens"] for each in results)
     answers = sum(len(each["token_ids"]) for each in results)
     return {"prompt_tokens": prompt, "completion_tokens": answers, "total_tokens": prompt + answers}
-
-
-class ChatChoice(BaseModel):
-    index: int = Field(description="Which of the `n` answers this is, from 0.")
-    message: dict[str, str] = Field(
-        description="The `role`, and the `content`: the model's text, whose coordinates are thousandths of the image."
-    )
-    logprobs: dict[str, Any] | None = Field(description="If asked for, `content` lists each token's `logprob`.")
-    finish_reason: Literal["stop", "length"] = Field(description="`length` means that the answer was cut off.")
-    stop_reason: StopReason = Field(description="Why the answer ended, more exactly. This key is not OpenAI's.")
-    notices: list[str] = Field(description="Warnings about the image or the answer. This key is not OpenAI's.")
-
-
-class ChatCompletion(BaseModel):
-    id: str = Field(description="A new one for each reply.")
-    object: Literal["chat.completion"] = Field(description="The kind of reply.")
-    created: int = Field(description="When it was made, in Unix seconds.")
-    model: str = Field(description="The name of the weights that answered.")
-    system_fingerprint: str = Field(description="The hash of those weights.")
-    choices: list[ChatChoice] = Field(description="The answers.")
-    usage: dict[str, int] = Field(description="`prompt_tokens`, `completion_tokens` and `total_tokens`.")
-
-
-class ChatRefusal(BaseModel):
-    error: dict[str, str | None] = Field(
-        description="The cause as `message`; OpenAI's `type` and `param`; and as `code`, the name of our own error."
-    )
-
-
-class ModelList(BaseModel):
-    object: Literal["list"] = Field(description="The kind of reply.")
-    data: list[dict[str, str | int]] = Field(description="The server's one model, whose `id` is its name.")

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from fastapi import FastAPI
-from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
+from pydantic import TypeAdapter
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.protocol import (
@@ -33,7 +32,7 @@ from la_neuron.serving.openai_chat import (
 from la_neuron.serving.replies import STREAM_TYPE, ExecutionParameters, HuggingFaceDetection, ListReply, Refusal, Reply
 
 REFERENCE = "#/components/schemas/{model}"
-MODELS: tuple[type[BaseModel], ...] = (
+MODELS: tuple[type, ...] = (
     *(Invocation, HuggingFaceInvocation, Reply, ListReply, HuggingFaceDetection, Refusal),
     *(ChatRequest, ChatCompletion, ChatRefusal, ModelList, ExecutionParameters),
 )
@@ -63,7 +62,7 @@ ERRORS = {
 }
 
 
-def _named(model: type[BaseModel]) -> Record:
+def _named(model: type) -> Record:
     return {"$ref": REFERENCE.format(model=model.__name__)}
 
 
@@ -72,8 +71,8 @@ def _json(*schemas: Record, shown: Mapping[str, object]) -> Record:
     return {JSON: {"schema": schema, "examples": {name: {"value": value} for name, value in shown.items()}}}
 
 
-def _text(description: str, example: str) -> Record:
-    return {"schema": {"type": "string", "description": description}, "example": example}
+def _text(description: str, example: bytes) -> Record:
+    return {"schema": {"type": "string", "description": description}, "example": example.decode()}
 
 
 def _responses(description: str, content: Record, errors: Iterable[int], is_chat: bool = False) -> Record:
@@ -147,7 +146,7 @@ OPERATIONS: dict[str, Record] = {
         "requestBody": {"required": True, "content": _json(_named(ChatRequest), shown=examples.CHAT_REQUESTS)},
         "responses": _responses(
             "The model's answer. With `stream`, it comes as server-sent events.",
-            _json(_named(ChatCompletion), shown={"Chat": examples.COMPLETION}) | {EVENT_STREAM_TYPE: _CHAT_STREAM},
+            _json(_named(ChatCompletion), shown={"Chat": examples.REPLIES["Chat"]}) | {EVENT_STREAM_TYPE: _CHAT_STREAM},
             ERRORS,
             is_chat=True,
         ),
@@ -156,7 +155,7 @@ OPERATIONS: dict[str, Record] = {
         "tags": ["OpenAI"],
         "security": KEY_IF_SET,
         "responses": _responses(
-            "The list.", _json(_named(ModelList), shown={"Models": examples.MODELS}), (401, 503), is_chat=True
+            "The list.", _json(_named(ModelList), shown={"Models": examples.MODEL_LIST}), (401, 503), is_chat=True
         ),
     },
     "/ping": {"tags": ["Operations"], "responses": _responses("The server is ready.", {}, [503])},
@@ -169,7 +168,7 @@ OPERATIONS: dict[str, Record] = {
         "security": KEY_IF_SET,
         "responses": _responses(
             "Counters, gauges and histograms.",
-            {"text/plain": _text("Prometheus's text format.", 'la_neuron_requests_total{status="200"} 3.0\n')},
+            {"text/plain": _text("Prometheus's text format.", b'la_neuron_requests_total{status="200"} 3.0\n')},
             [401],
         ),
     },
@@ -181,7 +180,9 @@ def describe(app: FastAPI) -> None:
     for path, methods in document["paths"].items():
         for operation in methods.values():
             operation |= OPERATIONS.get(path, {})
-    _, schemas = models_json_schema([(model, "validation") for model in MODELS], ref_template=REFERENCE)
+    _, schemas = TypeAdapter.json_schemas(
+        [(each, "validation", TypeAdapter(each)) for each in MODELS], ref_template=REFERENCE
+    )
     document["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"apiKey": KEY_SCHEME}}
     document["info"]["description"] = INTRODUCTION
     document["servers"] = [{"url": ".", "description": "This server"}]  # relative, so that it holds behind a prefix

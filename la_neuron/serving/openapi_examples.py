@@ -1,14 +1,20 @@
-"""The examples in the OpenAPI document. Each request runs as it is, and the replies are the demo model's."""
+"""The OpenAPI document's examples. Each request runs as it is, and the server's own code shapes the demo's answer."""
 
 import base64
 import io
-import json
+from dataclasses import replace
 
 from PIL import Image
 
-from la_neuron.core.protocol import Record
+from la_neuron.core.protocol import HuggingFaceParameters, detection_record
 from la_neuron.core.queries.tasks import TASKS
+from la_neuron.core.results.boxes import Detection
+from la_neuron.core.results.result import Result
+from la_neuron.core.stats import Stats
 from la_neuron.demo import SAMPLE_PICTURE
+from la_neuron.serving.openai_chat import ChatOptions, ChatStream, model_list
+from la_neuron.serving.replies import Envelope, ascii_line, served_result, stream_end, whole_reply
+from la_neuron.serving.requests import InferenceRequest
 
 
 def _small_sample() -> str:
@@ -17,10 +23,6 @@ def _small_sample() -> str:
         small = sample.convert("RGB").resize((224, 224), Image.Resampling.NEAREST).quantize(5)
     small.save(buffer := io.BytesIO(), "PNG", optimize=True)
     return base64.b64encode(buffer.getvalue()).decode()
-
-
-def _lines(*records: Record, form: str = "{}\n") -> str:
-    return "".join(form.format(json.dumps(record)) for record in records)
 
 
 IMAGE = _small_sample()
@@ -39,67 +41,33 @@ REQUESTS = {
     "Hugging Face": {"parameters": {"candidate_labels": ["square"]}, "inputs": IMAGE},
     "Chat": _CHAT,
 }
-REQUEST_LINES = _lines(*({"id": label, "labels": [label], "image": IMAGE} for label in ("square", "circle")))
+REQUEST_LINES = b"".join(ascii_line({"id": each, "labels": [each], "image": IMAGE}) for each in ("square", "circle"))
 
-_ANSWER = "<ref>square</ref><box><280><620><440><1000></box>"
-_BOX, _CONFIDENCE, _FINGERPRINT = [62.72, 138.88, 98.56, 224.0], 0.9974, "36163b1d98e6..."
-_RESULT = {
-    "format_version": 1,
-    "image_size": [224, 224],
-    "xyxy": [_BOX],
-    "labels": ["square"],
-    "confidence": [_CONFIDENCE],
-    "class_id": [0],
-    "spellings": ["square"],
-    "whole_image": [False],
-    "certainty": [0.9973],
-    **{key: [] for key in ("points", "point_labels", "point_confidence", "point_class_id", "point_spellings")},
-    "point_certainty": [],
-    "answer": f"{_ANSWER}<|im_end|>",
-    "token_ids": [436, 330, 437, 434, 719, 1059, 879, 1439, 435, 430],
-    "stop_reason": "end",
-    "classes": ["square"],
-    "unanswered": [],
-    "notices": [],
-    "tokens": [],
-    "stats": {"prompt_tokens": 103, "answer_tokens": 10},
-    "cut_off": False,
-}
-_ENVELOPE = {
-    "model": {"name": "model", "fingerprint": _FINGERPRINT},
-    "model_variant": {"layers": [2, 3], "dtype": "float32", "quantize": None, "max_patches": 4096},
-    "slots": 8,
-}
-_DETECTION = {"label": "square", "coordinates": _BOX, "confidence": _CONFIDENCE, "class_id": 0, "spelling": "square"}
-_HEAD = {"id": "chatcmpl-5f1c...", "created": 1767225600, "model": "model", "system_fingerprint": _FINGERPRINT}
-_ENDING: Record = {"logprobs": None, "finish_reason": "stop", "stop_reason": "end", "notices": []}
-
-COMPLETION = _HEAD | {
-    "object": "chat.completion",
-    "choices": [{"index": 0, "message": {"role": "assistant", "content": _RESULT["answer"]}} | _ENDING],
-    "usage": {"prompt_tokens": 103, "completion_tokens": 10, "total_tokens": 113},
-}
-REPLIES = {
-    "One query": _RESULT | _ENVELOPE,
-    "Queries or pages": {"results": [{"query": 0} | _RESULT]} | _ENVELOPE,
-    "Hugging Face": [
-        {"label": "square", "score": _CONFIDENCE, "box": {"xmin": 63, "ymin": 139, "xmax": 99, "ymax": 224}}
-    ],
-    "Chat": COMPLETION,
-}
-STREAM = _lines(
-    {"detection": _DETECTION | {"whole_image": False}, "certainty": 0.9973, "query": 0},
-    {"result": _RESULT, "query": 0},
-    {"done": True} | _ENVELOPE,
+_SQUARE = Detection("square", (62.72, 138.88, 98.56, 224.0), 0.9974, class_id=0, spelling="square", certainty=0.9973)
+_RESULT = Result(
+    (_SQUARE,),
+    image_size=(224, 224),
+    answer="<ref>square</ref><box><280><620><440><1000></box><|im_end|>",
+    token_ids=[436, 330, 437, 434, 719, 1059, 879, 1439, 435, 430],
+    classes=["square"],
+    stats=Stats(prompt_tokens=103, answer_tokens=10),
 )
-_DELTAS: list[Record] = [
-    {"delta": {"role": "assistant", "content": ""}},
-    {"delta": {"content": _RESULT["answer"]}},
-    {"delta": {}} | _ENDING,
-]
-_CHUNKS = [_HEAD | {"object": "chat.completion.chunk", "choices": [{"index": 0} | delta]} for delta in _DELTAS]
-CHAT_STREAM = _lines(*_CHUNKS, form="data: {}\n\n") + "data: [DONE]\n\n"
-MODELS = {
-    "object": "list",
-    "data": [{"id": "model", "object": "model", "created": 1767225600, "owned_by": "la-neuron"}],
+_EVENT = {"result": served_result(_RESULT), "query": 0}
+_ENVELOPE = Envelope(
+    model={"name": "model", "fingerprint": "36163b1d98e6..."},
+    model_variant={"layers": [2, 3], "dtype": "float32", "quantize": None, "max_patches": 4096},
+    slots=8,
+).model_dump(exclude_none=True)
+_CHAT_OPTIONS = ChatOptions(stop=[], include_usage=False)
+_REQUEST = InferenceRequest(b"", [])
+_FORMS = {
+    "One query": _REQUEST,
+    "Queries or pages": replace(_REQUEST, listed=True),
+    "Hugging Face": replace(_REQUEST, hugging_face=HuggingFaceParameters(candidate_labels=["square"], threshold=0)),
+    "Chat": replace(_REQUEST, chat=_CHAT_OPTIONS),
 }
+REPLIES = {name: whole_reply(request, [_EVENT], _ENVELOPE) for name, request in _FORMS.items()}
+STREAM = ascii_line(detection_record(_SQUARE) | {"query": 0}) + ascii_line(_EVENT) + stream_end(_ENVELOPE)
+_CHUNKS = ChatStream(_CHAT_OPTIONS, _ENVELOPE)
+CHAT_STREAM = _CHUNKS.after(_EVENT) + _CHUNKS.end()
+MODEL_LIST = model_list("model", created=1767225600).model_dump()

@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -28,6 +28,7 @@ from la_neuron.core.stats import Stats
 from la_neuron.engine.checkpoint.demo import is_demo_model
 from la_neuron.engine.detector import NeuronDetector, submit_for_text
 from la_neuron.serving.log import LOG, log_as_json
+from la_neuron.serving.replies import served_result
 from la_neuron.serving.requests import Cost, InferenceRequest, Query, cost_of
 
 LENGTH_BYTES = 8
@@ -77,7 +78,7 @@ class Event:
 class Loaded:
     model: Record  # its name and fingerprint
     slots: int
-    variant: Record | None = None
+    variant: Record = field(default_factory=dict)
     is_demo: bool = False
     backend: str = ""  # with its device and dtype
 
@@ -208,7 +209,7 @@ async def _take_turns(
                 raise DeadlineError("the deadline passed before this query was begun. Send it in a request of its own")
             query = work.request.queries[place["query"]]
             result = await _answer(detector, work, query, await picture, partial(report, place))
-            emit({"result": result.to_dict() | {"cut_off": result.cut_off}} | place)
+            emit({"result": served_result(result)} | place)
         except Exception as error:
             emit(_reported(error) | place)
 

@@ -1,10 +1,14 @@
-"""The shapes of the replies, for the OpenAPI document only. A test holds real replies to them."""
+"""The replies of `/invocations`. The models that build them also describe them in the OpenAPI document.
+
+A result is large, so it stays the record that `Result.to_dict` wrote, and no model checks or copies it on its way.
+"""
 
 import json
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
 
 from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
 
 from la_neuron.core.protocol import (
     DeadlineError,
@@ -13,15 +17,13 @@ from la_neuron.core.protocol import (
     error_record,
 )
 from la_neuron.core.results.record import ResultRecord
+from la_neuron.core.results.result import Result
 from la_neuron.serving.openai_chat import completion
 from la_neuron.serving.requests import InferenceRequest
 
-if TYPE_CHECKING:
-    pass
-
-
 STREAM_TYPE = "application/x-ndjson"
 CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"  # the one header that SageMaker carries, both ways
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 class Refusal(BaseModel):
@@ -30,7 +32,9 @@ class Refusal(BaseModel):
     status: int = Field(description="The HTTP status of this error.")
 
 
-class _Envelope(BaseModel):
+class Envelope(BaseModel):
+    """What a reply says besides its results."""
+
     model: dict[str, str] = Field(description="The `name` and the `fingerprint` of the weights that answered.")
     model_variant: dict[str, Any] = Field(description="How they ran: `dtype`, `quantize`, `layers` and `max_patches`.")
     slots: int = Field(description="How many prompts the server decodes at once.")
@@ -48,7 +52,7 @@ class ServedResult(ResultRecord):
     cut_off: bool = Field(description="Whether the answer ended early, so that boxes may be missing.")
 
 
-class Reply(_Envelope, ServedResult):
+class Reply(Envelope, ServedResult):
     """The reply to one query about one image."""
 
 
@@ -60,22 +64,34 @@ class ListedRefusal(Refusal, _Place):
     """The failure of one query on one page."""
 
 
-class ListReply(_Envelope):
+class ListReply(Envelope):
     """The reply to a request with `queries`, or with a PDF or a TIFF."""
 
     results: list[ListedResult | ListedRefusal] = Field(description="By page, and then by query.")
 
 
-class HuggingFaceDetection(BaseModel):
-    label: str = Field(description="One of the candidate labels.")
-    score: float = Field(description="The confidence. The list is sorted by it, best first.")
-    box: dict[str, int] = Field(description="`xmin`, `ymin`, `xmax` and `ymax`, in pixels.")
+class HuggingFaceDetection(TypedDict):  # a model for each box would double the time that a reply takes
+    label: Annotated[str, Field(description="One of the candidate labels.")]
+    score: Annotated[float, Field(description="The confidence. The list is sorted by it, best first.")]
+    box: Annotated[dict[str, int], Field(description="`xmin`, `ymin`, `xmax` and `ymax`, in pixels.")]
+
+
+WholeReply = Record | list[HuggingFaceDetection]
 
 
 class ExecutionParameters(BaseModel):
     MaxConcurrentTransforms: int = Field(description="How many requests to send at once.")
     BatchStrategy: Literal["SINGLE_RECORD"] = Field(description="One record a request.")
     MaxPayloadInMB: int = Field(description="The largest request.")
+
+
+def served_result(result: Result) -> Record:
+    """The record of a `ServedResult`."""
+    return result.to_dict() | {"cut_off": result.cut_off}
+
+
+def stream_end(envelope: Record) -> bytes:
+    return ascii_line({"done": True} | envelope)
 
 
 def ascii_line(record: object) -> bytes:
@@ -93,7 +109,7 @@ def error_headers(status: int) -> dict[str, str]:
     return {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}.get(status, {})
 
 
-def whole_reply(request: InferenceRequest, events: list[Record], envelope: Record) -> Record | list[Record]:
+def whole_reply(request: InferenceRequest, events: list[Record], envelope: Record) -> WholeReply:
     """An error's record if the request failed as a whole. Among many results, an error takes only its own place."""
     outcomes = [{key: event[key] for key in event if key != "result"} | event.get("result", {}) for event in events]
     if failure := next((each for each in outcomes if "query" not in each or (request.chat and "error" in each)), None):
@@ -109,7 +125,7 @@ def whole_reply(request: InferenceRequest, events: list[Record], envelope: Recor
     return outcome | envelope
 
 
-def _hugging_face(result: Record, wanted: HuggingFaceParameters) -> Record | list[Record]:
+def _hugging_face(result: Record, wanted: HuggingFaceParameters) -> WholeReply:
     if result["stop_reason"] == "deadline":
         late = (
             "the deadline passed, and the Hugging Face reply cannot mark boxes as cut off. "
@@ -117,11 +133,7 @@ def _hugging_face(result: Record, wanted: HuggingFaceParameters) -> Record | lis
         )
         return error_record(DeadlineError(late))
     found = [
-        {
-            "label": label,
-            "score": score,
-            "box": dict(zip(("xmin", "ymin", "xmax", "ymax"), map(round, box), strict=True)),
-        }
+        HuggingFaceDetection(label=label, score=score, box=dict(zip(CORNERS, map(round, box), strict=True)))
         for label, score, box in zip(result["labels"], result["confidence"], result["xyxy"], strict=True)
         if label in result["classes"]
     ]

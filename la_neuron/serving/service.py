@@ -26,7 +26,7 @@ from la_neuron.engine.calls.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.engine.calls.pipeline import MAX_PROMPTS
 from la_neuron.serving.replica_worker import EstimateCost, Loaded, RunRequest
 from la_neuron.serving.replicas import ReplicaPlacement, ReplicaPool
-from la_neuron.serving.replies import whole_reply
+from la_neuron.serving.replies import Envelope, WholeReply, whole_reply
 from la_neuron.serving.requests import Cost, InferenceRequest, calls_at_once, cost_of, image_size
 
 PROMPTS_PER_SLOT = 16
@@ -146,7 +146,8 @@ class Service:
 
         def describe(loaded: Loaded) -> None:
             slots = loaded.slots * len(self.pool.replicas)
-            envelope.update(model=loaded.model, model_variant=loaded.variant, slots=slots, **_echo(costed.request))
+            said = Envelope(model=loaded.model, model_variant=loaded.variant, slots=slots, id=costed.request.id)
+            envelope.update(said.model_dump(exclude_none=True))
 
         work = RunRequest(costed.request, arrived, self.deadline(arrived, costed.request.stream), calls)
         async with aclosing(self.pool.events(work, costed.image_key, costed.cost.prompts, describe)) as events:
@@ -155,7 +156,7 @@ class Service:
                     self.metrics.results.labels(event["result"]["stop_reason"]).inc()
                 yield event
 
-    async def reply(self, costed: CostedRequest, arrived: float, calls: int) -> Record | list[Record]:
+    async def reply(self, costed: CostedRequest, arrived: float, calls: int) -> WholeReply:
         envelope: Record = {}
         events = [event async for event in self.events(costed, arrived, calls, envelope)]
         return whole_reply(costed.request, events, envelope)
@@ -194,11 +195,7 @@ class Service:
 
 
 def _failed_line(error: LaNeuronError, request: InferenceRequest) -> Record:
-    return error_record(error) | _echo(request)
-
-
-def _echo(request: InferenceRequest) -> Record:
-    return {} if request.id is None else {"id": request.id}
+    return error_record(error) | ({} if request.id is None else {"id": request.id})
 
 
 class Metrics(Collector):

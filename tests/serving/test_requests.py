@@ -73,6 +73,11 @@ def test_the_openapi_examples_run_and_the_replies_are_as_described(server):
         assert check_reply(path, server.http.get(path)) == 200
     real, shown = server.http.post("/invocations", json=REQUESTS["Labels"]).json(), REPLIES["One query"]
     assert (real.keys(), real["token_ids"]) == (shown.keys(), shown["token_ids"])
+    assert components["schemas"]["Reply"]["properties"].keys() ^ real.keys() == {
+        "id",
+        "category_ids",
+        "spare_categories",
+    }
 
 
 def test_settings_reach_the_model(server, eager):
