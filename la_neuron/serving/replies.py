@@ -10,12 +10,7 @@ from urllib.parse import urlencode
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from la_neuron.core.protocol import (
-    DeadlineError,
-    HuggingFaceParameters,
-    Record,
-    error_record,
-)
+from la_neuron.core.protocol import DeadlineError, HuggingFaceParameters, Record, error_record
 from la_neuron.core.results.record import ResultRecord
 from la_neuron.core.results.result import Result
 from la_neuron.serving.openai_chat import completion

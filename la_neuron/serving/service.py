@@ -13,14 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from la_neuron.core.errors import InputError, LaNeuronError
-from la_neuron.core.protocol import (
-    BusyError,
-    DeadlineError,
-    Record,
-    TooLargeError,
-    error_from,
-    error_record,
-)
+from la_neuron.core.protocol import BusyError, DeadlineError, Record, TooLargeError, error_from, error_record
 from la_neuron.core.settings import MIB, ServerOptions
 from la_neuron.engine.calls.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.engine.calls.pipeline import MAX_PROMPTS
