@@ -97,6 +97,14 @@ def test_a_varying_frame_rate_is_no_damage(video, kind):
     assert len(list(pages(video(kind, (0, 1, 2, 9, 10, 40))))) == 6
 
 
+@pytest.mark.parametrize("kind", VIDEOS)
+def test_a_late_start_is_no_damage_and_a_stride_hides_no_cut(video, kind):
+    whole = video(kind, range(50, 50 + FRAMES))
+    assert len(list(pages(whole, stride=FRAMES))) == 1
+    with pytest.raises(ImageError, match="cut short"):
+        list(pages(whole[: len(whole) * 9 // 10 + 1], stride=FRAMES))
+
+
 @pytest.mark.parametrize("kind", ["MKV", "MP4", "AVI", "WMV", "OGV"])
 @pytest.mark.parametrize("trailer", [bytes(500), b"a camera's own data" * 9], ids=["zeros", "text"])
 def test_data_after_the_declared_end_is_no_damage(video, kind, trailer):

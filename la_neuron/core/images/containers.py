@@ -1,7 +1,8 @@
 """Tells what kind of file some bytes are, and whether a video's container is whole.
 
-FFmpeg takes a cut for the end of the video, and only logs it. Comparing durations would raise false alarms on variable
-frame rates and edit lists, so the sizes that the container declares are checked against the file.
+FFmpeg takes a cut for the end of the video, so the sizes that the container declares are checked against the file.
+PyAV's `is_corrupt` and the declared duration cannot replace that. Live WebM, fragmented MP4, Ogg and MPEG streams have
+only the duration of what is left, and whole files with sound or a varying frame rate can fall short of theirs.
 """
 
 import io
