@@ -7,7 +7,7 @@ import json
 from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
 from la_neuron.core.protocol import DeadlineError, HuggingFaceParameters, Record, error_record
@@ -21,7 +21,7 @@ CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"  # the one header that 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-class Refusal(BaseModel):
+class Refusal(BaseModel):  # what `error_record` writes
     error: str = Field(description="The cause, and what to do about it.")
     type: str = Field(description="The name of the error that the Python client raises.")
     status: int = Field(description="The HTTP status of this error.")
@@ -29,6 +29,8 @@ class Refusal(BaseModel):
 
 class Envelope(BaseModel):
     """What a reply says besides its results."""
+
+    model_config = ConfigDict(protected_namespaces=())  # or pydantic before 2.10 warns of `model_variant`
 
     model: dict[str, str] = Field(description="The `name` and the `fingerprint` of the weights that answered.")
     model_variant: dict[str, Any] = Field(description="How they ran: `dtype`, `quantize`, `layers` and `max_patches`.")
