@@ -17,7 +17,7 @@ from la_neuron.core.base_detector import BaseDetector, OnDetection
 from la_neuron.core.errors import DeviceError, SettingsError
 from la_neuron.core.images.picture import EncodedImage, ImageLike, Picture, as_picture
 from la_neuron.core.keywords import EngineKeywords
-from la_neuron.core.queries.tasks import TaskSpec
+from la_neuron.core.queries.tasks import TaskSpec, parse_settings
 from la_neuron.core.results.record import Variant
 from la_neuron.core.settings import AUTO, EngineOptions, Settings
 from la_neuron.core.signatures import takes
@@ -234,6 +234,6 @@ def submit_for_text(
     on_text: Callable[[str], object],
 ) -> Call:
     """As `submit`, for one prompt. `on_text` gets pieces that add up to a beginning of the result's `answer`."""
-    call = detector._call(picture, spec, spec.task, settings)
+    call = detector._new_call(picture, spec, parse_settings(spec.task, settings), None)
     call.on_text = on_text
     return call.start()
