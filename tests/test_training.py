@@ -1,10 +1,13 @@
 import numpy as np
+import pytest
 import torch
 
 from la_neuron import NeuronDetector
 from la_neuron.engine.checkpoint.config import read_config
 from scripts.train_demo import Student, train
 from tests.support.recorded import SAMPLE, TINY
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_short_run_learns_and_writes_a_checkpoint(tmp_path):

@@ -130,6 +130,7 @@ def test_tune_writes_a_profile_that_holds_its_sample(cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_bench_runs_the_usual_workloads(cli, tmp_path):
     flags = ["--repeats", "1", "--max-patches", "256", "--max-new-tokens", "12", "--json", tmp_path / "figures.json"]
     status, out, _ = cli("bench", TINY, *flags)
@@ -140,6 +141,7 @@ def test_bench_runs_the_usual_workloads(cli, tmp_path):
     assert 0 < figures["picture:hybrid"]["first box, s"] <= figures["picture:hybrid"]["latency p50, s"]
 
 
+@pytest.mark.slow
 def test_bench_prices_the_passes_that_an_inf2_would_run(cli, tmp_path):
     def estimate(*flags):
         given = ["--workloads", "picture", "--repeats", "1", "--rehearse", "demo", "--json", tmp_path / "out.json"]
@@ -198,6 +200,7 @@ class Model(PreTrainedModel):
 
 
 @pytest.mark.parametrize(("mode", "status"), [("slow", 0), ("fast", 1)])
+@pytest.mark.slow
 def test_bench_runs_a_checkpoints_own_code_and_compares_the_answers(eager, cli, monkeypatch, tmp_path, mode, status):
     """NVIDIA's code cannot be held here. This code has its interface, and knows the answer to one prompt."""
     prompt = "Locate all the instances that matches the following description: " + "</c>".join(LABELS) + "."

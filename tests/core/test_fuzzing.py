@@ -34,6 +34,8 @@ from tests.support.mutations import mutations
 from tests.support.recorded import FIXTURES, GENERATIONS, SAMPLE, TINY
 from tests.support.running import saved
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
 SECONDS_A_CASE, SPARE_MEMORY = 10, 2**30
 PYTHONS_OWN_WORDS = re.compile(r"Traceback|NoneType|object (has|is|at)|<class |pydantic|\w+Error\(")

@@ -79,7 +79,7 @@ def test_a_cut_video_gives_its_frames_and_then_an_error(video, kind):
         assert numbers == list(range(len(numbers))) and 0 < len(numbers) < FRAMES
 
 
-@pytest.mark.parametrize("kind", ["MKV", "MTS", "MP4", "AVI"])
+@pytest.mark.parametrize("kind", VIDEOS)
 def test_a_copy_that_reserved_its_space_first_is_an_error(video, kind):
     whole = video(kind)
     assert 0 < len(read_before_the_error(whole[: len(whole) // 2].ljust(len(whole), b"\0"))) < FRAMES

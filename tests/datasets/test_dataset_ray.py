@@ -21,6 +21,8 @@ from la_neuron.engine.hardware import CHIPS, INSTANCES
 from tests.support.folders import read_records
 from tests.support.recorded import ROOT
 
+pytestmark = pytest.mark.slow
+
 PICTURES = sorted((Path(__file__).parents[1] / "fixtures" / "images").glob("0*.png"))
 COPIES = 6
 PATIENCE_SECONDS = 600

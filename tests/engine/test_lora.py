@@ -230,6 +230,7 @@ def test_an_adapter_gives_the_merged_models_answer(way, tuned, cli, monkeypatch,
 
 
 @pytest.mark.parametrize("more", [[], ["--rehearse", "demo"]])
+@pytest.mark.slow
 def test_bench_times_the_adapter(more, tuned, cli):
     status, printed, errors = cli("bench", TINY, "--lora", tuned[0], "--workloads=picture", "--repeats=1", *FEW, *more)
     assert status == 0 and "model+adapter" in printed, errors

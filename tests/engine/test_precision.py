@@ -16,6 +16,8 @@ from la_neuron.engine.graphs import Graph, GraphPlan
 from la_neuron.engine.profiles import Profile
 from tests.support.recorded import TINY
 
+pytestmark = pytest.mark.slow
+
 LONG = Profile(patches=(4,), context_rows=(512,), cache_length=(8192,))
 
 

@@ -16,6 +16,8 @@ from tests.serving.test_chat import body
 from tests.support.running import PATIENCE, encoded, grey, lines, scripted_server, wait_for
 from tests.support.scripted_server import CROWD, SLOTS
 
+pytestmark = pytest.mark.slow
+
 MAX_PROMPTS = 12
 CROWDED = {"labels": "crowd", "guards": False}  # while the server is slow, its answer takes half a minute
 

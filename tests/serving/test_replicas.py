@@ -20,6 +20,8 @@ from la_neuron.serving.service import CostedRequest, Service
 from tests.support.account import neuron_artifact
 from tests.support.running import PATIENCE, grey, scripted_server, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def vision_passes(reply):
     return sum(count for graph, count in reply.json()["stats"]["passes"].items() if graph.startswith("vision"))

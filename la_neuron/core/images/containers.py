@@ -61,6 +61,8 @@ def is_whole(file: IO[bytes], container: str) -> bool:
             end = at + length + body
         if header.startswith(b"RIFF") and not _is_whole_avi_list(file, at, length):
             return False
+        if header.startswith(ASF_DATA) and not _has_last_asf_packet(file, at, length):
+            return False
         was_last = bool(header[5] & 4) if container == "ogg" else header.startswith(PROGRAM_STREAM_END)
         at += length
     return at == end <= size and (was_last or container != "ogg")
@@ -94,6 +96,14 @@ def _is_whole_avi_list(file: IO[bytes], at: int, length: int) -> bool:
             return False
         at += 12 if name in (b"RIFF", b"LIST") else 8 + size + size % 2
     return True
+
+
+def _has_last_asf_packet(file: IO[bytes], at: int, length: int) -> bool:
+    """Its packets follow 50 bytes of header, are of one size, and start with flags that are never all zero."""
+    file.seek(at + 40)
+    if packets := int.from_bytes(file.read(8), "little"):
+        file.seek(at + length - max(0, length - 50) // packets)
+    return not packets or any(file.read(4))
 
 
 def _matroska_element(header: bytes) -> tuple[int, int | None]:

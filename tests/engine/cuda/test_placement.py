@@ -235,6 +235,7 @@ def test_doctor_finds_the_card_and_a_kernel_that_is_wrong(cards, cli, monkeypatc
     assert "sees no card" in cli("doctor")[1]
 
 
+@pytest.mark.slow
 def test_bench_on_a_card(cards, cli):
     status, out, _ = cli("bench", TINY, "--workloads", "prompts", "--repeats", "1")
     assert status == 0 and "cuda (" in out and re.search(r"device busy, % +\d", out)
