@@ -147,7 +147,6 @@ def test_the_light_parts_load_no_torch():
     [
         ("uvicorn", "serve", ["serve", TINY]),
         ("boto3", "sagemaker", ["sagemaker", "status", "finder"]),
-        ("pycocotools", "eval", ["eval", TINY, "labelled.jsonl"]),
         ("boto3", "s3", ["detect", TINY, "s3://bucket/a.png", "--labels", "circle"]),
         ("ray", "ray", ["detect", TINY, SAMPLE, "--labels", "circle", "--workers", "2"]),
     ],

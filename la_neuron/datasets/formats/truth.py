@@ -32,6 +32,7 @@ class TrueBox(NamedTuple):
     place: Place  # x1, y1, x2, y2, or a point's x, y
     is_crowd: bool = False
     text: str = ""  # what it says, where the class is text
+    area: float | None = None  # width times height as written, where IoU must round as it does in the official code
 
 
 @dataclass(slots=True)

@@ -2,10 +2,9 @@
 
 import heapq
 import warnings
-from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import filterfalse
 from typing import NamedTuple
 
@@ -19,9 +18,8 @@ from la_neuron.datasets.formats.pairing import ImageRef, pair_with_run
 from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, TrueBox, TrueImage, TruthSet, class_finder
 from la_neuron.datasets.saved.result_file import Origin
 from la_neuron.datasets.saved.saved_run import TEXT_CLASS, SavedRun, class_name
-from la_neuron.datasets.scoring.matching import Curve, Matches, Rates, match, overlapping, score_of
+from la_neuron.datasets.scoring.matching import AP_IOUS, Curve, Matches, Rates, Tally, overlapping, tally_image
 
-AP_IOUS = np.linspace(0.5, 0.95, 10).tolist()
 IMAGES_SHOWN = 24
 
 
@@ -73,23 +71,6 @@ class Verdict(NamedTuple):
     missed: list[TrueBox]
 
 
-@dataclass
-class _Tally:
-    """One class's detections, in arrays, as there may be millions."""
-
-    true_boxes: int = 0
-    scores: "array[float]" = field(default_factory=lambda: array("d"))
-    images: "array[int]" = field(default_factory=lambda: array("I"))  # the truth's order, which ranks equal scores
-    right: "array[int]" = field(default_factory=lambda: array("H"))
-    ignored: "array[int]" = field(default_factory=lambda: array("H"))
-
-    def curves(self, bits: Iterable[int]) -> list[Curve]:
-        order = np.lexsort((np.array(self.images), np.negative(self.scores)))
-        scores, right, ignored = (np.array(column)[order] for column in (self.scores, self.right, self.ignored))
-        counted = ((bit, ignored & bit == 0) for bit in bits)
-        return [Curve(scores[kept], right[kept] & bit > 0, self.true_boxes) for bit, kept in counted]
-
-
 class Scoring:
     """One pass over the run, which keeps what the figures and the report need."""
 
@@ -138,17 +119,8 @@ class Scoring:
         detections = [
             each for each in named if counts(each.label) and (each.class_id is not None or not result.classes)
         ]
-        matches, partly_boxed = match(detections, truths, self._ious), set(map(self._find, image.not_exhaustive))
-        for at, each in enumerate(detections):
-            if each.label in partly_boxed:
-                matches.ignored[at] = ~matches.right[at] & 0xFFFF
-            tally = self._tallies[each.label]
-            tally.scores.append(score_of(each))
-            tally.images.append(number)
-            tally.right.append(matches.right[at])
-            tally.ignored.append(matches.ignored[at])
-        for box in truths:
-            self._tallies[box.label].true_boxes += not box.is_crowd
+        partly_boxed = set(map(self._find, image.not_exhaustive))
+        matches = tally_image(self._tallies, number, detections, truths, partly_boxed, self._ious)
         verdict = _verdict(origin, result.image_size, detections, truths, matches, self._bit(self.iou))
         self.confusions.update(_confusions(verdict, truths, self.iou))
         if errors := len(verdict.false) + len(verdict.missed):
@@ -183,12 +155,12 @@ class Scoring:
         return RunScores(self.images, classes, ClassScores.of(None, rates, np.array(aps), None, kept))
 
 
-def _shared_classes(run: SavedRun, truth: TruthSet) -> tuple[Callable[[str], str | None], dict[str, _Tally]]:
+def _shared_classes(run: SavedRun, truth: TruthSet) -> tuple[Callable[[str], str | None], dict[str, Tally]]:
     """The run's name for each of the truth's labels, and the classes to score."""
     labels = [label for label in truth.all_classes() if label != UNMATCHED_LABEL]
     if run.reads_text:  # some sets label a box with what it says
         find = class_finder([TEXT_CLASS])
-        return find if any(map(find, labels)) else lambda _: TEXT_CLASS, {TEXT_CLASS: _Tally()}
+        return find if any(map(find, labels)) else lambda _: TEXT_CLASS, {TEXT_CLASS: Tally()}
     classes = list(run.asked) or [*run.class_ids(), *filterfalse(class_finder(run.class_ids()), labels)]
     find = class_finder(classes)
     known = set(map(find, labels))
@@ -205,7 +177,7 @@ def _shared_classes(run: SavedRun, truth: TruthSet) -> tuple[Callable[[str], str
     if unknown := [name for name in classes if truth.classes and name not in known]:
         message = f"{truth.name} has no class {listed(unknown)}, so those detections are not scored"
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
-    return find, {name: _Tally() for name in classes if name not in unknown}
+    return find, {name: Tally() for name in classes if name not in unknown}
 
 
 def _verdict(

@@ -1,9 +1,10 @@
 """Pairs detections with true boxes as COCO does, and gives a class's precision and recall at every confidence."""
 
 import math
+from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from la_neuron.datasets.formats.truth import TrueBox
 ROWS_AT_ONCE = 256  # a tiled page has thousands of boxes, and all their pairs would not fit in memory
 HIGHEST_IOU = 1 - 1e-10  # equal boxes should meet a threshold of 1, whatever the rounding
 
-RECALL_LEVELS = np.linspace(0, 1, 101)  # COCO's
+AP_IOUS = np.linspace(0.5, 0.95, 10).tolist()
+RECALL_LEVELS = np.linspace(0, 1, 101)
 
 
 class Matches(NamedTuple):
@@ -53,18 +55,21 @@ def overlapping(
         return
     order = sorted(range(len(detections)), key=lambda at: -score_of(detections[at]))
     true_boxes, is_crowd = np.array([each.place for each in truths]), np.array([each.is_crowd for each in truths])
+    true_areas = areas(true_boxes) if truths[0].area is None else np.array([each.area for each in truths])
     for start in range(0, len(order), ROWS_AT_ONCE):
         block = order[start : start + ROWS_AT_ONCE]
-        overlaps, fits = _overlaps([detections[at] for at in block], true_boxes, is_crowd)
+        overlaps, fits = _overlaps([detections[at] for at in block], true_boxes, true_areas, is_crowd)
         rows, columns = np.nonzero(overlaps >= least)
         for at in np.lexsort((-columns, -fits[rows, columns], is_crowd[columns], rows)).tolist():
             yield block[rows[at]], int(columns[at]), float(overlaps[rows[at], columns[at]])
 
 
-def _overlaps(detections: list[Detection], truths: np.ndarray, is_crowd: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _overlaps(
+    detections: list[Detection], truths: np.ndarray, true_areas: np.ndarray, is_crowd: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """And what a detection chooses by. A point overlaps every box that holds it fully, and chooses the smallest."""
     boxes = as_boxes(detections)
-    shared, own, true_areas = intersections(boxes, truths), areas(boxes)[:, None], areas(truths)
+    shared, own = intersections(boxes, truths), areas(boxes)[:, None]
     overlaps = shared / np.maximum(np.where(is_crowd, own, own + true_areas - shared), 1e-12)
     overlaps[overlaps >= HIGHEST_IOU] = 1
     is_point = np.array([each.is_point for each in detections])[:, None]
@@ -112,11 +117,11 @@ class Curve:
         right = int(kept.sum())
         return Rates(right, len(kept) - right, self.true_boxes - right)
 
-    def precisions(self) -> np.ndarray:
-        """At each of `RECALL_LEVELS`, the best precision with at least that recall. Their mean is the AP."""
+    def precisions(self, levels: np.ndarray = RECALL_LEVELS) -> np.ndarray:
+        """At each level, the best precision with at least that recall. Their mean is the AP."""
         right = self.is_right.cumsum()
         best_from_here = np.maximum.accumulate((right / np.arange(1, len(right) + 1))[::-1])[::-1]
-        return np.append(best_from_here, 0)[np.searchsorted(right / self.true_boxes, RECALL_LEVELS)]
+        return np.append(best_from_here, 0)[np.searchsorted(right / self.true_boxes, levels)]
 
     def threshold(self, precision: float | None = None) -> float | None:
         """That of the best F1, or of the best recall at this precision. None if no threshold gives it."""
@@ -129,6 +134,46 @@ class Curve:
             return None
         cut = kept[merit.argmax()]
         return 0.0 if cut == len(self.scores) else _shortest_between(self.scores[cut], self.scores[cut - 1])
+
+
+@dataclass
+class Tally:
+    """One class's detections, in arrays, as there may be millions."""
+
+    true_boxes: int = 0
+    scores: "array[float]" = field(default_factory=lambda: array("d"))
+    images: "array[int]" = field(default_factory=lambda: array("I"))  # the truth's order, which ranks equal scores
+    right: "array[int]" = field(default_factory=lambda: array("H"))
+    ignored: "array[int]" = field(default_factory=lambda: array("H"))
+
+    def curves(self, bits: Iterable[int]) -> list[Curve]:
+        order = np.lexsort((np.array(self.images), np.negative(self.scores)))
+        scores, right, ignored = (np.array(column)[order] for column in (self.scores, self.right, self.ignored))
+        counted = ((bit, ignored & bit == 0) for bit in bits)
+        return [Curve(scores[kept], right[kept] & bit > 0, self.true_boxes) for bit, kept in counted]
+
+
+def tally_image(
+    tallies: Mapping[str, Tally],
+    number: int,
+    detections: Sequence[Detection],
+    truths: Sequence[TrueBox],
+    partly_boxed: Container[str | None],
+    thresholds: Sequence[float],
+) -> Matches:
+    """Matches one image's boxes, and adds them to their classes. In a partly boxed class, no detection is false."""
+    matches = match(detections, truths, thresholds)
+    for at, each in enumerate(detections):
+        if each.label in partly_boxed:
+            matches.ignored[at] = ~matches.right[at] & 0xFFFF
+        tally = tallies[each.label]
+        tally.scores.append(score_of(each))
+        tally.images.append(number)
+        tally.right.append(matches.right[at])
+        tally.ignored.append(matches.ignored[at])
+    for box in truths:
+        tallies[box.label].true_boxes += not box.is_crowd
+    return matches
 
 
 def _shortest_between(dropped: float, kept: float) -> float:

@@ -31,7 +31,6 @@ from la_neuron.core.storage.text import json_line
 from la_neuron.core.validation import Schema, suggestion, validated
 from la_neuron.datasets.formats.official_evaluation import SCREENSPOT, Case, by_set, is_pointing, read_cases
 from la_neuron.datasets.runs.runner import FAULTS_OF_THE_RUN, PICTURES_PER_SLOT
-from la_neuron.datasets.scoring.official_coco_metrics import require_pycocotools
 from la_neuron.datasets.scoring.official_metrics import ACCURACY_TASKS, Scores, read_annotations, score
 from la_neuron.datasets.sources.listing import resolved
 from la_neuron.engine.calls.call import Call
@@ -208,7 +207,6 @@ class Evaluation:
 
         `annotations` is a COCO or LVIS annotation file, which COCO F1 and AP are then scored against.
         """
-        require_pycocotools()
         self._sizes = validated(_Sizes, {"short_side": short_side, "limit": limit}, SettingsError, "evaluation")
         if task not in (None, *EVALUATED_TASKS):
             raise SettingsError(f"unknown task {task!r:.40}: {suggestion(str(task), EVALUATED_TASKS)}")

@@ -1,91 +1,52 @@
-"""The figures that rest on COCO's matching by class: the official F1 for COCO and LVIS, and AP."""
+"""COCO F1 and AP as the official code gives them, against a COCO or LVIS annotation file or the lines' own boxes."""
 
-import io
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
-from typing import Any
 
 import numpy as np
 
-from la_neuron.core.errors import InputError, LaNeuronWarning, require
+from la_neuron.core.errors import InputError, LaNeuronWarning
+from la_neuron.core.results.boxes import Detection
 from la_neuron.core.storage.locations import Location, absolute, local_copy
 from la_neuron.datasets.formats.coco import Id, coco_document, read_json
 from la_neuron.datasets.formats.official_evaluation import Case
-from la_neuron.datasets.formats.truth import Place
+from la_neuron.datasets.formats.truth import Place, TrueBox, TrueImage
+from la_neuron.datasets.scoring.matching import AP_IOUS, Curve, Tally, score_of, tally_image
 
-THRESHOLDS = np.arange(50, 100, 5) / 100
-
-
-CONSTANT_SCORE = 0.2  # the official model has no confidence, so its evaluation gives every box this
+THRESHOLDS = [percent / 100 for percent in range(50, 100, 5)]  # of F1. `AP_IOUS` has 0.9 a rounding lower
+F1_RECALL_LEVELS = np.nextafter(np.arange(101) * 0.01, np.inf)  # the official code reads just above each level
 BOX_LIMIT = 100  # for an image and a class
-# The official code reads precision just above each recall level, and pycocotools at it.
-OFFICIAL_GRID = {"iouThrs": THRESHOLDS, "recThrs": np.nextafter(np.arange(101) * 0.01, np.inf)}
-IGNORED_AREA = -1  # pycocotools ignores an unmatched box whose area is out of range, which is how LVIS forgives one
 
-Annotation = dict[str, Any]
-
-
-def harmonic_mean(precision: float, recall: float) -> float:
-    return 2 * precision * recall / (precision + recall) if precision + recall else 0.0
+Answered = list[tuple[TrueImage, Case | None]]  # each image, with the line that holds its predictions
 
 
 def class_key(label: str) -> str:
     return label.lower().replace("_", " ")
 
 
-def xywh(box: Place) -> Place:
-    return box[0], box[1], box[2] - box[0], box[3] - box[1]
-
-
-@dataclass
-class ImageTruth:
-    """Classes are given by `class_key`."""
-
-    boxes: dict[str, list[tuple[Place, bool]]] = field(default_factory=dict)  # x, y, w, h, and whether it is a crowd
-    absent: frozenset[str] | None = None  # LVIS says nothing of a class that is neither boxed nor listed here
-    not_exhaustive: frozenset[str] = frozenset()
-
-
-@dataclass(frozen=True)
-class Truth:
-    images: list[tuple[ImageTruth, Case | None]]  # each with the line that holds its predictions
-    classes: list[str] | None  # in an annotation file's order
-    is_lvis: bool
-
-    @classmethod
-    def of_lines(cls, cases: Sequence[Case]) -> "Truth":
-        images = [ImageTruth() for _ in cases]
-        for image, case in zip(images, cases, strict=True):
-            for label, boxes in case.gt.items():
-                for box in boxes:
-                    image.boxes.setdefault(class_key(label.strip()), []).append((xywh(box), False))
-        return cls(list(zip(images, cases, strict=True)), None, "lvis" in cases[0].dataset_name.lower())
-
-
 class AnnotationFile:
+    """Read as the official code reads it, unlike `coco_truth`: in the file's order, with each box as written."""
+
     def __init__(self, location: Location) -> None:
         self._name = str(location)
         with local_copy(absolute(location), InputError) as copy:
             document = coco_document(read_json(copy, self._name), self._name)
-        self._is_lvis = document.is_lvis
-        self._classes = {category.id: class_key(category.name) for category in document.categories}
-        self._images: dict[Id, ImageTruth] = {}
+        names = {category.id: class_key(category.name) for category in document.categories}
+        self.classes, self.is_lvis = dict.fromkeys(names.values()), document.is_lvis
+        self._images = {image.id: TrueImage(image.file_name, []) for image in document.images}
+        for image_id, category_id, (x, y, width, height), is_crowd, *_ in document.annotations:
+            place, is_crowd = (x, y, x + width, y + height), is_crowd and not self.is_lvis
+            self._images[image_id].boxes.append(TrueBox(names[category_id], place, is_crowd, area=width * height))
         self._paths: dict[str, list[tuple[PurePosixPath, Id]]] = defaultdict(list)  # by their last part
-        for image in document.images:
-            absent = self._named(image.neg_category_ids or []) if self._is_lvis else None
-            self._images[image.id] = ImageTruth({}, absent, self._named(image.not_exhaustive_category_ids))
-            path = _path(image.file_name)
-            self._paths[path.name].append((path, image.id))
-        for each in document.annotations:
-            boxes = self._images[each.image_id].boxes.setdefault(self._classes[each.category_id], [])
-            boxes.append((each.bbox, each.iscrowd and not self._is_lvis))
-
-    def _named(self, category_ids: Sequence[Id]) -> frozenset[str]:
-        return frozenset(self._classes[each] for each in category_ids)
+        for each in document.images:
+            image, path = self._images[each.id], _path(each.file_name)
+            image.not_exhaustive = frozenset(names[id_] for id_ in each.not_exhaustive_category_ids)
+            if self.is_lvis:
+                absent = (names[id_] for id_ in each.neg_category_ids or [])
+                image.judged = frozenset([*absent, *(box.label for box in image.boxes)])
+            self._paths[path.name].append((path, each.id))
 
     def image_id(self, case: Case) -> Id:
         """By the file's name, as in the official code. Where several images have that name, by its folders too."""
@@ -101,7 +62,7 @@ class AnnotationFile:
             )
         return fitting[0][1]
 
-    def truth(self, cases: Sequence[Case], whole: bool = True) -> Truth:
+    def answered(self, cases: Sequence[Case], whole: bool) -> Answered:
         """Unless `whole`, only of these lines' images. Of two lines for an image the last counts, as officially."""
         lines = {self.image_id(case): case for case in cases}
         if whole and len(lines) < len(self._images):
@@ -110,12 +71,10 @@ class AnnotationFile:
                 "predictions. Their boxes count as missed, as in the official code"
             )
             warnings.warn(message, LaNeuronWarning, stacklevel=2)
-        classes = dict.fromkeys(self._classes.values())
-        if unknown := sorted({label for case in cases for label in case.gt if class_key(label) not in classes}):
+        if unknown := sorted({label for case in cases for label in case.gt if class_key(label) not in self.classes}):
             message = f"{self._name} has no category {', '.join(map(repr, unknown)):.200}, so those boxes are dropped"
             warnings.warn(message, LaNeuronWarning, stacklevel=2)
-        images = [(image, lines.get(key)) for key, image in self._images.items() if whole or key in lines]
-        return Truth(images, list(classes), self._is_lvis)
+        return [(image, lines.get(key)) for key, image in self._images.items() if whole or key in lines]
 
 
 def _path(name: str) -> PurePosixPath:
@@ -126,91 +85,80 @@ def _ends_alike(first: PurePosixPath, second: PurePosixPath) -> bool:
     return all(one == other for one, other in zip(first.parts[::-1], second.parts[::-1], strict=False))
 
 
-def require_pycocotools() -> tuple[Any, Any]:
-    purpose = "Evaluation"
-    return require("pycocotools.coco", "eval", purpose).COCO, require("pycocotools.cocoeval", "eval", purpose).COCOeval
+def coco_figures(cases: Sequence[Case], file: AnnotationFile | None, whole: bool) -> dict[str, float]:
+    """The fields of `Scores` that go by class. There are none without a true box."""
+    images: Answered = file.answered(cases, whole) if file else [(_own_truth(case), case) for case in cases]
+    is_lvis = file.is_lvis if file else "lvis" in cases[0].dataset_name.lower()
+    ranked: dict[str, Tally] = defaultdict(Tally)
+    unranked: dict[str, Tally] = defaultdict(Tally)  # the official model has no confidence, so F1 uses none
+    for number, (image, case) in enumerate(images):
+        found = list(_detections(case, is_exact=file is not None)) if case else []
+        found = [each for each in found if image.judged is None or each.label in image.judged]
+        best = _within_limit(sorted(found, key=score_of, reverse=True))
+        tally_image(ranked, number, best, image.boxes, image.not_exhaustive, AP_IOUS)
+        # Officially, a class that an annotated image lacks is dropped, not penalised.
+        boxed = {box.label for box in image.boxes}
+        found = [Detection(each.label, each.coordinates) for each in found if each.label in boxed or not boxed]
+        found = found if is_lvis else _within_limit(found)
+        tally_image(unranked, number, found, image.boxes, image.not_exhaustive, THRESHOLDS)
+    aps = np.array(
+        [[each.precisions().mean() for each in _curves(tally)] for tally in ranked.values() if tally.true_boxes]
+    )
+    if not len(aps):
+        return {}
+    return {"coco_f1": _class_f1(unranked, file), "ap": float(aps.mean()), "ap50": float(aps[:, 0].mean())}
 
 
-def average_precision(truth: Truth) -> tuple[float, float] | None:
-    """Over IoU 0.50 to 0.95, and at 0.50. None without a true box."""
-    classes = _by_class(truth, official=False).values()
-    curves = [_match(boxes, found, BOX_LIMIT)[0] for boxes, found in classes]
-    return (float(np.mean(curves)), float(np.mean([curve[0] for curve in curves]))) if curves else None
+def _own_truth(case: Case) -> TrueImage:
+    boxes = [TrueBox(class_key(label.strip()), _rounded(box)) for label, boxes in case.gt.items() for box in boxes]
+    return TrueImage(case.image_path, boxes)
 
 
-def class_f1(truth: Truth) -> float:
-    classes = _by_class(truth, official=True)
+def _detections(case: Case, is_exact: bool) -> Iterator[Detection]:
+    """Officially, a label with a space around it is none of an annotation file's classes."""
+    for label, places in case.predictions.items():
+        name = class_key(label if is_exact else label.strip())
+        for at, place in enumerate(places):
+            if len(place) == 4:
+                yield Detection(name, _rounded(place), case.confidence[label][at] if case.confidence else None)
+
+
+def _rounded(box: Place) -> Place:
+    """As by the official code's trip through width and height, which decides an IoU that falls on a threshold."""
+    x1, y1, x2, y2 = box
+    return x1, y1, x1 + (x2 - x1), y1 + (y2 - y1)
+
+
+def _within_limit(detections: list[Detection]) -> list[Detection]:
+    by_class = defaultdict(list)
+    for each in detections:
+        by_class[each.label].append(each)
+    return [each for own in by_class.values() for each in own[:BOX_LIMIT]]
+
+
+def _curves(tally: Tally) -> list[Curve]:
+    return tally.curves(1 << at for at in range(len(THRESHOLDS)))
+
+
+def _class_f1(tallies: dict[str, Tally], file: AnnotationFile | None) -> float:
     precisions, recalls, latest = [], [], 0.0
-    for name in truth.classes or classes:
-        curves = np.zeros((len(THRESHOLDS), 1))
-        if name in classes:
-            boxes, found = classes[name]
-            curves, recall = _match(boxes, found, max(1, len(found)) if truth.is_lvis else BOX_LIMIT, **OFFICIAL_GRID)
-            recalls.append(recall.mean())
+    for name in file.classes if file else tallies:
+        curves = _curves(tallies[name])
         # Officially a threshold with no hit reuses the precision before it, even that of the class before it in the
         # annotation file. The published figures include that. Without the file, classes have no order.
-        latest, at_thresholds = latest if truth.classes else 0.0, []
+        latest, at_thresholds = latest if file else 0.0, []
         for curve in curves:
-            latest = curve[curve > 0][-1] if curve.any() else latest
+            if curve.is_right.any():
+                latest = min(filter(None, curve.precisions(F1_RECALL_LEVELS)))
             at_thresholds.append(latest)
-        precisions.append(np.mean(at_thresholds))
+        precisions.append(float(np.mean(at_thresholds)))
+        recalls.append(float(np.mean([curve.rates().recall or 0 for curve in curves])))
     return harmonic_mean(_mean_above_zero(precisions), _mean_above_zero(recalls))
 
 
-def _mean_above_zero(values: list[Any]) -> float:
+def _mean_above_zero(values: list[float]) -> float:
     return float(np.mean([value for value in values if value > 0] or [0]))
 
 
-def _by_class(truth: Truth, official: bool) -> dict[str, tuple[list[Annotation], list[Annotation]]]:
-    """The true and the predicted boxes of each class that has a true box which is no crowd."""
-    truths: dict[str, list[Annotation]] = defaultdict(list)
-    found: dict[str, list[Annotation]] = defaultdict(list)
-    for image_id, (image, case) in enumerate(truth.images, 1):
-        for name, boxes in image.boxes.items():
-            truths[name] += [{"image_id": image_id, "bbox": box, "area": 0, "iscrowd": crowd} for box, crowd in boxes]
-        if case is None:
-            continue
-        for label, places in case.predictions.items():
-            name = class_key(label if truth.classes else label.strip())  # officially, a file's names are exact
-            if _is_judged(name, image, official):
-                scores = [CONSTANT_SCORE] * len(places) if official or not case.confidence else case.confidence[label]
-                area = IGNORED_AREA if name in image.not_exhaustive else 0
-                found[name] += [
-                    {"image_id": image_id, "bbox": xywh(place), "area": area, "score": score}
-                    for place, score in zip(places, scores, strict=True)
-                    if len(place) == 4
-                ]
-    return {name: (boxes, found[name]) for name, boxes in truths.items() if not all(box["iscrowd"] for box in boxes)}
-
-
-def _is_judged(name: str, image: ImageTruth, official: bool) -> bool:
-    """Whether predictions of this class count on this image. The others are dropped, not penalised."""
-    if name in image.boxes:
-        return True
-    if official and image.boxes:
-        return False
-    return image.absent is None or name in image.absent
-
-
-def _match(
-    truths: list[Annotation], found: list[Annotation], limit: int, **grid: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """One class's interpolated precision [thresholds, 101 recalls], and its final recall [thresholds].
-
-    A class at a time, on the images that have it: all at once, pycocotools keeps a record for every pair.
-    """
-    coco, evaluator = require_pycocotools()
-    images = [{"id": image_id} for image_id in {each["image_id"] for each in truths + found}]
-    sets = [coco(), coco()]
-    with redirect_stdout(io.StringIO()):
-        for each, boxes in zip(sets, (truths, found), strict=True):
-            annotations = [
-                box | {"id": number, "category_id": 1, "bbox": list(box["bbox"])} for number, box in enumerate(boxes, 1)
-            ]
-            each.dataset = {"images": images, "categories": [{"id": 1}], "annotations": annotations}
-            each.createIndex()
-        evaluation = evaluator(*sets, "bbox")
-        vars(evaluation.params).update(maxDets=[limit], areaRng=[[0, np.inf]], **grid)
-        evaluation.evaluate()
-        evaluation.accumulate()
-    return evaluation.eval["precision"][:, :, 0, 0, 0], evaluation.eval["recall"][:, 0, 0, 0]
+def harmonic_mean(precision: float, recall: float) -> float:
+    return 2 * precision * recall / (precision + recall) if precision + recall else 0.0

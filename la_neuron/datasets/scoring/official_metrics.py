@@ -2,22 +2,21 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import shapely
 
 from la_neuron.core.errors import InputError, LaNeuronWarning
+from la_neuron.core.results.boxes import iou
 from la_neuron.core.storage.locations import Location
 from la_neuron.datasets.formats.official_evaluation import GUI, REFERRING, Case, Mask, by_set, is_pointing, read_cases
 from la_neuron.datasets.formats.truth import Place
 from la_neuron.datasets.scoring.official_coco_metrics import (
     THRESHOLDS,
     AnnotationFile,
-    Truth,
-    average_precision,
-    class_f1,
+    coco_figures,
     harmonic_mean,
 )
 
@@ -54,12 +53,9 @@ def score(cases: Sequence[Case], annotations: AnnotationFile | None = None, whol
         by_group = {group: accuracy([case for case in cases if case.group == group]) for group in groups}
         overall = accuracy(cases)
         return Scores(*head, f1=overall, accuracy=overall, accuracy_by_group=by_group or None)
-    scores = Scores(*head, image_f1(cases, is_pointing(cases)))
-    if not _has_boxes_by_class(cases):
-        return scores
-    truth = annotations.truth(cases, whole) if annotations else Truth.of_lines(cases)
-    precision = average_precision(truth)
-    return replace(scores, coco_f1=class_f1(truth), ap=precision[0], ap50=precision[1]) if precision else scores
+    f1 = image_f1(cases, is_pointing(cases))
+    by_class: dict[str, Any] = coco_figures(cases, annotations, whole) if _has_boxes_by_class(cases) else {}
+    return Scores(*head, f1, **by_class)
 
 
 def _has_boxes_by_class(cases: Sequence[Case]) -> bool:
@@ -155,7 +151,7 @@ def _precision_and_recall(case: Case, pointing: bool) -> np.ndarray:
             ]
         )
     else:  # a box may match a true box of any label
-        fit = iou([shape for _, shape in truths], [place for _, place in candidates])
+        fit = _shape_iou([shape for _, shape in truths], [place for _, place in candidates])
     hits = np.array([_matches(fit, threshold) for threshold in THRESHOLDS])
     return np.stack([hits / count, hits / len(truths)])
 
@@ -187,16 +183,12 @@ def holds(shape: Place | Mask, x: float, y: float) -> bool:
     return min(shape[0::2]) <= x <= max(shape[0::2]) and min(shape[1::2]) <= y <= max(shape[1::2])
 
 
-def iou(truths: Sequence[Place], predictions: Sequence[Place]) -> np.ndarray:
+def _shape_iou(truths: Sequence[Place], predictions: Sequence[Place]) -> np.ndarray:
     """[truths, predictions]. A point has no area, so it overlaps nothing."""
     if any(map(is_polygon, (*truths, *predictions))):
         return _polygon_iou(truths, predictions)
     boxes = [place * 2 if len(place) == 2 else place for place in predictions]
-    first, second = np.array(truths, float)[:, None], np.array(boxes, float)[None]
-    sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
-    shared = sides.clip(0).prod(-1)
-    union = (first[..., 2:] - first[..., :2]).prod(-1) + (second[..., 2:] - second[..., :2]).prod(-1) - shared
-    return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
+    return iou(np.array(truths, float), np.array(boxes, float))
 
 
 def _polygon_iou(truths: Sequence[Place], predictions: Sequence[Place]) -> np.ndarray:
