@@ -22,7 +22,7 @@ from la_neuron.datasets.export.thresholds import read_thresholds
 from la_neuron.datasets.export.tracking import tracked
 from la_neuron.datasets.export.upload import staged
 from la_neuron.datasets.formats.selection import ExportOptions, Selection
-from la_neuron.datasets.formats.writers import FOR_REVIEW, FORMATS_BY_SUFFIX, WITH_TRACK_IDS, WRITERS
+from la_neuron.datasets.formats.writers import WRITERS
 from la_neuron.datasets.saved.doubt import most_doubtful
 from la_neuron.datasets.saved.result_file import Line, Origin, part_number
 from la_neuron.datasets.saved.result_folder import Results, result_locations
@@ -46,7 +46,8 @@ def export_results(
     """
     chosen = validated(ExportOptions, options, SettingsError, "export")
     sources, target = result_locations(results), absolute(out)
-    format = format or FORMATS_BY_SUFFIX.get(Path(target).suffix.lower())
+    suffix = Path(target).suffix.lower()
+    format = format or next((name for name, writer in WRITERS.items() if suffix in writer.suffixes), None)
     if format is None:
         raise InputError(f"the name {out} does not say which format to write. Choose from {', '.join(WRITERS)}")
     if format not in WRITERS:
@@ -57,9 +58,9 @@ def export_results(
         raise InputError(f"{out} holds the corrections. Choose another name")
     address = target.rstrip("/") if is_remote(target) else None
     with staged(address) if address else nullcontext(Path(target)) as path, opened_run(sources) as run:
-        selection = _FilteredSelection(run, chosen, for_review=format in FOR_REVIEW, address=address)
-        count = WRITERS[format](selection, path)
-    if chosen.track and format not in WITH_TRACK_IDS:
+        selection = _FilteredSelection(run, chosen, WRITERS[format].for_review, address)
+        count = WRITERS[format].write(selection, path)
+    if chosen.track and not WRITERS[format].has_track_ids:
         selection.notes.append(f"the format {format} has no place for track ids")
     if chosen.doubtful and format in ("yolo", "coco"):
         selection.notes.append("these images keep their faulty answers. Have them corrected before you train on them")

@@ -116,8 +116,14 @@ def coco_document(data: object, name: str) -> CocoDocument:
     return document
 
 
-def coco_truth(document: CocoDocument) -> TruthSet:
-    """It empties the document's annotations as it goes, so that they are never held twice."""
+def is_coco(data: object) -> bool:
+    return isinstance(data, dict) and ("images" in data or "categories" in data) and "annotations" in data
+
+
+def coco_truth(data: dict[str, Any], name: str) -> TruthSet:
+    """It empties `data` and the document as it goes, so that the annotations are never held twice."""
+    document = coco_document(data, name)
+    data.clear()
     names, is_lvis = {each.id: sys.intern(each.name) for each in document.categories}, document.is_lvis
     images = {}
     # In the order of their ids, which is how pycocotools ranks equal scores.

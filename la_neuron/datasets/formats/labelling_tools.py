@@ -30,10 +30,15 @@ LOCAL_FILES = "/data/local-files/?d="  # and then the path from Label Studio's d
 MODEL_VERSION = "la-neuron"
 
 
-def label_studio_truth(tasks: list[dict[str, Any]]) -> TruthSet:
+def is_label_studio(data: object) -> bool:
+    tasks = data if isinstance(data, list) else [data]
+    return all(isinstance(each, dict) and each.keys() & {"data", "annotation_id", "image"} for each in tasks)
+
+
+def label_studio_truth(tasks: Any, _name: str) -> TruthSet:
     """From the export that it calls JSON, or from JSON-MIN. A task's predictions are never truth."""
     truth = TruthSet()
-    for task in _latest_rows(tasks):
+    for task in _latest_rows(tasks if isinstance(tasks, list) else [tasks]):
         data, regions = task.get("data", task), _regions(task)
         if regions is None:
             truth.unread["tasks that were skipped or have no submitted annotation"] += 1
@@ -102,7 +107,7 @@ def _number(region: dict[str, Any], key: str) -> float:
         raise ValueError(f"a region's {key} should be a number, not {region[key]!r:.40}") from None
 
 
-def cvat_truth(root: Element) -> TruthSet:
+def cvat_truth(root: Element, _name: str) -> TruthSet:
     if root.find("track") is not None:
         raise ValueError("it is in CVAT's format for video. Export it as 'CVAT for images' or COCO")
     truth = TruthSet(classes=[each.text or "" for each in root.iterfind("meta//labels/label/name")] or None)

@@ -1,19 +1,25 @@
-"""Tells which format a file, a zip or a folder of ground truth is in, and reads it."""
+"""Reads ground truth from a file, a zip or a folder. To add a format, give its function a row in `READERS`."""
 
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning
 from la_neuron.core.storage.files import failing_as
 from la_neuron.core.storage.locations import Location, absolute, first_line, local_copy, part_suffix, safe_path
 from la_neuron.core.storage.text import json_lines, text_lines
-from la_neuron.datasets.formats.coco import coco_document, coco_truth, read_json
-from la_neuron.datasets.formats.labelling_tools import cvat_truth, label_studio_truth, labelme_truth, voc_truth
+from la_neuron.datasets.formats.coco import coco_truth, is_coco, read_json
+from la_neuron.datasets.formats.labelling_tools import (
+    cvat_truth,
+    is_label_studio,
+    label_studio_truth,
+    labelme_truth,
+    voc_truth,
+)
 from la_neuron.datasets.formats.official_evaluation import OFFICIAL_KEY, is_official, official_truth
 from la_neuron.datasets.formats.truth import TruthSet
 from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, yolo_truth
@@ -21,7 +27,23 @@ from la_neuron.datasets.saved.saved_run import SOURCES
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 
 MAX_UNZIPPED_GIB = 8  # without the images
-KNOWN = "COCO, YOLO, Label Studio's JSON, CVAT's XML, Pascal VOC, labelme or the official JSON Lines"
+
+
+class Reader(NamedTuple):
+    suffix: str  # .json or .xml, which says how the file is parsed
+    recognises: Callable[[Any], bool]  # given the parsed file
+    read: Callable[[Any, str], TruthSet]  # given that, and the file's name
+
+
+# The first that recognises a file reads it. YOLO and the official JSON Lines are no single document: see `read_truth`.
+READERS = {
+    "COCO": Reader(".json", is_coco, coco_truth),
+    "labelme": Reader(".json", lambda data: isinstance(data, dict) and "shapes" in data, labelme_truth),
+    "Label Studio's JSON": Reader(".json", is_label_studio, label_studio_truth),
+    "CVAT's XML": Reader(".xml", lambda root: root.tag == "annotations", cvat_truth),
+    "Pascal VOC": Reader(".xml", lambda root: root.tag == "annotation", voc_truth),
+}
+KNOWN = f"{', '.join(READERS)}, YOLO or the official JSON Lines"
 
 
 def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -> TruthSet:
@@ -54,27 +76,17 @@ def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -
 def _of_file(path: Path, name: str) -> TruthSet | None:
     """None if it is none of the formats."""
     suffix = Path(name).suffix.lower()
+    if not (readers := [each for each in READERS.values() if each.suffix == suffix]):
+        return None
     try:
-        if suffix == ".xml":
-            root = ElementTree.parse(path).getroot()
-            if root.tag == "annotation":
-                return voc_truth(root, name)
-            return cvat_truth(root) if root.tag == "annotations" else None
-        data = read_json(path, name) if suffix == ".json" else None
-        if isinstance(data, dict) and ("images" in data or "categories" in data) and "annotations" in data:
-            data = coco_document(data, name)  # and the parsed text is let go
-            return coco_truth(data)
-        if isinstance(data, dict) and "shapes" in data:
-            return labelme_truth(data, name)
-        tasks: list[Any] = data if isinstance(data, list) else [data]
-        if tasks and all(isinstance(each, dict) and each.keys() & {"data", "annotation_id", "image"} for each in tasks):
-            return label_studio_truth(tasks)
+        data = ElementTree.parse(path).getroot() if suffix == ".xml" else read_json(path, name)
+        reader = next((each for each in readers if each.recognises(data)), None)
+        return reader.read(data, name) if reader else None
     except LaNeuronError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, StopIteration, ElementTree.ParseError) as cause:
         reason = f"a record lacks {cause}" if isinstance(cause, KeyError) else str(cause) or "a task names no image"
         raise InputError(f"cannot read the annotations in {name}: {reason:.200}") from None
-    return None
 
 
 def _of_zip(path: Path, name: str, names: Mapping[int, str]) -> TruthSet:
