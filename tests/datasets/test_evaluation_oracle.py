@@ -5,11 +5,12 @@ import random
 
 import numpy as np
 import pytest
+from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from la_neuron import score_predictions
-from tests.support.labelled import f1, line, write_lines
+from tests.support.labelled import f1, line, scored, write_lines
 
 CLASSES = ["cat", "dog", "cow", "hen", "never_there"]
 OFFICIAL_GRID = {"iouThrs": np.arange(50, 100, 5) / 100, "recThrs": np.nextafter(np.arange(101) * 0.01, np.inf)}
@@ -130,3 +131,10 @@ def test_the_official_figures_are_those_of_pycocotools(tmp_path, seed, kind):
     assert (ours.ap, ours.ap50) == pytest.approx(expected, abs=1e-12)
     assert ours.coco_f1 == pytest.approx(official_f1(*reference(images, kind, official=True), kind), abs=1e-12)
     assert 0 < ours.ap < ours.ap50 < 1
+
+
+@pytest.mark.parametrize("spans", [((0.2, 0.9), (0.3, 1.4)), ((0.3, 0.9), (0.5, 1.1))])
+def test_an_iou_of_a_half_rounds_as_in_pycocotools(spans):
+    truth, found = ([left, 0, right, 1] for left, right in spans)
+    [[overlap]] = coco_masks.iou([sides(found)], [sides(truth)], [0])
+    assert scored(line({"cat": [truth]}, {"cat": [found]})).ap50 == pytest.approx(float(overlap >= 0.5))
