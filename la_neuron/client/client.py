@@ -1,7 +1,5 @@
 """`Client`: the calls of `NeuronDetector`, answered by a server."""
 
-from __future__ import annotations
-
 import os
 import threading
 import warnings
@@ -188,7 +186,7 @@ class Client(BaseDetector[RemoteCall]):
         return [result], envelope
 
     def _records(
-        self, transport: Transport, body: bytes, stream: bool, call: RemoteCall
+        self, transport: "Transport", body: bytes, stream: bool, call: RemoteCall
     ) -> Generator[Record, None, None]:
         # Only these are sent again: both come before anything has run.
         retrying = Retrying(

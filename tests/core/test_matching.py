@@ -138,5 +138,6 @@ def test_the_notice_names_the_tile_that_left_a_label_out():
 
 
 def test_supervision_is_told_of_the_points_that_it_cannot_hold(eager):
+    pytest.importorskip("supervision")
     with pytest.warns(LaNeuronWarning, match="points .* are left out"):
         eager.point(SAMPLE, "circle").to_supervision()
