@@ -301,4 +301,4 @@ main(["serve", "model"]), main(["sagemaker", "status", "name"])
 """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert ran.stdout == "square la-neuron\n"
-    assert "needs torch" in ran.stderr and "la-neuron[sagemaker]" in ran.stderr
+    assert "needs torch" in ran.stderr and "la-neuron-client[sagemaker]" in ran.stderr

@@ -46,6 +46,7 @@ if __name__ == "__main__":
     pool.start()
     with closing(pool.lines(parse_run("detect", "circle", {}), files(), FILES)) as lines:
         seen["answered"] = len({line.origin.image for line in islice(lines, LINES)})
-    ray.get(Occupant.remote().ping.remote())  # there is room only if the pool has left no worker behind
+    occupant = Occupant.remote()
+    ray.get(occupant.ping.remote())  # there is room only if the pool has left no worker behind
     ray.shutdown()
     print(json.dumps(seen))
