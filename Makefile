@@ -4,9 +4,11 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 MODEL ?= nvidia/LocateAnything-3B
 TEST_PACKAGES = hypothesis 'moto[server]' mypy pytest-xdist regex ruff scipy
-OLDEST_TESTS = tests/core tests/client tests/engine/test_hub.py tests/engine/test_recorded.py tests/datasets/*_s3.py
+CORE_TESTS = tests/core tests/client $(patsubst %,tests/engine/test_%.py,cpu hub recorded) tests/datasets/*_s3.py
+RESOLUTION_oldest = lowest-direct
+RESOLUTION_newest = highest
 
-.PHONY: demo quick test all-tests lint oldest gpu-check
+.PHONY: demo quick test all-tests lint oldest newest gpu-check
 
 demo: $(VENV)/has-xla
 	$(BIN)/la-neuron demo
@@ -23,13 +25,13 @@ all-tests: $(VENV)/has-dev
 	$(BIN)/python -m compileall -q la_neuron tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The tests' own packages come second, so that they cannot raise ours.
-oldest: $(BIN)/uv
-	$(BIN)/uv venv --clear --python $(PYTHON) $(VENV)/oldest
-	$(BIN)/uv pip install --python $(VENV)/oldest --resolution lowest-direct --editable '.[media,parquet,s3,serve]'
-	$(BIN)/uv pip freeze --python $(VENV)/oldest --exclude-editable >$(VENV)/oldest/held.txt
-	$(BIN)/uv pip install --python $(VENV)/oldest --constraint $(VENV)/oldest/held.txt $(TEST_PACKAGES)
-	$(VENV)/oldest/bin/pytest --numprocesses 2 --dist loadfile $(OLDEST_TESTS)
+# `dev` holds many packages back. Here the tests' own come second, so that they cannot move ours.
+oldest newest: $(BIN)/uv
+	$(BIN)/uv venv --clear --python $(PYTHON) $(VENV)/$@
+	$(BIN)/uv pip install --python $(VENV)/$@ --resolution $(RESOLUTION_$@) --editable '.[media,parquet,s3,serve]'
+	$(BIN)/uv pip freeze --python $(VENV)/$@ --exclude-editable >$(VENV)/$@/held.txt
+	$(BIN)/uv pip install --python $(VENV)/$@ --constraint $(VENV)/$@/held.txt $(TEST_PACKAGES)
+	$(VENV)/$@/bin/pytest --numprocesses 2 --dist loadfile $(CORE_TESTS)
 
 # Needs an NVIDIA card. BENCH_FLAGS=--baseline also times the official code.
 gpu-check: $(VENV)/has-serve

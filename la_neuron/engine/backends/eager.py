@@ -92,7 +92,7 @@ def load_parts(source: ModelSource, cache: CacheShape, layers: Layers, filled: F
     # From the head backwards: a matrix is held twice for a moment, so the largest should come first.
     modules = [(part, *each) for part in PARTS for each in parts[part].named_modules()][::-1]
     with ThreadPoolExecutor(LOADING_THREADS) as pool:
-        tokenizer = pool.submit(lambda: source.tokenizer)  # its import is slow, so it overlaps with the rest
+        tokenizer = pool.submit(lambda: source.tokenizer)  # built beside the weights, as that takes a while
         list(pool.map(fill, *zip(*modules, strict=True)))
         tokenizer.result()
     return parts
