@@ -91,9 +91,9 @@ def require_engine() -> None:
     """la-neuron-client has all of this code, but not the packages that run a model."""
     if missing := _missing_for_engine():
         raise MissingPackageError(
-            f"a model on this machine needs {', '.join(missing)}, which la-neuron-client leaves out. Call a server "
-            "instead, by its URL or as sagemaker://NAME. Or run `pip uninstall la-neuron-client`, and then install "
-            "la-neuron: in a clone, pip install ."
+            f"a model on this machine needs {', '.join(missing)}, which la-neuron-client leaves out. Run "
+            "`pip uninstall la-neuron-client`, and then install la-neuron with the extras that its README lists: in a "
+            "clone, pip install '.[xla,serve,mcp]'. If you meant a server, begin with http:// or sagemaker://"
         )
 
 

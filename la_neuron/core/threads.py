@@ -1,11 +1,9 @@
 """Threads for work that waits on a network, a disk or a device, and a process for work that must leave no trace."""
 
-import multiprocessing
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future, wait
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -63,6 +61,9 @@ class DaemonPool:
 
 
 def in_own_process(work: Callable[..., Value], *arguments: Any) -> Value:
+    import multiprocessing
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(work, *arguments).result()

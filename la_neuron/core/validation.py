@@ -21,7 +21,7 @@ SchemaT = TypeVar("SchemaT", bound=BaseModel)
 class Schema(BaseModel):
     """A frozen record that refuses unknown keys."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 def validated(schema: type[SchemaT], data: object, error: type[LaNeuronError], subject: str) -> SchemaT:

@@ -9,8 +9,6 @@ from la_neuron.core.errors import InputError
 from la_neuron.core.protocol import (
     BusyError,
     DeadlineError,
-    HuggingFaceInvocation,
-    Invocation,
     MediaTypeError,
     Record,
     ReplicaLostError,
@@ -30,6 +28,7 @@ from la_neuron.serving.openai_chat import (
     chat_error,
 )
 from la_neuron.serving.replies import STREAM_TYPE, ExecutionParameters, HuggingFaceDetection, ListReply, Refusal, Reply
+from la_neuron.serving.request_schemas import HuggingFaceInvocation, Invocation
 
 REFERENCE = "#/components/schemas/{model}"
 MODELS: tuple[type, ...] = (

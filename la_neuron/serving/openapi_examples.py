@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from la_neuron.core.protocol import HuggingFaceParameters, detection_record
+from la_neuron.core.protocol import detection_record
 from la_neuron.core.queries.tasks import TASKS
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.result import Result
@@ -14,6 +14,7 @@ from la_neuron.core.stats import Stats
 from la_neuron.demo import SAMPLE_PICTURE
 from la_neuron.serving.openai_chat import ChatOptions, ChatStream, model_list
 from la_neuron.serving.replies import Envelope, ascii_line, served_result, stream_end, whole_reply
+from la_neuron.serving.request_schemas import HuggingFaceParameters
 from la_neuron.serving.requests import InferenceRequest
 
 

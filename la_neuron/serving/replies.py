@@ -10,10 +10,11 @@ from urllib.parse import urlencode
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
-from la_neuron.core.protocol import DeadlineError, HuggingFaceParameters, Record, error_record
+from la_neuron.core.protocol import DeadlineError, Record, error_record
 from la_neuron.core.results.record import ResultRecord
 from la_neuron.core.results.result import Result
 from la_neuron.serving.openai_chat import completion
+from la_neuron.serving.request_schemas import HuggingFaceParameters
 from la_neuron.serving.requests import InferenceRequest
 
 STREAM_TYPE = "application/x-ndjson"

@@ -13,15 +13,7 @@ from la_neuron.core.images.originals import BYTES_PER_PIXEL
 from la_neuron.core.images.pages import SNIFFED_BYTES, kind_of
 from la_neuron.core.images.reading import opened
 from la_neuron.core.images.sizing import Size, size_of
-from la_neuron.core.protocol import (
-    HuggingFaceInvocation,
-    HuggingFaceParameters,
-    Invocation,
-    MediaTypeError,
-    QueryFields,
-    RequestFields,
-    TooLargeError,
-)
+from la_neuron.core.protocol import MediaTypeError, TooLargeError
 from la_neuron.core.queries.tasks import (
     TaskSpec,
     implied_task,
@@ -36,6 +28,13 @@ from la_neuron.engine.calls.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.engine.calls.pipeline import prompt_count
 from la_neuron.engine.calls.tiling import tile_count
 from la_neuron.serving.openai_chat import ChatOptions, ChatRequest
+from la_neuron.serving.request_schemas import (
+    HuggingFaceInvocation,
+    HuggingFaceParameters,
+    Invocation,
+    QueryFields,
+    RequestFields,
+)
 
 TILE_BYTES_PER_PIXEL = 7  # the crop, and the model's copy of it
 MAX_CALLS_AT_ONCE = 4

@@ -4,6 +4,7 @@ import pytest
 from moto import settings as moto_settings
 
 from la_neuron import InputError, StorageError, detect_dataset, export_results
+from la_neuron.datasets.formats.readers import read_truth
 from la_neuron.datasets.sources.listing import list_files
 from tests.support.folders import MIXED_LINES, read_records, summarised, write_grey, write_mixed_folder
 from tests.support.s3 import count_calls
@@ -51,6 +52,27 @@ def test_globs_and_listings_of_many_pages(bucket, monkeypatch):
     assert [each.path for each in list_files(f"{DATA}/**/[!2].png")] == [f"{DATA}/a/1.png", f"{DATA}/b/1.png"]
     assert [each.path for each in list_files(f"{DATA}/**/do?.pdf")] == [f"{DATA}/doc.pdf"]
     assert list(list_files(f"{DATA}/**")) == list(list_files(DATA))
+
+
+@pytest.mark.parametrize("pattern", ["*", "*/", "[ab]", "a*/", "**/", "**/b", "*/*", "*.pdf", "**/*.png"])
+def test_a_glob_finds_what_it_finds_on_a_disk(bucket, tmp_path, pattern):
+    folder = write_mixed_folder(tmp_path)
+    local = {each.path.removeprefix(str(folder)) for each in list_files(f"{folder}/{pattern}")}
+    assert {each.path.removeprefix(DATA) for each in list_files(f"{DATA}/{pattern}")} == local != set()
+
+
+@pytest.mark.parametrize("name", ["yolo/data.yaml", "yolo", "yolo/"])
+def test_a_set_of_many_files_is_not_read_as_truth_from_s3(bucket, name):
+    """Its label files would be looked for beside a temporary copy."""
+    bucket.put_object(Key="yolo/data.yaml", Body=b"train: images/train\nnames: [cat]\n")
+    with pytest.raises(InputError, match="Download the whole folder"):
+        read_truth(f"s3://photos/{name}")
+
+
+def test_an_endpoint_that_is_no_url_is_named(monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "no url")
+    with pytest.raises(StorageError, match="Invalid endpoint"):
+        list(list_files(DATA))
 
 
 def test_a_missing_object_in_a_manifest_is_a_bad_file(bucket, reader):

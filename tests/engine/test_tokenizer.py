@@ -48,6 +48,13 @@ def test_the_ids_and_the_text_are_those_of_transformers(folder, tmp_path):
         assert ours.decode(ids) == expected.decode(ids)
 
 
+def test_added_tokens_are_found_in_a_file_of_their_own(tmp_path):
+    folder, added = shutil.copytree(TINY, tmp_path / "model"), {}
+    edit_json(folder / "tokenizer_config.json", lambda config: added.update(config.pop("added_tokens_decoder")))
+    (folder / "added_tokens.json").write_text(json.dumps({each["content"]: int(at) for at, each in added.items()}))
+    assert read_tokenizer(folder).definition == read_tokenizer(TINY).definition
+
+
 def test_added_tokens_that_would_get_other_ids_are_refused(tmp_path):
     folder = shutil.copytree(TINY, tmp_path / "model")
     edit_json(folder / "tokenizer_config.json", lambda config: config["added_tokens_decoder"].pop("500"))

@@ -9,8 +9,8 @@ import pytest
 
 from la_neuron import LaNeuronError
 from la_neuron.client import TooLargeError
-from la_neuron.core.protocol import Invocation
 from la_neuron.serving.openai_chat import ChatRequest
+from la_neuron.serving.request_schemas import Invocation
 from la_neuron.serving.requests import cost_of, image_size, parse_lines, parse_request, read_body
 from tests.support.recorded import SAMPLE
 from tests.support.running import encoded, grey

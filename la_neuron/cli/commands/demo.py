@@ -7,7 +7,7 @@ from pathlib import Path
 
 from la_neuron import demo
 from la_neuron.cli.tables import result_table
-from la_neuron.core.errors import InputError
+from la_neuron.core.errors import InputError, require_engine
 from la_neuron.core.storage.s3 import refuse_remote
 from la_neuron.engine.compile import compile_model
 from la_neuron.engine.detector import NeuronDetector
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    require_engine()
     refuse_remote(arguments.out, "--out")
     if arguments.out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise InputError(f"--out should name a .png, .jpg or .webp file, not {arguments.out}")

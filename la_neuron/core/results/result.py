@@ -24,7 +24,6 @@ from la_neuron.core.images.picture import ImageLike, Picture, as_picture
 from la_neuron.core.keywords import DrawKeywords
 from la_neuron.core.results.boxes import Detection, TokenDetail, nms
 from la_neuron.core.results.drawing import DrawOptions, draw
-from la_neuron.core.results.record import from_record, to_record
 from la_neuron.core.signatures import takes
 from la_neuron.core.stats import Stats, StopReason
 from la_neuron.core.storage.files import exclusive, replacing, same_file
@@ -211,6 +210,8 @@ class Result:
         return Picture(self.preview() if callable(self.preview) else original_of(self.preview) or self.preview)
 
     def to_dict(self) -> dict[str, Any]:
+        from la_neuron.core.results.record import to_record  # late, as its schema is slow to build
+
         return to_record(vars(self))
 
     def to_json(self) -> str:
@@ -218,6 +219,8 @@ class Result:
 
     @classmethod
     def from_dict(cls, record: object) -> Result:
+        from la_neuron.core.results.record import from_record
+
         return cls(**from_record(record))
 
     @classmethod

@@ -19,6 +19,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
+
 from la_neuron.core.aws import RETRIES, Reply
 from la_neuron.core.errors import InputError, LaNeuronError, StorageError, require
 from la_neuron.core.storage.files import exclusive, failing_as, replacing, sha256_of
@@ -62,7 +64,10 @@ def _client(boto3: Any, *_cache_key: object) -> Any:
     from botocore.config import Config
 
     config = Config(max_pool_connections=CONNECTIONS, connect_timeout=5, retries=dict(RETRIES))
-    return boto3.Session().client("s3", config=config)
+    try:
+        return boto3.Session().client("s3", config=config)
+    except ValueError as cause:
+        raise StorageError(f"cannot connect to S3: {cause}. Check AWS_ENDPOINT_URL and the AWS configuration") from None
 
 
 def _in_parts() -> Any:
@@ -103,19 +108,18 @@ def get_bytes(address: str, span: range | None = None) -> bytes:
     return (_get(address, Range=f"bytes={span[0]}-{span[-1]}") if span else None) or b""
 
 
-def _get(address: str, most_bytes: float = math.inf, tries: int = READ_TRIES, **options: Any) -> bytes | None:
+def _get(address: str, most_bytes: float = math.inf, **options: Any) -> bytes | None:
     """None if there are more bytes than that."""
     with _request(address) as (client, bucket, key):
-        reply = client.get_object(Bucket=bucket, Key=key, **options)
-    from botocore.exceptions import BotoCoreError
+        from botocore.exceptions import IncompleteReadError, ReadTimeoutError, ResponseStreamingError
 
-    try:
-        with closing(reply["Body"]) as body:
-            return body.read() if reply["ContentLength"] <= most_bytes else None
-    except BotoCoreError:
-        if tries == 1:
-            raise
-    return _get(address, most_bytes, tries - 1, **options)
+        def read() -> bytes | None:
+            reply = client.get_object(Bucket=bucket, Key=key, **options)
+            with closing(reply["Body"]) as body:
+                return body.read() if reply["ContentLength"] <= most_bytes else None
+
+        broke_off = retry_if_exception_type((IncompleteReadError, ReadTimeoutError, ResponseStreamingError))
+        return Retrying(retry=broke_off, stop=stop_after_attempt(READ_TRIES), reraise=True)(read)
 
 
 def get_file(address: str, path: Path) -> None:

@@ -62,7 +62,7 @@ def export_results(
         count = WRITERS[format].write(selection, path)
     if chosen.track and not WRITERS[format].has_track_ids:
         selection.notes.append(f"the format {format} has no place for track ids")
-    if chosen.doubtful and format in ("yolo", "coco"):
+    if chosen.doubtful and WRITERS[format].for_training:
         selection.notes.append("these images keep their faulty answers. Have them corrected before you train on them")
     for note in (*selection.report(), *selection.notes):
         warnings.warn(note, LaNeuronWarning, stacklevel=2)

@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 
 from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning
 from la_neuron.core.storage.files import failing_as
-from la_neuron.core.storage.locations import Location, absolute, first_line, local_copy, part_suffix, safe_path
+from la_neuron.core.storage.locations import Location, absolute, first_line, is_file, local_copy, part_suffix, safe_path
+from la_neuron.core.storage.s3 import is_remote, names_under
 from la_neuron.core.storage.text import json_lines, text_lines
 from la_neuron.datasets.formats.coco import coco_truth, is_coco, read_json
 from la_neuron.datasets.formats.labelling_tools import (
@@ -26,6 +27,7 @@ from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, yolo_truth
 from la_neuron.datasets.saved.saved_run import SOURCES
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 
+YAML = (".yaml", ".yml")
 MAX_UNZIPPED_GIB = 8  # without the images
 
 
@@ -51,6 +53,8 @@ def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -
     where, name = absolute(location), str(location)
     names = {id_: label for label, id_ in (class_ids or {}).items()}
     suffix = Path(where).suffix.lower()
+    if is_remote(where) and (suffix in YAML or (not is_file(where) and any(names_under(where.rstrip("/"))))):
+        raise InputError(f"{name} is a set of many files, which is not read from S3. Download the whole folder first")
     with failing_as(f"read {name}"):
         if Path(where).is_dir():
             truth = _of_folder(Path(where), name, names)
@@ -58,7 +62,7 @@ def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -
             with local_copy(where, InputError) as copy:
                 if suffix == ".zip":
                     truth = _of_zip(copy, name, names)
-                elif suffix in (".yaml", ".yml"):
+                elif suffix in YAML:
                     truth = yolo_truth(copy, names)
                 else:
                     truth = official_truth(location) if is_official(location) else _of_file(copy, name) or TruthSet()

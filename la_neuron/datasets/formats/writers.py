@@ -19,11 +19,12 @@ class Writer(NamedTuple):
     suffixes: Collection[str] = ()  # of an output whose name is enough to choose this format
     for_review: bool = False  # a person will correct it, so faulty answers stay in
     has_track_ids: bool = False
+    for_training: bool = False  # doubtful images stay in as they are, so the user is warned
 
 
 WRITERS = {
-    "coco": Writer(write_coco, [".json"], has_track_ids=True),
-    "yolo": Writer(write_yolo),
+    "coco": Writer(write_coco, [".json"], has_track_ids=True, for_training=True),
+    "yolo": Writer(write_yolo, for_training=True),
     "locateanything": Writer(write_locateanything),
     "label-studio": Writer(write_label_studio, for_review=True),
     "cvat": Writer(write_cvat, [".zip"], for_review=True, has_track_ids=True),

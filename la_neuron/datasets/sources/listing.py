@@ -95,7 +95,7 @@ def _glob_files(pattern: str) -> Iterator[Listed]:
 def _s3_files(location: str) -> Iterator[Listed]:
     prefix, pattern = location.rstrip("/") + "/", ["**"]
     if WILDCARD.search(location) and next(s3_objects(prefix), None) is None:
-        prefix, pattern = WILDCARD.split(location)[0], location.split("/")
+        prefix, pattern = WILDCARD.split(location)[0], re.sub("/$", "/*", location).split("/")
     for path, etag in s3_objects(prefix):
         hidden = "/." in path[prefix.rindex("/") :]
         if _is_media(path) and not hidden and _matches(path.split("/"), pattern):
@@ -103,9 +103,9 @@ def _s3_files(location: str) -> Iterator[Listed]:
 
 
 def _matches(names: list[str], pattern: list[str]) -> bool:
-    """As in a local glob, `*` stays within a name, and `**` stands for any number of names."""
+    """As in a local glob, `*` stays within a name, `**` is any number of names, and a folder brings its files."""
     if not names or not pattern:
-        return names == pattern
+        return not pattern
     if pattern[0] == "**":
         return len(pattern) == 1 or any(_matches(names[at:], pattern[1:]) for at in range(len(names)))
     return fnmatchcase(names[0], pattern[0]) and _matches(names[1:], pattern[1:])

@@ -1,20 +1,12 @@
 """Qwen2's byte-level BPE tokenizer, built from a checkpoint's files."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from la_neuron.core.errors import CheckpointError, require_engine
 from la_neuron.core.validation import read_json_object
-from la_neuron.engine.checkpoint.tensors import (
-    refuse_lfs_pointer,
-)
-
-if TYPE_CHECKING:
-    pass
+from la_neuron.engine.checkpoint.tensors import refuse_lfs_pointer
 
 # Where Qwen2 cuts text before it merges bytes.
 WORDS = (
@@ -64,6 +56,9 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     for path in [*([whole] if whole.exists() else parts), folder / "tokenizer_config.json"]:
         refuse_lfs_pointer(path)
     added = read_json_object(folder / "tokenizer_config.json", CheckpointError).get("added_tokens_decoder", {})
+    if not added and (listed := folder / "added_tokens.json").exists():  # transformers 5 leaves them out of the config
+        ids = read_json_object(listed, CheckpointError)
+        added = {token_id: {"content": text, "special": True} for text, token_id in ids.items()}
     try:
         if whole.exists():
             built = tokenizers.Tokenizer.from_file(str(whole))
