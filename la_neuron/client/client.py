@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
 from typing_extensions import Unpack
 
 from la_neuron.client.call import RemoteCall, Reply, Senders
@@ -27,6 +26,8 @@ from la_neuron.core.stats import Stats
 from la_neuron.core.storage.text import json_object
 
 if TYPE_CHECKING:
+    from tenacity import RetryCallState
+
     from la_neuron.client.transports import Transport
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds
@@ -188,6 +189,8 @@ class Client(BaseDetector[RemoteCall]):
     def _records(
         self, transport: "Transport", body: bytes, stream: bool, call: RemoteCall
     ) -> Generator[Record, None, None]:
+        from tenacity import Retrying, retry_if_exception_type, stop_after_delay
+
         # Only these are sent again: both come before anything has run.
         retrying = Retrying(
             retry=retry_if_exception_type((BusyError, UnavailableError)),
@@ -205,8 +208,10 @@ class Client(BaseDetector[RemoteCall]):
                         return
                     raise self._strange_reply() from None
 
-    def _pause(self, call: RemoteCall, attempt: RetryCallState) -> float:
+    def _pause(self, call: RemoteCall, attempt: "RetryCallState") -> float:
         """At least as long as the server's `Retry-After` asks, and never past `retry_seconds`."""
+        from tenacity import wait_random_exponential
+
         refusal = attempt.outcome and attempt.outcome.exception()
         call.refusal = str(refusal)
         seconds = getattr(refusal, "retry_after", 0) + wait_random_exponential(FIRST_PAUSE, LONGEST_PAUSE)(attempt)

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from la_neuron import LaNeuronWarning
+from la_neuron.engine.artifact.manifest import FORMAT_VERSION
 from tests.support.checkpoints import DOWN_PROJECTION, altered_checkpoint, edit_json
 from tests.support.recorded import SAMPLE, TINY
 
@@ -82,7 +83,10 @@ def flip_last_byte(path):
         (lambda at: (at / "tokenizer.json").write_text("{}"), "tokenizer.json has 2 bytes"),
         (lambda at: flip_last_byte(at / "weights/model-000.safetensors"), "has changed since it was compiled"),
         (lambda at: (at / "manifest.json").write_text('{"format": "la-neuron-art'), "not valid JSON"),
-        (lambda at: edit_json(at / "manifest.json", lambda m: m.update(format_version=3)), "newer la-neuron"),
+        (
+            lambda at: edit_json(at / "manifest.json", lambda m: m.update(format_version=FORMAT_VERSION + 1)),
+            "newer la-neuron",
+        ),
     ],
 )
 def test_a_damaged_or_newer_artifact(refusal, artifact, tmp_path, damage, cause):

@@ -31,7 +31,7 @@ def fill(*_, **__):
 for line in sys.stdin:
     fault, module, name = line.split()
     if os.fork() == 0:
-        setattr(sys.modules["la_neuron." + module], name, globals()[fault])
+        setattr(sys.modules["la_neuron.engine." + module], name, globals()[fault])
         os._exit(main(sys.argv[1:]))
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """

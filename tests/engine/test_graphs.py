@@ -111,7 +111,7 @@ def test_tracing_leaves_torch_xlas_settings_to_awss_tracer():
 
 def test_the_model_never_splits_or_chunks():
     """Under Neuron's settings torch-xla gets both wrong, in HLO that looks legal."""
-    sources = list((ROOT / "la_neuron" / "model").glob("*.py"))
+    sources = list((ROOT / "la_neuron" / "engine" / "model").glob("*.py"))
     assert sources and not [path for path in sources if re.search(r"\.(split|chunk)\(", path.read_text())]
 
 

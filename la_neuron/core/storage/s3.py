@@ -19,8 +19,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
-
 from la_neuron.core.aws import RETRIES, Reply
 from la_neuron.core.errors import InputError, LaNeuronError, StorageError, require
 from la_neuron.core.storage.files import exclusive, failing_as, replacing, sha256_of
@@ -112,6 +110,7 @@ def _get(address: str, most_bytes: float = math.inf, **options: Any) -> bytes | 
     """None if there are more bytes than that."""
     with _request(address) as (client, bucket, key):
         from botocore.exceptions import IncompleteReadError, ReadTimeoutError, ResponseStreamingError
+        from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
         def read() -> bytes | None:
             reply = client.get_object(Bucket=bucket, Key=key, **options)

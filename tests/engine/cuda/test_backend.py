@@ -11,6 +11,7 @@ from la_neuron import NeuronDetector, NumericalError
 from la_neuron.cli.tools.verify import mean_box_iou
 from la_neuron.core.images.picture import Picture
 from la_neuron.engine.backends.base import Entry
+from la_neuron.engine.backends.cuda.layout import bucket
 from la_neuron.engine.backends.eager import PlainBackend
 from la_neuron.engine.backends.placement import eager_profile
 from la_neuron.engine.checkpoint.source import Checkpoint
@@ -48,7 +49,8 @@ def test_the_recorded_answers_32_at_a_time_and_with_no_second_capture(card):
     assert [each.token_ids for each in card.predict_batch([request(case) for case in GENERATIONS])] == RECORDED
     stats, backend = card.stats - before, card.engine.backend
     assert stats.passes_of("vision") < len({case["image"] for case in GENERATIONS}) and stats.passes_of("copy")
-    assert stats.forward_passes < len(GENERATIONS) and backend._card.captures == len(backend._graphs) < 30
+    assert stats.forward_passes < len(GENERATIONS) and backend._card.captures == len(backend._graphs)
+    assert all(rows == bucket(rows) for _, rows in backend._graphs)  # which of them are met depends on timing
 
 
 @pytest.mark.parametrize("slots", [1, 32])
