@@ -5,14 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
-from la_neuron.compat.generation import (
-    Generation,
-    counters,
-    generate,
-    notice_unused,
-    official_settings,
-    open_model,
-)
+from la_neuron.compat.generation import Generation, counters, generate, notice_unused, official_settings, open_model
 from la_neuron.compat.requests import PLACEHOLDER, OfficialRequest, read_batch_entry, read_request, task_prompt
 from la_neuron.core.errors import InputError, LaNeuronError, SettingsError
 from la_neuron.core.results.boxes import MAX_COORDINATE

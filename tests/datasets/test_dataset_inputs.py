@@ -4,13 +4,7 @@ import pytest
 
 from la_neuron import InputError, LaNeuronError, detect_dataset, read_results
 from la_neuron.datasets.sources.listing import list_files
-from tests.support.folders import (
-    MIXED_LINES,
-    read_records,
-    summarised,
-    write_grey,
-    write_mixed_folder,
-)
+from tests.support.folders import MIXED_LINES, read_records, summarised, write_grey, write_mixed_folder
 from tests.support.media import greys, write_video
 from tests.support.mutations import mutations
 

@@ -11,14 +11,7 @@ from typing import IO, Any
 
 from la_neuron.cli.options import add_flags, add_lora_flag, given
 from la_neuron.cli.tables import printable
-from la_neuron.compat.generation import (
-    Generation,
-    counters,
-    generate,
-    notice_unused,
-    official_settings,
-    open_model,
-)
+from la_neuron.compat.generation import Generation, counters, generate, notice_unused, official_settings, open_model
 from la_neuron.compat.requests import Row, read_rows
 from la_neuron.core.errors import InputError, LaNeuronError
 from la_neuron.core.progress import is_interactive, progress_bar

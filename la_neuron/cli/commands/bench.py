@@ -8,13 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from la_neuron.cli.options import (
-    add_model_flags,
-    add_settings_flags,
-    given_settings,
-    model_options,
-    start_trace,
-)
+from la_neuron.cli.options import add_model_flags, add_settings_flags, given_settings, model_options, start_trace
 from la_neuron.cli.tables import table
 from la_neuron.cli.tools.bench import USUAL_WORKLOADS, WORKLOADS, Run, Timing, Trial, is_gpu, time_baseline, time_model
 from la_neuron.cli.tools.verify import LIMITS, mean_box_iou

@@ -4,12 +4,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from la_neuron.cli.options import (
-    add_build_flags,
-    add_compiler_flags,
-    given_build,
-    given_compiler_options,
-)
+from la_neuron.cli.options import add_build_flags, add_compiler_flags, given_build, given_compiler_options
 from la_neuron.cli.tables import counted, table
 from la_neuron.cli.tools.doctor import Finding, examine, examine_compiling, self_test, target_here
 from la_neuron.core.errors import SettingsError, require_engine

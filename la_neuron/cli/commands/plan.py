@@ -4,11 +4,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 
-from la_neuron.cli.options import (
-    add_build_flags,
-    given_build,
-    image_size,
-)
+from la_neuron.cli.options import add_build_flags, given_build, image_size
 from la_neuron.cli.tables import table
 from la_neuron.cli.tools.cost import (
     AT_BEST,

@@ -3,10 +3,7 @@
 import argparse
 from pathlib import Path
 
-from la_neuron.cli.options import (
-    add_flags,
-    given,
-)
+from la_neuron.cli.options import add_flags, given
 from la_neuron.cli.tools.tune import Tuner, sample_sizes, sampled_requests
 from la_neuron.core.errors import InputError, SettingsError
 from la_neuron.core.images.sizing import PATCHES_PER_TOKEN

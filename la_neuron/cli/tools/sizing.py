@@ -14,7 +14,6 @@ from la_neuron.engine.hardware import HOURS_PER_MONTH, INSTANCES, PRICES_DATED, 
 from la_neuron.sagemaker.recipe import DEFAULT_INSTANCES, ENDPOINT_INSTANCES
 
 SECONDS_PER_HOUR = 3600
-
 DEFAULT_HOURS = 24
 SMALLEST, LARGEST = 1e-6, 1e15
 MULTIPLES = {"": 1, "k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "billion": 1e9}

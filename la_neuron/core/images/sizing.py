@@ -1,7 +1,5 @@
 """Sizes and regions of images, and the official rule that gives the size at which the model sees one."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import re
@@ -16,12 +14,9 @@ from la_neuron.core.errors import ImageError
 
 MERGE = 2  # an image token stands for MERGE × MERGE patches
 PATCHES_PER_TOKEN = MERGE * MERGE
-
-
 MAX_SIDE_PATCHES = 510  # the official code refuses 512 or more, and sides are even
 
 Size = tuple[int, int]  # width, height
-
 Region = tuple[int, int, int, int]  # left, top, right, bottom
 
 

@@ -1,1 +1,1 @@
-"""What a call returns: parsing, merging, drawing and export. No torch."""
+"""What a call returns: its detections, and their parsing, drawing and JSON form."""

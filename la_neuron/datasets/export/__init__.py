@@ -1,1 +1,1 @@
-"""Turns saved results into other formats, with no model. docs/reference/datasets.md is the manual."""
+"""Filters, corrects and tracks saved results, and hands them to a writer of `formats/`."""

@@ -13,12 +13,7 @@ from la_neuron.core.results.boxes import iou
 from la_neuron.core.storage.locations import Location
 from la_neuron.datasets.formats.official_evaluation import GUI, REFERRING, Case, Mask, by_set, is_pointing, read_cases
 from la_neuron.datasets.formats.truth import Place
-from la_neuron.datasets.scoring.official_coco_metrics import (
-    THRESHOLDS,
-    AnnotationFile,
-    coco_figures,
-    harmonic_mean,
-)
+from la_neuron.datasets.scoring.official_coco_metrics import THRESHOLDS, AnnotationFile, coco_figures, harmonic_mean
 
 LETTERS_ONLY_TASKS = ("common_object_detection", "long_tailed_object_detection", "dense_object_detection")
 POINTING_REFERRING = "pointing_referring"
