@@ -2,7 +2,6 @@
 
 import argparse
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,25 +41,26 @@ def source() -> str:
     for command in commands(build_parser(list(COMMANDS))):
         name, summary = command.prog.removeprefix("la-neuron "), command.description or ""
         parts += [f"## {name}", f"`{command.prog}` will {summary}."]
-        groups: dict[str, list[argparse.Action]] = defaultdict(list)
-        for group in command._action_groups:
-            title = (
-                f"**{group.title[0].upper()}{group.title[1:]}.**" if group.title and group.title not in UNNAMED else ""
-            )
-            groups[f"{title} {group.description or ''}".strip()] += filter(is_shown, group._group_actions)
+        own = [each for group in command._action_groups if group.title in UNNAMED for each in group._group_actions]
+        named = [group for group in command._action_groups if group.title and group.title not in UNNAMED]
         repeated = []
-        for title, actions in groups.items():
-            entries = {entry(each): each for each in actions}
+        for title, description, actions in [("", "", own), *map(described_group, named)]:
+            entries = {entry(each): each for each in actions if is_shown(each)}
             if title and (first := first_groups.setdefault(tuple(entries), name)) != name:
-                repeated.append(f"[{title.split('**')[1].rstrip('.')}](#{first.replace(' ', '-')})")
+                repeated.append(f"[{title}](#{first.replace(' ', '-')})")
                 continue
             again = [text for text, each in entries.items() if text in described and each.option_strings]
             repeated += [f"`{entries[text].option_strings[0]}`" for text in again]
             if new := [text for text in entries if text not in again]:
-                parts += [title, "\n".join(new)]
+                parts += [title and f"**{title}.** {description}".rstrip(), "\n".join(new)]
             described.update(entries)
         parts.append(f"As above: {', '.join(repeated)}." if repeated else "")
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def described_group(group: argparse._ArgumentGroup) -> tuple[str, str, list[argparse.Action]]:
+    title = group.title or ""
+    return title[:1].upper() + title[1:], group.description or "", group._group_actions
 
 
 def is_shown(action: argparse.Action) -> bool:

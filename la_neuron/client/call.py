@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from la_neuron.core.base_call import BaseCall, Outcome
-from la_neuron.core.base_detector import OnDetection
 from la_neuron.core.errors import LaNeuronError, RequestCancelledError
 from la_neuron.core.protocol import Record
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.result import Result
 from la_neuron.core.stats import Stats
+from la_neuron.core.task_methods import OnDetection
 from la_neuron.core.threads import DaemonPool
 
 

@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 from la_neuron.client.call import RemoteCall, Reply, Senders
 from la_neuron.client.payload import Payload, build_payload
 from la_neuron.core.base_call import Outcome
-from la_neuron.core.base_detector import Asked, BaseDetector, CallKeywords, OnDetection
+from la_neuron.core.base_detector import Asked, BaseDetector
 from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning, SettingsError
 from la_neuron.core.images.picture import EncodedImage, ImageLike, Picture, as_picture
 from la_neuron.core.protocol import SAGEMAKER, BusyError, Record, ServerError, UnavailableError, error_from
@@ -24,6 +24,7 @@ from la_neuron.core.settings import Settings
 from la_neuron.core.signatures import takes
 from la_neuron.core.stats import Stats
 from la_neuron.core.storage.text import json_object
+from la_neuron.core.task_methods import CallKeywords, OnDetection
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState

@@ -13,7 +13,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from la_neuron.core.base_detector import BaseDetector, OnDetection
+from la_neuron.core.base_detector import BaseDetector
 from la_neuron.core.errors import DeviceError, SettingsError
 from la_neuron.core.images.picture import EncodedImage, ImageLike, Picture, as_picture
 from la_neuron.core.keywords import EngineKeywords
@@ -23,6 +23,7 @@ from la_neuron.core.settings import AUTO, EngineOptions, Settings
 from la_neuron.core.signatures import takes
 from la_neuron.core.stats import Stats
 from la_neuron.core.storage.s3 import s3_address
+from la_neuron.core.task_methods import OnDetection
 from la_neuron.core.validation import validated
 from la_neuron.engine.backends.base import Backend
 from la_neuron.engine.backends.registry import (

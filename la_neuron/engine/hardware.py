@@ -38,6 +38,7 @@ DEFAULT_TARGET, DEFAULT_NEURON_TARGET = "cpu", "inf2"
 CHIPS = {name: target.chip for name, target in TARGETS.items() if target.chip}
 
 # For each operation of a row in the real model's layers: the head's operations, and the summary's swept logits.
+# The second is the cost model's 22 sweeps of 153,600 logits, over two operations for each of 2.77 billion weights.
 HEAD_SHARE, SUMMARY_SHARE = 0.11, 6.1e-4
 
 

@@ -47,7 +47,8 @@ def _verification_table(report: Verification) -> str:
             "the other SDK.\nIf all fail, find the faulty layer by compiling with --layers 1, 2, 4..."
         )
         verdict = "\n".join(["FAILED:", *(f"  {fault}" for fault in report.faults)])
-        verdict += f"\n{cure}" * any(row[-1] == "FAIL" for row in graphs)
+        if any(not check.failure and any(check.faults(limits)) for check in report.graphs.values()):
+            verdict += f"\n{cure}"
     whole = table(["against the float32 eager model", "found", "limit"], rows)
     return f"{table(header, graphs)}\n\n{whole}\n\n{verdict}"
 

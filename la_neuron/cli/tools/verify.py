@@ -142,7 +142,8 @@ def verify(
     """On `requests` and the built-in samples. The two models are loaded in turn, as a host may not hold both."""
     artifact, reference = Artifact(artifact_folder), open_source(checkpoint, lora)
     depth = max(artifact.config.vision_config.num_hidden_layers, artifact.config.text_config.num_hidden_layers)
-    is_whole, reference.config = reference.config == artifact.config, reference.config.with_layers(depth)
+    is_whole = reference.config == artifact.config
+    reference.config = reference.config.with_layers(depth)
     if reference.config != artifact.config:
         raise CheckpointError(
             f"{checkpoint} has other sizes or token ids than the model that {artifact_folder} was compiled from. Give "

@@ -23,11 +23,10 @@ from la_neuron.datasets.formats.labelling_tools import (
 )
 from la_neuron.datasets.formats.official_evaluation import OFFICIAL_KEY, is_official, official_truth
 from la_neuron.datasets.formats.truth import TruthSet
-from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, yolo_truth
+from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, YAML, yolo_truth
 from la_neuron.datasets.saved.saved_run import SOURCES
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 
-YAML = (".yaml", ".yml")
 MAX_UNZIPPED_GIB = 8  # without the images
 
 

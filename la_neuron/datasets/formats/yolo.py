@@ -18,6 +18,7 @@ from la_neuron.datasets.formats.selection import Selection, new_folder, split_of
 from la_neuron.datasets.formats.truth import TrueBox, TrueImage, TruthSet, bounds
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES, list_files
 
+YAML = (".yaml", ".yml")
 CLASS_FILES = ("data.yaml", "dataset.yaml", "data.yml", "*.names", "classes.txt")
 NOT_BOXES = re.compile(r"classes|labels|readme.*", re.IGNORECASE)
 LISTS_OF_IMAGES = ("train", "val", "valid", "test")  # unless an image is called that
@@ -37,7 +38,7 @@ def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
     if class_file:
         names = {at if each.id is None else each.id: each.name for at, each in enumerate(read_class_file(class_file))}
     described = {}
-    if class_file and class_file.suffix in (".yaml", ".yml"):
+    if class_file and class_file.suffix in YAML:
         described = yaml.load(WRAPPING.sub("", decode_text(class_file.read_bytes())), yaml.BaseLoader)
         described = described if isinstance(described, dict) else {}
     root = class_file.parent if class_file else folder

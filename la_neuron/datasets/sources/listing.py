@@ -93,7 +93,7 @@ def _glob_files(pattern: str) -> Iterator[Listed]:
 
 
 def _s3_files(location: str) -> Iterator[Listed]:
-    prefix, pattern = location.rstrip("/") + "/", ["**"]
+    prefix, pattern = location.rstrip("/") + "/", []
     if WILDCARD.search(location) and next(s3_objects(prefix), None) is None:
         prefix, pattern = WILDCARD.split(location)[0], re.sub("/$", "/*", location).split("/")
     for path, etag in s3_objects(prefix):
@@ -107,7 +107,7 @@ def _matches(names: list[str], pattern: list[str]) -> bool:
     if not names or not pattern:
         return not pattern
     if pattern[0] == "**":
-        return len(pattern) == 1 or any(_matches(names[at:], pattern[1:]) for at in range(len(names)))
+        return any(_matches(names[at:], pattern[1:]) for at in range(len(names)))
     return fnmatchcase(names[0], pattern[0]) and _matches(names[1:], pattern[1:])
 
 
