@@ -116,7 +116,7 @@ def test_every_setting_is_listed_with_its_default_and_a_meaning(page, schema):
     rows = documented(page)
     for name, field in schema.model_fields.items():
         default, meaning = rows[name]
-        assert meaning, name
+        assert len(meaning.split()) >= 3, name
         if isinstance(field.default, bool):
             assert default == ("on" if field.default else "off"), name
         elif field.default:

@@ -256,6 +256,12 @@ def test_a_region_keeps_its_detail_where_the_whole_photo_would_not_fit(front, ea
         assert essence(result) == essence(expected) and found == list(result) and not result.notices
 
 
+@pytest.mark.parametrize("region", [None, (10, 10, 11, 11)], ids=str)
+def test_no_region_is_sent_where_all_that_is_sent_is_searched(front, region):
+    Client("shapes").point(Image.new("RGB", (56, 56)), "a", region=region, max_new_tokens=1)
+    assert "region" not in json.loads(front.bodies[0])["queries"][0]
+
+
 def test_a_region_shrinks_with_a_photo_that_another_query_needs_whole(front):
     photo, queries = (
         Image.effect_noise((800, 400), 60),

@@ -62,7 +62,8 @@ def test_it_works_moved_and_read_only_with_no_checkpoint_and_no_model_code(needs
     written = {path: path.stat().st_mtime_ns for path in [moved, *moved.rglob("*")]}
     program = (
         "import sys, la_neuron; print(la_neuron.NeuronDetector(sys.argv[1]).detect(sys.argv[2], sys.argv[3:]).answer)\n"
-        "assert not {'la_neuron.engine.model.decoder', 'la_neuron.engine.model.vision'} & set(sys.modules)"
+        "assert not {'la_neuron.engine.model.decoder', 'la_neuron.engine.model.vision', 'transformers'}"
+        " & set(sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", program, moved, SAMPLE, *SHAPES], text=True)
     assert printed.strip() == eager.detect(SAMPLE, SHAPES).answer
