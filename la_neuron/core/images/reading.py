@@ -167,7 +167,7 @@ def is_plain(source: EncodedSource, name: str) -> bool:
         image = read_header(file, name)
         if image.format == "PNG":
             is_odd = is_deep_colour_png(image) or getattr(image, "is_animated", False)
-            is_odd = is_odd or png_without_large_metadata(file) is not file
+            is_odd = is_odd or png_without_large_metadata(file) is not file or _png_lacks_end(file)
         else:
             is_odd = image.format != "JPEG" or jpeg_lacks_end(file)
         return not is_odd and image.mode == "RGB" and not image.has_transparency_data and orientation(image) is None
@@ -249,15 +249,26 @@ def _through_profile(image: Image.Image) -> Image.Image:
         return image
 
 
+def png_chunks(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
+    """Each chunk's kind, start and end, with `file` at its body."""
+    start = file.seek(len(PNG_SIGNATURE))
+    while (header := file.read(8))[4:].isalpha():
+        yield header[4:], start, (end := start + int.from_bytes(header[:4], "big") + 12)
+        start = file.seek(end)
+
+
+def _png_lacks_end(file: IO[bytes]) -> bool:
+    size = file.seek(0, io.SEEK_END)
+    return not any(kind == b"IEND" and end <= size for kind, _, end in png_chunks(file))
+
+
 def png_without_large_metadata(file: IO[bytes]) -> IO[bytes]:
     """`file` itself, unless a colour profile or a text in it inflates to more than Pillow allows."""
-    large, at = [], len(PNG_SIGNATURE)
-    file.seek(at)
-    while (header := file.read(8))[4:].isalpha():
-        length = int.from_bytes(header[:4], "big")
-        if header[4:] in PNG_DEFLATED and _inflates_too_far(header[4:], file.read(length)):
-            large.append((at, at + length + 12))
-        at = file.seek(at + length + 12)
+    large = [
+        (start, end)
+        for kind, start, end in png_chunks(file)
+        if kind in PNG_DEFLATED and _inflates_too_far(kind, file.read(end - start - 12))
+    ]
     if not large:
         return file
     file.seek(0)
