@@ -11,13 +11,16 @@ import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from la_neuron.core.aws import RETRIES, Reply
 from la_neuron.core.errors import InputError, LaNeuronError, StorageError, require
@@ -26,10 +29,18 @@ from la_neuron.core.storage.files import exclusive, failing_as, replacing, sha25
 S3 = "s3://"
 FILES_AT_ONCE = 8
 PART_BYTES, PARTS_AT_ONCE = 16 * 2**20, 4  # of a large file
+MOST_PARTS = 10_000
 CONNECTIONS = 32 * PARTS_AT_ONCE  # a run reads up to 32 files at once
 READ_TRIES = 5  # botocore retries a request, but not a reply that breaks off
 CLIENT_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID")
 ANNOUNCED_BYTES = 10**8  # a download of this size takes long enough to be mentioned
+LEASE_SECONDS, RENEWAL_SECONDS = 60, 10
+ANYTHING = "anything"  # as `replaces`, for a write with no condition
+WRITE_ID = "la-neuron-write"
+
+
+class ConflictError(OSError):
+    """Another writer made, changed or deleted the object first."""
 
 
 def is_remote(location: str) -> bool:
@@ -80,13 +91,13 @@ def _in_parts() -> Any:
 def _request(address: str) -> Iterator[tuple[Any, str, str]]:
     """The client, the bucket and the key. Only what is surely missing raises `FileNotFoundError`."""
     client, (bucket, _, key) = s3(), address.removeprefix(S3).partition("/")
-    from boto3.exceptions import S3UploadFailedError
     from botocore.exceptions import ClientError
 
     try:
         yield client, bucket, key
-    except (ClientError, S3UploadFailedError) as error:
-        refusal: Any = error if isinstance(error, ClientError) else error.__context__
+    except ClientError as refusal:
+        if refusal.response.get("ResponseMetadata", {}).get("HTTPStatusCode") in (409, 412):
+            raise ConflictError(f"another writer has changed {address}") from refusal
         said = refusal.response.get("Error", {})
         kind = FileNotFoundError if said.get("Code") in ("404", "NoSuchKey", "NoSuchBucket") else OSError
         raise kind(said.get("Message") or str(refusal)) from refusal
@@ -130,20 +141,123 @@ def get_file(address: str, path: Path) -> None:
         client.download_fileobj(bucket, key, file, Config=_in_parts())
 
 
-def put_bytes(address: str, data: bytes) -> None:
-    with _request(address) as (client, bucket, key):
-        client.put_object(Bucket=bucket, Key=key, Body=data)
+def sha256_of_object(address: str) -> str:
+    digest = hashlib.sha256()
+    with _request(address) as (client, bucket, key), closing(client.get_object(Bucket=bucket, Key=key)["Body"]) as body:
+        while block := body.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
-def put_file(address: str, path: Path) -> None:
+def put_bytes(address: str, data: bytes, replaces: str | None = ANYTHING) -> str:
+    """Returns the new ETag. `replaces` is the ETag that the object must have, or None if it must not exist."""
+    return _put(address, data, replaces)
+
+
+def put_file(address: str, path: Path, replaces: str | None = ANYTHING) -> str:
+    """As `put_bytes`."""
     kind = mimetypes.guess_type(path)[0]
-    with _request(address) as (client, bucket, key):
-        client.upload_file(str(path), bucket, key, {"ContentType": kind} if kind else {}, Config=_in_parts())
+    body = path if path.stat().st_size >= PART_BYTES else path.read_bytes()
+    return _put(address, body, replaces, **({"ContentType": kind} if kind else {}))
+
+
+def _put(address: str, body: bytes | Path, replaces: str | None, **headers: Any) -> str:
+    condition = {} if replaces == ANYTHING else {"IfNoneMatch": "*"} if replaces is None else {"IfMatch": replaces}
+    if condition:
+        headers["Metadata"] = {WRITE_ID: uuid4().hex}
+    try:
+        with _request(address) as (client, bucket, key):
+            if isinstance(body, Path):
+                return _put_in_parts(client, {"Bucket": bucket, "Key": key}, body, headers, condition)
+            return str(client.put_object(Bucket=bucket, Key=key, Body=body, **headers, **condition)["ETag"])
+    except OSError as error:
+        code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+        if not condition or not (isinstance(error, ConflictError) or code in ("NoSuchKey", "NoSuchUpload")):
+            raise
+        # botocore repeats a request whose reply was lost, and the repeat then runs into the first one's object.
+        with suppress(FileNotFoundError):
+            if (found := head(address))["Metadata"].get(WRITE_ID) == headers["Metadata"][WRITE_ID]:
+                return str(found["ETag"])
+        if code == "NoSuchKey":
+            raise ConflictError(f"another writer has deleted {address}") from error.__cause__
+        raise
+
+
+def _put_in_parts(client: Any, place: Reply, path: Path, headers: Reply, condition: Reply) -> str:
+    """Not boto3's `upload_file`, which takes no condition and does not return the ETag."""
+    size = path.stat().st_size
+    step = max(PART_BYTES, math.ceil(size / MOST_PARTS))
+    upload = place | {"UploadId": client.create_multipart_upload(**place, **headers)["UploadId"]}
+
+    def send(start: int) -> Reply:
+        part = {"PartNumber": start // step + 1}
+        with path.open("rb") as file:
+            file.seek(start)
+            return part | {"ETag": client.upload_part(**upload, **part, Body=file.read(step))["ETag"]}
+
+    try:
+        with ThreadPoolExecutor(PARTS_AT_ONCE) as pool:
+            parts = list(pool.map(send, range(0, size, step)))
+        return str(client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts}, **condition)["ETag"])
+    except BaseException:
+        with suppress(Exception):
+            client.abort_multipart_upload(**upload)
+        raise
 
 
 def delete(address: str) -> None:
     with failing_as(f"delete {address}"), _request(address) as (client, bucket, key):
         client.delete_object(Bucket=bucket, Key=key)
+
+
+def delete_unchanged(address: str, etag: str) -> None:
+    """Raises `ConflictError` if the object has another ETag."""
+    with suppress(FileNotFoundError), _request(address) as (client, bucket, key):
+        client.delete_object(Bucket=bucket, Key=key, IfMatch=etag)
+
+
+@contextmanager
+def leased(address: str, name: str) -> Iterator[Callable[[], None]]:
+    """Keeps other writers of `name` out, by an object at `address` that expires unless it is renewed.
+
+    Call what it yields before each write: it raises if this process was paused for so long that another took over.
+    """
+    busy = (
+        f"another run is writing {name}. Wait for it, or choose another output. "
+        "If that run was killed, its lease expires about a minute later"
+    )
+    etag, renewed_at, lock, ended = None, 0.0, threading.Lock(), threading.Event()
+    with suppress(FileNotFoundError):
+        found = head(address)
+        now = parsedate_to_datetime(found["ResponseMetadata"]["HTTPHeaders"]["date"])  # our own clock may be wrong
+        if (now - found["LastModified"]).total_seconds() < LEASE_SECONDS:
+            raise InputError(busy)
+        etag = found["ETag"]
+
+    def hold() -> None:
+        nonlocal etag, renewed_at
+        with lock:
+            # Not the monotonic clock, which stands still while a laptop sleeps.
+            if abs((started := time.time()) - renewed_at) >= RENEWAL_SECONDS:
+                try:
+                    etag, renewed_at = put_bytes(address, uuid4().hex.encode(), etag), started
+                except ConflictError:
+                    raise InputError(busy) from None
+
+    def keep() -> None:
+        while not ended.wait(RENEWAL_SECONDS):
+            with suppress(Exception):  # the writer's own call meets the same fault, and reports it
+                hold()
+
+    hold()
+    (keeper := threading.Thread(target=keep, daemon=True)).start()
+    try:
+        yield hold
+    finally:
+        ended.set()
+        keeper.join()
+        with suppress(Exception):  # it is another's by now, or it will expire
+            delete_unchanged(address, str(etag))
 
 
 def listing(prefix: str, **options: str) -> Iterator[tuple[str, Reply]]:
