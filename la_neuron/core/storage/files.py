@@ -53,18 +53,26 @@ def _hidden(path: Path, suffix: str) -> Path:
     return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}.{suffix}")
 
 
+def _behind_link(path: Path) -> Path:
+    """Not a device such as /dev/null, which a rename would replace."""
+    if path.is_symlink() and (path.is_file() or path.is_dir() or not path.exists()):
+        return Path(os.path.realpath(path))
+    return path
+
+
 @contextmanager
-def exclusive(path: Path, wait: bool = False) -> Iterator[None]:
+def exclusive(path: Path, wait: bool = False, name: str | None = None) -> Iterator[None]:
     """Keeps other writers of `path` out. Unless it is to wait for them, it refuses."""
     from filelock import FileLock, Timeout
 
-    lock = _hidden(path, "lock")
-    with failing_as(f"write {path}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    name = name or str(path)
+    with failing_as(f"write {name}"):
+        lock = _hidden(_behind_link(path), "lock")
+        lock.parent.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(lock, timeout=-1 if wait else 0).acquire()
         except Timeout:
-            raise InputError(f"another run is writing {path}. Wait for it, or choose another output") from None
+            raise InputError(f"another run is writing {name}. Wait for it, or choose another output") from None
     with held:
         try:
             yield
@@ -75,15 +83,51 @@ def exclusive(path: Path, wait: bool = False) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`. The caller holds `exclusive`."""
-    temporary = _hidden(path, "writing")
+    """A file to write, which then takes the place of `path`, or of what it links to. The caller holds `exclusive`."""
     with failing_as(f"write {path}"):
+        temporary = _hidden(target := _behind_link(path), "writing")
         try:
+            temporary.unlink(missing_ok=True)
+            if target.is_file():
+                temporary.touch(0o600)
             yield temporary
-            _flush(temporary)
-            temporary.replace(path)
+            flush(temporary)
+            move_over(temporary, target)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def move_over(new: Path, path: Path) -> None:
+    """Keeps the mode of the file that is there, and its group where we may."""
+    if path.is_file():
+        if (group := path.stat().st_gid) != new.stat().st_gid:
+            with suppress(OSError):
+                os.chown(new, -1, group)
+        shutil.copymode(path, new)
+    new.replace(path)
+
+
+def is_claimed(path: Path) -> bool:
+    """Whether a writer holds `exclusive`, or was killed while it did."""
+    return _hidden(path, "lock").exists()
+
+
+@contextmanager
+def staging(path: Path, name: str) -> Iterator[Path]:
+    """Holds `exclusive`, with an empty private folder beside `path`. Errors call the output `name`."""
+    stage, missing = _hidden(path, "stage"), [folder for folder in path.parents if not folder.exists()]
+    try:
+        with exclusive(path, name=name):
+            try:
+                remove_folder(stage)
+                stage.mkdir(0o700)
+                yield stage
+            finally:
+                remove_folder(stage)
+    finally:
+        with suppress(OSError):
+            for folder in missing:
+                folder.rmdir()
 
 
 @contextmanager
@@ -157,10 +201,10 @@ def swap_folder(new: Path, out: Path, previous: Path) -> None:
 
 def flush_folder(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
-        _flush(path)
+        flush(path)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     with path.open("r+b") as file:
         os.fsync(file.fileno())
 
