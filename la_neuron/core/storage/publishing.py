@@ -174,7 +174,8 @@ class _Place(ABC):
     def checked_hashes(self, found: dict[str, str], new: dict[str, str], ledger: _Ledger) -> dict[str, str]:
         """Of files that are about to be replaced or deleted. It refuses those that hold someone's work."""
         hashes = self.each(lambda name: self.sha256(name, found[name], ledger), found)
-        edited, foreign = [], []
+        edited: list[str] = []
+        foreign: list[str] = []
         for name, digest in hashes.items():
             is_ours = name in ledger.files or name in ledger.pending
             # Emptying a label file is how a person says that its image has no objects.
