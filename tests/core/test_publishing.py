@@ -286,7 +286,7 @@ def test_what_a_killed_export_wrote_is_still_ours_after_one_that_adds(tmp_path):
             break
         publish(out, {"more": "more"}, adds=True)
         publish(out, LATER)
-        assert contents(out) == LATER
+        assert contents(out) == LATER and not any(Path(out, name).exists() for name in "bd")
     assert step >= 5
 
 
