@@ -5,7 +5,8 @@ import io
 import json
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -59,37 +60,55 @@ _NO_LIST = "it holds no list of labels, and no mapping from class to phrase. Giv
 
 
 def read_class_file(path: Path) -> tuple[Category, ...]:
-    try:
-        entries = _with_own_synonyms(path, _with_usable_ids(path, _entries(path.expanduser())))
+    notes: list[str] = []
+    with _reading(path):
+        entries = _with_own_synonyms(_with_usable_ids(_entries(path.expanduser(), notes), notes), notes)
         unlabelled = [each for each in entries if not each.phrases and UNLABELLED.fullmatch(str(each.name))]
         categories = categories_of(replace(each, is_real=False) if each in unlabelled else each for each in entries)
-    except (OSError, ValueError, RuntimeError, csv.Error) as cause:
-        raise PromptError(f"cannot read the labels in {path}: {getattr(cause, 'strerror', cause)}") from None
     if unlabelled:
-        _warn(
-            path,
+        notes.append(
             f"{unlabelled[0].name!r} keeps its id but is not asked for, as that name usually marks what is unlabelled. "
-            "To find it, give it a phrase",
+            "To find it, give it a phrase"
         )
     asked = {each.name: each.id for each in categories if each.phrases}
     if repeat := next((each for each in categories if not each.phrases and each.name in asked), None):
-        _warn(path, f"{repeat.name!r} has the ids {asked[repeat.name]} and {repeat.id}. Its boxes get the first")
+        notes.append(f"{repeat.name!r} has the ids {asked[repeat.name]} and {repeat.id}. Its boxes get the first")
+    for note in notes:
+        warnings.warn(f"in {path}, {note}", LaNeuronWarning, stacklevel=2)
     return categories
 
 
-def _warn(path: Path, message: str) -> None:
-    warnings.warn(f"in {path}, {message}", LaNeuronWarning, stacklevel=2)
+def class_names(path: Path) -> tuple[dict[int, str], list[str]]:
+    """The names by id, for reading annotations, and what the user should be told about the file."""
+    notes: list[str] = []
+    with _reading(path):
+        categories = categories_of(_with_usable_ids(_entries(path, notes), []))
+    names = {at if each.id is None else each.id: each.name for at, each in enumerate(categories)}
+    return names, [f"in {path}, {note}" for note in notes]
 
 
-def _with_usable_ids(path: Path, entries: list[Entry]) -> list[Entry]:
+def read_yaml(path: Path) -> Any:
+    with _reading(path):
+        return _yaml(_text(path, MAX_TEXT_MIB))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, csv.Error) as cause:
+        raise PromptError(f"cannot read the labels in {path}: {getattr(cause, 'strerror', cause)}") from None
+
+
+def _with_usable_ids(entries: list[Entry], notes: list[str]) -> list[Entry]:
     if all(isinstance(each.id, str) and any(map(str.isalpha, each.id)) for each in entries):  # a database's keys
         return [replace(each, id=None) for each in entries]
     if ignored := [each for each in entries if str(each.id) == "-1"]:
-        _warn(path, f"{ignored[0].name!r} has the id -1, so it is not asked for")
+        notes.append(f"{ignored[0].name!r} has the id -1, so it is not asked for")
     return [each for each in entries if each not in ignored]
 
 
-def _with_own_synonyms(path: Path, entries: list[Entry]) -> list[Entry]:
+def _with_own_synonyms(entries: list[Entry], notes: list[str]) -> list[Entry]:
     """In lists of synonyms, such as YOLO-World's, one word may stand in two classes. The model can answer it once."""
     owners: dict[str, int] = {}
     for at, each in enumerate(entries):
@@ -101,24 +120,24 @@ def _with_own_synonyms(path: Path, entries: list[Entry]) -> list[Entry]:
             shared = shared or next((phrase for phrase in each.phrases if phrase not in own), None)
             kept[at] = replace(each, name=own[0], phrases=own) if own else replace(each, phrases=())
     if shared:
-        _warn(path, f"phrases such as {shared!r:.60} stand in several classes. Each is asked for one of them only")
+        notes.append(f"phrases such as {shared!r:.60} stand in several classes. Each is asked for one of them only")
     return kept
 
 
-def _entries(path: Path) -> list[Entry]:
+def _entries(path: Path, notes: list[str]) -> list[Entry]:
     suffix = path.suffix.lower()
     if suffix == ".xml":
         return _xml(path)
     if suffix == ".json":
-        return _json(_text(path, MAX_ANNOTATION_MIB))
+        return _document(_json(_text(path, MAX_ANNOTATION_MIB)), notes)
     text = _text(path, MAX_TEXT_MIB)
     if suffix in (".yaml", ".yml") or re.fullmatch(r"(?s)\s*(\{.*\}|\[\s*['\"].*\])\s*", text):  # or Python's spelling
-        return _yaml(text)
+        return _document(_yaml(text), notes)
     if re.search(r"^\s*item\s*:?\s*\{", text, re.MULTILINE):
         return _label_map(text)
-    entries = _table(text) if suffix in (".csv", ".tsv") else _headed_table(text) or _list(text)
+    entries = _table(text, notes) if suffix in (".csv", ".tsv") else _headed_table(text) or _list(text, notes)
     if len(entries) > 1 and entries[0].id is None and re.search(r"^[^#\s].*\n\s*\n\s*[^#\s]", text, re.MULTILINE):
-        _warn(path, "empty lines take no id. To reserve a class id, write 'unused' on its line")
+        notes.append("empty lines take no id. To reserve a class id, write 'unused' on its line")
     return entries
 
 
@@ -130,7 +149,7 @@ def _text(path: Path, limit_mib: int) -> str:
         return WRAPPING.sub("", decode_text(file.read(size)))
 
 
-def _list(text: str) -> list[Entry]:
+def _list(text: str, notes: list[str]) -> list[Entry]:
     """One class a line, commas and all. A single line is read as a string is."""
     lines = [line.strip() for line in text.split("\n")]
     # labelme numbers its classes from the line after __ignore__.
@@ -145,11 +164,11 @@ def _list(text: str) -> list[Entry]:
             lines = [re.sub(pattern, "", line) for line in lines]
     if len(lines) == 1 and not re.fullmatch(r"\d+\s*[:\t][^,;]+", lines[0]):
         return entries_in_text(lines[0])
-    pairs = _numbered(lines) or [(None, line) for line in lines]
+    pairs = _numbered(lines, notes) or [(None, line) for line in lines]
     return [replace(entry, id=id_) for id_, name in pairs for entry in entries_in_text(name, ALONE_ON_A_LINE)]
 
 
-def _numbered(lines: list[str]) -> list[tuple[int | None, str]]:
+def _numbered(lines: list[str], notes: list[str]) -> list[tuple[int | None, str]]:
     """The ids and names, if every line starts or ends with an id. After a mere space it may be part of a name."""
     for pattern in (_ID_FIRST, _ID_LAST):
         parts = [found for line in lines if (found := pattern.fullmatch(line[:500]))]
@@ -166,10 +185,9 @@ def _numbered(lines: list[str]) -> list[tuple[int | None, str]]:
         if len(set(ids)) == len(ids) and len(set(names)) >= DISTINCT_NAMES * len(names):
             is_dense = len(ids) >= DENSE_IDS * (max(ids) - min(ids) + 1)
             if min(ids) <= 1 and not is_dense and pattern is _ID_FIRST:
-                message = (
+                notes.append(
                     f"the number in {lines[-1]!r:.60} is read as an id. If it is a part of the name, quote the line"
                 )
-                warnings.warn(message, LaNeuronWarning, stacklevel=2)
             if min(ids) <= 1 and (is_dense or pattern is _ID_FIRST or min(ids) == 0):
                 return list(zip(ids, names, strict=True))
             if pattern is _ID_FIRST:
@@ -193,7 +211,7 @@ def _label_map(text: str) -> list[Entry]:
     return list(entries_of(items))
 
 
-def _table(text: str) -> list[Entry]:
+def _table(text: str, notes: list[str]) -> list[Entry]:
     """Without a header, its rows may hold no more than the lines of a list do: a name, an id, a colour."""
     text = re.sub(r"\Asep=.\n", "", text)
     if entries := _headed_table(text, single_column=True):
@@ -211,7 +229,7 @@ def _table(text: str) -> list[Entry]:
     if len(rows) == 1 or all(len(row) == 1 for row in rows):
         return [Entry(cell) for row in rows for cell in row]
     if all(sum(not re.fullmatch(rf"\d+|{_COLOUR}|{_WORDNET_OR_FREEBASE}", cell) for cell in row) <= 1 for row in rows):
-        entries = _list("\n".join("\t".join(row) for row in rows))
+        entries = _list("\n".join("\t".join(row) for row in rows), notes)
         if not any("\t" in str(each.name) for each in entries):
             return entries
     raise ValueError("it has several columns. Add a header row: 'name', and if it has them 'id' and 'phrase'")
@@ -278,35 +296,46 @@ def _record(pairs: list[tuple[Any, Any]]) -> dict[Any, Any] | None:
     return record
 
 
-def _json(text: str) -> list[Entry]:
+def _json(text: str) -> Any:
     try:
-        return _document(json.loads(text, object_pairs_hook=_record))
+        return json.loads(text, object_pairs_hook=_record)
     except json.JSONDecodeError as cause:
         raise ValueError(f"it is not valid JSON ({cause})") from None
 
 
-def _yaml(text: str) -> list[Entry]:
+def _yaml(text: str) -> Any:
     import yaml
 
     class Loader(yaml.BaseLoader):  # it builds only text, so a class named "no" stays one
+        size = 0  # in characters, with every alias written out
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            before = self.size
+            node: Any = super().compose_node(parent, index)
+            if not hasattr(node, "size"):
+                node.size = self.size - before + len(node.value) + 1
+            self.size = before + node.size
+            if self.size > 2 * MAX_TEXT_MIB * 2**20:
+                raise ValueError(f"its aliases stand for over {MAX_TEXT_MIB} MiB. Write the values out")
+            return node
+
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             mapping = super().construct_mapping(node, deep)
             return mapping if len(mapping) == len(node.value) else _record(self.construct_pairs(node))
 
     try:
-        return _document(yaml.load(text, Loader))
+        return yaml.load(text, Loader)
     except yaml.YAMLError as cause:
         raise ValueError(f"it is not valid YAML ({' '.join(str(cause).split())[:200]})") from None
 
 
-def _document(data: Any) -> list[Entry]:
+def _document(data: Any, notes: list[str]) -> list[Entry]:
     """The classes alone, or under a well-known key of a data set's description, a model's config or annotations."""
     while isinstance(data, dict) and (keys := [key for key in LIST_KEYS if isinstance(data.get(key), list | dict)]):
         if keys == ["label"] and len(data) > 1 and all(map(_is_text, data.values())):  # a class of that name
             break
         if keys[0] == "names" and str(data.get("nc", len(data["names"]))) != str(len(data["names"])):
-            message = f"the class file says nc: {data['nc']!s:.20}, but has {len(data['names'])} names"
-            warnings.warn(message, LaNeuronWarning, stacklevel=2)
+            notes.append(f"the class file says nc: {data['nc']!s:.20}, but has {len(data['names'])} names")
         data = data[keys[0]]
     if isinstance(data, dict):
         return list(entries_of(_mapping(data)))

@@ -1,6 +1,7 @@
 """COCO: reads its annotation files and those of LVIS, and writes a file, a folder, or the layout that CVAT imports."""
 
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -9,9 +10,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AfterValidator, AliasChoices, ConfigDict, Field
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.results.boxes import Detection
@@ -21,15 +22,22 @@ from la_neuron.core.storage.files import export_file, failing_as
 from la_neuron.core.storage.locations import part_suffix
 from la_neuron.core.storage.text import decode_text
 from la_neuron.core.validation import Schema, validated
+from la_neuron.datasets.formats.official_evaluation import Mask
 from la_neuron.datasets.formats.selection import CUT_OFF, MISSING, Selection, new_folder
-from la_neuron.datasets.formats.truth import TrueBox, TrueImage, TruthSet, turned_bounds
-
-Id = int | str
+from la_neuron.datasets.formats.truth import NEVER_OPENED, TrueBox, TrueImage, TruthSet, bounds, turned_bounds
 
 DESCRIPTION = "Model-labelled with la-neuron"
 # A tool that saves corrections may keep the description, but not this spacing too.
 JSON_MARKS = (f'{{"info": {{"description": "{DESCRIPTION}"}}, "licenses": []'.encode(), b"]}\n")
 ZIP_MARK = b"For CVAT, from la-neuron"
+
+
+def _as_number(id_: int | str) -> int | str:
+    """Converters write an id as text in one place, and as a number in another."""
+    return int(id_) if isinstance(id_, str) and re.fullmatch("0|[1-9][0-9]{0,17}", id_) else id_
+
+
+Id = Annotated[int | str, AfterValidator(_as_number)]
 
 
 class _Record(Schema):
@@ -52,6 +60,8 @@ class _Annotation(NamedTuple):
     iscrowd: bool = False
     text: Any = ""
     rotation: Pixel = 0
+    has_outline: bool = False
+    is_cvats: bool = False
 
 
 class _Category(_Record):
@@ -73,14 +83,15 @@ def read_json(path: Path, name: str) -> Any:
     """Any tool's file. COCO's annotations become tuples as they are parsed, as their outlines are most of a file."""
 
     def lean(record: dict[str, Any]) -> object:
-        if "image_id" not in record or "category_id" not in record or "bbox" not in record:
+        if "image_id" not in record or "category_id" not in record:
             return record
-        box, ids = record["bbox"], (record["image_id"], record["category_id"])
-        if not isinstance(box, list) or [type(at) in (int, float) for at in box] != [True] * 4:
-            box = _box_from_text(box, f"the bbox of an annotation for the image id {ids[0]!r:.40} in {name}")
+        box, ids = record.get("bbox"), (record["image_id"], record["category_id"])
+        if not isinstance(box, list) or [type(at) in (int, float) for at in box] != [True] * 4 or not any(box):
+            box = _box_of(record, f"the bbox of an annotation for the image id {ids[0]!r:.40} in {name}")
         cvats = record["attributes"] if isinstance(record.get("attributes"), dict) else {}
-        text = record.get("text") or cvats.get("text", "")
-        return *ids, tuple(box), record.get("iscrowd") or 0, text, cvats.get("rotation") or 0
+        text, rotation = record.get("text") or cvats.get("text", ""), cvats.get("rotation") or 0
+        has_outline = bool(record.get("segmentation") or record.get("keypoints"))
+        return *ids, tuple(box), record.get("iscrowd") or 0, text, rotation, has_outline, "occluded" in cvats
 
     with failing_as(f"read {name}"):
         try:
@@ -91,10 +102,21 @@ def read_json(path: Path, name: str) -> Any:
             raise InputError(f"{name} holds no annotations: it is not valid JSON ({cause})") from None
 
 
-def _box_from_text(box: Any, subject: str) -> tuple[float, ...]:
-    with suppress(TypeError, ValueError, OverflowError):
+def _box_of(record: dict[str, Any], subject: str) -> list[float]:
+    """From numbers that are written as text or, where it has none, from its mask, polygons or keypoints."""
+    box, outline, points = record.get("bbox"), record.get("segmentation"), record.get("keypoints")
+    with suppress(TypeError, ValueError, OverflowError, LookupError):
+        if box in (None, [], [0] * 4) and (outline or points):
+            if isinstance(outline, dict):
+                corners = Mask.from_coco(outline).bounds()
+            elif outline:
+                corners = tuple(at for each in outline for at in (each if isinstance(each, list) else [each]))
+            else:  # x, y and whether it is labelled
+                corners = tuple(at for n in range(0, len(points), 3) if points[n + 2] for at in points[n : n + 2])
+            x1, y1, x2, y2 = bounds(corners * 2)
+            return [x1, y1, x2 - x1, y2 - y1]
         if isinstance(box, list) and len(box) == 4:
-            return tuple(map(float, box))
+            return list(map(float, box))
     raise InputError(f"{subject} should be four numbers, x, y, width and height, not {box!r:.60}")
 
 
@@ -106,8 +128,7 @@ def coco_document(data: object, name: str) -> CocoDocument:
             if count > 1:
                 raise InputError(f"{name} gives {count} {kind} the same id, {id_!r:.40}")
     if stray := {each.image_id for each in document.annotations} - images:
-        hint = ". One id is text and the other a number" if str(id_ := stray.pop()) in map(str, images) else ""
-        raise InputError(f"{name} has a box for the image id {id_!r:.40}, but no such image{hint}")
+        raise InputError(f"{name} has a box for the image id {stray.pop()!r:.40}, but no such image")
     used = {each.category_id for each in document.annotations}
     for image in document.images:
         used.update(image.neg_category_ids or (), image.not_exhaustive_category_ids)
@@ -120,27 +141,37 @@ def is_coco(data: object) -> bool:
     return isinstance(data, dict) and ("images" in data or "categories" in data) and "annotations" in data
 
 
+def is_label_studios(data: Any) -> bool:
+    """Whether its converter wrote this COCO file, or these notes of a YOLO set."""
+    info = data.get("info") if isinstance(data, dict) else None
+    return isinstance(info, dict) and info.get("contributor") == "Label Studio"
+
+
 def coco_truth(data: dict[str, Any], name: str) -> TruthSet:
     """It empties `data` and the document as it goes, so that the annotations are never held twice."""
-    document = coco_document(data, name)
+    document, is_converted = coco_document(data, name), is_label_studios(data)
     data.clear()
     names, is_lvis = {each.id: sys.intern(each.name) for each in document.categories}, document.is_lvis
     images = {}
     # In the order of their ids, which is how pycocotools ranks equal scores.
     for each in sorted(document.images, key=lambda each: (isinstance(each.id, str), each.id)):
         size = (each.width, each.height) if each.width and each.height else None
-        images[each.id] = TrueImage(each.file_name, [], size)
+        images[each.id] = TrueImage(each.file_name, [], size, is_upright=is_converted)
     document.annotations.reverse()
     while document.annotations:
-        image_id, category_id, (x, y, width, height), is_crowd, text, rotation = document.annotations.pop()
+        image_id, category_id, (x, y, width, height), is_crowd, text, rotation, *_ = found = document.annotations.pop()
         place = turned_bounds((x, y, x + width, y + height), rotation, (x + width / 2, y + height / 2))
         text = text if isinstance(text, str) else ""
-        images[image_id].boxes.append(TrueBox(names[category_id], place, is_crowd and not is_lvis, text))
+        is_crowd &= not is_lvis and not (found.is_cvats and found.has_outline)  # CVAT marks every mask so
+        images[image_id].boxes.append(TrueBox(names[category_id], place, is_crowd, text))
+        images[image_id].is_upright &= not found.has_outline  # Label Studio scales those by the size as stored
     for each in document.images if is_lvis else []:
         image, absent = images[each.id], (names[id_] for id_ in each.neg_category_ids or [])
         image.judged = frozenset([*absent, *(box.label for box in image.boxes)])
         image.not_exhaustive = frozenset(names[id_] for id_ in each.not_exhaustive_category_ids)
-    return TruthSet(list(images.values()), list(names.values()))
+    truth = TruthSet([each for each in images.values() if each.boxes or not is_converted], list(names.values()))
+    truth.left_out[NEVER_OPENED] = [each.name for each in images.values() if is_converted and not each.boxes]
+    return truth
 
 
 def write_coco(selection: Selection, out: Path) -> int:
@@ -232,5 +263,5 @@ def _annotation(box: Detection, names: dict[int, str], first: int) -> dict[str, 
         "segmentation": [],
         **({} if box.confidence is None else {"score": box.confidence}),
         **({} if box.label == names[box.class_id] else {"text": box.label}),
-        **({} if box.track_id is None else {"track_id": box.track_id}),
+        **({} if box.track_id is None else {"track_id": box.track_id, "attributes": {"track_id": box.track_id}}),
     }

@@ -3,28 +3,45 @@
 A shape that is no upright box counts as its bounds. A damaged record raises whatever Python does; the caller words it.
 """
 
+import base64
+import io
 import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+import numpy as np
+from PIL import Image
+
 from la_neuron.core.results.result import Result
 from la_neuron.core.storage.locations import part_suffix
 from la_neuron.datasets.formats.selection import Selection, new_folder
-from la_neuron.datasets.formats.truth import Place, Size, TrueBox, TrueImage, TruthSet, bounds, turned_bounds
+from la_neuron.datasets.formats.truth import (
+    Place,
+    Size,
+    TrueBox,
+    TrueImage,
+    TruthSet,
+    bounds,
+    loose,
+    turned_bounds,
+    xml_safe,
+)
 from la_neuron.datasets.saved.doubt import faults_of, least_certainty
 from la_neuron.datasets.saved.result_file import Origin
 from la_neuron.datasets.saved.saved_run import SavedRun, reads_text
+from la_neuron.datasets.sources.listing import VIDEO_SUFFIXES
 
-LABEL_KEYS = ("rectanglelabels", "polygonlabels", "keypointlabels", "labels")
 PERCENT = 100
-OTHER_SHAPES = "shapes with no label, or of a kind that gives no box"
+MOST_MASK_PIXELS = 2**28
+NOT_OBJECTS = ("__ignore__", "_background_")  # labelme's
 
 LOCAL_FILES = "/data/local-files/?d="  # and then the path from Label Studio's document root, which is / by default
 MODEL_VERSION = "la-neuron"
@@ -37,28 +54,73 @@ def is_label_studio(data: object) -> bool:
 
 def label_studio_truth(tasks: Any, _name: str) -> TruthSet:
     """From the export that it calls JSON, or from JSON-MIN. A task's predictions are never truth."""
-    truth = TruthSet()
+    truth, lists = TruthSet(), dict[tuple[str, ...], list[TrueImage]]()
     for task in _latest_rows(tasks if isinstance(tasks, list) else [tasks]):
         data, regions = task.get("data", task), _regions(task)
-        if regions is None:
-            truth.unread["tasks that were skipped or have no submitted annotation"] += 1
-            continue
         url = data.get("image") or next(each for each in data.values() if isinstance(each, str) and "/" in each)
+        if not isinstance(url, str):
+            raise ValueError("a task has several images. Only tasks of one image are read")
         address = urlsplit(url)
         name = parse_qs(address.query)["d"][0] if address.query.startswith("d=") else unquote(address.path)
         image = TrueImage(name, [], is_relative=True)
         image.content = (data["sha256"], part_suffix(data)) if isinstance(data.get("sha256"), str) else None
-        for region in regions:
-            image.size = _size(region.get("original_width"), region.get("original_height")) or image.size
-            label = next((region[key] for key in LABEL_KEYS if region.get(key)), None)
-            label = label[0] if isinstance(label, list) else label
-            if isinstance(label, str) and (place := _region_place(region, image.size or (1, 1))):
-                text = region.get("text", [])
-                image.boxes.append(TrueBox(label, place, text=" ".join(text) if isinstance(text, list) else text))
-            elif "original_width" in region:  # and so not a choice about the whole image
-                truth.unread[OTHER_SHAPES] += 1
-        truth.images.append(image)
+        offered = _offered(data.get("classes"))
+        listing = lists.setdefault(offered, [])
+        truth.predicted.update([] if offered else _predicted_labels(task))
+        if fault := "were skipped or have no submitted annotation" if regions is None else _add_boxes(image, regions):
+            truth.left_out[fault].append(name)
+        else:
+            truth.images.append(image)
+            listing.append(image)
+    lists.pop((), None)
+    if classes := list(dict.fromkeys(name for offered in lists for name in offered)):
+        known = set(map(loose, classes))
+        added = {label for label in truth.all_classes() if loose(label) not in known}  # by the reviewer
+        truth.predicted |= added
+        for offered, images in lists.items():
+            judged = frozenset([*offered, *added])
+            for image in images:
+                image.judged = judged
+        truth.classes = classes if all(each.judged is not None for each in truth.images) else None
     return truth
+
+
+def _offered(classes: Any) -> tuple[str, ...]:
+    """What our tasks asked the reviewer about. In other tasks the key may mean anything."""
+    with suppress(ValueError):
+        classes = json.loads(classes) if isinstance(classes, str) else classes
+    return tuple(classes) if isinstance(classes, list) and all(isinstance(each, str) for each in classes) else ()
+
+
+def _predicted_labels(task: dict[str, Any]) -> Iterator[str]:
+    """Some exports give a prediction only by its id, and as a part of the annotation that started from it."""
+    predictions = [*(task.get("predictions") or []), *(each.get("prediction") for each in task.get("annotations", []))]
+    for prediction in (each for each in predictions if isinstance(each, dict)):
+        yield from (label for part in prediction.get("result") or [] for label in _labels(part.get("value", {})))
+
+
+def _labels(region: dict[str, Any]) -> list[str]:
+    found = (each for key, each in region.items() if key.endswith("labels") and each)
+    labels = (label for each in found for label in (each if isinstance(each, list) else [each]))
+    return list(dict.fromkeys(label for label in labels if isinstance(label, str)))
+
+
+def _add_boxes(image: TrueImage, regions: list[dict[str, Any]]) -> str | None:
+    """Returns what is wrong, if not all of the regions can be read."""
+    unlabelled, targets = set(), set()
+    for region in regions:
+        image.size = _size(region.get("original_width"), region.get("original_height")) or image.size
+        place, labels, text = _region_place(region, image.size or (1, 1)), _labels(region), region.get("text", [])
+        if place is None and (labels or "original_width" in region):  # and so not a choice about the whole image
+            return f"have a shape that cannot be read ({region.get('type', 'of no type')!s:.40})"
+        if place and not (len(place) == 2 and region.get("parentID")):  # a keypoint is a part of its parent
+            text = " ".join(text) if isinstance(text, list) else text
+            image.boxes += [TrueBox(label, place, text=text) for label in labels]
+            unlabelled |= set() if labels else {place}
+            targets.add(region.get("to_name"))
+    if unlabelled - {box.place for box in image.boxes}:  # JSON-MIN gives a shape and its label apart
+        return "have a shape with no label"
+    return "share their task with another image" if len(targets) > 1 else None
 
 
 def _latest_rows(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -87,17 +149,74 @@ def _regions(task: dict[str, Any]) -> list[dict[str, Any]] | None:
 
 
 def _region_place(region: dict[str, Any], size: Size) -> Place | None:
-    if "points" in region:
-        return bounds([at / PERCENT for point in region["points"] for at in point])
-    if "x" not in region or "radiusX" in region:
+    """As shares of the sides."""
+    if points := region.get("points") or [(each["x"], each["y"]) for each in region.get("vertices", [])]:
+        return bounds([at / PERCENT for point in points for at in point])
+    if "rle" in region or "imageDataURL" in region:
+        return _mask_bounds(_brush(region["rle"], size) if "rle" in region else _bitmask(region["imageDataURL"]))
+    if "x" not in region:
         return None
-    if "height" not in region:
+    keys = ("x", "y", "radiusX", "radiusY") if "radiusX" in region else ("x", "y", "width", "height")
+    if keys[-1] not in region:
         return bounds([_number(region, key) / PERCENT for key in "xy"])
-    x, y, width, height = (
-        _number(region, key) * side for key, side in zip(("x", "y", "width", "height"), size * 2, strict=True)
-    )
-    box = turned_bounds((x, y, x + width, y + height), float(region.get("rotation") or 0), (x, y))
+    x, y, across, down = (_number(region, key) * side for key, side in zip(keys, size * 2, strict=True))
+    degrees = float(region.get("rotation") or 0)
+    if "radiusX" in region:
+        box = _ellipse_bounds(x, y, across, down, degrees)
+    else:
+        box = turned_bounds((x, y, x + across, y + down), degrees, (x, y))
     return tuple(at / side / PERCENT for at, side in zip(box, size * 2, strict=True))
+
+
+def _brush(rle: list[int], size: Size) -> np.ndarray:
+    """Label Studio's own run lengths, packed in bits, of the RGBA pixels row by row."""
+    bits = io.StringIO("".join(f"{byte:08b}" for byte in bytes(iter(rle))))
+
+    def number(length: int) -> int:
+        return int(bits.read(length), 2)
+
+    count, value_bits, run_bits = number(32), number(5) + 1, [number(4) + 1 for _ in range(4)]
+    if count != 4 * size[0] * size[1] or count > 4 * MOST_MASK_PIXELS:
+        raise ValueError("a brush mask does not have the size of its image")
+    values = bytearray()
+    while len(values) < count:
+        is_repeat, length = number(1), number(run_bits[number(2)]) + 1
+        values += (
+            bytes([number(value_bits)]) * length if is_repeat else bytes(number(value_bits) for _ in range(length))
+        )
+    return np.frombuffer(values, np.uint8)[3:count:4].reshape(int(size[1]), -1)
+
+
+def _bitmask(url: str) -> np.ndarray:
+    try:
+        with Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])), formats=["PNG"]) as image:
+            return np.asarray(image.getchannel("A"))
+    except (OSError, SyntaxError, Image.DecompressionBombError):
+        raise ValueError("a bitmask is no PNG image") from None
+
+
+def _mask_bounds(mask: np.ndarray) -> Place | None:
+    (height, width), xs, ys = mask.shape, mask.any(0).nonzero()[0].tolist(), mask.any(1).nonzero()[0].tolist()
+    return (xs[0] / width, ys[0] / height, (xs[-1] + 1) / width, (ys[-1] + 1) / height) if xs else None
+
+
+def _ellipse_bounds(x: float, y: float, across: float, down: float, degrees: float) -> Place:
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    across, down = math.hypot(across * cos, down * sin), math.hypot(across * sin, down * cos)
+    return bounds((x - across, y - down, x + across, y + down))
+
+
+def _centred_bounds(box: list[float], degrees: float) -> Place:
+    return turned_bounds(box, degrees, ((box[0] + box[2]) / 2, (box[1] + box[3]) / 2))
+
+
+def _joined(pieces: Iterable[tuple[Hashable, TrueBox]]) -> list[TrueBox]:
+    """The pieces of a group that share a label are one object. The group None is no group."""
+    objects: dict[Hashable, TrueBox] = {}
+    for number, (group, box) in enumerate(pieces):
+        key = number if group is None else (group, box.label)
+        objects[key] = objects[key]._replace(place=bounds(objects[key].place + box.place)) if key in objects else box
+    return list(objects.values())
 
 
 def _number(region: dict[str, Any], key: str) -> float:
@@ -110,52 +229,101 @@ def _number(region: dict[str, Any], key: str) -> float:
 def cvat_truth(root: Element, _name: str) -> TruthSet:
     if root.find("track") is not None:
         raise ValueError("it is in CVAT's format for video. Export it as 'CVAT for images' or COCO")
-    truth = TruthSet(classes=[each.text or "" for each in root.iterfind("meta//labels/label/name")] or None)
+    labels = [each for each in root.iterfind("meta//labels/label") if not each.findtext("parent")]  # or a joint's
+    truth = TruthSet(classes=[each.findtext("name", "") for each in labels if each.findtext("type") != "tag"] or None)
+    videos = {each.findtext("id"): each.findtext("source") for each in root.iterfind("meta//*[source]")}
     for element in root.iterfind("image"):
-        image = TrueImage(element.attrib["name"], [], _size(element.get("width"), element.get("height")))
-        for shape in (each for each in element if each.tag != "tag"):
-            places, text = list(_cvat_places(shape)), shape.findtext("attribute[@name='text']", "")
-            image.boxes += [TrueBox(shape.attrib["label"], place, text=text) for place in places]
-            truth.unread[OTHER_SHAPES] += not places
-        truth.images.append(image)
+        name = element.attrib["name"]
+        video = videos.get(element.get("task_id")) if len(videos) > 1 else next(iter(videos.values()), None)
+        if (
+            video
+            and (frame := re.match(r"frame_(\d+)", name))
+            and video.lower().endswith(tuple(VIDEO_SUFFIXES.split()))
+        ):
+            name = video + part_suffix({"frame": int(frame[1])})
+        shapes = {each: _cvat_places(each) for each in element if each.tag != "tag" and each.get("outside") != "1"}
+        if unread := [shape.tag for shape, places in shapes.items() if not places]:
+            truth.left_out[f"have a shape that cannot be read ({unread[0]:.40})"].append(name)
+            continue
+        boxes = _joined(
+            (
+                shape.get("group_id") if shape.tag in ("polygon", "mask") and shape.get("group_id") != "0" else None,
+                TrueBox(shape.attrib["label"], place, text=shape.findtext("attribute[@name='text']", "")),
+            )
+            for shape, places in shapes.items()
+            for place in places
+        )
+        truth.images.append(TrueImage(name, boxes, _size(element.get("width"), element.get("height"))))
     return truth
 
 
-def _cvat_places(shape: Element) -> Iterator[Place]:
+def _cvat_places(shape: Element) -> list[Place]:
     def numbers(*keys: str) -> list[float]:
         return [float(at) for key in keys for at in re.split("[,;]", shape.attrib[key])]
 
-    if shape.tag == "box":
-        x1, y1, x2, y2 = box = numbers("xtl", "ytl", "xbr", "ybr")
-        yield turned_bounds(box, float(shape.get("rotation", 0)), ((x1 + x2) / 2, (y1 + y2) / 2))
-    elif shape.tag == "polygon":
-        yield bounds(numbers("points"))
-    elif shape.tag == "points":
-        points = numbers("points")
-        yield from map(bounds, zip(points[0::2], points[1::2], strict=True))
-    elif shape.tag == "mask":
-        x, y, width, height = numbers("left", "top", "width", "height")
-        yield bounds((x, y, x + width, y + height))
+    match shape.tag:
+        case "box":
+            return [_centred_bounds(numbers("xtl", "ytl", "xbr", "ybr"), float(shape.get("rotation", 0)))]
+        case "ellipse":
+            x, y, across, down = numbers("cx", "cy", "rx", "ry")
+            return [_ellipse_bounds(x, y, across, down, float(shape.get("rotation", 0)))]
+        case "polygon" | "polyline":
+            return [bounds(numbers("points"))]
+        case "points":
+            points = numbers("points")
+            return list(map(bounds, zip(points[0::2], points[1::2], strict=True)))
+        case "mask":
+            x, y, width, height = numbers("left", "top", "width", "height")
+            return [bounds((x, y, x + width, y + height))]
+        case "cuboid":
+            corners = (corner + face for face in "12" for corner in ("tl", "bl", "tr", "br"))
+            return [bounds(numbers(*(axis + corner for corner in corners for axis in "xy")))]
+        case "skeleton":
+            joints = [each for each in shape.iterfind("points") if each.get("outside") != "1"]
+            return [bounds([at for each in joints for at in _cvat_places(each)[0]])] if joints else []
+    return []
 
 
 def voc_truth(root: Element, name: str) -> TruthSet:
     """A difficult object need not be found, which is what a crowd box means too."""
+    if root.find("imagesize") is not None or root.find("object/polygon/pt") is not None:
+        raise ValueError("it is in the XML format of MIT's LabelMe, which is not read. Export it as COCO")
     image = TrueImage(name, [], _size(root.findtext("size/width"), root.findtext("size/height")))
     for each in root.iterfind("object"):
-        place = bounds([float(each.findtext(f"bndbox/{key}", "")) for key in ("xmin", "ymin", "xmax", "ymax")])
-        image.boxes.append(TrueBox(each.findtext("name", ""), place, each.findtext("difficult") == "1"))
+        is_difficult = each.findtext("difficult", "").strip().lower() in ("1", "true")
+        for shape in (each, *each.iterfind("part")):
+            image.boxes.append(TrueBox(shape.findtext("name", "").strip(), _voc_place(shape), is_difficult))
     return TruthSet([image])
+
+
+def _voc_place(shape: Element) -> Place:
+    def numbers(tag: str, *keys: str) -> list[float]:
+        return [float(shape.findtext(f"{tag}/{key}", "")) for key in keys]
+
+    if shape.find("robndbox") is not None:  # roLabelImg's
+        x, y, width, height, angle = numbers("robndbox", "cx", "cy", "w", "h", "angle")
+        return _centred_bounds([x - width / 2, y - height / 2, x + width / 2, y + height / 2], math.degrees(angle))
+    if shape.find("bndbox") is not None:
+        degrees = float(shape.findtext("attributes/attribute[name='rotation']/value", 0))  # CVAT's
+        return _centred_bounds(numbers("bndbox", "xmin", "ymin", "xmax", "ymax"), degrees)
+    if corners := [float(each.text or "") for each in shape.iterfind("polygon/*")]:
+        return bounds(corners)
+    raise ValueError(f"the object {shape.findtext('name')!r:.60} has no bndbox")
 
 
 def labelme_truth(data: dict[str, Any], name: str) -> TruthSet:
-    image = TrueImage(name, [], _size(data.get("imageWidth"), data.get("imageHeight")))
-    for shape in data["shapes"]:
-        corners = [at for point in shape["points"] for at in point]
-        if shape.get("shape_type") == "circle":  # its centre, and a point on its edge
+    """X-AnyLabeling's files too, in which a rectangle's group is a track."""
+    pieces = []
+    for shape in (each for each in data["shapes"] if each["label"] not in NOT_OBJECTS):
+        kind, corners = shape.get("shape_type") or "polygon", [at for point in shape["points"] for at in point]
+        if kind == "circle":  # its centre, and a point on its edge
             (x, y), radius = corners[:2], math.dist(corners[:2], corners[2:])
             corners = [x - radius, y - radius, x + radius, y + radius]
-        image.boxes.append(TrueBox(str(shape["label"]), bounds(corners)))
-    return TruthSet([image])
+        box = TrueBox(
+            str(shape["label"]), bounds(corners), bool(shape.get("difficult")), shape.get("description") or ""
+        )
+        pieces.append((shape.get("group_id") if kind in ("polygon", "mask") else None, box))
+    return TruthSet([TrueImage(name, _joined(pieces), _size(data.get("imageWidth"), data.get("imageHeight")))])
 
 
 def _size(width: Any, height: Any) -> Size | None:
@@ -209,7 +377,7 @@ def _predicted_regions(origin: Origin, result: Result, names: dict[int, str]) ->
         region |= {"image_rotation": 0} | ({} if each.confidence is None else {"score": each.confidence})
         if each.label != names[each.class_id] and not reads_text(origin):
             region["meta"] = {"text": [each.label]}  # the model's own words for a box of no class
-        yield region | {"from_name": control, "type": kind, "value": place | {kind: [names[each.class_id]]}}
+        yield region | {"from_name": control, "type": kind, "value": place | {kind: [xml_safe(names[each.class_id])]}}
         if reads_text(origin):
             yield region | {"from_name": "text", "type": "textarea", "value": place | {"text": [each.label]}}
 
@@ -219,7 +387,7 @@ def _config(labels: list[str], is_pointing: bool, run: SavedRun) -> str:
     controls = {"label": "RectangleLabels"} if run.boxes or not is_pointing else {}
     for name, tag in (controls | ({"point": "KeyPointLabels"} if is_pointing else {})).items():
         control = ElementTree.SubElement(view, tag, name=name, toName="image")
-        control.extend(ElementTree.Element("Label", value=label) for label in labels)
+        control.extend(ElementTree.Element("Label", value=xml_safe(label)) for label in labels)
     if run.reads_text:
         shown = {"perRegion": "true", "displayMode": "region-list", "editable": "true", "maxSubmissions": "1"}
         ElementTree.SubElement(view, "TextArea", shown, name="text", toName="image")

@@ -4,7 +4,7 @@ import re
 import warnings
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Annotated, Any
@@ -53,6 +53,14 @@ class Mask:
         if not (0 <= column < width and 0 <= row < height):
             return False
         return bisect_right(list(accumulate(self._runs())), column * height + row) % 2 == 1
+
+    def bounds(self) -> Place:
+        height, ends, corners = self.coco["size"][0], list(accumulate(self._runs())), list[float]()
+        for start, end in zip(ends[0::2], ends[1::2], strict=False):
+            if end > start:
+                (left, top), (right, bottom) = divmod(start, height), divmod(end - 1, height)
+                corners += (left, top, left + 1, bottom + 1) if left == right else (left, 0, right + 1, height)
+        return bounds(corners)
 
     def _runs(self) -> list[int]:
         """Down each column in turn, outside and inside by turns."""
@@ -215,7 +223,11 @@ def by_set(cases: Sequence[Case]) -> list[list[Case]]:
     return list(sets.values())
 
 
-def read_cases(location: Location, needed: str | None = None) -> list[Case]:
+def _warn(message: str) -> None:
+    warnings.warn(message, LaNeuronWarning, stacklevel=3)
+
+
+def read_cases(location: Location, needed: str | None = None, tell: Callable[[str], None] = _warn) -> list[Case]:
     """`needed` is the key that every line must have: `categories` to run a model, or `extracted_predictions`."""
     cases, inverted = [], None
     with local_copy(absolute(location), InputError) as copy:
@@ -235,8 +247,7 @@ def read_cases(location: Location, needed: str | None = None) -> list[Case]:
     if not cases:
         raise InputError(f"{location} is empty. It should hold one JSON object for each labelled image")
     if inverted:
-        message = f"{inverted} has a true box that ends before it starts. Boxes are x1, y1, x2, y2, not x, y, w, h"
-        warnings.warn(message, LaNeuronWarning, stacklevel=2)
+        tell(f"{inverted} has a true box that ends before it starts. Boxes are x1, y1, x2, y2, not x, y, w, h")
     return cases
 
 
@@ -251,7 +262,8 @@ def official_truth(location: Location) -> TruthSet:
         raise InputError(f"{location} holds the model's results. To use them as truth, export them as COCO")
     images: dict[str, TrueImage] = {}
     classes: dict[str, None] = {}
-    for case in read_cases(location):
+    notes: list[str] = []
+    for case in read_cases(location, tell=notes.append):
         if any(isinstance(shape, Mask) for shape in case.true_shapes):
             raise InputError(f"{location} has masks, which only `la-neuron eval MODEL {location}` scores")
         image = images.setdefault(case.image_path, TrueImage(case.image_path, [], judged=frozenset()))
@@ -260,4 +272,4 @@ def official_truth(location: Location) -> TruthSet:
         is_listed = case.categories is not None and image.judged is not None
         image.judged = frozenset([*(image.judged or []), *asked]) if is_listed else None
         classes |= dict.fromkeys(asked)
-    return TruthSet(list(images.values()), list(classes))
+    return TruthSet(list(images.values()), list(classes), notes=notes)

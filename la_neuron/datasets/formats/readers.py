@@ -1,18 +1,22 @@
 """Reads ground truth from a file, a zip or a folder. To add a format, give its function a row in `READERS`."""
 
+import re
 import tempfile
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning
+from la_neuron.core.errors import InputError, LaNeuronError
+from la_neuron.core.queries.class_files import class_names
 from la_neuron.core.storage.files import failing_as
 from la_neuron.core.storage.locations import Location, absolute, first_line, is_file, local_copy, part_suffix, safe_path
 from la_neuron.core.storage.s3 import is_remote, names_under
 from la_neuron.core.storage.text import json_lines, text_lines
+from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.coco import coco_truth, is_coco, read_json
 from la_neuron.datasets.formats.labelling_tools import (
     cvat_truth,
@@ -22,27 +26,30 @@ from la_neuron.datasets.formats.labelling_tools import (
     voc_truth,
 )
 from la_neuron.datasets.formats.official_evaluation import OFFICIAL_KEY, is_official, official_truth
+from la_neuron.datasets.formats.pairing import EXPORTED, SPLIT
 from la_neuron.datasets.formats.truth import TruthSet
-from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, YAML, yolo_truth
+from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, YAML, class_file, description_in, files_under, yolo_truth
 from la_neuron.datasets.saved.saved_run import SOURCES
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 
 MAX_UNZIPPED_GIB = 8  # without the images
+OTHER_COCO_TASKS = re.compile(r"(captions|image_info|labels|panoptic|person_keypoints|stuff)_.*\.json")
 
 
 class Reader(NamedTuple):
     suffix: str  # .json or .xml, which says how the file is parsed
     recognises: Callable[[Any], bool]  # given the parsed file
     read: Callable[[Any, str], TruthSet]  # given that, and the file's name
+    is_per_image: bool = False  # then a folder of such files is one set
 
 
 # The first that recognises a file reads it. YOLO and the official JSON Lines are no single document: see `read_truth`.
 READERS = {
     "COCO": Reader(".json", is_coco, coco_truth),
-    "labelme": Reader(".json", lambda data: isinstance(data, dict) and "shapes" in data, labelme_truth),
+    "labelme": Reader(".json", lambda data: isinstance(data, dict) and "shapes" in data, labelme_truth, True),
     "Label Studio's JSON": Reader(".json", is_label_studio, label_studio_truth),
     "CVAT's XML": Reader(".xml", lambda root: root.tag == "annotations", cvat_truth),
-    "Pascal VOC": Reader(".xml", lambda root: root.tag == "annotation", voc_truth),
+    "Pascal VOC": Reader(".xml", lambda root: root.tag == "annotation", voc_truth, True),
 }
 KNOWN = f"{', '.join(READERS)}, YOLO or the official JSON Lines"
 
@@ -62,29 +69,32 @@ def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -
                 if suffix == ".zip":
                     truth = _of_zip(copy, name, names)
                 elif suffix in YAML:
-                    truth = yolo_truth(copy, names)
+                    truth = _whole({copy: yolo_truth(copy, names)})
                 else:
-                    truth = official_truth(location) if is_official(location) else _of_file(copy, name) or TruthSet()
+                    part = official_truth(location) if is_official(location) else _of_file(copy, name)[0]
+                    truth = _whole({Path(where): part})
         _add_contents(truth, [Path(where), *Path(where).parents[:FOLDERS_ABOVE]])
-    unread = [f"{kind}: {count:,}" for kind, count in (+truth.unread).items()]
-    if not truth.images:
-        advice = f"only {unread[0]}" if unread else f"nor anything in a known format: {KNOWN}"
-        raise InputError(f"{name} has no labelled image, {advice}")
-    for each in unread:
-        warnings.warn(f"{name} has {each}", LaNeuronWarning, stacklevel=2)
     truth.name = name
+    truth.note_left_out()
+    if not truth.images:
+        advice = f": {'. '.join(truth.notes)}" if truth.notes else f", nor anything in a known format: {KNOWN}"
+        raise InputError(f"{name} has no labelled image{advice}")
+    crowds = [box.is_crowd for image in truth.images for box in image.boxes]
+    if 2 * sum(crowds) > len(crowds):
+        message = f"{sum(crowds):,} of the {len(crowds):,} boxes in {name} are marked as crowds or as difficult"
+        truth.notes.append(f"{message}, so they are not taken for objects")
     return truth
 
 
-def _of_file(path: Path, name: str) -> TruthSet | None:
-    """None if it is none of the formats."""
+def _of_file(path: Path, name: str) -> tuple[TruthSet, bool]:
+    """With whether it is one image's file. The set is empty if the file is in none of the formats."""
     suffix = Path(name).suffix.lower()
     if not (readers := [each for each in READERS.values() if each.suffix == suffix]):
-        return None
+        return TruthSet(), False
     try:
         data = ElementTree.parse(path).getroot() if suffix == ".xml" else read_json(path, name)
         reader = next((each for each in readers if each.recognises(data)), None)
-        return reader.read(data, name) if reader else None
+        return (reader.read(data, name), reader.is_per_image) if reader else (TruthSet(), False)
     except LaNeuronError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, StopIteration, ElementTree.ParseError) as cause:
@@ -93,53 +103,122 @@ def _of_file(path: Path, name: str) -> TruthSet | None:
 
 
 def _of_zip(path: Path, name: str, names: Mapping[int, str]) -> TruthSet:
-    try:
-        with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(prefix="la-neuron-") as temporary:
+    with tempfile.TemporaryDirectory(prefix="la-neuron-") as temporary:
+        folder = Path(temporary, *["unzipped"] * (FOLDERS_ABOVE + 1))  # so that nothing above it is a stranger's
+        try:
+            archive = zipfile.ZipFile(path)  # left open, as pairing may read its images
             members = [each for each in archive.infolist() if not each.filename.lower().endswith(MEDIA_SUFFIXES)]
             if sum(each.file_size for each in members) > MAX_UNZIPPED_GIB * 2**30:
                 raise InputError(f"{name} holds over {MAX_UNZIPPED_GIB} GiB besides its images. Unzip it first")
-            folder = Path(temporary, *["unzipped"] * (FOLDERS_ABOVE + 1))  # so that nothing above it is a stranger's
+            folder.mkdir(parents=True)
             archive.extractall(folder, members)
-            for image in (each for each in archive.namelist() if each.lower().endswith(MEDIA_SUFFIXES)):
-                (empty := folder / safe_path(image)).parent.mkdir(parents=True, exist_ok=True)
+            images = {folder / safe_path(n): n for n in archive.namelist() if n.lower().endswith(MEDIA_SUFFIXES)}
+            for empty in images:
+                empty.parent.mkdir(parents=True, exist_ok=True)
                 empty.touch()  # in a YOLO set, an image with no label file is truth too
-            truth = _of_folder(folder, name, names)
-            for each in truth.images:
-                each.name = each.name.removeprefix(f"{folder}/")
-            _add_contents(truth, [folder, *folder.iterdir()])
-            return truth
-    except (zipfile.BadZipFile, RuntimeError) as cause:
-        raise InputError(f"cannot unzip {name}: {cause}") from None
+            truth = _of_folder(folder, str(folder), names)
+        except (zipfile.BadZipFile, RuntimeError) as cause:
+            raise InputError(f"cannot unzip {name}: {cause}") from None
+        except InputError as cause:
+            raise InputError(str(cause).replace(str(folder), name)) from None
+        _add_contents(truth, [folder, *folder.iterdir()])
+    for each in truth.images:
+        each.name, each.folder = each.name.removeprefix(f"{folder}/"), each.folder.removeprefix(str(folder))
+        each.file = zipfile.Path(archive, images[each.file]) if each.file in images else None
+    for texts in (truth.notes, *truth.left_out.values()):
+        texts[:] = [text.replace(str(folder), name) for text in texts]
+    return truth
 
 
 def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
-    while len(inside := [*folder.glob("[!._]*"), *folder.glob("_*.json")]) == 1 and inside[0].is_dir():
-        folder = inside[0]  # as zips wrap their contents
-    files = [] if (folder / "data.yaml").exists() else [*folder.rglob("[!.]*.json"), *folder.rglob("[!.]*.xml")]
-    files = [each for each in files if each.name.startswith("instances_")] or files  # not COCO's captions
-    whole = TruthSet()
-    for file in sorted(files):
-        if part := _of_file(file, f"{name}/{file.relative_to(folder)}"):
-            whole.images += part.images
-            whole.unread += part.unread
-            whole.classes = list(dict.fromkeys((whole.classes or []) + (part.classes or []))) or None
-    if whole.images or whole.unread:
-        return whole
-    whole = yolo_truth(folder, names)
-    if not whole.images and (
-        official := [each for each in folder.glob("*.jsonl") if OFFICIAL_KEY.search(first_line(each))]
-    ):
-        raise InputError(f"{name} is a folder. For the official JSON Lines, give the file, such as {official[0].name}")
+    while len(inside := [*folder.glob("[!._]*"), *folder.glob("_*.*")]) == 1 and inside[0].is_dir():
+        folder, name = inside[0], f"{name}/{inside[0].name}"  # as zips wrap their contents
+    files = files_under(folder)
+    if any(each.parts[-2:] == ("gt", "gt.txt") for each in files):
+        raise InputError(f"{name} is in the MOT format, which is not read. Export it as 'CVAT for images' or COCO")
+    if description_in(folder) and (truth := yolo_truth(folder, names)).images:
+        return _whole({folder / "any": truth})
+    has_instances = any(each.name.startswith("instances_") for each in files)
+    passed_over = [each for each in files if has_instances and OTHER_COCO_TASKS.fullmatch(each.name)]
+    parts: dict[Path, TruthSet] = {}
+    for file in (each for each in files if each.suffix.lower() in (".json", ".xml") and each not in passed_over):
+        part, is_per_image = _of_file(file, f"{name}/{file.relative_to(folder)}")
+        if is_per_image:
+            part.images[0].name = str(file)
+            parts.setdefault(folder / "any", TruthSet()).images += part.images
+        elif part.images or any(part.left_out.values()):
+            parts[file] = part
+    if parts:
+        is_needed = any(each.judged is None for part in parts.values() if not part.classes for each in part.images)
+        truth = _whole(parts, class_file(files) if is_needed else None)
+        if passed_over:
+            truth.notes.append(
+                f"{name} has COCO's other tasks, which are not read: {listed(n.name for n in passed_over)}"
+            )
+        return truth
+    truth = yolo_truth(folder, names)
+    official = (each for each in folder.glob("*.jsonl") if OFFICIAL_KEY.search(first_line(each)))
+    if not truth.images and (first := next(official, None)):
+        raise InputError(f"{name} is a folder. For the official JSON Lines, give the file, such as {first.name}")
+    return _whole({folder / "any": truth})
+
+
+def _whole(parts: dict[Path, TruthSet], list_of_classes: Path | None = None) -> TruthSet:
+    """Joins what each file gave. `list_of_classes` serves those that have none."""
+    names, notes = class_names(list_of_classes) if list_of_classes else ({}, [])
+    whole = TruthSet(notes=notes)
+    for file, part in parts.items():
+        classes = part.classes or list(names.values())
+        boxed = (box.label for image in part.images if image.judged is None for box in image.boxes)
+        usual, shared = frozenset(classes or [*boxed, *part.predicted]), dict[frozenset[str], frozenset[str]]()
+        for image in part.images:
+            image.judged = usual if image.judged is None else image.judged
+            if not image.judged.issuperset(labels := [box.label for box in image.boxes]):
+                image.judged = shared.setdefault(judged := image.judged.union(labels), judged)
+        _locate(part, file)
+        whole.images += part.images
+        whole.notes += part.notes
+        whole.classes = list(dict.fromkeys((whole.classes or []) + classes)) or None
+        for reason, left_out in part.left_out.items():
+            whole.left_out[reason] += left_out
     return whole
+
+
+def _locate(part: TruthSet, file: Path) -> None:
+    """Gives each image the folder and split of its annotations, and its own file where tools put it."""
+
+    @cache
+    def images_in(folder: Path) -> dict[str, Path | None]:
+        """By name, and by stem where that is clear."""
+        found: dict[str, Path | None] = {}
+        with suppress(OSError, ValueError):
+            for each in (each for each in folder.iterdir() if each.suffix.lower() in MEDIA_SUFFIXES and each.is_file()):
+                found |= {each.name: each, each.stem: None if each.stem in found else each}
+        return found
+
+    @cache
+    def folders_for(named: Path) -> list[Path]:
+        root = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
+        if named.name.lower() == "annotations":  # one file for each image
+            return [named, named.with_name("JPEGImages"), named.with_name("images")]
+        return [root / each / named for each in (f"images/{subset}", subset, "", "images")]
+
+    subset = file.stem.removeprefix("instances_")
+    split = next(filter(SPLIT.fullmatch, re.split(r"[\W_]", file.stem)), "")
+    for image in part.images:
+        image.folder, name = str(file.parent / split), Path(image.name.replace("\\", "/"))
+        key = name.name if name.suffix.lower() not in (".json", ".xml") else name.stem
+        image.file = next(filter(None, (images_in(each).get(key) for each in folders_for(name.parent))), None)
 
 
 def _add_contents(truth: TruthSet, folders: list[Path]) -> None:
     """In or beside one of our exports, its map tells the bytes that each image was made from."""
-    if file := next((each / SOURCES for each in folders if (each / SOURCES).is_file()), None):
+    ours = [image for image in truth.images if image.content is None and EXPORTED.fullmatch(image.name)]
+    if ours and (file := next((each / SOURCES for each in folders if (each / SOURCES).is_file()), None)):
         records = (record for _, record in json_lines(text_lines(file, str(file)), str(file)))
         contents = {Path(each["file"]).stem: (each["sha256"], part_suffix(each)) for each in records if _is_ours(each)}
-        for image in truth.images:
-            image.content = image.content or contents.get(Path(image.name).stem)
+        for image in ours:
+            image.content = contents.get(Path(image.name).stem)
 
 
 def _is_ours(record: dict[str, object]) -> bool:

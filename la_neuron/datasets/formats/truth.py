@@ -1,23 +1,33 @@
 """What every reader returns: ground truth in one form, whichever tool wrote it."""
 
 import math
+import re
 import unicodedata
-from collections import Counter
+import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 UNMATCHED_LABEL = "(unmatched)"  # what a labelling tool is given for a box of no class
+NEVER_OPENED = "have no box, which in Label Studio's COCO and YOLO may mean that nobody opened them (its JSON tells)"
 
 Size = tuple[float, float]
 
 Place = tuple[float, ...]  # a point (x, y), a box (x1, y1, x2, y2) or a polygon (x1, y1, x2, y2, x3, y3, ...)
 
 
+def xml_safe(label: str) -> str:
+    """XML cannot hold a control character, even escaped, so it becomes Unicode's symbol for that character."""
+    label = re.sub("[\0-\x08\x0b\x0c\x0e-\x1f]", lambda found: chr(0x2400 + ord(found[0])), label)
+    return re.sub("[\ud800-\udfff\ufffe\uffff]", "\ufffd", label)
+
+
 def loose(label: str) -> str:
-    """Apart from case, underscores and spacing."""
-    return " ".join(unicodedata.normalize("NFC", label).casefold().replace("_", " ").split())
+    """Apart from case, underscores, spacing, and what XML cannot hold."""
+    return " ".join(unicodedata.normalize("NFC", xml_safe(label)).casefold().replace("_", " ").split())
 
 
 def class_finder(classes: Iterable[str]) -> Callable[[str], str | None]:
@@ -41,9 +51,12 @@ class TrueImage:
     boxes: list[TrueBox]
     size: Size | None = None  # of the image that they were drawn on, if the file says
     is_relative: bool = False  # whether places are shares of the sides, and not pixels
-    judged: frozenset[str] | None = None  # the classes that were looked for here. None: all of the set's
+    judged: frozenset[str] | None = None  # the classes that were looked for here. `read_truth` always fills it
     not_exhaustive: frozenset[str] = frozenset()  # LVIS: classes of which only some objects are boxed
     content: tuple[str, str] | None = None  # the source's hash and `part_suffix`, where one of our exports tells them
+    folder: str = ""  # where its annotations lie, which a relative name starts from
+    file: Path | zipfile.Path | None = None  # the image itself, if it lies with its annotations
+    is_upright: bool = False  # whether its boxes follow the EXIF rotation even where `size` does not
 
     def boxes_on(self, size: tuple[int, int]) -> list[TrueBox]:
         """In the pixels of that image, which may be a resized copy."""
@@ -55,17 +68,26 @@ class TrueImage:
             each._replace(place=tuple(map(math.prod, zip(each.place, scales, strict=False)))) for each in self.boxes
         ]
 
-    def is_turned(self, size: tuple[int, int]) -> bool:
-        """Some tools ignore EXIF orientation. Their boxes then lie elsewhere than ours."""
-        return self.size == size[::-1] != size
-
 
 @dataclass
 class TruthSet:
     images: list[TrueImage] = field(default_factory=list)
     classes: list[str] | None = None  # None where the format has no list of them
-    unread: Counter[str] = field(default_factory=Counter)  # what was passed over, by kind
     name: str = ""
+    notes: list[str] = field(default_factory=list)  # sentences for the user, from reading and from pairing
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # names, by the reason
+    predicted: set[str] = field(default_factory=set)  # labels that the person was shown, and may have deleted
+
+    def note_left_out(self) -> list[str]:
+        """Moves `left_out` into the notes, and returns those notes."""
+        notes = [
+            f"{len(names):,} of the images in {self.name} {reason}, such as {names[0]!r:.200}. They are left out"
+            for reason, names in self.left_out.items()
+            if names
+        ]
+        self.left_out.clear()
+        self.notes += notes
+        return notes
 
     def all_classes(self) -> list[str]:
         boxed = (box.label for image in self.images for box in image.boxes)

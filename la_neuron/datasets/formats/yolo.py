@@ -1,27 +1,30 @@
 """YOLO sets: a text file of boxes for each image, and the classes' names in another file."""
 
+import os
 import re
-import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from la_neuron.core.errors import InputError, LaNeuronWarning
-from la_neuron.core.queries.class_files import read_class_file
+from la_neuron.core.errors import InputError
+from la_neuron.core.queries.class_files import class_names, read_yaml
 from la_neuron.core.results.result import Result
 from la_neuron.core.storage.locations import first_line
-from la_neuron.core.storage.text import WRAPPING, decode_text, text_lines
+from la_neuron.core.storage.text import WRAPPING, text_lines
 from la_neuron.core.validation import listed
+from la_neuron.datasets.formats.coco import is_label_studios, read_json
 from la_neuron.datasets.formats.selection import Selection, new_folder, split_of
-from la_neuron.datasets.formats.truth import TrueBox, TrueImage, TruthSet, bounds
+from la_neuron.datasets.formats.truth import NEVER_OPENED, TrueBox, TrueImage, TruthSet, bounds
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES, list_files
 
 YAML = (".yaml", ".yml")
-CLASS_FILES = ("data.yaml", "dataset.yaml", "data.yml", "*.names", "classes.txt")
-NOT_BOXES = re.compile(r"classes|labels|readme.*", re.IGNORECASE)
-LISTS_OF_IMAGES = ("train", "val", "valid", "test")  # unless an image is called that
+CLASS_FILES = ("classes.txt", "labels.txt", "labelmap.txt", "label_config.xml", "_darknet.labels")  # and *.names
+NOT_BOXES = re.compile(r"classes|labels|labelmap|readme.*|licen[cs]e", re.IGNORECASE)
+LISTS_OF_IMAGES = ("train", "val", "valid", "test")
 FOLDERS_ABOVE = 2  # labels/val is that far below data.yaml
 LARGEST_SHARE = 2  # a box may jut out of its image, but one in pixels is far larger
 
@@ -31,82 +34,160 @@ MAX_YOLO_ID = 100_000
 
 
 def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
-    """`path` is the set's data.yaml, or a folder of the set. With no file of names, the ids mean `fallback_names`."""
-    folder = path if path.is_dir() else path.parent
-    class_file = _class_file(folder) if path.is_dir() else path
-    names = fallback_names
-    if class_file:
-        names = {at if each.id is None else each.id: each.name for at, each in enumerate(read_class_file(class_file))}
-    described = {}
-    if class_file and class_file.suffix in YAML:
-        described = yaml.load(WRAPPING.sub("", decode_text(class_file.read_bytes())), yaml.BaseLoader)
-        described = described if isinstance(described, dict) else {}
-    root = class_file.parent if class_file else folder
-    files = {
-        image: _label_file(image)
-        for image in _listed_images(root, described)
-        if root == folder or image.is_relative_to(folder) or _label_file(image).is_relative_to(folder)
-    }
-    truth = TruthSet(classes=list(names.values()))
-    if not files:  # with no list of the set's images, they may be labelled only in part
-        images = _images_beside(label_files := _label_files(folder))
-        files = {images.pop(each, each): each for each in label_files}
-        truth.unread["images with no label file, which are left out"] = len(images)
-    for image, file in files.items():
-        boxes = list(_boxes(file, names, "kpt_shape" in described)) if file.exists() else []
-        truth.unread["images with no label file, which YOLO takes to hold nothing"] += not file.exists()
-        truth.images.append(TrueImage(str(image), boxes, is_relative=True))
-    if not class_file and truth.images and names:
-        message = f"{path.name} names no classes, so its ids are taken for the run's: {listed(names.values())}"
-        warnings.warn(
-            f"{message}. If they are not, add a classes.txt with a name on each line", LaNeuronWarning, stacklevel=2
-        )
+    """`path` is the set's YAML, or a folder of the set. With no file of names, the ids mean `fallback_names`."""
+    truth, folder = TruthSet(), path if path.is_dir() else path.parent
+    own_files = files_under(folder)
+    description = description_in(folder) if path.is_dir() else path
+    files = _listed(description, truth, may_leave=not path.is_dir()) if description else {}
+    names_file = description or class_file(own_files)
+    if names_file is None:
+        description, files = _set_around(folder)
+        names_file = description
+    label_files = _label_files(own_files, folder) if path.is_dir() or not files else []
+    if files:
+        truth.left_out["are in no split that the set's YAML lists"] = [str(n) for n in label_files if n not in files]
+    else:  # with no list of the set's images, they may be labelled only in part
+        images = {_label_file(each): each for each in own_files if each.suffix.lower() in MEDIA_SUFFIXES}
+        files = {each: images.pop(each, each) for each in label_files}
+        truth.left_out["have no label file"] = list(map(str, images.values())) if files else []
+    if not files:
+        return truth
+    names, notes = class_names(names_file) if names_file else (fallback_names, [])
+    truth.classes, truth.notes = list(names.values()) if names_file else None, truth.notes + notes
+    has_keypoints = description is not None and "kpt_shape" in _described(description)
+    about = (names_file or folder / "any").with_name("notes.json")
+    is_converted = about.is_file() and is_label_studios(read_json(about, str(about)))
+    for file, image in files.items():
+        boxes = list(_boxes(file, names, has_keypoints)) if file.exists() else []
+        if boxes or not is_converted:
+            truth.images.append(TrueImage(str(image), boxes, is_relative=True))
+        else:
+            truth.left_out[NEVER_OPENED].append(str(image))
+    if absent := sum(not file.exists() for file in files):
+        truth.notes.append(f"{absent:,} of the images in {path} have no label file, so YOLO takes them to hold nothing")
+    if not names_file and names:
+        message = f"{path} names no classes, so its ids are taken for the run's: {listed(names.values())}"
+        truth.notes.append(f"{message}. If they are not, add a classes.txt with a name on each line")
     return truth
 
 
-def _class_file(folder: Path) -> Path | None:
-    folders = [folder, folder / "labels", *folder.parents[:FOLDERS_ABOVE]]
-    return next((file for each in folders for name in CLASS_FILES for file in sorted(each.glob(name))), None)
+def files_under(folder: Path) -> list[Path]:
+    """Apart from hidden ones, such as a notebook's checkpoints."""
+    start = len(folder.parts)
+    files = (each for each in folder.rglob("*") if not any(name.startswith(".") for name in each.parts[start:]))
+    return sorted(filter(Path.is_file, files))
 
 
-def _listed_images(folder: Path, described: dict[str, object]) -> Iterator[Path]:
-    """Those that are there, of the splits that data.yaml names. Roboflow's paths start with a needless `../`."""
-    for split in (described.get(key) for key in ("train", "val", "test")):
-        for entry in map(str, filter(None, split if isinstance(split, list) else [split])):
-            places = (
-                folder / str(described.get("path", "")) / entry,
-                folder / entry.removeprefix("../"),
-                folder / entry,
-            )
-            if place := next(filter(Path.exists, places), None):
-                yield from filter(Path.exists, sorted(Path(each.path) for each in list_files(str(place))))
+def class_file(files: list[Path]) -> Path | None:
+    """The uppermost list of classes among a set's files."""
+    lists = [each for each in files if each.name.lower() in CLASS_FILES or each.suffix == ".names"]
+    top = min((len(each.parts) for each in lists), default=0)
+    return _the_one([each for each in lists if len(each.parts) == top])
+
+
+def description_in(folder: Path) -> Path | None:
+    if (usual := folder / "data.yaml").is_file():
+        return usual
+    return _the_one(_descriptions(folder))
+
+
+def _descriptions(folder: Path) -> list[Path]:
+    """Ultralytics names a set's YAML after the set."""
+    files = (each for suffix in YAML for each in sorted(folder.glob(f"[!.]*{suffix}")) if each.is_file())
+    return [each for each in files if re.search(r"(?m)^\W*names\W", "".join(text_lines(each, str(each), "replace")))]
+
+
+def _the_one(files: list[Path]) -> Path | None:
+    if other := next((each for each in files[1:] if class_names(each)[0] != class_names(files[0])[0]), None):
+        raise InputError(f"{files[0]} and {other} name different classes. Give one set, or remove one of the files")
+    return files[0] if files else None
+
+
+def _described(description: Path) -> dict[str, Any]:
+    return data if isinstance(data := read_yaml(description), dict) else {}
+
+
+def _set_around(folder: Path) -> tuple[Path | None, dict[Path, Path]]:
+    """A YAML above the folder that lists it, and what it lists in it. Any other file up there may be a stranger's."""
+    for description in (each for above in folder.parents[:FOLDERS_ABOVE] for each in _descriptions(above)):
+        with suppress(InputError):
+            files = _listed(description, TruthSet(), may_leave=False).items()
+            if inside := {file: image for file, image in files if folder in (*file.parents, *image.parents)}:
+                return description, inside
+    if folder.name == "labels" and (beside := [each for each in CLASS_FILES if folder.with_name(each).is_file()]):
+        raise InputError(f"{folder} names no classes. If it belongs with the {beside[0]} beside it, give their folder")
+    return None, {}
+
+
+def _listed(description: Path, truth: TruthSet, may_leave: bool) -> dict[Path, Path]:
+    """The images of the splits that the YAML names, by their label files. One that is absent stands for itself."""
+    described, folder, files = _described(description), description.parent, {}
+    for split in ("train", "val", "valid", "test"):
+        entries = described.get(split) or []
+        for entry in filter(None, entries if isinstance(entries, list) else [entries]):
+            written = Path(str(described.get("path") or "").replace("\\", "/"), str(entry).replace("\\", "/"))
+            if (place := _found(written, folder, may_leave)) is None:
+                truth.notes.append(f"{description} lists {entry!r:.100}, which is not there")
+                continue
+            if _exists(folder / written) and (folder / written).resolve() != place.resolve():
+                truth.notes.append(f"{description} leads to {written}, but its own folder's {place} is read")
+            is_list = place.is_file()
+            if is_list:
+                images = list(_images_in_list(place, folder, may_leave))
+                found = {_label_file(each): each for each in images}
+            else:
+                labels = _labels_of(place) if _labels_of(place).is_dir() else place
+                images = sorted(Path(each.path) for each in list_files(str(place))) if place.is_dir() else []
+                found = {each: each for each in _label_files(files_under(labels), labels)}
+                found |= {_label_file(each): each for each in images}
+            # CVAT lists its images, and writes no file for an empty one. Other splits with no file are unlabelled.
+            if any(map(Path.exists, found)) or (is_list and split != "test"):
+                files |= found
+            else:
+                truth.left_out["are in a split that has no labels"] += map(str, images)
+    return files
+
+
+def _images_in_list(file: Path, folder: Path, may_leave: bool) -> Iterator[Path]:
+    places: dict[Path, Path] = {}
+    for line in filter(None, map(str.strip, text_lines(file, str(file)))):
+        written = Path(line.replace("\\", "/"))
+        if written.parent not in places:
+            found = (_found(written.parent, each, may_leave) for each in (file.parent, folder))
+            places[written.parent] = next(filter(None, found), folder / str(written.parent).lstrip("./"))
+        yield places[written.parent] / written.name
+
+
+def _found(written: Path, folder: Path, may_leave: bool) -> Path | None:
+    """In the set's own folder, by as much of the path as fits. A copy's paths may still lead to the original."""
+    steps = [step for step in written.parts if step not in ("/", "..")]
+    places = [folder.joinpath(*steps[start:]) for start in range(len(steps) or 1)]
+    return next(filter(_exists, [*places, Path(os.path.normpath(folder / written))] if may_leave else places), None)
+
+
+def _exists(place: Path) -> bool:
+    return os.path.exists(place) or os.path.exists(_labels_of(place))  # noqa: PTH110  (pathlib's raises on a long name)
+
+
+def _labels_of(folder: Path) -> Path:
+    return Path("/labels/".join(f"{folder}/".rsplit("/images/", 1)))
 
 
 def _label_file(image: Path) -> Path:
-    return Path("/labels/".join(str(image).rsplit("/images/", 1))).with_suffix(".txt")
+    beside = image.with_name(f"{image.stem}.txt")
+    return beside if beside.exists() else _labels_of(image.parent) / beside.name
 
 
-def _label_files(folder: Path) -> list[Path]:
-    for root in (folder / "labels", _label_file(folder / "any").parent, folder):
-        files = [each for each in root.rglob("[!.]*.txt") if _holds_boxes(each)]
-        if files:
-            return sorted(files)
-    return []
+def _label_files(files: Iterable[Path], folder: Path) -> list[Path]:
+    texts = [each for each in files if each.suffix.lower() == ".txt" and _holds_boxes(each)]
+    return [each for each in texts if "labels" in each.parts[len(folder.parts) :]] or texts
 
 
 def _holds_boxes(file: Path) -> bool:
-    if file.stem.lower() in LISTS_OF_IMAGES:
-        return bool(re.match(r"\d+\s+[\d.]+\s", first_line(file)))
-    return not NOT_BOXES.fullmatch(file.stem)
-
-
-def _images_beside(label_files: list[Path]) -> dict[Path, Path]:
-    """By the label file that each would have."""
-    folders = {each.parent for each in label_files}
-    folders |= {Path("/images/".join(f"{each}/".rsplit("/labels/", 1))) for each in folders}
-    images = (each for folder in folders for each in folder.glob("[!.]*") if each.suffix.lower() in MEDIA_SUFFIXES)
-    labelled = set(label_files)
-    return {own if (own := each.with_suffix(".txt")) in labelled else _label_file(each): each for each in images}
+    """Some names are those of other files, unless an image is called that."""
+    if NOT_BOXES.fullmatch(file.stem) or file.stem.lower() in LISTS_OF_IMAGES:
+        return bool(re.match(r"\d+(\s+[\d.]+){4}", first_line(file)))
+    return True
 
 
 def _boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> Iterator[TrueBox]:
@@ -116,18 +197,25 @@ def _boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> Iterato
         where = f"line {number} of {file}"
         try:
             class_id, *values = map(float, words)
-            if len(values) in (4, 5) or has_keypoints:  # a fifth is a confidence
+            if len(values) in (4, 5) or has_keypoints or _are_keypoints(values[4:]):  # a fifth is a confidence
                 x, y, width, height = values[:4]
                 values = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
             x1, y1, x2, y2 = bounds(values)
         except ValueError:
-            raise InputError(f"{where} should be a class id and then a box or a polygon, not {line!r:.60}") from None
+            shapes = "a box, a polygon, or a box with keypoints"
+            raise InputError(f"{where} should be a class id and then {shapes}, not {line!r:.60}") from None
         if max(x2, y2) > LARGEST_SHARE:
             raise InputError(f"{where} seems to be in pixels. YOLO's numbers are shares of the image, from 0 to 1")
         if not class_id.is_integer() or int(class_id) not in names:
             known = f"The classes have the ids {min(names)} to {max(names)}" if names else "Give the set's data.yaml"
             raise InputError(f"{where} has the class id {words[0]:.20}, which has no name. {known}")
         yield TrueBox(names[int(class_id)], (x1, y1, x2, y2))
+
+
+def _are_keypoints(values: list[float]) -> bool:
+    """Each is x, y and a visibility. A polygon's corners may be 0 or 1 too, but never 2, nor odd in number."""
+    flags = set(values[2::3])
+    return not len(values) % 3 and flags <= {0, 1, 2} and (2 in flags or len(values) % 2 == 1 or not any(values))
 
 
 def write_yolo(selection: Selection, out: Path) -> int:
