@@ -104,7 +104,7 @@ def read_json(path: Path, name: str) -> Any:
 
 def _box_of(record: dict[str, Any], subject: str) -> list[float]:
     """From numbers that are written as text or, where it has none, from its mask, polygons or keypoints."""
-    box, outline, points = record.get("bbox"), record.get("segmentation"), record.get("keypoints")
+    box, outline, points = record.get("bbox"), record.get("segmentation"), record.get("keypoints", [])
     with suppress(TypeError, ValueError, OverflowError, LookupError):
         if box in (None, [], [0] * 4) and (outline or points):
             if isinstance(outline, dict):

@@ -111,7 +111,8 @@ def _add_boxes(image: TrueImage, regions: list[dict[str, Any]]) -> str | None:
     for region in regions:
         image.size = _size(region.get("original_width"), region.get("original_height")) or image.size
         place, labels, text = _region_place(region, image.size or (1, 1)), _labels(region), region.get("text", [])
-        if place is None and (labels or "original_width" in region):  # and so not a choice about the whole image
+        is_shape = "original_width" in region or (labels and region.get("type") != "relation")
+        if is_shape and place is None:
             return f"have a shape that cannot be read ({region.get('type', 'of no type')!s:.40})"
         if place and not (len(place) == 2 and region.get("parentID")):  # a keypoint is a part of its parent
             text = " ".join(text) if isinstance(text, list) else text
@@ -196,7 +197,8 @@ def _bitmask(url: str) -> np.ndarray:
 
 
 def _mask_bounds(mask: np.ndarray) -> Place | None:
-    (height, width), xs, ys = mask.shape, mask.any(0).nonzero()[0].tolist(), mask.any(1).nonzero()[0].tolist()
+    height, width = mask.shape
+    xs, ys = (np.flatnonzero(mask.any(axis)).tolist() for axis in (0, 1))
     return (xs[0] / width, ys[0] / height, (xs[-1] + 1) / width, (ys[-1] + 1) / height) if xs else None
 
 
@@ -253,7 +255,8 @@ def cvat_truth(root: Element, _name: str) -> TruthSet:
             for shape, places in shapes.items()
             for place in places
         )
-        truth.images.append(TrueImage(name, boxes, _size(element.get("width"), element.get("height"))))
+        size = _size(element.get("width"), element.get("height"))
+        truth.images.append(TrueImage(name, boxes, size, folder=element.get("subset", "")))
     return truth
 
 
@@ -319,9 +322,8 @@ def labelme_truth(data: dict[str, Any], name: str) -> TruthSet:
         if kind == "circle":  # its centre, and a point on its edge
             (x, y), radius = corners[:2], math.dist(corners[:2], corners[2:])
             corners = [x - radius, y - radius, x + radius, y + radius]
-        box = TrueBox(
-            str(shape["label"]), bounds(corners), bool(shape.get("difficult")), shape.get("description") or ""
-        )
+        text = str(shape.get("description") or "")
+        box = TrueBox(str(shape["label"]), bounds(corners), bool(shape.get("difficult")), text)
         pieces.append((shape.get("group_id") if kind in ("polygon", "mask") else None, box))
     return TruthSet([TrueImage(name, _joined(pieces), _size(data.get("imageWidth"), data.get("imageHeight")))])
 

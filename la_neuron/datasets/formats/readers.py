@@ -27,12 +27,13 @@ from la_neuron.datasets.formats.labelling_tools import (
 )
 from la_neuron.datasets.formats.official_evaluation import OFFICIAL_KEY, is_official, official_truth
 from la_neuron.datasets.formats.pairing import EXPORTED, SPLIT
-from la_neuron.datasets.formats.truth import TruthSet
+from la_neuron.datasets.formats.truth import TrueImage, TruthSet
 from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, YAML, class_file, description_in, files_under, yolo_truth
 from la_neuron.datasets.saved.saved_run import SOURCES
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 
 MAX_UNZIPPED_GIB = 8  # without the images
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, StopIteration, SyntaxError)
 OTHER_COCO_TASKS = re.compile(r"(captions|image_info|labels|panoptic|person_keypoints|stuff)_.*\.json")
 
 
@@ -94,10 +95,12 @@ def _of_file(path: Path, name: str) -> tuple[TruthSet, bool]:
     try:
         data = ElementTree.parse(path).getroot() if suffix == ".xml" else read_json(path, name)
         reader = next((each for each in readers if each.recognises(data)), None)
-        return (reader.read(data, name), reader.is_per_image) if reader else (TruthSet(), False)
+        if reader is None:
+            return TruthSet(), False
+        return reader.read(data, absolute(name) if reader.is_per_image else name), reader.is_per_image
     except LaNeuronError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, StopIteration, ElementTree.ParseError) as cause:
+    except DAMAGE as cause:
         reason = f"a record lacks {cause}" if isinstance(cause, KeyError) else str(cause) or "a task names no image"
         raise InputError(f"cannot read the annotations in {name}: {reason:.200}") from None
 
@@ -112,7 +115,9 @@ def _of_zip(path: Path, name: str, names: Mapping[int, str]) -> TruthSet:
                 raise InputError(f"{name} holds over {MAX_UNZIPPED_GIB} GiB besides its images. Unzip it first")
             folder.mkdir(parents=True)
             archive.extractall(folder, members)
-            images = {folder / safe_path(n): n for n in archive.namelist() if n.lower().endswith(MEDIA_SUFFIXES)}
+            images = {
+                folder / safe_path(each): each for each in archive.namelist() if each.lower().endswith(MEDIA_SUFFIXES)
+            }
             for empty in images:
                 empty.parent.mkdir(parents=True, exist_ok=True)
                 empty.touch()  # in a YOLO set, an image with no label file is truth too
@@ -144,7 +149,6 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
     for file in (each for each in files if each.suffix.lower() in (".json", ".xml") and each not in passed_over):
         part, is_per_image = _of_file(file, f"{name}/{file.relative_to(folder)}")
         if is_per_image:
-            part.images[0].name = str(file)
             parts.setdefault(folder / "any", TruthSet()).images += part.images
         elif part.images or any(part.left_out.values()):
             parts[file] = part
@@ -153,7 +157,7 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
         truth = _whole(parts, class_file(files) if is_needed else None)
         if passed_over:
             truth.notes.append(
-                f"{name} has COCO's other tasks, which are not read: {listed(n.name for n in passed_over)}"
+                f"{name} has COCO's other tasks, which are not read: {listed(each.name for each in passed_over)}"
             )
         return truth
     truth = yolo_truth(folder, names)
@@ -166,8 +170,9 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
 def _whole(parts: dict[Path, TruthSet], list_of_classes: Path | None = None) -> TruthSet:
     """Joins what each file gave. `list_of_classes` serves those that have none."""
     names, notes = class_names(list_of_classes) if list_of_classes else ({}, [])
-    whole = TruthSet(notes=notes)
+    whole, earlier = TruthSet(notes=notes), dict[object, TrueImage]()
     for file, part in parts.items():
+        _locate(part, file)
         classes = part.classes or list(names.values())
         boxed = (box.label for image in part.images if image.judged is None for box in image.boxes)
         usual, shared = frozenset(classes or [*boxed, *part.predicted]), dict[frozenset[str], frozenset[str]]()
@@ -175,8 +180,12 @@ def _whole(parts: dict[Path, TruthSet], list_of_classes: Path | None = None) -> 
             image.judged = usual if image.judged is None else image.judged
             if not image.judged.issuperset(labels := [box.label for box in image.boxes]):
                 image.judged = shared.setdefault(judged := image.judged.union(labels), judged)
-        _locate(part, file)
-        whole.images += part.images
+            first = earlier.setdefault((image.folder, image.name, image.size, image.is_relative), image)
+            if first is not image and first.judged and first.judged.isdisjoint(image.judged):  # a file for each class
+                first.boxes += image.boxes
+                first.judged = shared.setdefault(judged := first.judged | image.judged, judged)
+            else:
+                whole.images.append(image)
         whole.notes += part.notes
         whole.classes = list(dict.fromkeys((whole.classes or []) + classes)) or None
         for reason, left_out in part.left_out.items():
@@ -197,18 +206,18 @@ def _locate(part: TruthSet, file: Path) -> None:
         return found
 
     @cache
-    def folders_for(named: Path) -> list[Path]:
+    def folders_for(named: Path, subset: str) -> list[Path]:
         root = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
         if named.name.lower() == "annotations":  # one file for each image
             return [named, named.with_name("JPEGImages"), named.with_name("images")]
         return [root / each / named for each in (f"images/{subset}", subset, "", "images")]
 
-    subset = file.stem.removeprefix("instances_")
     split = next(filter(SPLIT.fullmatch, re.split(r"[\W_]", file.stem)), "")
     for image in part.images:
-        image.folder, name = str(file.parent / split), Path(image.name.replace("\\", "/"))
+        name, subset = Path(image.name.replace("\\", "/")), image.folder or file.stem.removeprefix("instances_")
+        image.folder = f"{file.parent}/{image.folder or split}"
         key = name.name if name.suffix.lower() not in (".json", ".xml") else name.stem
-        image.file = next(filter(None, (images_in(each).get(key) for each in folders_for(name.parent))), None)
+        image.file = next(filter(None, (images_in(each).get(key) for each in folders_for(name.parent, subset))), None)
 
 
 def _add_contents(truth: TruthSet, folders: list[Path]) -> None:

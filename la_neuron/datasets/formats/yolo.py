@@ -19,7 +19,7 @@ from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.coco import is_label_studios, read_json
 from la_neuron.datasets.formats.selection import Selection, new_folder, split_of
 from la_neuron.datasets.formats.truth import NEVER_OPENED, TrueBox, TrueImage, TruthSet, bounds
-from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES, list_files
+from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 
 YAML = (".yaml", ".yml")
 CLASS_FILES = ("classes.txt", "labels.txt", "labelmap.txt", "label_config.xml", "_darknet.labels")  # and *.names
@@ -36,18 +36,18 @@ MAX_YOLO_ID = 100_000
 def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
     """`path` is the set's YAML, or a folder of the set. With no file of names, the ids mean `fallback_names`."""
     truth, folder = TruthSet(), path if path.is_dir() else path.parent
-    own_files = files_under(folder)
     description = description_in(folder) if path.is_dir() else path
     files = _listed(description, truth, may_leave=not path.is_dir()) if description else {}
+    own_files = files_under(folder) if path.is_dir() or not files else []
     names_file = description or class_file(own_files)
     if names_file is None:
         description, files = _set_around(folder)
         names_file = description
-    label_files = _label_files(own_files, folder) if path.is_dir() or not files else []
+    label_files = _label_files(own_files, folder)
     if files:
-        truth.left_out["are in no split that the set's YAML lists"] = [str(n) for n in label_files if n not in files]
+        truth.left_out["are in no split that the set's YAML lists"] = sorted(map(str, {*label_files} - {*files}))
     else:  # with no list of the set's images, they may be labelled only in part
-        images = {_label_file(each): each for each in own_files if each.suffix.lower() in MEDIA_SUFFIXES}
+        images = {_label_file(each): each for each in _images_among(own_files)}
         files = {each: images.pop(each, each) for each in label_files}
         truth.left_out["have no label file"] = list(map(str, images.values())) if files else []
     if not files:
@@ -73,9 +73,17 @@ def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
 
 def files_under(folder: Path) -> list[Path]:
     """Apart from hidden ones, such as a notebook's checkpoints."""
-    start = len(folder.parts)
-    files = (each for each in folder.rglob("*") if not any(name.startswith(".") for name in each.parts[start:]))
+    files, seen = list[Path](), set[Path]()
+    for place, folders, names in os.walk(folder, followlinks=True):
+        is_new = (real := Path(place).resolve()) not in seen  # a link may lead back up the tree
+        seen.add(real)
+        folders[:] = [each for each in folders if is_new and not each.startswith(".")]
+        files += [Path(place, each) for each in names if is_new and not each.startswith(".")]
     return sorted(filter(Path.is_file, files))
+
+
+def _images_among(files: list[Path]) -> list[Path]:
+    return [each for each in files if each.suffix.lower() in MEDIA_SUFFIXES]
 
 
 def class_file(files: list[Path]) -> Path | None:
@@ -121,25 +129,20 @@ def _set_around(folder: Path) -> tuple[Path | None, dict[Path, Path]]:
 
 def _listed(description: Path, truth: TruthSet, may_leave: bool) -> dict[Path, Path]:
     """The images of the splits that the YAML names, by their label files. One that is absent stands for itself."""
-    described, folder, files = _described(description), description.parent, {}
+    described, folder, files = _described(description), description.parent, dict[Path, Path]()
     for split in ("train", "val", "valid", "test"):
         entries = described.get(split) or []
         for entry in filter(None, entries if isinstance(entries, list) else [entries]):
             written = Path(str(described.get("path") or "").replace("\\", "/"), str(entry).replace("\\", "/"))
             if (place := _found(written, folder, may_leave)) is None:
-                truth.notes.append(f"{description} lists {entry!r:.100}, which is not there")
+                truth.notes.append(f"{description} lists {entry!r:.100}, which is not in the set")
                 continue
             if _exists(folder / written) and (folder / written).resolve() != place.resolve():
                 truth.notes.append(f"{description} leads to {written}, but its own folder's {place} is read")
-            is_list = place.is_file()
-            if is_list:
-                images = list(_images_in_list(place, folder, may_leave))
-                found = {_label_file(each): each for each in images}
-            else:
-                labels = _labels_of(place) if _labels_of(place).is_dir() else place
-                images = sorted(Path(each.path) for each in list_files(str(place))) if place.is_dir() else []
-                found = {each: each for each in _label_files(files_under(labels), labels)}
-                found |= {_label_file(each): each for each in images}
+            is_list, labels = place.is_file(), _labels_of(place)
+            images = list(_images_in_list(place, folder, may_leave)) if is_list else _images_among(files_under(place))
+            found = {each: each for each in _label_files(files_under(labels), labels)}
+            found |= {_label_file(each): each for each in images}
             # CVAT lists its images, and writes no file for an empty one. Other splits with no file are unlabelled.
             if any(map(Path.exists, found)) or (is_list and split != "test"):
                 files |= found
@@ -174,8 +177,8 @@ def _labels_of(folder: Path) -> Path:
 
 
 def _label_file(image: Path) -> Path:
-    beside = image.with_name(f"{image.stem}.txt")
-    return beside if beside.exists() else _labels_of(image.parent) / beside.name
+    places = [folder / f"{image.stem}.txt" for folder in (_labels_of(image.parent), image.parent)]
+    return next(filter(Path.exists, places), places[0])
 
 
 def _label_files(files: Iterable[Path], folder: Path) -> list[Path]:
