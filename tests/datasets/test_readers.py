@@ -104,6 +104,7 @@ def test_a_task_judges_its_own_list_and_what_the_reviewer_added(tmp_path):
         {"classes.txt": "owl\ndog"},
         {"labels.txt": "__ignore__\nowl\ndog"},
         {"labelmap.txt": "# label:color_rgb:parts:actions\nowl:0,0,0::\ndog:1,1,1::"},
+        {"labelmap.txt": "# label:color_rgb:parts:actions\nowl:::\ndog::head:"},
         {"label_config.xml": '<View><Labels><Label value="owl"/><Label value="dog"/></Labels></View>'},
     ],
 )
@@ -236,6 +237,13 @@ RLE = coco_mask.encode(np.asfortranarray(MASK))
 )
 def test_cocos_other_spellings(tmp_path, changes):
     assert boxes_in(write_coco(tmp_path / "t.json", {"a.png": [("owl", BOX, changes)]}, ["owl"], SIZE)) == OWL
+
+
+def test_a_class_has_a_name_though_it_may_be_typed_wide(tmp_path):
+    wide = "\uff4f\uff57\uff4c"
+    truth = read_truth(write_coco(tmp_path / "t.json", {"a.png": [(wide, BOX)], "b.png": [("", BOX)]}, [wide, ""]))
+    assert [class_finder(["owl"])(box.label) for image in truth.images for box in image.boxes] == ["owl"]
+    assert "no label, such as 'b.png'" in truth.notes[0]
 
 
 def test_labelmes_pieces_are_one_object_but_a_track_of_rectangles_is_not(tmp_path):

@@ -47,6 +47,7 @@ _BESIDE_A_NAME = (  # each is taken off only if every line has it
     rf"^{_WORDNET_OR_FREEBASE}[\s,:]+",
     rf"^{_COLOUR}[\s,;]+",
     rf"[\s,;:]+{_COLOUR}(?::[^:]*:[^:]*)?$",  # CVAT's labelmap.txt adds parts and actions
+    r"::[^:]*:[^:]*$",  # and may leave out the colour
     r"^[-*\u2022] ",
 )
 _ID_FIRST = re.compile(r"(?P<id>[0-9]{1,10})(?P<gap>\s*[:,;)]\s*|\.?\s+)(?P<name>[^=\s].*)")

@@ -24,6 +24,7 @@ from la_neuron.core.results.result import Result
 from la_neuron.core.storage.locations import part_suffix
 from la_neuron.datasets.formats.selection import Selection, new_folder
 from la_neuron.datasets.formats.truth import (
+    NO_LABEL,
     Place,
     Size,
     TrueBox,
@@ -120,7 +121,7 @@ def _add_boxes(image: TrueImage, regions: list[dict[str, Any]]) -> str | None:
             unlabelled |= set() if labels else {place}
             targets.add(region.get("to_name"))
     if unlabelled - {box.place for box in image.boxes}:  # JSON-MIN gives a shape and its label apart
-        return "have a shape with no label"
+        return NO_LABEL
     return "share their task with another image" if len(targets) > 1 else None
 
 

@@ -7,7 +7,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -92,7 +92,6 @@ def pair(
     proven = set(pairing.paired)
     pairing.match_names()
     named = {at: ref for at, ref in pairing.paired.items() if at not in proven}
-    clashes = {at: _clash(truth.images[at], ref) for at, ref in named.items()}
     folders_agree = any(_folders(_path_of(truth.images[at]))[:1] == _folders(ref.path)[:1] for at, ref in named.items())
     kept: dict[Hashable, tuple[ImageRef, TrueImage]] = {}
     elsewhere = ""
@@ -103,7 +102,7 @@ def pair(
         is_elsewhere = ref and at in named and _folders(image.name)[:1] not in ((), _folders(ref.path)[:1])
         if ref is None:
             reason = pairing.why_unpaired(at, kind)
-        elif clashes.get(at):
+        elif at in named and _is_in_another_split(image, ref):
             reason = f"are in another split than the {kind} that have the same names"
         elif is_elsewhere and folders_agree:
             reason = f"are in another folder than the {kind} that have the same names"
@@ -137,7 +136,7 @@ def _is_another_file(image: TrueImage, ref: ImageRef, sha256: str | None, size: 
     return not is_copy and None not in (sha256, ref.sha256) and sha256 != ref.sha256
 
 
-def _clash(image: TrueImage, ref: ImageRef) -> bool:
+def _is_in_another_split(image: TrueImage, ref: ImageRef) -> bool:
     """Whether the first folders that differ are two splits. Other folders may have been renamed."""
     folders = zip(_folders(_path_of(image)), _folders(ref.path), strict=False)
     differing = next((both for both in folders if len({*both}) > 1), ())
@@ -270,11 +269,14 @@ def _name(path: str, renaming: Renaming, is_renamed: bool = True) -> _Name | Non
 
 
 def _folders(path: str) -> tuple[str, ...]:
+    return _telling_folders(_plain(path).rpartition("/")[0])
+
+
+@lru_cache(maxsize=1024)
+def _telling_folders(folder: str) -> tuple[str, ...]:
     """The nearest first, and a split under its short name."""
-    folders = (
-        each for each in _plain(path).split("/")[-2::-1] if each.lower() not in ("", ".", "..", *FOLDERS_OF_A_KIND)
-    )
-    return tuple(found[1].lower() if (found := SPLIT.fullmatch(each)) else each for each in folders)
+    names = (each for each in folder.split("/")[::-1] if each.lower() not in ("", ".", "..", *FOLDERS_OF_A_KIND))
+    return tuple(found[1].lower() if (found := SPLIT.fullmatch(each)) else each for each in names)
 
 
 def _path_of(image: TrueImage) -> str:

@@ -27,12 +27,13 @@ from la_neuron.datasets.formats.labelling_tools import (
 )
 from la_neuron.datasets.formats.official_evaluation import OFFICIAL_KEY, is_official, official_truth
 from la_neuron.datasets.formats.pairing import EXPORTED, SPLIT
-from la_neuron.datasets.formats.truth import TrueImage, TruthSet
+from la_neuron.datasets.formats.truth import NO_LABEL, TrueImage, TruthSet
 from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, YAML, class_file, description_in, files_under, yolo_truth
 from la_neuron.datasets.saved.saved_run import SOURCES
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 
 MAX_UNZIPPED_GIB = 8  # without the images
+NO_FILE = "_"  # stands for the annotation file of a set that is many files
 DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, StopIteration, SyntaxError)
 OTHER_COCO_TASKS = re.compile(r"(captions|image_info|labels|panoptic|person_keypoints|stuff)_.*\.json")
 
@@ -142,14 +143,14 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
     if any(each.parts[-2:] == ("gt", "gt.txt") for each in files):
         raise InputError(f"{name} is in the MOT format, which is not read. Export it as 'CVAT for images' or COCO")
     if description_in(folder) and (truth := yolo_truth(folder, names)).images:
-        return _whole({folder / "any": truth})
+        return _whole({folder / NO_FILE: truth})
     has_instances = any(each.name.startswith("instances_") for each in files)
     passed_over = [each for each in files if has_instances and OTHER_COCO_TASKS.fullmatch(each.name)]
     parts: dict[Path, TruthSet] = {}
     for file in (each for each in files if each.suffix.lower() in (".json", ".xml") and each not in passed_over):
         part, is_per_image = _of_file(file, f"{name}/{file.relative_to(folder)}")
         if is_per_image:
-            parts.setdefault(folder / "any", TruthSet()).images += part.images
+            parts.setdefault(folder / NO_FILE, TruthSet()).images += part.images
         elif part.images or any(part.left_out.values()):
             parts[file] = part
     if parts:
@@ -164,7 +165,7 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
     official = (each for each in folder.glob("*.jsonl") if OFFICIAL_KEY.search(first_line(each)))
     if not truth.images and (first := next(official, None)):
         raise InputError(f"{name} is a folder. For the official JSON Lines, give the file, such as {first.name}")
-    return _whole({folder / "any": truth})
+    return _whole({folder / NO_FILE: truth})
 
 
 def _whole(parts: dict[Path, TruthSet], list_of_classes: Path | None = None) -> TruthSet:
@@ -181,7 +182,9 @@ def _whole(parts: dict[Path, TruthSet], list_of_classes: Path | None = None) -> 
             if not image.judged.issuperset(labels := [box.label for box in image.boxes]):
                 image.judged = shared.setdefault(judged := image.judged.union(labels), judged)
             first = earlier.setdefault((image.folder, image.name, image.size, image.is_relative), image)
-            if first is not image and first.judged and first.judged.isdisjoint(image.judged):  # a file for each class
+            if not all(map(str.strip, labels)):
+                whole.left_out[NO_LABEL].append(image.name)
+            elif first is not image and first.judged and first.judged.isdisjoint(image.judged):  # a file for each class
                 first.boxes += image.boxes
                 first.judged = shared.setdefault(judged := first.judged | image.judged, judged)
             else:
@@ -208,8 +211,9 @@ def _locate(part: TruthSet, file: Path) -> None:
     @cache
     def folders_for(named: Path, subset: str) -> list[Path]:
         root = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
-        if named.name.lower() == "annotations":  # one file for each image
-            return [named, named.with_name("JPEGImages"), named.with_name("images")]
+        if named.is_absolute():  # as the name of one image's own annotation file is
+            beside = (re.sub("(?i)(.*/)annotations/", rf"\1{each}/", f"{named}/") for each in ("JPEGImages", "images"))
+            return [named, *map(Path, beside)]
         return [root / each / named for each in (f"images/{subset}", subset, "", "images")]
 
     split = next(filter(SPLIT.fullmatch, re.split(r"[\W_]", file.stem)), "")

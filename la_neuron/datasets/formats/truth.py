@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 UNMATCHED_LABEL = "(unmatched)"  # what a labelling tool is given for a box of no class
+NO_LABEL = "have a shape with no label"
 NEVER_OPENED = "have no box, which in Label Studio's COCO and YOLO may mean that nobody opened them (its JSON tells)"
 
 Size = tuple[float, float]
@@ -26,8 +27,8 @@ def xml_safe(label: str) -> str:
 
 
 def loose(label: str) -> str:
-    """Apart from case, underscores, spacing, and what XML cannot hold."""
-    return " ".join(unicodedata.normalize("NFC", xml_safe(label)).casefold().replace("_", " ").split())
+    """Apart from case, width, underscores, spacing, and what XML cannot hold."""
+    return " ".join(unicodedata.normalize("NFKC", xml_safe(label)).casefold().replace("_", " ").split())
 
 
 def class_finder(classes: Iterable[str]) -> Callable[[str], str | None]:

@@ -55,7 +55,7 @@ def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
     names, notes = class_names(names_file) if names_file else (fallback_names, [])
     truth.classes, truth.notes = list(names.values()) if names_file else None, truth.notes + notes
     has_keypoints = description is not None and "kpt_shape" in _described(description)
-    about = (names_file or folder / "any").with_name("notes.json")
+    about = (names_file.parent if names_file else folder) / "notes.json"
     is_converted = about.is_file() and is_label_studios(read_json(about, str(about)))
     for file, image in files.items():
         boxes = list(_boxes(file, names, has_keypoints)) if file.exists() else []
