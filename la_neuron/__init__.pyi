@@ -29,6 +29,7 @@ from .core.stats import Stats as Stats
 from .datasets.export.export_results import export_results as export_results
 from .datasets.runs.ray_pool import RayPool as RayPool
 from .datasets.runs.run import Summary as Summary, detect_dataset as detect_dataset
+from .datasets.saved.account import Account as Account
 from .datasets.saved.images import read_results as read_results
 from .datasets.saved.result_file import Line as Line, Origin as Origin
 from .datasets.scoring.class_counts import ClassCounts as ClassCounts, RunCounts as RunCounts

@@ -31,5 +31,6 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--most-shapes", type=int, default=MOST_SHAPES, help="the demo model errs on crowded scenes")
+    parser.add_argument("--seed", type=int, default=0, help="another number gives other scenes")
     arguments = parser.parse_args()
-    print(f"Wrote {write_labelled_scenes(arguments.folder, arguments.count, most_shapes=arguments.most_shapes)}")
+    print(f"Wrote {write_labelled_scenes(arguments.folder, arguments.count, arguments.seed, arguments.most_shapes)}")

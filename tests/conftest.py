@@ -170,3 +170,8 @@ def account(monkeypatch):
     """It fails the test if any request breaks the service's model, or is missing from the documented policy."""
     with mocked_account(monkeypatch) as mocked:
         yield mocked
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -121,7 +121,8 @@ def test_a_stored_result_file_opens_whole(tmp_path, path):
     records = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
     again = [json.loads(json.dumps(line.to_dict())) for line in read_results(path)]
     assert [{key: new[key] for key in old} for old, new in zip(records, again, strict=True)] == records
-    assert export_results(path, tmp_path / "boxes.csv") == len(records)
+    images = {(each["sha256"], each.get("page")) for each in records if "error" not in each}
+    assert export_results(path, tmp_path / "boxes.csv") == len(images)
 
 
 def test_stored_thresholds_still_drop_their_boxes(tmp_path):

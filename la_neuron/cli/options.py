@@ -122,12 +122,16 @@ def given_query(arguments: argparse.Namespace) -> tuple[str, Any]:
         fitting = [f"--{each.replace('_', '-')}" for each, key in QUERY_FLAGS.items() if key == TASKS[task].query]
         raise PromptError(f"the task {task} takes {' or '.join(fitting) or 'no labels, phrase or prompt'}")
     task = with_output_type(task, arguments.output_type)
-    if flag == "labels" and arguments.labels.lower().endswith(SUFFIXES):
-        if is_file(arguments.labels):
-            return task, Path(arguments.labels)
-        if "," not in arguments.labels:
-            raise PromptError(f"--labels {arguments.labels} looks like a file, but there is none of that name")
-    return task, query
+    return task, labels_or_file(arguments.labels, "--labels") if flag == "labels" else query
+
+
+def labels_or_file(text: str, flag: str) -> str | Path:
+    if text.lower().endswith(SUFFIXES):
+        if is_file(text):
+            return Path(text)
+        if "," not in text:
+            raise PromptError(f"{flag} {text} looks like a file, but there is none of that name")
+    return text
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,9 +1,11 @@
 """Text tables for the terminal."""
 
+import sys
 from collections.abc import Sequence
 
 from la_neuron.core.results.drawing import confidence_text
 from la_neuron.core.results.result import Result
+from la_neuron.datasets.saved.account import Account
 
 
 def printable(text: object) -> str:
@@ -34,5 +36,7 @@ def result_table(result: Result) -> str:
     return table(["label", "confidence", "x1", "y1", "x2", "y2"], rows)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def print_account(account: Account) -> None:
+    sys.stdout.flush()
+    for line in (*account.went_in(), *(f"warning: {each}" for each in account.warnings())):
+        print(printable(line), file=sys.stderr)

@@ -104,24 +104,32 @@ class ExportKeywords(TypedDict, total=False):
     """drop boxes that cover nearly the whole image (default False)"""
     images: str | Path | None
     """the images' folder, if they have moved since the run"""
+    classes: Any
+    """the classes to export, in order, or a file of them; new=old renames or merges"""
     val_share: float
-    """the fraction of images kept for validation; for locateanything, none unless this is given (default 0.2)"""
+    """the fraction of images kept for validation; for coco and locateanything, none unless given (default 0.2)"""
     fps: float
     """for video: how many still images to show each second (default 1.0)"""
+    partial: bool
+    """export a run that is not finished (default False)"""
     keep_cut_off: bool
     """also export images whose answer was cut off (default False)"""
     keep_unanswered: bool
-    """also export images with labels that got no answer (default False)"""
+    """also export images in which a class is unknown (default False)"""
+    keep_whole_image: bool
+    """also export images with a box over nearly all of them (default False)"""
     keep_unmatched: bool
     """also export boxes whose label matches no class, as new classes (default False)"""
     keep_missing: bool
-    """for a COCO file: list images without looking for them (default False)"""
+    """for a COCO file or a table: do not look for the images (default False)"""
     track: bool
     """give each object an id across a video's frames, and count them (default False)"""
     thresholds: str | Path | dict[str, Any] | None
     """the lowest confidence for each class: a file from `eval`, or cat=0.9,dog=0.8"""
     doubtful: int | None
     """export only the N images that most need a review"""
+    sample: int | None
+    """export only N images picked at random, to make the truth from"""
     corrections: str | Path | Sequence[str | Path]
     """a labelling tool's export, whose boxes replace the model's; may be repeated (default [])"""
     only_corrected: bool
@@ -141,3 +149,5 @@ class ScoringKeywords(TypedDict, total=False):
     """write a report to this HTML file"""
     images: str | Path | None
     """the images' folder, if they have moved"""
+    partial: bool
+    """score or count a run that is not finished (default False)"""

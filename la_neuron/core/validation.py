@@ -56,6 +56,10 @@ def listed(names: Iterable[str]) -> str:
     return textwrap.shorten(", ".join(map(repr, names)), 200, placeholder=" ...")
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def read_json_object(path: Path, error: type[LaNeuronError]) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:

@@ -20,9 +20,12 @@ from la_neuron.core.images.pages import open_pages
 from la_neuron.core.queries.tasks import parse_query
 from la_neuron.core.results.record import Variant
 from la_neuron.core.settings import Paging
-from la_neuron.datasets.runs.resume import Run, open_index, resume
+from la_neuron.datasets.runs.growth import Run
+from la_neuron.datasets.runs.resume import ResumeIndex, resume
+from la_neuron.datasets.saved.index import temporary_database
 from la_neuron.datasets.saved.result_file import open_result_file
 from la_neuron.datasets.sources.listing import list_files
+from la_neuron.datasets.sources.shards import Shard
 from la_neuron.engine.artifact.options import memory_per_core
 from la_neuron.engine.artifact.store import Artifact
 from la_neuron.engine.checkpoint.source import Checkpoint
@@ -53,9 +56,10 @@ def use_results(path):
 
 def resume_from(path):
     variant = Variant(layers=(1, 1), dtype="float32", quantize=None, max_patches=4)
-    run = Run(next(read_results(STORED / "results-1.jsonl")).origin.run, variant, [])
-    with open_index() as index, open_result_file(str(path)) as output:
-        index.add_input(((file, True) for file in list_files(str(SAMPLE))), keep_order=False)
+    run = Run(next(read_results(STORED / "results-1.jsonl")).origin.run, variant, None)
+    with temporary_database() as database, open_result_file(str(path)) as output:
+        index = ResumeIndex(database, Shard(), None)
+        index.add_input(((file, 0) for file in list_files(str(SAMPLE))), keep_order=False, is_sorted=False)
         resume(output, index, run, progress=False)
 
 

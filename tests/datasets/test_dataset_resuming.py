@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ from la_neuron import (
 )
 from la_neuron.datasets.runs.runner import DetectorRunner, LazyRunner
 from la_neuron.engine.backends.registry import plan_variant
+from scripts.measure_resuming import write_finished_run
 from tests.support.folders import (
     MIXED_LINES,
     grey_reader,
@@ -311,3 +313,24 @@ def test_a_damaged_file_is_resumed_or_refused_untouched(reader, out, tmp_path):
         else:
             assert any(line.origin.path == str(inputs[0]) for line in read_results(out))
     assert 0 < refused < 150
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_the_index_takes_steps_in_proportion_to_the_finished_files(reader, tmp_path, monkeypatch, moves):
+    """SQLite counts its own steps, so no clock is needed."""
+    connect, steps = sqlite3.connect, []
+
+    def counting(name):
+        (database := connect(name)).set_progress_handler(lambda: steps.append(1), 100)
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    counts = []
+    for files in (50, 500):
+        folder, out = write_finished_run(reader, tmp_path / str(files), files)
+        folder = folder.rename(folder.with_name("moved")) if moves else folder
+        steps.clear()
+        assert detect_dataset(reader, folder, ["circle"], out=out).already_done == files
+        assert export_results(out, out.with_suffix(".csv")) == files
+        counts.append(len(steps))
+    assert counts[1] < 11 * counts[0]

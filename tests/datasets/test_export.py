@@ -25,7 +25,7 @@ from la_neuron import (
     pages,
     read_results,
 )
-from la_neuron.core.storage.files import export_file, export_folder
+from la_neuron.core.storage.publishing import publishing
 from tests.support.folders import grey_reader, no_file_past, write_grey, write_mixed_folder
 from tests.support.media import grey_index, greys, write_pages, write_video
 from tests.support.mutations import mutations
@@ -136,7 +136,8 @@ def test_training_sets_leave_out_what_would_teach_wrongly(tmp_path):
     with pytest.warns(LaNeuronWarning) as notes:
         assert export_results(write_saved(tmp_path, results), tmp_path / "yolo", "yolo", min_confidence=0.5) == 1
     assert {str(note.message) for note in notes} >= {
-        "left out images with unanswered labels: 2 (--keep-unanswered lets them in)",
+        "left out images with unanswered labels: 2 (in the first, 'dog' is unknown. --classes drops a class, "
+        "--keep-unanswered lets them in)",
         "left out images whose answer was cut off: 1 (--keep-cut-off lets them in)",
         "left out boxes of no class that was asked for: 1 (--keep-unmatched lets them in)",
         "left out boxes given twice: 1",
@@ -232,7 +233,9 @@ def test_csv_has_the_same_boxes(saved, tmp_path):
 
 def test_no_cell_becomes_a_formula(tmp_path):
     live = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "\uff1d1"]
-    result = found(*(replace(CAT, label=label) for label in [*live, "a;=1", "猫"]), unanswered=["=x"])
+    result = found(
+        *(replace(CAT, label=label) for label in [*live, "a;=1", "猫"]), classes=["cat", "=x"], unanswered=["=x"]
+    )
     export_results(write_saved(tmp_path, [result], ["=cmd.png"]), tmp_path / "boxes.csv")
     text = (tmp_path / "boxes.csv").read_text(encoding="utf-8")
     rows = list(csv.DictReader(text.removeprefix("\ufeff").splitlines()))
@@ -281,12 +284,12 @@ def test_moved_and_changed_images(tmp_path):
 def test_a_second_writer_is_refused(tmp_path, name, kind):
     saved = write_saved(tmp_path, [found(CAT)])
     (tmp_path / "empty").mkdir()
-    with export_folder(tmp_path / name) if kind else export_file(tmp_path / name, b"") as first:
-        (written := first / "a.txt" if kind else first).write_text("the first")
+    with publishing(tmp_path / name, is_folder=bool(kind)) as first:
+        (written := first.path / "a.txt" if kind else first.path).write_text("the first")
         with pytest.raises(InputError, match="another run is writing"):
             export_results(saved, tmp_path / name, kind)
     assert (tmp_path / name / written.name if kind else tmp_path / name).read_text() == "the first"
-    assert not list(tmp_path.rglob(".*"))
+    assert all(each.name.endswith(".la-neuron.json") for each in tmp_path.rglob(".*"))
 
 
 @pytest.mark.parametrize(("exists", "renames"), [(False, 0), (True, 0), (True, 2)])
@@ -296,21 +299,21 @@ def test_a_killed_export_can_be_tried_again(tmp_path, exists, renames):
         out.mkdir()
     program = (
         "import os, sys, pathlib, la_neuron\n"
-        f"fates = iter([pathlib.Path.rename] * {renames} + [lambda *_: os._exit(9)])\n"
-        "pathlib.Path.rename = lambda *paths: next(fates)(*paths)\n"
+        f"fates = iter([pathlib.Path.replace] * {renames} + [lambda *_: os._exit(9)])\n"
+        "pathlib.Path.replace = lambda *paths: next(fates)(*paths)\n"
         "la_neuron.export_results(*sys.argv[1:])"
     )
     assert subprocess.run([sys.executable, "-c", program, saved, out, "yolo"]).returncode == 9
     assert export_results(saved, out, "yolo") == 1
-    assert sorted(path.name for path in out.iterdir()) == ["data.yaml", "images", "labels", "sources.jsonl"]
-    assert not list(tmp_path.rglob(".*"))
+    assert sorted(path.name for path in out.glob("[!.]*")) == ["data.yaml", "images", "labels", "sources.jsonl"]
+    assert all(each.name.endswith(".la-neuron.json") for each in tmp_path.rglob(".*"))
 
 
 def test_only_an_earlier_export_is_replaced(tmp_path):
     saved = write_saved(tmp_path, [found(CAT)])
     (tmp_path / "truth.json").write_text('{"images": []}')
     for out, kind in (("r.jsonl", "csv"), ("data/0.png", "csv"), ("truth.json", "coco"), ("data", "yolo")):
-        with pytest.raises(InputError, match="Choose a"):
+        with pytest.raises(InputError, match=r"[Cc]hoose a"):
             export_results(saved, tmp_path / out, kind)
     for threshold, count in ((0, 1), (1, 0)):
         export_results(saved, tmp_path / "coco.json", min_confidence=threshold)

@@ -33,7 +33,7 @@ def stored(bucket, prefix):
 def test_parquet_has_the_rows_of_the_csv_with_their_types(results, tmp_path, monkeypatch):
     monkeypatch.setattr(table, "ROW_GROUP", 4)
     for name in ("boxes.csv", "boxes.parquet", "boxes.parquet"):
-        assert export_results(results, tmp_path / name) == 11
+        assert export_results(results, tmp_path / name) == 10  # and a row for the file that failed
     assert pyarrow.parquet.ParquetFile(tmp_path / "boxes.parquet").num_row_groups == 3
     rows = pyarrow.parquet.read_table(tmp_path / "boxes.parquet").to_pylist()
     written = csv.DictReader((tmp_path / "boxes.csv").read_text("utf-8-sig").splitlines())
@@ -53,11 +53,11 @@ def test_a_file_replaces_only_an_earlier_export(results, bucket, tmp_path, name)
         export_results(results, f"s3://exports/files/{name}")
     assert stored(bucket, "files/")[name] == (tmp_path / name).read_bytes()
     bucket.put_object(Key=f"theirs/{name}", Body=b"someone's work" * 20_000)
-    with pytest.raises(InputError, match=f"^s3://exports/theirs/{name} exists and is not an earlier export"):
+    with pytest.raises(InputError, match=f"^s3://exports/theirs/{name} is not an earlier export"):
         export_results(results, f"s3://exports/theirs/{name}")
 
 
-def test_a_folder_that_broke_off_is_finished_and_a_whole_one_is_kept(results, bucket, tmp_path, monkeypatch):
+def test_a_folder_that_broke_off_is_finished_and_an_edited_one_is_kept(results, bucket, tmp_path, monkeypatch):
     def failing(request):
         if request["Key"].endswith(".txt"):
             raise ConnectionResetError("the network is down")
@@ -69,8 +69,10 @@ def test_a_folder_that_broke_off_is_finished_and_a_whole_one_is_kept(results, bu
     export_results(results, "s3://exports/yolo/", "yolo")
     export_results(results, out := tmp_path / "yolo", "yolo")
     local = {str(path.relative_to(out)): path.read_bytes() for path in out.rglob("*") if path.is_file()}
-    assert stored(bucket, "yolo/") == local
-    with pytest.raises(InputError, match="s3://exports/yolo exists and is not an empty folder"):
+    ledger = {".la-neuron.json": None}
+    assert stored(bucket, "yolo/") | ledger == local | ledger
+    bucket.put_object(Key="yolo/data.yaml", Body=b"names: [mine]")
+    with pytest.raises(InputError, match=r"s3://exports/yolo/data\.yaml has been edited"):
         export_results(results, "s3://exports/yolo", "yolo")
 
 

@@ -162,7 +162,7 @@ def test_pages_come_in_order_and_none_is_silent(tmp_path):
         page(1, "cat", task="detect"),
     )
     with pytest.warns(LaNeuronWarning) as notes:
-        assert export_results(saved, tmp_path / "a.txt") == 3
+        assert export_results(saved, tmp_path / "a.txt", partial=True) == 3
     assert (tmp_path / "a.txt").read_text(encoding="utf-8").split("\n\n==> a.pdf, ")[1:] == [
         "page 1 <==\none\n猫",
         "page 2 <==\n[no text found]",
@@ -172,7 +172,6 @@ def test_pages_come_in_order_and_none_is_silent(tmp_path):
         "after page 7 <==\n[not in the results]\n",
     ]
     assert {str(note.message) for note in notes} == {
-        "left out results of tasks other than detect_text: 1",
         "left out boxes with no label: 1",
         "files or pages that failed: 1, marked in the text (the first: a.pdf, page 3)",
         "pages whose answer was cut off: 1, marked in the text (the first: a.pdf, page 7)",
@@ -186,7 +185,7 @@ def test_pages_come_in_order_and_none_is_silent(tmp_path):
 )
 def test_a_run_with_no_text_is_refused(tmp_path, line, message):
     with pytest.raises(InputError, match=message):
-        export_results(save(tmp_path, line), tmp_path / "a.txt")
+        export_results(save(tmp_path, line), tmp_path / "a.txt", partial=True)
     assert not (tmp_path / "a.txt").exists()
 
 
@@ -196,8 +195,8 @@ def test_from_a_pdf_to_its_text_and_only_an_earlier_export_is_replaced(tmp_path,
     with scripted(lambda *_: answer, cache_length=[1024]) as detector:
         detect_dataset(detector, pdf, task="detect_text", out=saved)
     for _ in range(2):
-        assert cli("export", saved, "--out", out)[::2] == (0, "")
+        assert cli("export", saved, "--out", out)[::2] == (0, f"From {saved}: 2 images, 4 boxes\n")
     assert out.read_text().endswith(f"==> {pdf}, page 1 <==\nHello world\n\n==> {pdf}, page 2 <==\nHello world\n")
     out.write_text("my notes")
-    assert "not an earlier export" in cli("export", saved, "--format", "text", "--out", out)[2]
+    assert "has been edited" in cli("export", saved, "--format", "text", "--out", out)[2]
     assert out.read_text() == "my notes"

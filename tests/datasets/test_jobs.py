@@ -64,7 +64,11 @@ def greys(tmp_path):
 
 def comparable(path, score=list):
     return [
-        {key: score(value) if key in SCORES else value for key, value in each.items() if key != "stats"}
+        {
+            key: score(value) if key in SCORES else value
+            for key, value in each.items()
+            if key not in ("stats", "run_plan")
+        }
         for each in read_records(path)
     ]
 

@@ -13,10 +13,10 @@ from la_neuron import InputError, SettingsError, StorageError, detect_dataset, e
 from la_neuron.datasets.runs import run
 from la_neuron.datasets.saved import result_folder
 from la_neuron.datasets.sources.listing import Listed
-from la_neuron.datasets.sources.shards import Shard
+from la_neuron.datasets.sources.shards import name_hash
 from tests.support.folders import MIXED_LINES, read_records, summarised, write_grey, write_mixed_folder
 from tests.support.recorded import FIXTURES, ROOT, TINY
-from tests.support.s3 import count_calls
+from tests.support.s3 import before_requests, count_calls
 
 DATA, FILES = "s3://jobs/set", 40
 KILLED_SHARD = """
@@ -51,7 +51,7 @@ def data(tmp_path):
 
 def records(results):
     """In a fixed order, and without their timings."""
-    lines = (line.to_dict() | {"stats": None} for line in read_results(results))
+    lines = (line.to_dict() | {"stats": None, "run_plan": None} for line in read_results(results))
     return sorted(lines, key=lambda each: (each["path"], each.get("page", each.get("frame", 0))))
 
 
@@ -173,7 +173,7 @@ def test_shards_on_their_own_mounts_do_not_take_the_lines_of_each_others_twins(r
 
 
 def test_a_file_renamed_into_another_shard_gets_one_line_there(reader, tmp_path):
-    names = {Shard(0, 2).holds(Listed(name, name), ""): name for name in (f"{each}.png" for each in "abcdefgh")}
+    names = {name_hash(Listed(name, name), "") % 2 == 0: name for name in (f"{each}.png" for each in "abcdefgh")}
     data, out = tmp_path / "data", tmp_path / "out"
     write_grey(data / names[True], 1)
     detect_dataset(reader, data, "cat", out=out, shard="0/2")
@@ -291,3 +291,13 @@ def test_a_shard_with_no_files_succeeds(data, tmp_path, cli):
 def test_the_stored_folder_opens():
     names = [(line.origin.image, line.origin.error) for line in read_results(FIXTURES / "stored/result-folder-1")]
     assert names == [("data/renamed.png", None), ("data/was-broken.png", None)]
+
+
+@pytest.mark.parametrize("out", ["s3://jobs/twice/", "s3://jobs/twice.jsonl"])
+def test_of_two_runs_that_write_at_once_one_stops_and_no_line_is_lost_or_doubled(bucket, reader, out, monkeypatch):
+    detect_dataset(reader, f"{DATA}/many", "cat", out=out, limit=1)
+    rivals = [lambda: detect_dataset(reader, f"{DATA}/many", "cat", out=out, limit=5)]
+    before_requests(monkeypatch, "PutObject", lambda _: rivals and rivals.pop()())
+    with pytest.raises(StorageError, match="another run is writing"):
+        detect_dataset(reader, f"{DATA}/many", "cat", out=out, limit=5)
+    assert [each["path"] for each in records(out)] == [f"{DATA}/many/{number:02}.png" for number in range(5)]

@@ -350,4 +350,4 @@ def test_a_class_with_a_control_character_goes_through_xml(tmp_path):
 
 
 def test_cvat_finds_a_track_id_among_the_attributes():
-    assert _annotation(Detection("owl", BOX, class_id=0, track_id=4), {0: "owl"}, 1)["attributes"] == {"track_id": 4}
+    assert _annotation(Detection("owl", BOX, class_id=0, track_id=4), "owl")["attributes"] == {"track_id": 4}

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from la_neuron import detect_dataset, read_results
+from la_neuron import count_results, detect_dataset, read_results
 from tests.support.folders import read_records, summarised, write_grey
 from tests.support.media import greys, write_pages
 
@@ -92,11 +92,14 @@ class Resuming(RuleBasedStateMachine):
         if not (listed := self.files(folders)):
             return
         before = self.marked_lines()
+        saved = {(each["path"], each["sha256"]) for each in map(json.loads, before.values())}
+        goes_on = any((str(path), digest(path)) in saved for path in listed)
         finished = self.detect([self.root / each for each in folders if self.files(each)], killed_after)
         self.check_other_lines(before, listed)
         if finished:
             for path in listed:
                 self.check_lines_of(path)
+            count_results(self.out, partial=not goes_on)
         else:
             self.out.write_text(self.out.read_text() + '{"format_version": 1, "image": "torn')
 
@@ -126,6 +129,11 @@ class Resuming(RuleBasedStateMachine):
 
     def check_other_lines(self, before, listed):
         after = {json.loads(line).get("reviewed"): line for line in self.out.read_text().splitlines()}
+        for mark in before.keys() & after.keys():  # a run with nothing to do may mark a line, to say that all is done
+            old, now = json.loads(before[mark]), json.loads(after[mark])
+            if now["run_plan"] != old["run_plan"]:
+                assert now["run_plan"]["files"] == 0
+                before[mark] = json.dumps(old | {"run_plan": now["run_plan"]})
         adopted = {each["path"] for each in map(json.loads, after.values()) if "reviewed" in each}
         for mark, line in before.items():
             record = json.loads(line)
@@ -157,7 +165,11 @@ class ResumingAFolder(Resuming):
         super().detect(inputs, killed_after, parts)
         finished = super().detect(inputs, killed_after)
         assert all(path.read_bytes() == content for path, content in before.items())
-        assert [line.origin for line in read_results(parts)] == [line.origin for line in read_results(self.out)]
+        in_parts, in_file = (
+            [line.origin.model_dump(exclude={"run_plan": {"started"}}) for line in read_results(each)]
+            for each in (parts, self.out)
+        )
+        assert in_parts == in_file
         return finished
 
 

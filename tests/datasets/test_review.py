@@ -184,7 +184,8 @@ def test_points_and_text_go_through_label_studio(eager, tmp_path, task):
 def test_every_folder_leads_back_to_its_pages_and_frames(reader, tmp_path, format):
     detect_dataset(reader, write_mixed_folder(tmp_path / "data"), "cat", out=(saved := tmp_path / "r.jsonl"))
     export_results(saved, tmp_path / "out", format)
-    sources, keys = read_records(tmp_path / "out/sources.jsonl"), ("path", "sha256", "page", "frame")
+    sources, keys = read_records(tmp_path / "out/sources.jsonl"), ["sha256", "page", "frame"]
+    keys += [] if format in ("cvat", "label-studio") else ["path"]
     assert [[*map(each.get, keys)] for each in sources] == [[*map(each.get, keys)] for each in read_records(saved)]
     assert all((tmp_path / "out" / each["file"]).is_file() for each in sources)
     if format in ("yolo", "coco", "cvat"):
@@ -200,7 +201,7 @@ def test_corrections_replace_whole_images_and_the_later_file_counts(tmp_path):
     second = write_coco(
         tmp_path / "2.json", {"0.png": [("Dog", (1, 1, 9, 9)), ("é", (2, 2, 9, 9))]}, ["é", "Dog", "cat"]
     )
-    with pytest.warns(LaNeuronWarning, match="add the class 'é'"):
+    with pytest.warns(LaNeuronWarning, match="adds the class 'é'"):
         assert rows(saved, corrections=[first, second], min_confidence=0.8) == [
             ("0.png", "dog"),
             ("0.png", "é"),
@@ -208,7 +209,9 @@ def test_corrections_replace_whole_images_and_the_later_file_counts(tmp_path):
             ("2.png", "cat"),
         ]
     assert (tmp_path / "rows.csv").read_bytes().startswith(codecs.BOM_UTF8)
-    assert export_results(saved, tmp_path / "set.json", corrections=[first, second], only_corrected=True) == 2
+    options = {"corrections": [first, second], "only_corrected": True}
+    assert export_results(saved, tmp_path / "set.json", **options) == 1  # nobody looked for the new class in 1.png
+    assert export_results(saved, tmp_path / "set.json", keep_unanswered=True, **options) == 2
     assert [each["name"] for each in COCO(tmp_path / "set.json").cats.values()] == ["cat", "dog", "é"]
     with pytest.raises(InputError, match="holds the corrections"):
         export_results(saved, tmp_path / "set.json", corrections=tmp_path / "set.json")
@@ -224,10 +227,15 @@ def test_a_correction_teaches_nothing_as_absent_that_its_reviewer_did_not_say(tm
         write_coco(tmp_path / "1.json", birds, ["cat", "dog", "Bird", "bird"]),
         write_coco(tmp_path / "2.json", others),
     ]
-    with pytest.warns(LaNeuronWarning, match="unanswered labels: 1"):
-        export_results(saved, tmp_path / "set", "locateanything", corrections=files)
-    prompts = [each["conversations"][0]["value"] for each in read_records(tmp_path / "set/train.jsonl")]
-    assert [each.partition(": ")[2] for each in prompts] == ["cat</c>dog</c>Bird.", "cat</c>dog."]
+
+    def prompts(**options):
+        export_results(saved, tmp_path / "set", "locateanything", corrections=files, **options)
+        lines = read_records(tmp_path / "set/train.jsonl")
+        return [each["conversations"][0]["value"].partition(": ")[2] for each in lines]
+
+    with pytest.warns(LaNeuronWarning, match="unanswered labels: 2"):
+        assert prompts() == ["cat</c>dog</c>Bird."]
+    assert prompts(keep_unanswered=True) == ["cat</c>dog</c>Bird.", "cat</c>dog.", "cat."]
 
 
 def test_a_coco_file_that_a_tool_has_saved_again_is_not_replaced(tmp_path):
@@ -236,7 +244,7 @@ def test_a_coco_file_that_a_tool_has_saved_again_is_not_replaced(tmp_path):
     document = json.loads(out.read_text())
     for indent in (None, 2):
         out.write_text(json.dumps(document, indent=indent))
-        with pytest.raises(InputError, match="not an earlier export"):
+        with pytest.raises(InputError, match="has been edited"):
             export_results(saved, out)
 
 

@@ -2,8 +2,9 @@ import csv
 import json
 import random
 import sys
+import tempfile
 import tracemalloc
-from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,9 @@ from la_neuron.core.errors import MissingPackageError
 from la_neuron.core.results import drawing
 from la_neuron.core.storage.text import json_line
 from la_neuron.datasets.export.tracking import tracked
+from la_neuron.datasets.saved.account import Account
+from la_neuron.datasets.saved.dataset import open_dataset
+from la_neuron.datasets.saved.items import Item
 from la_neuron.datasets.saved.result_file import Line, Origin
 from tests.support.folders import read_records, write_grey
 from tests.support.media import write_video
@@ -32,12 +36,23 @@ def line(path, *detections, **place):
 
 
 def video(frames, path="a.mp4", stride=1, rate=10):
-    return [line(path, *each, frame=n * stride, seconds=n * stride / rate) for n, each in enumerate(frames)]
+    ends = {len(frames) - 1: len(frames)}
+    return [
+        line(path, *each, frame=n * stride, seconds=n * stride / rate, parts=ends.get(n))
+        for n, each in enumerate(frames)
+    ]
+
+
+def items_of(lines):
+    with tempfile.TemporaryDirectory() as folder, open_dataset(save(Path(folder, "r"), lines), None, True) as dataset:
+        yield from dataset.items(Account())
 
 
 def track(lines):
     notes = []
-    return [[each.track_id for each in line.result or ()] for line in tracked(lines, notes.append)], notes
+    return [
+        [each.track_id for each in item.result] for item in tracked(items_of(lines), notes.append, Account())
+    ], notes
 
 
 def save(path, lines):
@@ -65,9 +80,11 @@ def test_a_resumed_run_is_put_in_order_and_ids_stay_within_a_class_and_a_video()
     first, second, still = video(frames), video(frames, "b.mp4"), line("1.png", at(0, 50))
     first[3] = Line(first[3].origin.model_copy(update={"error": "damaged"}), None)
     mixed = [*first[5:], still, *second[::2], *first[4::-1], *second[1::2]]
-    assert [each.origin for each in tracked(mixed, print)] == [each.origin for each in (*first, still, *second)]
+    assert [each.origin for each in tracked(items_of(mixed), print, None)] == [
+        each.origin for each in (*first[:3], *first[4:], first[3], still, *second)
+    ]
     ids, notes = track(mixed)
-    assert ids == [[1, 2]] * 3 + [[]] + [[1, 2]] * 4 + [[None]] + [[3, 4]] * 8
+    assert ids == [[1, 2]] * 7 + [[]] + [[None]] + [[3, 4]] * 8
     assert notes[1:] == [
         "distinct objects in b.mp4: 1 × 'cat', 1 × 'dog'",
         "distinct objects in all the videos: 2 × 'cat', 2 × 'dog'",
@@ -112,16 +129,14 @@ def test_no_frame_has_an_id_twice_however_wild_its_boxes():
 
 
 def test_memory_does_not_grow_with_still_images():
-    def lines():
-        yield from video([[at(5, 5)]] * 2)
-        for number in range(200):
-            still = line(f"{number}.png")
-            yield Line(still.origin, replace(still.result, answer=f"{number:100000}"))
+    def items():
+        yield from items_of(video([[at(5, 5)]] * 2))
+        yield from (Item(line(f"{number}.png").origin, [f"{number:100000}"]) for number in range(200))
 
     track(video([[at(5, 5)]]))  # the imports
     tracemalloc.start()
     try:
-        assert sum(1 for _ in tracked(lines(), print)) == 202
+        assert sum(1 for _ in tracked(items(), print, None)) == 202
         assert tracemalloc.get_traced_memory()[1] < 4e6
     finally:
         tracemalloc.stop()

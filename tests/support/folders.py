@@ -1,6 +1,7 @@
 """Small data sets, a detector whose answer tells its images apart, and saved result files."""
 
 import json
+import re
 import resource
 from contextlib import contextmanager
 
@@ -68,3 +69,34 @@ def no_file_past(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def level_of(brightness):
+    return round(brightness * 255 / 5)
+
+
+def write_level(path, level):
+    """One of fifty pictures that `class_reader` tells apart, 100 pixels a side."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (100, 100), (5 * level,) * 3).save(path)
+    return path
+
+
+def boxes_of(level, phrase):
+    """What `class_reader` finds, in pixels. It differs with the picture and with the phrase, and may be nothing."""
+    row = sum(phrase.encode()) % 40
+    return [(level, row, level + 20 + 10 * at, row + 30) for at in range((level + row) % 3)]
+
+
+def class_reader(asked):
+    """It answers for each phrase in the prompt, and adds the picture's level and the phrase to the set `asked`."""
+
+    def answer(prompt, brightness):
+        level, phrases = level_of(brightness), re.search(r"description: (.*)\.", prompt)[1].split("</c>")
+        asked.update((level, phrase) for phrase in phrases)
+        found = {each: [box(*(10 * at for at in place)) for place in boxes_of(level, each)] for each in phrases}
+        return "".join(f"<ref>{phrase}</ref>{''.join(boxes) or '<box>None</box>'}" for phrase, boxes in found.items())
+
+    detector = scripted(answer, slots=2, cache_length=[1024])
+    detector.forget = lambda: (asked.clear(), detector.engine.backend.answer_ids.cache_clear())
+    return detector

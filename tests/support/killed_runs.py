@@ -14,7 +14,7 @@ from tests.support.scripted import tiny
 
 # The function, and the call of it that never returns.
 STAGES = {
-    "listing": (resume.ResumeIndex, "_names", 3),
+    "listing": (resume.ResumeIndex, "names", 3),
     "loading": (runner.DetectorRunner, "start", 1),
     "reading": (runner, "content_hash", 5),
     "drawing": (Path, "replace", 2),
@@ -22,7 +22,7 @@ STAGES = {
     "within a line": (result_file.LineStream, "append", 2),
     "within a video": (result_file.LineStream, "append", 6),
     "before the last page": (result_file.LineStream, "append", 9),
-    "rewriting after a move": (result_file, "moved", 4),
+    "rewriting after a move": (result_file, "amended", 4),
 }
 
 

@@ -1,8 +1,10 @@
 """Saved results that no model gave, and ground truth for them."""
 
 import json
+import tempfile
+from pathlib import Path
 
-from la_neuron import Result
+from la_neuron import Result, export_results
 from la_neuron.core.storage.files import sha256_of
 from la_neuron.core.storage.text import json_line
 from la_neuron.datasets.saved.result_file import Line, Origin
@@ -43,3 +45,16 @@ def write_coco(path, images, classes=("cat", "dog"), size=(56, 56)):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(document))
     return path
+
+
+def exported_boxes(results, **options):
+    """The classes and rounded corners that a training set holds, by the file's name."""
+    with tempfile.TemporaryDirectory() as folder:
+        export_results(results, f"{folder}/set.json", **options)
+        document = json.loads(Path(folder, "set.json").read_text())
+    names = {each["id"]: each["name"] for each in document["categories"]}
+    boxes = {each["id"]: [] for each in document["images"]}
+    for each in document["annotations"]:
+        x, y, width, height = each["bbox"]
+        boxes[each["image_id"]].append((names[each["category_id"]], tuple(map(round, (x, y, x + width, y + height)))))
+    return {each["file_name"]: sorted(boxes[each["id"]]) for each in document["images"]}

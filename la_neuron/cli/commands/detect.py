@@ -20,10 +20,11 @@ from la_neuron.cli.options import (
     given_query,
     given_settings,
 )
-from la_neuron.cli.tables import counted, printable, result_table
+from la_neuron.cli.tables import printable, result_table
 from la_neuron.core.errors import NoticeWarning
 from la_neuron.core.progress import is_interactive
 from la_neuron.core.settings import Paging
+from la_neuron.core.validation import counted, listed
 from la_neuron.datasets.runs.run import Summary, detect_dataset
 from la_neuron.datasets.saved.result_file import STANDARD_OUTPUT, Line
 
@@ -127,6 +128,8 @@ class _Report:
         places += [f" Drawings: {draw}"] if draw else []
         if self._out not in (None, STANDARD_OUTPUT) and self._tables > TABLES_BESIDE_A_FILE:
             self._aside(f"Only the first {TABLES_BESIDE_A_FILE} results are printed above.")
+        if summary.added_classes:
+            self._aside(f"Finished images were asked only about {listed(summary.added_classes)}.")
         self._aside(f"{', '.join(parts)}.{'.'.join(places)}")
 
     def _aside(self, text: str) -> None:

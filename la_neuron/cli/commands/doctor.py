@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from la_neuron.cli.options import add_build_flags, add_compiler_flags, given_build, given_compiler_options
-from la_neuron.cli.tables import counted, table
+from la_neuron.cli.tables import table
 from la_neuron.cli.tools.doctor import Finding, examine, examine_compiling, self_test, target_here
 from la_neuron.core.errors import SettingsError, require_engine
-from la_neuron.core.validation import validated
+from la_neuron.core.validation import counted, validated
 from la_neuron.engine.artifact.manifest import Build
 from la_neuron.engine.artifact.options import CompilerOptions, choose_build
 from la_neuron.engine.artifact.store import Artifact

@@ -20,11 +20,12 @@ from la_neuron.cli.options import (
     model_options,
     open_detector,
 )
-from la_neuron.cli.tables import counted, table
+from la_neuron.cli.tables import print_account, table
 from la_neuron.client.client import is_server
 from la_neuron.core.errors import InputError, NoticeWarning
 from la_neuron.core.results.drawing import confidence_text
 from la_neuron.core.storage.locations import absolute, first_line, is_file
+from la_neuron.core.validation import counted
 from la_neuron.datasets.formats.official_evaluation import is_official
 from la_neuron.datasets.saved.result_folder import holds_results
 from la_neuron.datasets.scoring.class_counts import RunCounts
@@ -42,7 +43,7 @@ from la_neuron.datasets.sources.listing import JSON_LINES
 
 SHARES = {"f1": "F1", "accuracy": "accuracy", "coco_f1": "COCO F1", "ap": "AP", "ap50": "AP50"}
 SPEEDS = {"images_per_second": "images/s", "boxes_per_second": "boxes/s"}
-BY_CLASS = ("iou", "precision", "thresholds", "report")
+BY_CLASS = ("iou", "precision", "thresholds", "report", "partial")
 AS_OFFICIAL = ("annotations", "modes", "short_side")
 USAGE = """\
 %(prog)s RESULTS... [--truth TRUTH] [options]      what `detect` saved, class by class
@@ -143,9 +144,11 @@ def _score_a_run(arguments: argparse.Namespace, results: list[str], truth: str |
     _refuse(given(arguments, "annotations"), "predictions in the official format. For saved results, give --truth")
     if truth is None:
         _refuse(given(arguments, "iou", "precision", "thresholds"), "scoring, which needs --truth")
-        _print_counts(count_results(results, **given(arguments, "report", "images")), arguments.json)
+        options = given(arguments, "report", "images", "partial")
+        _print_counts(count_results(results, on_account=lambda _: None, **options), arguments.json)
     else:
-        _print_scores(score_results(results, truth, **given(arguments, *BY_CLASS, "images")), arguments)
+        options = given(arguments, *BY_CLASS, "images")
+        _print_scores(score_results(results, truth, on_account=lambda _: None, **options), arguments)
 
 
 def _score_a_model(arguments: argparse.Namespace, truth: str | None) -> None:
@@ -167,10 +170,12 @@ def _score_a_model(arguments: argparse.Namespace, truth: str | None) -> None:
 
 
 def _print_scores(scores: RunScores, arguments: argparse.Namespace) -> None:
-    classes = [*scores.classes, scores.total]
-    if arguments.json:
-        print("\n".join(json.dumps(asdict(each) | {"images": scores.images}) for each in classes))
-        return
+    lines = (json.dumps(asdict(each) | {"images": scores.images}) for each in (*scores.classes, scores.total))
+    print("\n".join(lines) if arguments.json else _class_table(scores, arguments.precision))
+    print_account(scores.account)
+
+
+def _class_table(scores: RunScores, precision: float | None) -> str:
     rows = [
         [
             "all classes" if each.name is None else each.name,
@@ -180,12 +185,12 @@ def _print_scores(scores: RunScores, arguments: argparse.Namespace) -> None:
             "-" if each.threshold is None else each.threshold or 0,
             *_percents(each.precision_at_threshold, each.recall_at_threshold, each.f1_at_threshold),
         ]
-        for each in classes
+        for each in (*scores.classes, scores.total)
     ]
     rates = ["precision", "recall", "F1"]
-    goal = f"a precision of {arguments.precision:g}" if arguments.precision else "the best F1"
-    print(f"{counted(scores.images, 'image')}. Thresholds are for {goal}, and the last three columns apply them.\n")
-    print(table(["class", "true", "found", *rates, "AP", "AP50", "threshold", *rates], rows))
+    goal = f"a precision of {precision:g}" if precision else "the best F1"
+    heading = f"{counted(scores.images, 'image')}. Thresholds are for {goal}, and the last three columns apply them."
+    return f"{heading}\n\n" + table(["class", "true", "found", *rates, "AP", "AP50", "threshold", *rates], rows)
 
 
 def _percents(*shares: float | None) -> list[str]:
@@ -193,9 +198,11 @@ def _percents(*shares: float | None) -> list[str]:
 
 
 def _print_counts(counts: RunCounts, as_json: bool) -> None:
-    if as_json:
-        print("\n".join(json.dumps(asdict(each)) for each in counts.classes))
-        return
+    print("\n".join(json.dumps(asdict(each)) for each in counts.classes) if as_json else _counts_table(counts))
+    print_account(counts.account)
+
+
+def _counts_table(counts: RunCounts) -> str:
     rows = [
         [each.name, f"{each.detections:,}", f"{each.images:,}"]
         + [
@@ -205,8 +212,8 @@ def _print_counts(counts: RunCounts, as_json: bool) -> None:
         for each in counts.classes
     ]
     faults = ", ".join(f"{count:,} {fault}" for fault, count in counts.faults.items())
-    print(f"{counted(counts.images, 'image')}{faults and f' ({faults})'}. To score them, give --truth.\n")
-    print(table(["class", "found", "images", "lowest confidence", "median confidence"], rows))
+    heading = f"{counted(counts.images, 'image')}{faults and f' ({faults})'}. To score them, give --truth."
+    return f"{heading}\n\n" + table(["class", "found", "images", "lowest confidence", "median confidence"], rows)
 
 
 def _print_official(scores: list[Scores], as_json: bool) -> None:

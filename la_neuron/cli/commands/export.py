@@ -2,11 +2,13 @@
 
 import argparse
 
-from la_neuron.cli.options import add_flags, given
-from la_neuron.cli.tables import counted, printable
+from la_neuron.cli.options import add_flags, given, labels_or_file
+from la_neuron.cli.tables import print_account, printable
+from la_neuron.core.validation import counted
 from la_neuron.datasets.export.export_results import export_results
 from la_neuron.datasets.formats.selection import ExportOptions
 from la_neuron.datasets.formats.writers import WRITERS
+from la_neuron.datasets.saved.account import Account
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    def finish(account: Account) -> None:
+        print(f"Wrote {arguments.out}: {counted(account.images, 'image')}.")
+        print_account(account)
+
     options = given(arguments, *ExportOptions.model_fields)
-    count = export_results(
-        arguments.results, arguments.out, arguments.format, on_count=lambda text: print(printable(text)), **options
+    options |= {"classes": labels_or_file(options["classes"], "--classes")} if "classes" in options else {}
+    export_results(
+        arguments.results,
+        arguments.out,
+        arguments.format,
+        on_count=lambda text: print(printable(text)),
+        on_account=finish,
+        **options,
     )
-    print(f"Wrote {arguments.out}: {counted(count, 'image')}.")

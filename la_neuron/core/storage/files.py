@@ -11,7 +11,6 @@ from pathlib import Path
 
 from la_neuron.core.errors import InputError, LaNeuronError, StorageError
 
-MARK_WITHIN_BYTES = 2**16
 NOT_THE_USERS = (".DS_Store", "Thumbs.db", "lost+found")  # a folder with only these is empty
 _AWS_PACKAGES = ("boto", "s3transfer", "urllib3")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -128,63 +127,6 @@ def staging(path: Path, name: str) -> Iterator[Path]:
         with suppress(OSError):
             for folder in missing:
                 folder.rmdir()
-
-
-@contextmanager
-def export_file(out: Path, *marks: bytes) -> Iterator[Path]:
-    refuse_replacing(out, *marks)
-    with exclusive(out), replacing(out) as temporary:
-        yield temporary
-
-
-def refuse_replacing(out: Path, *marks: bytes) -> None:
-    """An existing file is replaced only if `marks`, near either end, show that it is an earlier export."""
-    with failing_as(f"write {out}"):
-        if out.exists() and not (out.is_file() and all(_is_empty_or_marked(out, mark) for mark in marks)):
-            raise InputError(f"{out} exists and is not an earlier export of this kind. Choose another file")
-
-
-def _is_empty_or_marked(path: Path, mark: bytes) -> bool:
-    with path.open("rb") as file:
-        start = file.read(MARK_WITHIN_BYTES)
-        file.seek(max(0, path.stat().st_size - MARK_WITHIN_BYTES))
-        return not start or mark in start or mark in file.read()
-
-
-@contextmanager
-def export_folder(out: Path) -> Iterator[Path]:
-    """Not even an earlier export is replaced: people correct the labels in it."""
-    with failing_as(f"write {out}"):
-        # An existing folder may be a mount point, or the current one, so it is filled and not replaced.
-        anchor = out / "export" if (is_filled := out.is_dir()) else out
-        stage, moving = _hidden(anchor, "exporting"), _hidden(anchor, "moving")
-        with exclusive(anchor):
-            _undo_export(stage, moving)
-            others = {each.name for each in out.iterdir()} if is_filled else {out.name} if out.exists() else set()
-            if others - {_hidden(anchor, "lock").name, *NOT_THE_USERS}:
-                raise InputError(f"{out} exists and is not an empty folder. Choose a new one, or delete it")
-            try:
-                stage.mkdir()
-                yield stage
-                if is_filled:
-                    made = sorted(stage.iterdir(), key=Path.is_file)  # the file that describes the set comes last
-                    moving.write_text("\n".join(each.name for each in made))
-                    for each in made:
-                        each.rename(out / each.name)
-                else:
-                    stage.rename(out)
-            finally:
-                _undo_export(stage, moving)
-
-
-def _undo_export(stage: Path, moving: Path) -> None:
-    """Removes what an unfinished export left: its stage, and whatever it had already moved out of that."""
-    if moving.exists() and stage.exists() and any(stage.iterdir()):
-        for name in filter(None, moving.read_text().split("\n")):
-            if not (stage / name).exists() and (stage.parent / name).exists():
-                (stage.parent / name).rename(stage / name)
-    moving.unlink(missing_ok=True)
-    remove_folder(stage)
 
 
 def swap_folder(new: Path, out: Path, previous: Path) -> None:

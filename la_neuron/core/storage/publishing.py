@@ -38,6 +38,7 @@ class Draft:
     path: Path  # the local file to write, or the empty folder to fill
     scratch: Path  # an empty folder for the writer's temporary files, on the same disk
     memory: dict[str, Any]  # JSON that the last publication here left. Change it in place, and it is saved
+    earlier: set[str]  # the files of ours that are there now
 
 
 class _Ledger(BaseModel):
@@ -66,10 +67,10 @@ def publishing(
         others = (name for name, _ in place.listing() if name.partition("/")[0] not in NOT_THE_USERS)
         if is_folder and not adds and not place.ledger_version and any(others):
             raise InputError(f"{out} {NOT_OURS}: delete it or choose another name")
-        if not any(name in ledger.files or name in ledger.pending for name, _ in place.listing()):
+        if not (earlier := {name for name, _ in place.listing() if name in ledger.files or name in ledger.pending}):
             ledger.memory = {}
         new = stage / "new"
-        draft = Draft(new if is_folder else new / safe_path(place.file).name, stage / "scratch", ledger.memory)
+        draft = Draft(new if is_folder else new / safe_path(place.file).name, stage / "scratch", ledger.memory, earlier)
         new.mkdir()
         draft.scratch.mkdir()
         try:

@@ -1,32 +1,35 @@
-"""`export_results`: it corrects and filters a run's lines, and hands them to the format's writer."""
+"""`export_results`: it corrects, filters and picks a data set's images, and hands them to the format's writer."""
 
-import warnings
+import hashlib
+import heapq
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from typing_extensions import Unpack
 
-from la_neuron.core.errors import InputError, LaNeuronWarning, SettingsError
+from la_neuron.core.errors import InputError, SettingsError
 from la_neuron.core.keywords import ExportKeywords
-from la_neuron.core.results.boxes import Detection
+from la_neuron.core.queries.tasks import parse_query
+from la_neuron.core.results.result import Result
 from la_neuron.core.signatures import takes
 from la_neuron.core.storage.files import same_file
 from la_neuron.core.storage.locations import Location, absolute
-from la_neuron.core.storage.s3 import is_remote
+from la_neuron.core.storage.publishing import Draft, publishing
 from la_neuron.core.validation import listed, suggestion, validated
-from la_neuron.datasets.export.corrections import Corrections
+from la_neuron.datasets.export.classes import ChosenClasses, export_classes, runs_ids
+from la_neuron.datasets.export.corrections import add_corrections
 from la_neuron.datasets.export.thresholds import read_thresholds
 from la_neuron.datasets.export.tracking import tracked
-from la_neuron.datasets.export.upload import staged
 from la_neuron.datasets.formats.selection import ExportOptions, Selection
-from la_neuron.datasets.formats.writers import WRITERS
+from la_neuron.datasets.formats.truth import UNMATCHED_LABEL
+from la_neuron.datasets.formats.writers import WRITERS, Writer
+from la_neuron.datasets.saved.account import Account
+from la_neuron.datasets.saved.dataset import Dataset, open_dataset
 from la_neuron.datasets.saved.doubt import most_doubtful
-from la_neuron.datasets.saved.result_file import Line, Origin, part_number
+from la_neuron.datasets.saved.items import Item, image_id
+from la_neuron.datasets.saved.result_file import part_number
 from la_neuron.datasets.saved.result_folder import Results, result_locations
-from la_neuron.datasets.saved.saved_run import SavedRun, class_name, image_key, opened_run
 
 
 @takes(ExportOptions)
@@ -36,12 +39,13 @@ def export_results(
     format: str | None = None,
     *,
     on_count: Callable[[str], None] = print,
+    on_account: Callable[[Account], None] | None = None,
     **options: Unpack[ExportKeywords],
 ) -> int:
     """Writes saved results in one of the formats of docs/reference/datasets.md, and returns how many images that holds.
 
-    `results` is a file, a folder of parts or a list of them. They and `out` may be in S3.
-    Left out, `format` follows the suffix of `out`. What is left out is counted in a warning. With `track`,
+    `results` is a file, a folder of parts or a list of them. They and `out` may be in S3. Left out, `format` follows
+    the suffix of `out`. `on_account` is told what went in, and by default warns of what was left out. With `track`,
     `on_count` is given a sentence for each video that counts its distinct objects.
     """
     chosen = validated(ExportOptions, options, SettingsError, "export")
@@ -56,70 +60,108 @@ def export_results(
         raise InputError(f"{out} is the result file itself. Choose another name")
     if any(same_file(absolute(file), target) for file in chosen.corrections):
         raise InputError(f"{out} holds the corrections. Choose another name")
-    address = target.rstrip("/") if is_remote(target) else None
-    with staged(address) if address else nullcontext(Path(target)) as path, opened_run(sources) as run:
-        selection = _FilteredSelection(run, chosen, WRITERS[format].for_review, address)
-        count = WRITERS[format].write(selection, path)
-    if chosen.track and not WRITERS[format].has_track_ids:
-        selection.notes.append(f"the format {format} has no place for track ids")
-    if chosen.doubtful and WRITERS[format].for_training:
-        selection.notes.append("these images keep their faulty answers. Have them corrected before you train on them")
-    for note in (*selection.report(), *selection.notes):
-        warnings.warn(note, LaNeuronWarning, stacklevel=2)
+    writer = WRITERS[format]
+    is_folder = writer.holds_images and suffix not in writer.suffixes
+    with (
+        open_dataset(sources, chosen.images, chosen.partial, looks=not chosen.keep_missing) as dataset,
+        publishing(out, is_folder=is_folder, adds=writer.adds, caches=writer.caches) as draft,
+    ):
+        selection = _Export(dataset, chosen, writer, draft, target)
+        writer.write(selection, draft.path)
+        selection.refuse_empty()
+    account = selection.account
+    if chosen.track and not writer.has_track_ids:
+        account.notes.append(f"the format {format} has no place for track ids")
+    if "val_share" in options and not writer.for_training:
+        account.notes.append(f"the format {format} has no validation split")
+    if selection.for_review and writer.for_training:
+        account.notes.append("these images keep their faulty answers. Have them corrected before you train on them")
     for sentence in selection.counts:
         on_count(sentence)
-    return count
+    (on_account or Account.warn)(account)
+    return account.images
 
 
-class _FilteredSelection(Selection):
-    def __init__(self, run: SavedRun, options: ExportOptions, for_review: bool, address: str | None) -> None:
-        self._corrections = Corrections(options.corrections, run)
-        super().__init__(run, options, for_review, address, self._corrections.new_classes)
-        self.is_ascii &= self._corrections.is_ascii
-        self.notes += self._corrections.notes
-        if run.has_regions:
-            self.notes.append("the run searched only a region, so objects outside it are in the images but have no box")
+class _Export(Selection):
+    def __init__(self, dataset: Dataset, options: ExportOptions, writer: Writer, draft: Draft, out: str) -> None:
+        self._each_copy = writer.lists_copies
         self.counts: list[str] = []  # of tracked objects, in words
-        self._thresholds = {} if options.thresholds is None else self._read_thresholds(options.thresholds)
+        of_runs, earlier = list(dataset.classes), draft.memory.get("classes", {})
+        for file in options.corrections:
+            add_corrections(dataset, file, runs_ids(dataset))
+        categories = None if options.classes is None else parse_query("detect", options.classes).categories
+        self._chosen = categories and ChosenClasses(categories, dataset)
+        for_review = writer.for_review or bool(options.doubtful or options.sample)
+        further = sorted(dataset.unmatched) if options.keep_unmatched else []
+        further += [UNMATCHED_LABEL] if for_review and dataset.unmatched and not further else []
+        classes = export_classes(dataset, self._chosen or None, further, earlier)
+        draft.memory["classes"] = classes.remembered
+        super().__init__(dataset, options, classes, for_review, draft, out)
+        self._thresholds = {} if options.thresholds is None else self._read_thresholds(options.thresholds, of_runs)
+        for name, members in self._chosen.members.items() if self._chosen and for_review else ():
+            if name in members and len(members) > 1:
+                raise InputError(
+                    f"corrections of {name!r:.60} could not be told from those of the classes merged into it. "
+                    "For a review, give the merged class a new name"
+                )
 
-    def _read_thresholds(self, given: str | Path | dict[str, Any]) -> dict[str, float]:
-        thresholds = read_thresholds(given, self.run.class_ids())
-        if lacking := [name for name in self.run.class_ids() if name not in thresholds]:
-            self.notes.append(f"there is no threshold for {listed(lacking)}, so no threshold applies to those boxes")
+    def _read_thresholds(self, given: str | Path | dict[str, Any], classes: list[str]) -> dict[str, float]:
+        thresholds = read_thresholds(given, self.dataset.classes)
+        wanted = [each for members in self._chosen.members.values() for each in members] if self._chosen else classes
+        if lacking := [name for name in classes if name in wanted and name not in thresholds]:
+            self.account.notes.append(f"there is no threshold for {listed(lacking)}, so all those boxes are kept")
         return thresholds
 
-    def lines(self) -> Iterator[Line]:
-        lines = self._filtered()
-        lines = tracked(lines, self.counts.append) if self.options.track else lines
+    def items(self, account: Account) -> Iterator[Item]:
+        items = self.dataset.items(account, self._each_copy and not self.for_review)
+        items = (self._with_chosen_classes(self._filtered(each)) for each in items)
+        if self.options.track:
+            self.counts.clear()
+            items = tracked(items, self.counts.append, account if self.options.partial else None)
         if self.options.only_corrected:
-            return (line for line in lines if line.origin in self._corrections)
-        return self._doubtful(lines, self.options.doubtful) if self.options.doubtful else lines
+            return (each for each in items if each.checked)
+        return self._picked(items) if self.options.doubtful or self.options.sample else items
 
-    def _filtered(self) -> Iterator[Line]:
-        keep = self.options
-        for line in self.run.lines(self.left_out):
-            origin, result = line.origin, line.result
-            if result is None:
-                yield line
-            elif origin in self._corrections:
-                yield Line(origin, self._corrections.corrected(origin, result))
-            else:
-                kept = replace(result, detections=tuple(each for each in result if self._is_sure(origin, each)))
-                kept = kept.filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou)
-                if not keep.picks_images:  # or it would count other images' boxes
-                    self.left_out["boxes that the filters drop"] += len(result) - len(kept)
-                yield Line(origin, kept)
+    def _with_chosen_classes(self, item: Item) -> Item:
+        return self._chosen.applied(item) if self._chosen else item
 
-    def _is_sure(self, origin: Origin, each: Detection) -> bool:
-        return each.confidence is None or each.confidence >= self._thresholds.get(class_name(origin, each), 0)
+    def _filtered(self, item: Item) -> Item:
+        """No filter applies to a person's boxes."""
+        keep, checked = self.options, {name for name, each in item.verdicts.items() if each.is_checked}
+        sure = tuple(
+            each
+            for name, each in item.found
+            if name not in checked
+            and (each.confidence is None or each.confidence >= self._thresholds.get(name or "", 0))
+        )
+        kept = set(Result(sure, item.size).filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou))
+        found = [(name, each) for name, each in item.found if name in checked or each in kept]
+        return item.keeping(found, "boxes that the filters drop")
 
-    def _doubtful(self, lines: Iterable[Line], count: int) -> Iterator[Line]:
-        """Ranked before any filter, as the boxes that it drops are the doubtful ones. A file's parts stay together."""
-        unreviewed = (line for line in self.run.lines() if line.origin not in self._corrections)
-        origins = [origin for origin, _ in most_doubtful(unreviewed, count)]
-        if not origins:
-            raise InputError(f"{self.run.name} has no image left to review: each is corrected already, or failed")
-        keys = set(map(image_key, origins))
-        ranks = {origin.path: -rank for rank, origin in enumerate(reversed(origins))}
-        picked = [line for line in lines if image_key(line.origin) in keys]
-        return iter(sorted(picked, key=lambda line: (ranks[line.origin.path], part_number(line.origin.place))))
+    def _picked(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Doubt is judged before any filter, as it drops the doubtful boxes. A file's parts stay together."""
+        unfiltered = map(self._with_chosen_classes, self.dataset.items(Account()))
+        unchecked = (
+            each
+            for each in unfiltered
+            if not each.failed
+            and each.checked < max(1, len(each.classes))
+            and (each.file or not self.dataset.has_images)
+        )
+        if self.options.sample:
+            picks = heapq.nsmallest(self.options.sample, unchecked, key=_lot)
+        else:
+            picks = most_doubtful(unchecked, self.options.doubtful or 0)
+        if not picks:
+            raise InputError(
+                f"{self.dataset.name} has no image left to review: each is corrected, failed or is missing"
+            )
+        wanted = {image_id(each.origin) for each in picks}
+        ranks = {each.origin.path: -rank for rank, each in enumerate(reversed(picks))}
+        picked = [each for each in items if image_id(each.origin) in wanted and not each.failed]
+        return iter(sorted(picked, key=lambda each: (ranks[each.origin.path], part_number(each.origin.place))))
+
+
+def _lot(item: Item) -> bytes:
+    """Random, but the same in every export, so that a larger sample holds a smaller one."""
+    return hashlib.sha256(ascii(("sample", image_id(item.origin))).encode()).digest()

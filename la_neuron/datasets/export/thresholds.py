@@ -3,27 +3,25 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.queries.labels import entries_in_text
-from la_neuron.core.storage.files import export_file
 from la_neuron.core.storage.locations import Location, absolute, is_file, local_copy
+from la_neuron.core.storage.publishing import publishing
 from la_neuron.core.storage.text import decode_text
 from la_neuron.core.validation import suggestion
 from la_neuron.datasets.formats.truth import class_finder
 
 DESCRIPTION = "Confidence thresholds from la-neuron eval"
-THRESHOLDS_MARK = DESCRIPTION.encode()
 
 Thresholds = Mapping[str, float | None]  # None where no threshold did what was asked
 
 
-def write_thresholds(thresholds: Thresholds, out: Path) -> None:
-    with export_file(out, THRESHOLDS_MARK) as temporary:
+def write_thresholds(thresholds: Thresholds, out: Location) -> None:
+    with publishing(out) as draft:
         text = json.dumps({"description": DESCRIPTION, "thresholds": thresholds}, indent=2, ensure_ascii=False)
-        temporary.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+        draft.path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
 
 def read_thresholds(given: Location | Thresholds, classes: Iterable[str]) -> dict[str, float]:

@@ -6,17 +6,17 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, groupby
 from types import ModuleType
 from typing import IO, Any
 
 import numpy as np
 
 from la_neuron.core.errors import InputError, require
-from la_neuron.core.results.boxes import POINT_REACH, as_boxes
-from la_neuron.core.results.result import Result
+from la_neuron.core.results.boxes import POINT_REACH, Detection, as_boxes
 from la_neuron.core.storage.files import failing_as
-from la_neuron.datasets.saved.result_file import Line, Origin
-from la_neuron.datasets.saved.saved_run import class_name
+from la_neuron.datasets.saved.account import Account
+from la_neuron.datasets.saved.items import Item
 
 LOST_SECONDS = 1.0  # an object keeps its id if it is found again within this time,
 LOST_FRAMES = 3  # or after missing this many of the run's frames
@@ -25,41 +25,43 @@ MIN_IOU = 0.1
 USUAL_RATE = 30  # frames a second: the unit of the tracker's `lost_track_buffer`
 
 
-def tracked(lines: Iterable[Line], report: Callable[[str], None]) -> Iterator[Line]:
-    """The same lines, with each video's frames together and in order. Ids count from 1, on through all the videos."""
+def tracked(items: Iterable[Item], report: Callable[[str], None], partial: Account | None) -> Iterator[Item]:
+    """Ids count from 1, on through all the videos. One that lacks its end is refused, or noted in `partial`."""
     trackers = require("trackers", "track", "Tracking")
-    # A video's last frame may be anywhere in a resumed run, so the lines wait on disk until all are known.
-    with failing_as("keep the results in a temporary file"), tempfile.TemporaryFile() as spool:
-        videos: dict[object, list[tuple[int, int]]] = defaultdict(list)  # each frame's number, and its offset
-        for line in lines:
-            if line.origin.frame is not None:
-                videos[_video_key(line.origin)].append((line.origin.frame, spool.tell()))
-            pickle.dump(line, spool)
-        if not videos:
-            raise InputError("--track follows objects through a video, but these results hold no frame of one")
-        offset, end, total, has_several = 0, spool.tell(), Counter[str](), len(videos) > 1
-        while offset < end:
-            line, offset = _read(spool, offset), spool.tell()
-            if line.origin.frame is None:
-                yield line
-            elif frames := sorted(videos.pop(_video_key(line.origin), [])):
-                video = _Video(trackers, [_read(spool, at).origin for _, at in frames])
-                tracks = [video.update(_read(spool, at)) for _, at in frames]
-                for (_, at), own in zip(frames, tracks, strict=True):
-                    yield video.with_ids(_read(spool, at), own, total.total() + 1)
-                total += video.counts
-                report(video.summary(line.origin.image))
-        if has_several:
-            report(f"distinct objects in all the videos: {_listed(total)}")
+    total, videos = Counter[str](), 0
+    for _, group in groupby(items, lambda each: (each.origin.path, each.origin.sha256)):
+        of_file = iter(group)
+        first = next(of_file)
+        if first.origin.frame is None:
+            yield from chain([first], of_file)
+            continue
+        # An object's id depends on its later frames, so the frames wait on disk.
+        with failing_as("keep the results in a temporary file"), tempfile.TemporaryFile() as spool:
+            origins = []
+            for item in chain([first], of_file):
+                origins.append(item.origin)
+                pickle.dump(item, spool)
+            if not any(each.parts for each in origins):
+                gap = f"{first.origin.image} has no results past {max(each.seconds or 0 for each in origins):g} s"
+                if partial is None:
+                    cause = origins[-1].error or "its run did not finish"
+                    raise InputError(f"{gap} ({cause}). To count the objects that far, give --partial")
+                partial.notes.append(f"{gap}, so its objects are counted only that far")
+            video = _Video(trackers, [each.seconds for each in origins if each.error is None])
+            tracks = [video.update(each) for each in _spooled(spool, len(origins))]
+            for item, own in zip(_spooled(spool, len(origins)), tracks, strict=True):
+                yield video.with_ids(item, own, total.total() + 1)
+        total, videos = total + video.counts, videos + 1
+        report(video.summary(first.origin.image))
+    if not videos:
+        raise InputError("--track follows objects through a video, but these results hold no frame of one")
+    if videos > 1:
+        report(f"distinct objects in all the videos: {_listed(total)}")
 
 
-def _video_key(origin: Origin) -> object:
-    return origin.path, origin.sha256, origin.run and origin.run.task
-
-
-def _read(spool: IO[bytes], offset: int) -> Line:
-    spool.seek(offset)
-    return pickle.load(spool)
+def _spooled(spool: IO[bytes], count: int) -> Iterator[Item]:
+    spool.seek(0)
+    return (pickle.load(spool) for _ in range(count))
 
 
 def _listed(counts: Counter[str]) -> str:
@@ -69,9 +71,9 @@ def _listed(counts: Counter[str]) -> str:
 class _Video:
     """A tracker for each class. Every frame goes through `update` before any goes through `with_ids`."""
 
-    def __init__(self, trackers: ModuleType, frames: list[Origin]) -> None:
+    def __init__(self, trackers: ModuleType, frames: list[float | None]) -> None:
         self.counts: Counter[str] = Counter()
-        times = np.array([each.seconds for each in frames], float)
+        times = np.array(frames, float)
         if not (np.diff(times) > 1e-6).all() or np.isnan(times).any():  # an animation may give its frames no duration
             times = np.arange(len(frames)) / USUAL_RATE
         gap = float(np.median(np.diff(times))) if len(frames) > 1 else 1.0
@@ -80,41 +82,38 @@ class _Video:
         self._ids: dict[tuple[str, int], int] = {}  # by class and track
         self._seen_once = 0
 
-    def update(self, line: Line) -> list[int]:
+    def update(self, item: Item) -> list[int]:
         """Each detection's track, as its class's tracker numbers them."""
-        seconds = next(self._times)
-        if line.result is None:
+        if item.failed:
             return []
-        names = [class_name(line.origin, each) for each in line.result]
-        boxes, tracks = _boxes(line.result), np.zeros(len(names), int)
+        seconds, names = next(self._times), [name or each.label for name, each in item.found]
+        boxes, tracks = _boxes([each for _, each in item.found], item.size), np.zeros(len(names), int)
         for name in {*names, *(name for name, tracker in self._trackers.items() if tracker.is_following)}:
             own = [index for index, each in enumerate(names) if each == name]
             tracks[own] = self._trackers[name].update(boxes[own], seconds)
         return tracks.tolist()
 
-    def with_ids(self, line: Line, tracks: list[int], first_id: int) -> Line:
-        if line.result is None:
-            return line
-        detections = []
-        for each, track in zip(line.result, tracks, strict=True):
-            name = class_name(line.origin, each)
+    def with_ids(self, item: Item, tracks: list[int], first_id: int) -> Item:
+        found = []
+        for (own_class, each), track in zip(item.found, tracks, strict=True):
+            name = own_class or each.label
             if self._trackers[name].lengths[track] == 1:
                 self._seen_once += 1
             elif (name, track) not in self._ids:
                 self._ids[name, track] = first_id + len(self._ids)
                 self.counts[name] += 1
-            detections.append(replace(each, track_id=self._ids.get((name, track))))
-        return Line(line.origin, replace(line.result, detections=tuple(detections)))
+            found.append((own_class, replace(each, track_id=self._ids.get((name, track)))))
+        return replace(item, found=found)
 
     def summary(self, name: str) -> str:
         once = f". Seen in one frame only, and so not counted: {self._seen_once:,}" if self._seen_once else ""
         return f"distinct objects in {name}: {_listed(self.counts)}{once}"
 
 
-def _boxes(result: Result) -> np.ndarray:
+def _boxes(detections: list[Detection], size: tuple[int, int]) -> np.ndarray:
     """The tracker compares areas, so a point becomes a square, and a box is at least a pixel across."""
-    corners = as_boxes(result).reshape(-1, 2, 2)
-    least = np.array([POINT_REACH * max(result.image_size) if each.is_point else 1 for each in result])
+    corners = as_boxes(detections).reshape(-1, 2, 2)
+    least = np.array([POINT_REACH * max(size) if each.is_point else 1 for each in detections])
     centres, sides = corners.mean(axis=1), np.maximum(np.ptp(corners, axis=1), least[:, None])
     return np.hstack([centres - sides / 2, centres + sides / 2])
 

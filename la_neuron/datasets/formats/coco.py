@@ -1,35 +1,37 @@
 """COCO: reads its annotation files and those of LVIS, and writes a file, a folder, or the layout that CVAT imports."""
 
 import json
+import os
 import re
 import shutil
 import sys
 import tempfile
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, AliasChoices, ConfigDict, Field
 
-from la_neuron.core.errors import InputError
+from la_neuron.core.errors import ImageError, InputError
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.record import Pixel
-from la_neuron.core.results.result import Result
-from la_neuron.core.storage.files import export_file, failing_as
-from la_neuron.core.storage.locations import part_suffix
+from la_neuron.core.storage.files import failing_as
+from la_neuron.core.storage.locations import absolute, is_gone, part_suffix
+from la_neuron.core.storage.s3 import is_remote
 from la_neuron.core.storage.text import decode_text
 from la_neuron.core.validation import Schema, validated
+from la_neuron.datasets.formats.folder import SPLITS, Splits, memory_key, new_folder
 from la_neuron.datasets.formats.official_evaluation import Mask
-from la_neuron.datasets.formats.selection import CUT_OFF, MISSING, Selection, new_folder
+from la_neuron.datasets.formats.selection import DESCRIPTION, Selection
 from la_neuron.datasets.formats.truth import NEVER_OPENED, TrueBox, TrueImage, TruthSet, bounds, turned_bounds
-
-DESCRIPTION = "Model-labelled with la-neuron"
-# A tool that saves corrections may keep the description, but not this spacing too.
-JSON_MARKS = (f'{{"info": {{"description": "{DESCRIPTION}"}}, "licenses": []'.encode(), b"]}\n")
-ZIP_MARK = b"For CVAT, from la-neuron"
+from la_neuron.datasets.saved.account import Account
+from la_neuron.datasets.saved.images import where_to_look
+from la_neuron.datasets.saved.items import Item
+from la_neuron.datasets.saved.result_file import Origin
 
 
 def _as_number(id_: int | str) -> int | str:
@@ -124,9 +126,9 @@ def coco_document(data: object, name: str) -> CocoDocument:
     document = validated(CocoDocument, data, InputError, f"{name} is not a valid COCO or LVIS annotation file")
     images, categories = {each.id for each in document.images}, {each.id for each in document.categories}
     for kind, records in (("images", document.images), ("categories", document.categories)):
-        for id_, count in Counter(each.id for each in records).most_common(1):
-            if count > 1:
-                raise InputError(f"{name} gives {count} {kind} the same id, {id_!r:.40}")
+        for id_, times in Counter(each.id for each in records).most_common(1):
+            if times > 1:
+                raise InputError(f"{name} gives {times} {kind} the same id, {id_!r:.40}")
     if stray := {each.image_id for each in document.annotations} - images:
         raise InputError(f"{name} has a box for the image id {stray.pop()!r:.40}, but no such image")
     used = {each.category_id for each in document.annotations}
@@ -174,94 +176,117 @@ def coco_truth(data: dict[str, Any], name: str) -> TruthSet:
     return truth
 
 
-def write_coco(selection: Selection, out: Path) -> int:
-    if out.suffix.lower() == ".json":
-        with export_file(out, *JSON_MARKS) as temporary:
-            return _write_json(temporary, selection, _named_originals(selection))
-    with new_folder(out, selection) as folder:
-        (folder.path / "images").mkdir()
-        sources = selection.with_sources(selection.for_training())
-        saved = ((folder.save_image(each).name, each.result) for each in sources)
-        return _write_json(folder.path / "annotations.json", selection, saved)
+def write_coco(selection: Selection, out: Path) -> None:
+    val_share = selection.options.given_val_share
+    if not out.is_dir():
+        if val_share:
+            raise InputError("one COCO file cannot hold a validation split. With --val-share, export to a folder")
+        _write_originals(selection, out)
+    elif val_share:
+        splits = Splits(selection, val_share, selection.for_training(Account()))
+        _write_folder(selection, out, {split: _subset(split) for split in SPLITS}, splits.of)
+    else:
+        _write_folder(selection, out, {"": ("images", "annotations.json")})
 
 
-def write_cvat(selection: Selection, out: Path) -> int:
+def write_cvat(selection: Selection, out: Path) -> None:
     """The COCO layout that CVAT imports, as a zip or a folder."""
-    if out.suffix.lower() != ".zip":
-        return _write_cvat_folder(selection, out)
-    with export_file(out, ZIP_MARK) as temporary, tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as stage:
-        count = _write_cvat_folder(selection, Path(stage))
-        with zipfile.ZipFile(temporary, "w") as archive:
-            archive.comment = ZIP_MARK
-            for file in sorted(Path(stage).rglob("*")):
-                archive.write(file, file.relative_to(stage))
-    return count
+    folder = out if out.is_dir() else selection.draft.scratch
+    _write_folder(selection, folder, {"": _subset("default")}, may_use_zero=False)
+    if not out.is_dir():
+        with zipfile.ZipFile(out, "w") as archive:
+            for file in sorted(folder.rglob("*")):
+                archive.write(file, file.relative_to(folder))
 
 
-def _write_cvat_folder(selection: Selection, out: Path) -> int:
-    with new_folder(out, selection) as folder:
-        (folder.path / "annotations").mkdir()
-        sources = selection.with_sources(selection.for_training())
-        saved = ((folder.save_image(each, "images/default").name, each.result) for each in sources)
-        count = _write_json(folder.path / "annotations/instances_default.json", selection, saved, may_use_zero=False)
-        selection.refuse_empty(count)
-    return count
+def _subset(name: str) -> tuple[str, str]:
+    return f"images/{name}", f"annotations/instances_{name}.json"
 
 
-def _named_originals(selection: Selection) -> Iterator[tuple[str, Result]]:
-    has_parts = False
-    for origin, result in selection.still_there(selection.for_training()):
-        has_parts |= bool(origin.place)
-        yield selection.run.name_of(origin) + part_suffix(origin.place), result
+def _write_folder(
+    selection: Selection,
+    path: Path,
+    subsets: dict[str, tuple[str, str]],
+    subset_of: Callable[[Origin], str] = lambda _: "",
+    may_use_zero: bool = True,
+) -> None:
+    """Each subset has a folder of images and a file of annotations."""
+    with new_folder(path, selection) as folder, ExitStack() as stack:
+        adders = {
+            subset: stack.enter_context(_json_file(path / file, selection, may_use_zero))
+            for subset, (_, file) in subsets.items()
+        }
+        for source in selection.with_sources(selection.for_training(selection.account)):
+            subset = subset_of(source.item.origin)
+            adders[subset](folder.save_image(source, subsets[subset][0]).name, source.item)
+
+
+def _write_originals(selection: Selection, out: Path) -> None:
+    """Names start from one folder, which stays the same as the set grows."""
+    dataset, memory, account = selection.dataset, selection.draft.memory, selection.account
+    root = memory.get("root", dataset.root)
+    if dataset.images is not None and not is_remote(dataset.root) and not selection.options.keep_missing:
+        root = absolute(dataset.images).rstrip("/") + "/"
+    elif is_gone(root) or not (root.startswith(dataset.root) or dataset.root.startswith(root)):
+        root = dataset.root
+    memory["root"], has_parts = root, False
+    with _json_file(out, selection) as add:
+        for item in selection.for_training(account):
+            path = item.file or item.origin.path
+            if item.file is None and dataset.has_images:
+                selection.count_missing(ImageError(f"cannot find {item.origin.image}. {where_to_look(dataset.images)}"))
+                continue
+            name = path.removeprefix(root) if path.startswith(root) or is_remote(path) else os.path.relpath(path, root)
+            add(name + part_suffix(item.origin.place), item)
+            account.add(item)
+            has_parts |= bool(item.origin.place)
     if has_parts:
-        selection.notes.append(
+        account.notes.append(
             "pages and frames have no image file, so the COCO file names images that do not exist. "
             "Export to a folder to have them written"
         )
 
 
-def _write_json(
-    path: Path, selection: Selection, images: Iterable[tuple[str, Result]], may_use_zero: bool = True
-) -> int:
+@contextmanager
+def _json_file(path: Path, selection: Selection, may_use_zero: bool = True) -> Iterator[Callable[[str, Item], None]]:
     """In ASCII, as pycocotools opens it in the system's encoding. Annotations wait in a file, not in memory."""
+    classes, image_ids = selection.classes, selection.draft.memory.setdefault("image_ids", {})
     # COCO counts a plain list from 1, and CVAT takes the id 0 for no class.
-    first = 0 if selection.run.given_ids and (may_use_zero or 0 not in selection.class_ids.values()) else 1
-    names = {id_: name for name, id_ in selection.class_ids.items()}
-    names |= {id_: name for id_, name in selection.run.spare_categories.items() if name in selection.class_ids}
+    first = 0 if classes.are_own and (may_use_zero or 0 not in classes.ids.values()) else 1
+    names = classes.names | {id_: name for id_, name in classes.spare.items() if name in classes.ids}
     categories = [{"id": id_ + first, "name": names[id_], "supercategory": ""} for id_ in sorted(names)]
     head = json.dumps({"info": {"description": DESCRIPTION}, "licenses": [], "categories": categories})
-    image_id = box_id = 0
-    with path.open("w") as file, tempfile.TemporaryFile("w+", dir=path.parent) as annotations:
+    images, box_ids = count(1), count(1)
+
+    def add(file_name: str, item: Item) -> None:
+        image_id, (width, height) = image_ids.setdefault(memory_key(item.origin), len(image_ids) + 1), item.size
+        file.write(_item({"id": image_id, "file_name": file_name, "width": width, "height": height}, next(images)))
+        for (name, box), box_id in zip(item.found, box_ids, strict=False):
+            ids = {"id": box_id, "image_id": image_id, "category_id": classes.id_of(name) + first}
+            annotations.write(_item(ids | _annotation(box, name), box_id))
+
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w") as file, tempfile.TemporaryFile("w+", dir=selection.draft.scratch) as annotations:
         file.write(head.removesuffix("}") + ',\n"images": [')
-        for image_id, (name, result) in enumerate(images, 1):
-            width, height = result.image_size
-            file.write(_item({"id": image_id, "file_name": name, "width": width, "height": height}, image_id))
-            for box in result:
-                box_id += 1
-                annotations.write(_item({"id": box_id, "image_id": image_id, **_annotation(box, names, first)}, box_id))
-        if selection.left_out[MISSING] or selection.left_out[CUT_OFF]:
-            selection.refuse_empty(image_id)
+        yield add
         file.write('],\n"annotations": [')
         annotations.seek(0)
         shutil.copyfileobj(annotations, file)
         file.write("]}\n")
-    return image_id
 
 
 def _item(fields: dict[str, Any], number: int) -> str:
     return ("\n" if number == 1 else ",\n") + json.dumps(fields)
 
 
-def _annotation(box: Detection, names: dict[int, str], first: int) -> dict[str, Any]:
-    assert box.class_id is not None
+def _annotation(box: Detection, name: str | None) -> dict[str, Any]:
     x1, y1, x2, y2 = box.coordinates
     return {
-        "category_id": box.class_id + first,
         "bbox": [round(value, 4) for value in (x1, y1, x2 - x1, y2 - y1)],
         "area": round((x2 - x1) * (y2 - y1), 4),
         "iscrowd": 0,
         "segmentation": [],
         **({} if box.confidence is None else {"score": box.confidence}),
-        **({} if box.label == names[box.class_id] else {"text": box.label}),
+        **({} if box.label == name else {"text": box.label}),
         **({} if box.track_id is None else {"track_id": box.track_id, "attributes": {"track_id": box.track_id}}),
     }

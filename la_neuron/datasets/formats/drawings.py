@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
-from itertools import chain, pairwise, repeat
+from itertools import chain, groupby, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
@@ -11,66 +11,36 @@ from PIL import Image
 
 from la_neuron.core.errors import InputError, require
 from la_neuron.core.results.drawing import draw_counts
-from la_neuron.core.results.result import Result
-from la_neuron.core.storage.files import exclusive, export_file, failing_as, replacing
-from la_neuron.core.storage.locations import is_gone
-from la_neuron.core.storage.text import json_line, json_lines, text_lines
-from la_neuron.datasets.formats.selection import Selection, source_line
-from la_neuron.datasets.runs.drawings import refuse_drawing_over, save_drawing
-from la_neuron.datasets.saved.images import Found
-from la_neuron.datasets.saved.saved_run import SOURCES, class_name
+from la_neuron.datasets.formats.folder import new_folder
+from la_neuron.datasets.formats.selection import Selection
+from la_neuron.datasets.runs.drawings import drawn
 
 VIDEO_CONTAINERS = {".mp4": "mp4", ".mov": "mov", ".mkv": "matroska"}
-VIDEO_MARK = "Annotated with la-neuron"
 LONGEST_VIDEO_SIDE = 3840
 TICKS_PER_SECOND = 1000
-SOURCE_KEYS = {"file", "image", "path", "sha256"}
 
 
-def write_images(selection: Selection, out: Path) -> int:
-    for origin in selection.run.origins():
-        refuse_drawing_over(origin.path, out)
-    with failing_as(f"write {out}"):
-        out.mkdir(parents=True, exist_ok=True)
-    count = 0
-    with exclusive(out / SOURCES):
-        sources = _earlier_sources(out)
-        for source in selection.with_sources(selection.results()):
-            origin = source.origin
-            path = save_drawing(origin, source.result, source.part.render(), out, selection.run.name_of(origin))
-            file = path.relative_to(out)
-            sources[file.as_posix()] = source_line(file, origin)
-            count += 1
-        selection.refuse_empty(count)
-        with replacing(out / SOURCES) as temporary:
-            temporary.write_bytes(b"".join(sources.values()))
-    return count
+def write_images(selection: Selection, out: Path) -> None:
+    with new_folder(out, selection, adds=True) as folder:
+        for source in selection.with_sources(selection.results(selection.account)):
+            item = source.item
+            name = item.origin.path.removeprefix(selection.dataset.root)
+            file, data = drawn(item.origin, item.result, source.part.render(), name)
+            (out / file).parent.mkdir(parents=True, exist_ok=True)
+            (out / file).write_bytes(data)
+            folder.add(file, item)
 
 
-def _earlier_sources(out: Path) -> dict[str, bytes]:
-    """The map's line for each drawing that an earlier export left in the folder."""
-    path, sources = out / SOURCES, {}
-    try:
-        for where, record in json_lines(text_lines(path, str(path)) if path.exists() else (), str(path)):
-            if not record.keys() >= SOURCE_KEYS or not isinstance(record["file"], str):
-                raise InputError(f"{where} does not map a file to its source")
-            if not is_gone(str(out / record["file"])):
-                sources[record["file"]] = json_line(record)
-    except InputError:
-        raise InputError(f"{path} exists and is not an earlier export's. Choose another folder") from None
-    return sources
-
-
-def write_video(selection: Selection, out: Path) -> int:
+def write_video(selection: Selection, out: Path) -> None:
     """One file after another. Frames keep their own times, so a stride does not speed the video up."""
-    container = VIDEO_CONTAINERS.get(out.suffix.lower())
+    container = VIDEO_CONTAINERS.get(Path(selection.out).suffix.lower())
     if container is None:
-        raise InputError(f"a video's name should end in {', '.join(VIDEO_CONTAINERS)}, unlike {out}")
+        raise InputError(f"a video's name should end in {', '.join(VIDEO_CONTAINERS)}, unlike {selection.out}")
     av = require("av", "media", "Writing a video")
-    count = clock = 0
+    clock = 0
     stream: Any = None
-    with export_file(out, VIDEO_MARK.encode()) as temporary, av.open(str(temporary), "w", container) as video:
-        video.metadata["comment"] = VIDEO_MARK
+    with av.open(str(out), "w", container) as video:
+        video.metadata["comment"] = "Annotated with la-neuron"
         durations: dict[int, int] = {}
         for drawing, seconds, counts in _timed_drawings(selection):
             stream = stream or _add_stream(av, video, drawing.size, seconds)
@@ -83,10 +53,8 @@ def write_video(selection: Selection, out: Path) -> int:
             durations[clock] = max(1, round(seconds * TICKS_PER_SECOND))
             clock += durations[clock]
             _mux(video, stream.encode(frame), durations)
-            count += 1
-        selection.refuse_empty(count)
+        selection.refuse_empty()
         _mux(video, stream.encode(), durations)
-    return count
 
 
 def _letterboxed(drawing: Image.Image, width: int, height: int) -> Image.Image:
@@ -116,16 +84,15 @@ def _add_stream(av: Any, video: Any, size: tuple[int, int], seconds: float) -> A
 
 def _timed_drawings(selection: Selection) -> Iterator[tuple[Image.Image, float, dict[str, int]]]:
     """Each drawing, for how many seconds it is shown, and how many objects of each class its video has had so far."""
-    by_file: dict[str, list[Found]] = defaultdict(list)  # a resumed run leaves one file's frames in several places
-    for origin, result in selection.results():
-        by_file[origin.path].append((origin, Result(result.detections, result.image_size)))
-    for found in by_file.values():
-        times = sorted(origin.seconds for origin, _ in found if origin.seconds is not None)
+    for _, of_file in groupby(selection.results(selection.account), lambda each: each.origin.path):
+        items = list(of_file)
+        times = sorted(each.origin.seconds for each in items if each.origin.seconds is not None)
         gaps = [later - earlier for earlier, later in pairwise(times)] or [1 / selection.options.fps]
-        sources = selection.with_sources(found)
         seen: dict[str, set[int]] = defaultdict(set)
-        for source, seconds in zip(sources, chain(gaps, repeat(gaps[-1])), strict=False):
-            for each in source.result:
+        for source, seconds in zip(selection.with_sources(items), chain(gaps, repeat(gaps[-1])), strict=False):
+            item = source.item
+            selection.account.add(item)
+            for name, each in item.found:
                 if each.track_id is not None:
-                    seen[class_name(source.origin, each)].add(each.track_id)
-            yield source.result.draw(source.part.render()), seconds, {name: len(ids) for name, ids in seen.items()}
+                    seen[name or each.label].add(each.track_id)
+            yield item.result.draw(source.part.render()), seconds, {name: len(ids) for name, ids in seen.items()}

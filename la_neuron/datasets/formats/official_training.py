@@ -1,10 +1,9 @@
 """Results as a training set for the official LocateAnything trainer. docs/reference/formats.md describes its files."""
 
-import hashlib
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,13 @@ from la_neuron.core.errors import InputError
 from la_neuron.core.queries.tasks import TASKS, label_groups, parse_settings
 from la_neuron.core.queries.wording import LABEL_SEPARATOR, MARKUP_SPELLING
 from la_neuron.core.results.boxes import MAX_COORDINATE, Detection
-from la_neuron.core.results.result import Result
+from la_neuron.core.storage.s3 import is_remote
 from la_neuron.core.storage.text import json_line
-from la_neuron.datasets.formats.selection import Selection, new_folder, split_of
-from la_neuron.datasets.saved.images import Found
-from la_neuron.datasets.saved.result_file import Origin
-from la_neuron.datasets.saved.saved_run import reads_text
+from la_neuron.datasets.formats.folder import Splits, new_folder
+from la_neuron.datasets.formats.selection import Selection
+from la_neuron.datasets.saved.account import Account
+from la_neuron.datasets.saved.items import UNANSWERED, Item
+from la_neuron.datasets.saved.result_file import Origin, short_hash
 
 TRAIN, VAL, RECIPE = "train.jsonl", "val.jsonl", "recipe.json"
 TRAINABLE_TASKS = [name for name, task in TASKS.items() if task.query in ("labels", "phrase", None)]
@@ -34,115 +34,118 @@ RESERVED_SPELLING = re.compile(
 )
 
 
-def write_locateanything(selection: Selection, out: Path) -> int:
-    if selection.options.doubtful:
+def write_locateanything(selection: Selection, out: Path) -> None:
+    if selection.for_review:
         raise InputError(
-            "--doubtful picks the images whose boxes are most likely wrong, and training on them would teach mistakes. "
-            "Have them corrected first"
+            "--doubtful and --sample keep the boxes that are most likely wrong, and training on them would teach "
+            "mistakes. Have them corrected first"
         )
     # The trainer has no validation, and corrected images are dear, so none is held out unasked.
-    val_share = selection.options.val_share if "val_share" in selection.options.model_fields_set else 0
+    val_share, notes = selection.options.given_val_share, selection.account.notes
+    _check_classes(selection, holds_out=val_share > 0)
+    splits = Splits(selection, val_share, _teachable(selection, Account()))
     counts: Counter[str] = Counter()
-    with new_folder(out, selection) as folder:
-        with (folder.path / TRAIN).open("wb") as train, (folder.path / VAL).open("wb") as val:
-            for source in selection.with_sources(_teachable(selection, holds_out=val_share > 0)):
-                origin, result = source.origin, source.result
-                image, split = folder.save_image(source).as_posix(), split_of(origin, val_share)
-                if split == "val":
-                    val.write(json_line(_truth_line(image, origin, result)))
-                else:
-                    train.writelines(json_line(_training_line(image, *each)) for each in _exchanges(origin, result))
-                counts[split] += 1
-        selection.refuse_empty(counts.total())
-        if not counts["train"]:
-            raise InputError(f"every image of {selection.run.name} fell in the validation share. Lower --val-share")
-        if not counts["val"]:
-            (folder.path / VAL).unlink()
-            if val_share:
-                selection.notes.append(f"no image fell in the validation share, so there is no {VAL}")
-        # The trainer reads a relative path from its own current folder, not from the recipe's.
-        root = Path(out.name) if selection.address else out.absolute()
-        if selection.address:
-            selection.notes.append(f"the trainer cannot read S3. Copy this to a folder {root} where the trainer starts")
-        dataset = {"annotation": str(root / TRAIN), "root": str(root), "repeat_time": 1.0, "data_augment": False}
-        (folder.path / RECIPE).write_text(json.dumps({root.name: dataset}, indent=2) + "\n")
-    return counts.total()
+    with new_folder(out, selection) as folder, (out / TRAIN).open("wb") as train, (out / VAL).open("wb") as val:
+        for source in selection.with_sources(_teachable(selection, selection.account)):
+            item = source.item
+            image, split = folder.save_image(source).as_posix(), splits.of(item.origin)
+            if split == "val":
+                val.write(json_line(_truth_line(image, item)))
+            else:
+                train.writelines(json_line(_training_line(image, *each)) for each in _exchanges(item, selection))
+            counts[split] += 1
+    if not counts["train"]:
+        raise InputError(f"every image of {selection.dataset.name} fell in the validation share. Lower --val-share")
+    if not counts["val"]:
+        (out / VAL).unlink()
+        notes += [f"no image fell in the validation share, so there is no {VAL}"] if val_share else []
+    # The trainer reads a relative path from its own current folder, not from the recipe's.
+    root = Path(selection.out)
+    if is_remote(selection.out):
+        root = Path(root.name)
+        notes.append(f"the trainer cannot read S3. Copy this to a folder {root} where the trainer starts")
+    dataset = {"annotation": str(root / TRAIN), "root": str(root), "repeat_time": 1.0, "data_augment": False}
+    (out / RECIPE).write_text(json.dumps({root.name: dataset}, indent=2) + "\n")
 
 
-def _task(origin: Origin) -> str:
-    return origin.run.task if origin.run else "detect"
-
-
-def _teachable(selection: Selection, holds_out: bool) -> Iterator[Found]:
-    # Points are let through for every task: a class whose point was dropped would be taught as absent.
-    for origin, result in selection.for_training(with_points=True):
-        task, labels = _task(origin), _known_labels(result)
+def _check_classes(selection: Selection, holds_out: bool) -> None:
+    questions = selection.dataset.questions
+    for task in selection.classes.tasks.values() or [each.task for each in questions]:
         if task not in TRAINABLE_TASKS:
             raise InputError(
-                f"{selection.run.name} is a run of the task {task}, whose prompt is not saved with its results. "
+                f"{selection.dataset.name} is a run of the task {task}, whose prompt is not saved with its results. "
                 f"The format locateanything takes {', '.join(TRAINABLE_TASKS)}"
             )
         if task == "point" and holds_out:
             raise InputError(
                 "points cannot give a validation set, as scoring needs true boxes or masks. Leave --val-share out"
             )
-        reserved = next(filter(None, map(RESERVED_SPELLING.search, labels)), None)
-        if reserved and not reads_text(origin):
-            raise InputError(
-                f"{origin.title} has the label {reserved.string!r:.80}, and the official trainer would not read its "
-                f"{reserved[0]} as text. Change that label"
-            )
-        if BY_NAME not in selection.notes and not _asked_by_name(origin, selection.run.asked):
-            selection.notes.append(BY_NAME)
-        if reserved:
-            selection.left_out["images whose text spells one of the trainer's tokens"] += 1
-        elif task != "point" and len(result.points):
-            selection.left_out["images with points in place of boxes"] += 1
-        elif not all(map(str.strip, labels)):
-            selection.left_out["images with a box that has no text"] += 1
-        elif not labels and not reads_text(origin):
-            selection.left_out["images with no answered label"] += 1
+    if reserved := next(filter(None, map(RESERVED_SPELLING.search, selection.classes.ids)), None):
+        raise InputError(
+            f"{selection.dataset.name} has the label {reserved.string!r:.80}, and the official trainer would not read "
+            f"its {reserved[0]} as text. Rename it with --classes"
+        )
+    # Of the phrases, a result file keeps only a hash.
+    asked = [(each.identity.query, each.classes) for each in questions if each.identity and each.task == "detect"]
+    if any(names and query != short_hash({name: name for name in names}) for query, names in asked):
+        selection.account.notes.append(BY_NAME)
+
+
+def _teachable(selection: Selection, account: Account) -> Iterator[Item]:
+    # Points are let through for every task: a class whose point was dropped would be taught as absent.
+    for item in selection.for_training(account, with_points=True):
+        texts = [each.label for name, each in item.found if selection.reads_text(name)]
+        if any(map(RESERVED_SPELLING.search, texts)):
+            account.leave_out("images whose text spells one of the trainer's tokens")
+        elif any(each.is_point and _task(name, selection) != "point" for name, each in item.found):
+            account.leave_out("images with points in place of boxes")
+        elif not all(map(str.strip, texts)):
+            account.leave_out("images with a box that has no text")
+        elif not _known_classes(item):
+            account.leave_out("images with no answered label")
         else:
-            yield origin, result
+            yield item
 
 
-def _asked_by_name(origin: Origin, names: Iterable[str]) -> bool:
-    """Of the phrases, a result file keeps only the hash that `RunSpec.as_run` makes."""
-    if origin.run is None or origin.run.task != "detect":
-        return True
-    plain = json.dumps({name: name for name in names})
-    return hashlib.sha256(plain.encode()).hexdigest().startswith(origin.run.query)
+def _task(name: str | None, selection: Selection) -> str:
+    return selection.classes.tasks.get(name or "", "detect")
 
 
-def _known_labels(result: Result) -> list[str]:
+def _known_classes(item: Item) -> list[str]:
     """Those that were found, or said to be absent."""
-    found = dict.fromkeys(each.label for each in result)
-    classes = [name for name in result.classes if name in found or name not in result.unanswered]
-    return list(dict.fromkeys([*classes, *found]))
+    found = dict.fromkeys(name for name, _ in item.found if name)
+    answered = (name for name, each in item.verdicts.items() if each.fault != UNANSWERED)
+    known = {*answered, *found}
+    return list(dict.fromkeys([*(name for name in item.classes if name in known), *found]))
 
 
-def _exchanges(origin: Origin, result: Result) -> Iterator[tuple[str, str]]:
+def _exchanges(item: Item, selection: Selection) -> Iterator[tuple[str, str]]:
     """Each prompt that the detector sends about the whole image, with the right answer."""
-    task = _task(origin)
-    opening = TASKS[task].opening
     # The released model lists boxes by their left edge: the official ablation's X-Y corner order.
-    places = sorted({(_in_thousandths(each, result.image_size, task == "point"), each.label) for each in result})
-    if reads_text(origin):
-        yield f"{opening}.", "".join(f"<ref>{text}</ref>{_box(place)}" for place, text in places) or ABSENT
-        return
-    boxes = dict.fromkeys(_known_labels(result), "")
-    for place, label in places:
-        boxes[label] += _box(place)
-    asked = list(dict.fromkeys([*result.classes, *boxes]))
-    for group in label_groups(len(asked), _labels_per_prompt(origin)):
-        if labels := [asked[index] for index in group if asked[index] in boxes]:
-            prompt = f"{opening}{LABEL_SEPARATOR.spelling.join(labels)}."
-            yield prompt, "".join(f"<ref>{label}</ref>{boxes[label] or ABSENT}" for label in labels)
+    places = sorted(
+        {
+            (_in_thousandths(each, item.size, _task(name, selection) == "point"), name or "", each.label)
+            for name, each in item.found
+        }
+    )
+    boxes = dict.fromkeys(_known_classes(item), "")
+    for place, name, text in places:
+        boxes[name] += f"<ref>{text}</ref>" * selection.reads_text(name) + _box(place)
+    asked: dict[str, list[str]] = defaultdict(list)
+    for name in dict.fromkeys([*item.classes, *boxes]):
+        asked[_task(name, selection)].append(name)
+    for task, names in asked.items():
+        opening = TASKS[task].opening
+        for group in label_groups(len(names), _labels_per_prompt(item.origin) if task == "detect" else 1):
+            labels = [names[index] for index in group if names[index] in boxes]
+            if labels and task == "detect_text":
+                yield f"{opening}.", boxes[labels[0]] or ABSENT
+            elif labels:
+                prompt = f"{opening}{LABEL_SEPARATOR.spelling.join(labels)}."
+                yield prompt, "".join(f"<ref>{label}</ref>{boxes[label] or ABSENT}" for label in labels)
 
 
 def _labels_per_prompt(origin: Origin) -> int:
-    if TASKS[_task(origin)].query != "labels":
-        return 1
     saved = origin.run.settings if origin.run else {}  # a later release may have saved settings that this one lacks
     return parse_settings("detect", {key: saved[key] for key in saved.keys() & {"labels_per_prompt"}}).labels_per_prompt
 
@@ -164,9 +167,10 @@ def _training_line(image: str, prompt: str, answer: str) -> dict[str, Any]:
     return {"conversations": [{"from": "human", "value": prompt}, {"from": "gpt", "value": answer}], "image": image}
 
 
-def _truth_line(image: str, origin: Origin, result: Result) -> dict[str, Any]:
+def _truth_line(image: str, item: Item) -> dict[str, Any]:
     truth: dict[str, list[tuple[float, ...]]] = {}
-    for each in result:
+    for _, each in item.found:
         truth.setdefault(each.label, []).append(each.coordinates)
-    names = {"dataset_name": "val", "task_name": _task(origin)}
-    return {"image_path": image, "categories": _known_labels(result), "gt": truth, **names}
+    task = item.origin.run.task if item.origin.run else "detect"
+    categories = list(truth) if task == "detect_text" else _known_classes(item)
+    return {"image_path": image, "categories": categories, "gt": truth, "dataset_name": "val", "task_name": task}

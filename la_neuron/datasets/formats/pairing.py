@@ -78,11 +78,6 @@ def _earlier_ends(ref: ImageRef) -> Iterator[str]:
         yield _exported_end(ref, "/".join(steps[start:]) + sha256)
 
 
-def pair_with_run(truth: TruthSet, run: Any) -> dict[ImageRef, TrueImage]:
-    sizes = {ImageRef.of(line.origin): line.result.image_size for line in run.lines() if line.result is not None}
-    return pair(truth, list(sizes), f"results in {run.name}", sizes)
-
-
 def pair(
     truth: TruthSet, refs: list[ImageRef], kind: str, sizes: Mapping[ImageRef, tuple[int, int]] | None = None
 ) -> dict[ImageRef, TrueImage]:

@@ -18,18 +18,12 @@ from la_neuron.core.storage.s3 import is_remote, names_under
 from la_neuron.core.storage.text import json_lines, text_lines
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.coco import coco_truth, is_coco, read_json
-from la_neuron.datasets.formats.labelling_tools import (
-    cvat_truth,
-    is_label_studio,
-    label_studio_truth,
-    labelme_truth,
-    voc_truth,
-)
+from la_neuron.datasets.formats.label_studio import is_label_studio, label_studio_truth
+from la_neuron.datasets.formats.labelling_tools import cvat_truth, labelme_truth, voc_truth
 from la_neuron.datasets.formats.official_evaluation import OFFICIAL_KEY, is_official, official_truth
 from la_neuron.datasets.formats.pairing import EXPORTED, SPLIT
-from la_neuron.datasets.formats.truth import NO_LABEL, TrueImage, TruthSet
+from la_neuron.datasets.formats.truth import NO_LABEL, SOURCES, TrueImage, TruthSet
 from la_neuron.datasets.formats.yolo import FOLDERS_ABOVE, YAML, class_file, description_in, files_under, yolo_truth
-from la_neuron.datasets.saved.saved_run import SOURCES
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 
 MAX_UNZIPPED_GIB = 8  # without the images

@@ -1,51 +1,44 @@
 """What `detect_text` read, page by page in reading order."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.results.reading_order import one_line, reading_order
-from la_neuron.core.storage.files import export_file
-from la_neuron.datasets.formats.selection import FAILED, Selection
-from la_neuron.datasets.saved.result_file import Line, part_number
-from la_neuron.datasets.saved.saved_run import reads_text
+from la_neuron.datasets.formats.selection import Selection
+from la_neuron.datasets.saved.account import FAILED
+from la_neuron.datasets.saved.items import Item
+from la_neuron.datasets.saved.result_file import part_number
 
-TEXT_MARK = b"Model-read with la-neuron\n"
-OTHER_TASKS = "results of tasks other than detect_text"
+HEADING = "Model-read with la-neuron\n"
 CUT_OFF = "pages whose answer was cut off"
 EMPTY = "pages with no text"
 MISSING = "places where pages have no result"
 
 
-def write_text(selection: Selection, out: Path) -> int:
-    files: dict[object, dict[int, _Page]] = defaultdict(dict)  # a resumed run leaves a file's pages out of order
-    for line in selection.lines():
-        origin = line.origin
-        if line.result is not None and not reads_text(origin):
-            selection.left_out[OTHER_TASKS] += 1
-            continue
-        pages, number = files[origin.path, origin.sha256], part_number(origin.place)
-        if line.result is not None or number not in pages:  # in joined runs, a page may have failed in only one
-            pages[number] = _page(line, selection)
-    pages_in_order = [page for pages in files.values() for page in _with_missing(pages)]
-    if selection.options.picks_images:
-        pages_in_order = [page for page in pages_in_order if page.fault != MISSING]
-    count = sum(page.fault not in (FAILED, MISSING) for page in pages_in_order)
-    if not count and selection.left_out[OTHER_TASKS]:
-        raise InputError(f"{selection.run.name} holds no text. To read text, run `la-neuron detect --task detect_text`")
-    if not count and (failed := next((page for page in pages_in_order if page.fault == FAILED), None)):
-        raise InputError(f"{selection.run.name} has no page that was read. {failed.title}: {failed.text}")
-    selection.refuse_empty(count)
-    with export_file(out, TEXT_MARK) as temporary, temporary.open("wb") as file:
-        file.write(TEXT_MARK)
-        for page in pages_in_order:
-            file.write(f"\n==> {page.title} <==\n{page.text}\n".encode(errors="backslashreplace"))
+def write_text(selection: Selection, out: Path) -> None:
+    name, account = selection.dataset.name, selection.account
+    if not (text_class := next(filter(selection.reads_text, selection.classes.ids), None)):
+        raise InputError(f"{name} holds no text. To read text, run `la-neuron detect --task detect_text`")
+    pages: list[_Page] = []
+    for _, items in groupby(selection.items(account), lambda each: (each.origin.path, each.origin.sha256)):
+        of_file = {}
+        for item in items:
+            if item.failed or text_class in item.verdicts:
+                of_file[part_number(item.origin.place)] = _page(item, text_class, selection)
+            else:
+                account.leave_out("results of tasks other than detect_text")
+        pages += of_file.values() if selection.options.picks_images or not of_file else _with_missing(of_file)
+    if not account.images and (failed := next((page for page in pages if page.fault == FAILED), None)):
+        raise InputError(f"{name} has no page that was read. {failed.title}: {failed.text}")
+    with out.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        file.write(HEADING)
+        file.writelines(f"\n==> {page.title} <==\n{page.text}\n" for page in pages)
     for fault in (FAILED, CUT_OFF, EMPTY, MISSING):
-        if titles := [page.title for page in pages_in_order if page.fault == fault]:
-            selection.notes.append(f"{fault}: {len(titles):,}, marked in the text (the first: {titles[0]})")
-    return count
+        if titles := [page.title for page in pages if page.fault == fault]:
+            account.notes.append(f"{fault}: {len(titles):,}, marked in the text (the first: {titles[0]})")
 
 
 @dataclass(frozen=True)
@@ -58,12 +51,15 @@ class _Page:
     ends_file: bool = True
 
 
-def _page(line: Line, selection: Selection) -> _Page:
-    origin, result = line.origin, line.result
-    if result is None:
+def _page(item: Item, text_class: str, selection: Selection) -> _Page:
+    origin = item.origin
+    if item.failed:
         text, fault = f"[failed: {one_line(origin.error or '')}]", FAILED
     else:
-        selection.left_out["boxes with no label"] += sum(not one_line(each.label) for each in result)
+        found = [(name, each) for name, each in item.found if name == text_class]
+        item = replace(item, verdicts={text_class: item.verdicts[text_class]}, found=found)
+        selection.account.add(item.keeping([each for each in found if one_line(each[1].label)], "boxes with no label"))
+        result = item.result
         text, fault = reading_order(result), None
         if result.cut_off:
             text, fault = f"{text}\n[cut off ({result.stop_reason}), so text may be missing]".lstrip(), CUT_OFF

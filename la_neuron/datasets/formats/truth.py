@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+SOURCES = "sources.jsonl"  # in a folder export: the map from its files back to their originals
 UNMATCHED_LABEL = "(unmatched)"  # what a labelling tool is given for a box of no class
 NO_LABEL = "have a shape with no label"
 NEVER_OPENED = "have no box, which in Label Studio's COCO and YOLO may mean that nobody opened them (its JSON tells)"
@@ -110,3 +111,14 @@ def turned_bounds(box: Iterable[float], degrees: float, pivot: Sequence[float]) 
     turn, centre = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees))), complex(*pivot)
     corners = [(complex(x, y) - centre) * turn + centre for x in (x1, x2) for y in (y1, y2)]
     return bounds([at for corner in corners for at in (corner.real, corner.imag)])
+
+
+def ellipse_bounds(x: float, y: float, across: float, down: float, degrees: float) -> Place:
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    across, down = math.hypot(across * cos, down * sin), math.hypot(across * sin, down * cos)
+    return bounds((x - across, y - down, x + across, y + down))
+
+
+def stated_size(width: Any, height: Any) -> Size | None:
+    size = float(width or 0), float(height or 0)
+    return size if all(0 < side < 2**31 for side in size) else None

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ import yaml
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.queries.class_files import class_names, read_yaml
-from la_neuron.core.results.result import Result
 from la_neuron.core.storage.locations import first_line
 from la_neuron.core.storage.text import WRAPPING, text_lines
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.coco import is_label_studios, read_json
-from la_neuron.datasets.formats.selection import Selection, new_folder, split_of
+from la_neuron.datasets.formats.folder import SPLITS, Splits, new_folder
+from la_neuron.datasets.formats.selection import Classes, Selection
 from la_neuron.datasets.formats.truth import NEVER_OPENED, TrueBox, TrueImage, TruthSet, bounds
+from la_neuron.datasets.saved.account import Account
+from la_neuron.datasets.saved.items import Item
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 
 YAML = (".yaml", ".yml")
@@ -28,7 +31,6 @@ LISTS_OF_IMAGES = ("train", "val", "valid", "test")
 FOLDERS_ABOVE = 2  # labels/val is that far below data.yaml
 LARGEST_SHARE = 2  # a box may jut out of its image, but one in pixels is far larger
 
-SPLITS = ("train", "val")
 UNUSED = "unused"  # names an id between two classes' ids, as YOLO allows no gap
 MAX_YOLO_ID = 100_000
 
@@ -221,43 +223,40 @@ def _are_keypoints(values: list[float]) -> bool:
     return not len(values) % 3 and flags <= {0, 1, 2} and (2 in flags or len(values) % 2 == 1 or not any(values))
 
 
-def write_yolo(selection: Selection, out: Path) -> int:
+def write_yolo(selection: Selection, out: Path) -> None:
     counts: Counter[str] = Counter()
     classes = _yolo_names(selection)
+    splits = Splits(selection, selection.options.val_share, selection.for_training(Account()))
+    for kind, split in product(("images", "labels"), SPLITS):
+        (out / kind / split).mkdir(parents=True)
     with new_folder(out, selection) as folder:
-        for split in SPLITS:
-            for kind in ("images", "labels"):
-                (folder.path / kind / split).mkdir(parents=True)
-        for source in selection.with_sources(selection.for_training()):
-            split = split_of(source.origin, selection.options.val_share)
+        for source in selection.with_sources(selection.for_training(selection.account)):
+            split = splits.of(source.item.origin)
             stem = folder.save_image(source, f"images/{split}").stem
-            (folder.path / "labels" / split / f"{stem}.txt").write_text(_label_lines(source.result))
+            (out / "labels" / split / f"{stem}.txt").write_text("".join(_label_lines(source.item, selection.classes)))
             counts[split] += 1
-        selection.refuse_empty(counts.total())
-        if not classes:
-            raise InputError(f"{selection.run.name} has no classes, so there is nothing to train on")
-        # Trainers refuse an empty split. Moving an image into it would make the split depend on the other images.
-        folders = {split: f"images/{split if counts[split] else next(iter(counts))}" for split in SPLITS}
-        if len(counts) == 1:
-            selection.notes.append(f"every image fell in one split, so data.yaml uses {folders['val']} for both")
-        # With no `path`, trainers start from the file's own folder, so the set can be moved.
-        description = yaml.safe_dump(folders | {"nc": len(classes)}, sort_keys=False)
-        names = yaml.safe_dump(classes, default_style='"', allow_unicode=True, width=2**30)
-        (folder.path / "data.yaml").write_text(f"{description}names:\n{names}", encoding="utf-8")
-    return counts.total()
+    if not classes:
+        raise InputError(f"{selection.dataset.name} has no classes, so there is nothing to train on")
+    # Trainers refuse an empty split. Moving an image into it would make the split depend on the other images.
+    folders = {split: f"images/{split if counts[split] else next(iter(counts))}" for split in SPLITS}
+    if len(counts) == 1:
+        selection.account.notes.append(f"every image fell in one split, so data.yaml uses {folders['val']} for both")
+    # With no `path`, trainers start from the file's own folder, so the set can be moved.
+    description = yaml.safe_dump(folders | {"nc": len(classes)}, sort_keys=False)
+    names = yaml.safe_dump(classes, default_style='"', allow_unicode=True, width=2**30)
+    (out / "data.yaml").write_text(f"{description}names:\n{names}", encoding="utf-8")
 
 
 def _yolo_names(selection: Selection) -> list[str]:
-    names = selection.run.spare_categories | {id_: name for name, id_ in selection.class_ids.items()}
+    names = selection.classes.spare | selection.classes.names
     if max(names, default=0) > MAX_YOLO_ID:
         raise InputError(f"YOLO needs a class for every id up to the highest, and {max(names):,} is too high. Use COCO")
     return [names.get(id_, UNUSED) for id_ in range(max(names, default=-1) + 1)]
 
 
-def _label_lines(result: Result) -> str:
-    width, height = result.image_size
-    return "".join(
-        f"{class_id} {(x1 + x2) / 2 / width:.6f} {(y1 + y2) / 2 / height:.6f} "
-        f"{(x2 - x1) / width:.6f} {(y2 - y1) / height:.6f}\n"
-        for class_id, (x1, y1, x2, y2) in zip(result.class_id, result.xyxy, strict=True)
-    )
+def _label_lines(item: Item, classes: Classes) -> Iterator[str]:
+    width, height = item.size
+    for name, box in item.found:
+        x1, y1, x2, y2 = box.coordinates
+        shares = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
+        yield f"{classes.id_of(name)} {' '.join(f'{share:.6f}' for share in shares)}\n"

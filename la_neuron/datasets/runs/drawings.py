@@ -20,32 +20,38 @@ def refuse_drawing_over(path: str, folder: Path) -> None:
         raise InputError(f"a drawing could replace the input {path}. Draw into another folder")
 
 
-def save_drawing(origin: Origin, result: Result, image: ImageLike, folder: Path, name: str) -> Path:
-    path = _path(origin, result, folder, name)
-    data = encoded(result.draw(image), "JPEG" if path.suffix == ".jpg" else "PNG", comment=_stamp(origin, result))
-    with exclusive(path, wait=True), replacing(path) as temporary:
+def drawn(origin: Origin, result: Result, image: ImageLike, name: str) -> tuple[Path, bytes]:
+    """The drawing's path in its folder, and its bytes."""
+    path = _path(origin, result, name)
+    return path, encoded(result.draw(image), "JPEG" if path.suffix == ".jpg" else "PNG", comment=_stamp(origin, result))
+
+
+def save_drawing(origin: Origin, result: Result, image: ImageLike, folder: Path, name: str) -> None:
+    path, data = drawn(origin, result, image, name)
+    with exclusive(folder / path, wait=True), replacing(folder / path) as temporary:
         temporary.write_bytes(data)
-    return path
 
 
 def draw_missing(lines: Iterable[Line], name_of: Callable[[str], str | None], folder: Path) -> None:
     """Draws the saved results that have a name, unless the folder already has this very drawing of them."""
     undrawn = (
-        (line.origin, line.result)
+        line
         for line in lines
         if line.result is not None
         and (name := name_of(line.origin.path))
-        and _stamp_in(_path(line.origin, line.result, folder, name)) != _stamp(line.origin, line.result)
+        and _stamp_in(folder / _path(line.origin, line.result, name)) != _stamp(line.origin, line.result)
     )
     # A file that cannot be read is one of the run's own, and gets its error line there.
     for source in with_sources(undrawn, None, on_missing=lambda _: None):
-        save_drawing(source.origin, source.result, source.part.render(), folder, name_of(source.origin.path) or "")
+        origin, result = source.item.origin, source.item.result
+        assert result is not None
+        save_drawing(origin, result, source.part.render(), folder, name_of(origin.path) or "")
 
 
-def _path(origin: Origin, result: Result, folder: Path, name: str) -> Path:
+def _path(origin: Origin, result: Result, name: str) -> Path:
     """`name` keeps its own suffix, so that 1.jpg and 1.png get a drawing each."""
     suffix = DRAWING_SUFFIXES[max(result.image_size) > LONGEST_JPEG_SIDE]
-    return folder / f"{safe_path(name)}{part_suffix(origin.place)}{suffix}"
+    return Path(f"{safe_path(name)}{part_suffix(origin.place)}{suffix}")
 
 
 def _stamp(origin: Origin, result: Result) -> bytes:

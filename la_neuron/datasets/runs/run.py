@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,13 @@ from la_neuron.core.storage.files import failing_as, same_file
 from la_neuron.core.storage.locations import Location, absolute
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.datasets.runs.drawings import draw_missing, refuse_drawing_over
-from la_neuron.datasets.runs.resume import ResumeIndex, open_index, recorded_variant, resume
+from la_neuron.datasets.runs.resume import ResumeIndex, drop_extended, mark_whole, recorded_variant, resume
 from la_neuron.datasets.runs.runner import DetectorLike, as_runner, parse_run
+from la_neuron.datasets.saved.index import temporary_database
 from la_neuron.datasets.saved.result_file import STANDARD_OUTPUT, Line, Output, open_result_file
 from la_neuron.datasets.saved.result_folder import is_result_folder, open_result_folder
 from la_neuron.datasets.sources.listing import is_manifest, list_files
-from la_neuron.datasets.sources.shards import Shard
+from la_neuron.datasets.sources.shards import Shard, name_hash
 
 
 class DatasetKeywords(SettingsKeywords, PagingKeywords, total=False):
@@ -36,7 +37,8 @@ class Summary:
     already_done: int  # files
     results: int = 0  # lines written by this run
     errors: int = 0
-    detections: int = 0
+    detections: int = 0  # in those lines
+    added_classes: list[str] = field(default_factory=list)  # all that finished images were asked about
 
 
 @takes(Settings, Paging)
@@ -56,8 +58,9 @@ def detect_dataset(
 ) -> Summary:
     """Asks one question of every image, page and frame in `inputs`, and appends a line for each to `out`.
 
-    `inputs` are files, folders, globs and manifests, local or s3://. What `out` already has is not done again. A bad
-    file gets an error line. `settings` are those of any call, with `dpi` for PDFs and `stride` for frames.
+    `inputs` are files, folders, globs and manifests, local or s3://. What `out` already has is not done again, and
+    if `query` adds classes, finished images are asked only about those. A bad file gets an error line. `settings` are
+    those of any call, with `dpi` for PDFs and `stride` for frames.
 
     `out` is a file, or if it ends in a slash, a folder of parts, which suits large jobs. `shard=(i, n)` does the i-th
     of n shares of the files, counting from 0, and `limit` only the first so many files.
@@ -69,45 +72,51 @@ def detect_dataset(
     runner = as_runner(detector)
     locations = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     shown = is_interactive() if progress is None else progress
-    with open_index() as index:
-        _list_inputs(index, locations, share, limit)
+    with temporary_database() as database:
+        index = ResumeIndex(database, share, limit)
+        _list_inputs(index, locations)
         _refuse_overwriting(index, locations, out, spec.draw)
         with _open_output(out, share, is_shared=shard is not None) as output:
             variant = runner.variant(recorded_variant(output))
             run = spec.as_run(runner.weights(), variant) if output else None
             _prepare_folder(spec.draw)
-            if run and isinstance(output, Output):
-                resume(output, index, run, shown)
-                if spec.draw:
-                    draw_missing((line for _, line in output.saved_lines()), index.name_of, spec.draw)
+            can_resume = isinstance(output, Output)
+            added = resume(output, index, run, shown) if run and can_resume else []
+            if spec.draw and can_resume:
+                draw_missing((line for _, line in output.saved_lines()), index.name_of, spec.draw)
             files, left = index.counts()
-            summary = Summary(files, already_done=files - left)
+            summary, plan = Summary(files, files - left, added_classes=added), index.plan(run, left) if run else None
             if not left:
+                if plan and can_resume:
+                    mark_whole(output, index, plan)
                 return summary
             runner.start()
-            lines = runner.lines(spec, index.pending(), left)
+            lines, failed = runner.lines(spec, index.pending(), left), set()
             with closing(lines), _file_bar(shown, left) as bar:
                 for line in lines:
                     if output and run:
-                        output.append(run.stamped(line))
+                        output.append(run.stamped(line, plan))
+                    if added and line.result is None:
+                        failed.add(index.name_of(line.origin.path) or "")
                     _count(line, summary)
                     bar.set_postfix_str(f"{summary.results} results, {summary.errors} errors", refresh=False)
                     bar.update(line.origin.ends_file)
                     if on_line:
                         on_line(line)
+            if run and added:
+                drop_extended(output, index, run, failed)
     return summary
 
 
-def _list_inputs(index: ResumeIndex, locations: list[str], shard: Shard, limit: int | None) -> None:
+def _list_inputs(index: ResumeIndex, locations: list[str]) -> None:
     if not locations:
         raise InputError("no input was given. Name a file, a folder, a glob or a manifest")
     for location in locations:
-        files = ((file, shard.holds(file, location)) for file in list_files(location))
+        files = ((file, name_hash(file, location)) for file in list_files(location))
         keep_order = is_manifest(location)
-        # These come in their final order, so a trial need not list millions.
-        if not index.add_input(files, keep_order, enough=limit if keep_order or is_remote(location) else None):
+        if not index.add_input(files, keep_order, is_sorted=keep_order or is_remote(location)):
             raise InputError(f"found no image, PDF or video in {location}")
-    index.keep_wanted(limit)
+    index.keep_wanted()
 
 
 def _open_output(out: Location | None, shard: Shard, is_shared: bool) -> AbstractContextManager[Any]:

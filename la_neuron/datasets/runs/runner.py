@@ -1,11 +1,11 @@
 """What a run asks of each file, and the `Runner` that turns files into lines."""
 
 import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -32,15 +32,15 @@ from la_neuron.core.storage.s3 import is_remote
 from la_neuron.core.threads import chain_ahead
 from la_neuron.core.validation import validated
 from la_neuron.datasets.runs.drawings import save_drawing
-from la_neuron.datasets.runs.resume import PendingFile, Run
+from la_neuron.datasets.runs.growth import Run, extended, lacking_from
+from la_neuron.datasets.runs.resume import PendingFile
 from la_neuron.datasets.runs.server_job import RETRY_SECONDS, Job
-from la_neuron.datasets.saved.result_file import Line, Origin, RunIdentity, part_number
+from la_neuron.datasets.saved.result_file import HASH_LETTERS, Line, Origin, RunIdentity, part_number, short_hash
 from la_neuron.datasets.sources.listing import VIDEO_SUFFIXES
 from la_neuron.engine.backends.registry import open_source, plan_variant
 from la_neuron.engine.calls.call import Call
 from la_neuron.engine.detector import NeuronDetector, resuming
 
-HASH_LETTERS = 16
 SAME_TOKENS_EITHER_WAY = {"speculate"}
 
 PICTURES_PER_SLOT = 2  # each may be held decoded, and a phone photo takes 190 MB
@@ -60,22 +60,28 @@ class RunSpec:
     draw: Path | None
 
     def as_run(self, weights: str, variant: Variant) -> Run:
+        spec = self.query if isinstance(self.query, TaskSpec) else None
         if isinstance(self.query, list):
             query: Any = [(image.size, hashlib.sha256(image.tobytes()).hexdigest()) for image in self.query]
         else:
-            query = self.query.phrases if isinstance(self.query, TaskSpec) else self.query
+            query = spec.phrases if spec else self.query
         identity = RunIdentity(
             task=self.task,
-            query=hashlib.sha256(json.dumps(query).encode()).hexdigest()[:HASH_LETTERS],
+            query=short_hash(query),
             weights=weights[:HASH_LETTERS],
             settings=parse_settings(self.task, self.settings).model_dump(
                 mode="json", exclude_defaults=True, exclude=SAME_TOKENS_EITHER_WAY
             ),
             paging=self.paging,
         )
-        classes = self.query.classes if isinstance(self.query, TaskSpec) else []
-        ids = [each.id for each in classes if each.id is not None]
-        return Run(identity, variant, ids)
+        return Run(identity, variant, spec)
+
+    @cached_property
+    def parsed(self) -> TaskSpec:
+        return parse_query(self.task, self.query)
+
+    def query_for(self, work: "_Work") -> TaskSpec:
+        return self.parsed if work.earlier is None else lacking_from(work.earlier, self.parsed)
 
 
 def parse_run(task: str, query: Any, settings: Mapping[str, Any], draw: Location | None = None) -> RunSpec:
@@ -177,7 +183,7 @@ class ServerRunner(Runner):
         readers = min(max(FILES_AHEAD, self._job.client.concurrency // 2), MOST_FILES_AHEAD)
         with closing(_read_ahead(files, job.paging, readers)) as works:
             pictures = ((work, work.picture) for work in works)
-            yield from _lines(self._job.outcomes(pictures, parse_query(job.task, job.query), job.settings), job)
+            yield from _lines(self._job.outcomes(pictures, job.query_for, job.settings), job)
 
     def close(self) -> None:
         self._job.client.close()
@@ -206,16 +212,17 @@ class _Work:
     name: str
     origin: dict[str, Any]
     picture: Picture | LaNeuronError
+    earlier: Line | None = None  # its answer for some of the classes
 
 
 def detect_files(detector: NeuronDetector, spec: RunSpec, files: Iterable[PendingFile]) -> Generator[Line, None, None]:
-    query = parse_query(spec.task, spec.query)
-
-    def submit(picture: Picture | LaNeuronError) -> Call | LaNeuronError:
-        return detector.submit(picture, query, **spec.settings) if isinstance(picture, Picture) else picture
+    def submit(work: _Work) -> Call | LaNeuronError:
+        if isinstance(work.picture, LaNeuronError):
+            return work.picture
+        return detector.submit(work.picture, spec.query_for(work), **spec.settings)
 
     with closing(_read_ahead(files, spec.paging, FILES_AHEAD)) as works:
-        calls = ((work, submit(work.picture)) for work in works)
+        calls = ((work, submit(work)) for work in works)
         yield from _lines(in_order(calls, PICTURES_PER_SLOT * detector.engine.slots), spec)
 
 
@@ -227,10 +234,12 @@ def _lines(outcomes: Generator[tuple[_Work, Outcome], None, None], spec: RunSpec
             if isinstance(outcome, LaNeuronError):
                 yield Line(Origin(**work.origin, error=str(outcome)), None)
                 continue
-            origin = Origin(**work.origin)
+            origin, result = Origin(**work.origin), warn_notices(outcome)
+            if work.earlier is not None:
+                result = extended(work.earlier, result, spec.parsed)
             if spec.draw and isinstance(work.picture, Picture):  # first, so that whatever has a line has its drawing
-                save_drawing(origin, outcome, work.picture, spec.draw, work.name)
-            yield Line(origin, warn_notices(outcome))
+                save_drawing(origin, result, work.picture, spec.draw, work.name)
+            yield Line(origin, result, work.earlier.users_keys if work.earlier else {})
 
 
 def _read_ahead(files: Iterable[PendingFile], paging: Paging, ahead: int) -> Generator[_Work, None, None]:
@@ -248,12 +257,14 @@ def _work_in(pending: PendingFile, paging: Paging) -> Generator[_Work, None, Non
     origin = pending.file._replace(etag=pending.file.etag or etag_of(pending.file.path))._asdict()
     try:
         with local_copy(pending.file.path) as copy:
-            origin["sha256"] = content_hash(copy)
+            origin["sha256"] = sha256 = content_hash(copy)
             with open_pages(copy, paging, pending.file.image) as parts:
                 for count, (part, is_last) in enumerate(_marking_last(parts), 1):
                     if part_number(part.place) not in pending.done:
                         total = {"parts": count} if is_last and part.place else {}
-                        yield _Work(pending.name, origin | part.place | total, _picture(part, pending.file.image))
+                        work = _Work(pending.name, origin | part.place | total, _picture(part, pending.file.image))
+                        earlier = pending.earlier.get(part_number(part.place))
+                        yield replace(work, earlier=earlier) if earlier and earlier.origin.sha256 == sha256 else work
     except (ImageError, MissingPackageError) as error:
         yield _Work(pending.name, origin, error)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,7 +48,8 @@ FAULTS_OF_A_FILE = (*FAULTS_OF_ONE_IMAGE, MissingPackageError, SettingsError)
 class _Entry(Generic[Tag]):
     tag: Tag
     picture: Picture | LaNeuronError
-    call: RemoteCall | None
+    spec: TaskSpec
+    call: RemoteCall | None = None
 
 
 class Job:
@@ -62,27 +63,30 @@ class Job:
         return self._probe(patience=0)  # a wrong address should show at once
 
     def outcomes(
-        self, pictures: Iterable[tuple[Tag, Picture | LaNeuronError]], spec: TaskSpec, settings: Mapping[str, Any]
+        self,
+        pictures: Iterable[tuple[Tag, Picture | LaNeuronError]],
+        spec_for: Callable[[Tag], TaskSpec],
+        settings: Mapping[str, Any],
     ) -> Generator[tuple[Tag, Outcome], None, None]:
         """In order, each picture's result or its own error. A fault that is not one picture's is raised."""
         line: deque[_Entry[Tag]] = deque()
-        sent = (
-            _Entry(tag, picture, self._submit(picture, spec, settings) if isinstance(picture, Picture) else None)
-            for tag, picture in pictures
-        )
+        sent = (self._submit(_Entry(tag, picture, spec_for(tag)), settings) for tag, picture in pictures)
         try:
             for _ in lined_up(sent, line, lambda: len(line) < WINDOW_PER_REQUEST * self.client.concurrency):
-                outcome = self._settle(line, spec, settings)
+                outcome = self._settle(line, settings)
                 yield line.popleft().tag, outcome
         finally:
             for entry in line:
                 if entry.call:
                     entry.call.cancel()
 
-    def _submit(self, picture: Picture, spec: TaskSpec, settings: Mapping[str, Any]) -> RemoteCall:
-        return self.client.submit(picture, spec, on_detection=(lambda _: None) if self._streams else None, **settings)
+    def _submit(self, entry: _Entry[Tag], settings: Mapping[str, Any]) -> _Entry[Tag]:
+        if isinstance(entry.picture, Picture):
+            on_detection = (lambda _: None) if self._streams else None
+            entry.call = self.client.submit(entry.picture, entry.spec, on_detection=on_detection, **settings)
+        return entry
 
-    def _settle(self, line: deque[_Entry[Tag]], spec: TaskSpec, settings: Mapping[str, Any]) -> Outcome:
+    def _settle(self, line: deque[_Entry[Tag]], settings: Mapping[str, Any]) -> Outcome:
         """Of the first in line. A replica that dies fails all that it holds, so each of those is tried again alone."""
         first = line[0]
         if isinstance(first.picture, LaNeuronError):
@@ -95,7 +99,7 @@ class Job:
                 if entry.call and isinstance(other := self._wait(entry.call), UnavailableError):
                     raise _stopping(other)
             self._check_model(self._probe(self.client.retry_seconds))
-            first.call = self._submit(first.picture, spec, settings)
+            self._submit(first, settings)
             outcome = self._outcome(first.call, settings)
             if _is_in_doubt(outcome) and not isinstance(outcome, BusyError):
                 # If it answers others, the fault is this one's.

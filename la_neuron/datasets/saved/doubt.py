@@ -1,4 +1,4 @@
-"""Which of a run's images are most worth a person's look."""
+"""Which of a data set's images are most worth a person's look."""
 
 import heapq
 import math
@@ -6,12 +6,18 @@ from collections.abc import Iterable
 
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.result import Result
-from la_neuron.datasets.saved.images import Found
-from la_neuron.datasets.saved.result_file import Line
+from la_neuron.datasets.saved.items import Item
+
+WHOLE_IMAGE = "whole-image box"
 
 
 def faults_of(result: Result) -> list[str]:
-    faults = {"cut off": result.cut_off, "unanswered": result.unanswered, "unmatched": result.unmatched}
+    faults = {
+        WHOLE_IMAGE: result.whole_image.any(),
+        "cut off": result.cut_off,
+        "unanswered": result.unanswered,
+        "unmatched": result.unmatched,
+    }
     return [name for name, is_so in faults.items() if is_so]
 
 
@@ -24,12 +30,11 @@ def least_certainty(result: Result) -> float | None:
     return min((each for each in map(certainty_of, result) if each is not None), default=None)
 
 
-def doubt_rank(result: Result) -> tuple[bool, float]:
-    """Lowest for the most doubtful: faulty answers first, and then by the least certain detection."""
-    certainty = least_certainty(result)
-    return not faults_of(result), math.inf if certainty is None else certainty
+def _rank(item: Item) -> tuple[bool, bool, float]:
+    faults, certainty = faults_of(item.result), least_certainty(item.result)
+    return WHOLE_IMAGE not in faults, not faults, math.inf if certainty is None else certainty
 
 
-def most_doubtful(lines: Iterable[Line], count: int) -> list[Found]:
-    found = ((line.origin, line.result) for line in lines if line.result is not None)
-    return heapq.nsmallest(count, found, key=lambda each: doubt_rank(each[1]))
+def most_doubtful(items: Iterable[Item], count: int) -> list[Item]:
+    """A box over the whole image comes first, then other faults, and then the least certain detection."""
+    return heapq.nsmallest(count, items, key=_rank)

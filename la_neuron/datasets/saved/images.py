@@ -6,18 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from PIL import Image
 
 from la_neuron.core.errors import ImageError
 from la_neuron.core.images.pages import Page, open_pages
-from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Paging
 from la_neuron.core.storage.locations import Location, absolute, content_hash, is_gone, local_copy
+from la_neuron.datasets.saved.items import Item
 from la_neuron.datasets.saved.result_file import Line, Origin, part_number
-from la_neuron.datasets.saved.result_folder import DOWNLOADS_AT_ONCE, Results, fetched, parts_of
+from la_neuron.datasets.saved.result_folder import DOWNLOADS_AT_ONCE, Results, fetched, parts_by_run
 
-Found = tuple[Origin, Result]
+Saved = TypeVar("Saved", Line, Item)
 
 
 def read_results(location: Results, images: Location | None = None) -> Iterator[Line]:
@@ -26,48 +27,46 @@ def read_results(location: Results, images: Location | None = None) -> Iterator[
     `location` is a file, a folder of parts, or a list of them. Each result can `draw()` itself. For that, `images` is
     the data set's folder, if it has moved.
     """
-    parts = parts_of(location)
+    parts = [part for run in parts_by_run(location).values() for part in run]
     for start in range(0, len(parts), DOWNLOADS_AT_ONCE):
         with fetched(parts[start : start + DOWNLOADS_AT_ONCE]) as saved:
             for _, _, line in saved.lines(warn=True):
                 if line.result is None:
                     yield line
                 else:
-                    yield Line(line.origin, replace(line.result, preview=partial(_image_of, line.origin, images)))
+                    yield replace(line, result=replace(line.result, preview=partial(_image_of, line.origin, images)))
 
 
 def _image_of(origin: Origin, moved_to: Location | None) -> Image.Image:
-    [image] = [source.part.render() for source in with_sources([(origin, Result((), (1, 1)))], moved_to)]
+    [image] = [source.part.render() for source in with_sources([Line(origin, None)], moved_to)]
     return image
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(Generic[Saved]):
     """It can be used until the next one is asked for."""
 
-    origin: Origin
-    result: Result
+    item: Saved
     file: Path
     part: Page
 
 
 def with_sources(
-    found: Iterable[Found], moved_to: Location | None, on_missing: Callable[[ImageError], None] | None = None
-) -> Iterator[Source]:
-    """With `on_missing`, a result whose image is gone or has changed is reported there and passed over."""
-    for _, group in groupby(found, lambda each: (each[0].path, each[0].sha256)):
-        wanted = {part_number(origin.place): (origin, result) for origin, result in group}
-        origin = next(iter(wanted.values()))[0]
-        paging = Paging(dpi=origin.run.paging.dpi) if origin.run else Paging()
+    items: Iterable[Saved], moved_to: Location | None, on_missing: Callable[[ImageError], None] | None = None
+) -> Iterator[Source[Saved]]:
+    """With `on_missing`, an image that is gone or has changed is reported there and passed over."""
+    for (*_, dpi), group in groupby(items, lambda each: (each.origin.path, each.origin.sha256, _dpi(each.origin))):
+        wanted = {part_number(each.origin.place): each for each in group}
+        origin = next(iter(wanted.values())).origin
         try:
-            with same_file_as(origin, moved_to) as file, open_pages(file, paging, origin.image) as parts:
+            with file_of(origin, moved_to) as (_, file), open_pages(file, Paging(dpi=dpi), origin.image) as parts:
                 for part in parts:
                     if part_number(part.place) in wanted:
-                        yield Source(*wanted.pop(part_number(part.place)), file, part)
+                        yield Source(wanted.pop(part_number(part.place)), file, part)
                     if not wanted:
                         break
             if wanted:
-                raise ImageError(f"there is no {next(iter(wanted.values()))[0].title}, though the results name it")
+                raise ImageError(f"there is no {next(iter(wanted.values())).origin.title}, though the results name it")
         except ImageError as error:
             if on_missing is None:
                 raise
@@ -75,8 +74,13 @@ def with_sources(
                 on_missing(error)
 
 
+def _dpi(origin: Origin) -> float:
+    return (origin.run.paging if origin.run else Paging()).dpi
+
+
 @contextmanager
-def same_file_as(origin: Origin, moved_to: Location | None) -> Iterator[Path]:
+def file_of(origin: Origin, moved_to: Location | None) -> Iterator[tuple[str, Path]]:
+    """Where a file with the result's bytes is, and where it can be read."""
     names = origin.path.split("/")
     under_root = [f"{moved_to}/{'/'.join(names[start:])}" for start in range(1, len(names))] if moved_to else []
     problem = f"cannot find {origin.image}"
@@ -85,10 +89,21 @@ def same_file_as(origin: Origin, moved_to: Location | None) -> Iterator[Path]:
             continue
         with local_copy(candidate) as copy:
             if origin.sha256 in (None, content_hash(copy)):
-                yield copy
+                yield candidate, copy
                 return
         problem = f"{candidate} has changed since its result was saved"
-    advice = (
-        f"It is not in {moved_to} either" if moved_to else "If the data set has moved, give its folder with --images"
-    )
-    raise ImageError(f"{problem}. {advice}")
+    raise ImageError(f"{problem}. {where_to_look(moved_to)}")
+
+
+def where_to_look(moved_to: Location | None) -> str:
+    if moved_to:
+        return f"It is not in {moved_to} either"
+    return "If the data set has moved, give its folder with --images, and after renaming, resume the run"
+
+
+def hash_or_blank(path: str) -> str:
+    try:
+        with local_copy(path) as copy:
+            return content_hash(copy)
+    except ImageError:
+        return ""

@@ -1,5 +1,6 @@
 """A run's result file, on this machine or in S3: its lines, and reading and appending them."""
 
+import hashlib
 import json
 import os
 import sys
@@ -9,24 +10,24 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Annotated, Any, NamedTuple
 
 from pydantic import ConfigDict, Field, PlainValidator
 
 from la_neuron.core.errors import InputError, LaNeuronWarning, StorageError
-from la_neuron.core.results.record import FORMAT_VERSION, Variant
+from la_neuron.core.results.record import FORMAT_VERSION, ResultRecord, Variant
 from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Paging
 from la_neuron.core.storage.files import exclusive, failing_as, replacing
 from la_neuron.core.storage.locations import absolute, is_file
-from la_neuron.core.storage.s3 import get_file, head, is_remote, put_bytes, put_file
+from la_neuron.core.storage.s3 import ConflictError, get_file, head, is_remote, put_bytes, put_file
 from la_neuron.core.storage.text import json_line, json_object, text_lines
 from la_neuron.core.validation import Schema, validated
-from la_neuron.datasets.sources.listing import Listed
 
 LINE_START = '{"format_version": '
+HASH_LETTERS = 16
 
 _Count = Annotated[int, Field(ge=0, lt=2**53)]
 
@@ -44,6 +45,10 @@ def _any_text(value: object) -> str:
 _Text = Annotated[str, PlainValidator(_any_text)]  # pydantic's own refuses a file name that is not UTF-8
 
 
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:HASH_LETTERS]
+
+
 class RunIdentity(Schema):
     """What the lines of one file share, besides their model's variant and their classes' ids."""
 
@@ -52,6 +57,16 @@ class RunIdentity(Schema):
     weights: str
     settings: dict[str, Any]  # those that differ from their defaults
     paging: Paging
+
+
+class Plan(Schema):
+    """What a command set out to do. Each line that it writes says so, and readers count whether all are there."""
+
+    started: float  # seconds since 1970
+    files: _Count  # that were not done yet
+    shard: tuple[_Count, _Count] = (0, 1)
+    shards: _Count = 1  # that have any file
+    job: str | None = None  # a hash of what shards must share: the files' names, the query and the settings
 
 
 class Origin(Schema):
@@ -70,6 +85,7 @@ class Origin(Schema):
     error: _Text | None = None
     run: RunIdentity | None = None
     model_variant: Variant | None = None  # beside `run`, in which version 0.1 allows no further key
+    run_plan: Plan | None = None
 
     @property
     def place(self) -> dict[str, Any]:
@@ -95,15 +111,17 @@ class Line:
 
     origin: Origin
     result: Result | None
+    users_keys: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         origin = {key: value for key, value in self.origin if value is not None}
-        run: dict[str, Any] = {key: origin.pop(key).model_dump() for key in ("run", "model_variant") if key in origin}
+        run = {key: origin.pop(key).model_dump() for key, value in self.origin if isinstance(value, Schema)}
         return {
             "format_version": FORMAT_VERSION,
             **origin,
             **({} if self.result is None else self.result.to_dict()),
             **run,
+            **self.users_keys,
         }
 
     @classmethod
@@ -113,7 +131,11 @@ class Line:
             result = None if failed else Result.from_dict(record)
         except InputError as cause:
             raise InputError(f"{where}: {cause}") from None
-        return cls(validated(Origin, {"path": record.get("image")} | record, InputError, where), result)
+        origin = validated(Origin, {"path": record.get("image")} | record, InputError, where)
+        return cls(origin, result, {key: value for key, value in record.items() if key not in _OUR_KEYS})
+
+
+_OUR_KEYS = {*Origin.model_fields, *ResultRecord.model_fields}
 
 
 def _is_torn(text: str) -> bool:
@@ -134,7 +156,7 @@ def read_line(text: str, where: str) -> Line:
 
 class Change(NamedTuple):
     number: int  # of a saved line
-    moved_to: Listed | None  # None drops the line
+    keys: dict[str, Any] | None  # that the line is to have. None drops it
 
 
 class Changes:
@@ -155,9 +177,9 @@ class Changes:
         return change
 
 
-def moved(text: str, home: Listed) -> bytes:
-    """A line whose file is now elsewhere. It keeps whatever its user has added."""
-    record = json.loads(text) | home._asdict()
+def amended(text: str, keys: dict[str, Any]) -> bytes:
+    """It keeps whatever its user has added."""
+    record = json.loads(text) | keys
     return json_line({key: value for key, value in record.items() if (key, value) != ("etag", None)})
 
 
@@ -220,6 +242,17 @@ def saving(output: Output) -> Iterator[None]:
     output.save()
 
 
+@contextmanager
+def writing_alone(name: str) -> Iterator[None]:
+    """S3 has no locks. Of two runs, the one that loses a conditional write stops, and the other does the rest."""
+    with failing_as(f"write {name}"):
+        try:
+            yield
+        except ConflictError:
+            advice = "Runs can share only a folder, each with a --shard of its own"
+            raise StorageError(f"another run is writing {name}, so this one has stopped. {advice}") from None
+
+
 class ResultFile(LineStream, Output):
     """`remote` is where the local file is uploaded to, and `etag` is the tag of what it was downloaded from."""
 
@@ -249,12 +282,11 @@ class ResultFile(LineStream, Output):
         if not changes and self._can_append():
             return
         with replacing(self._path) as temporary, temporary.open("wb") as file:
-            temporary.chmod(self._path.stat().st_mode)
             for number, text in whole_lines(self._path, self.name, warn=False):
                 if (change := changes.take(number)) is None:
                     file.write(text.encode(errors="surrogateescape") + b"\n")  # as text, so that nothing is altered
-                elif change.moved_to:
-                    file.write(moved(text, change.moved_to))
+                elif change.keys:
+                    file.write(amended(text, change.keys))
         self._stream.close()
         self._stream = self._path.open("ab", buffering=0)
         self._unsaved = True
@@ -277,18 +309,12 @@ class ResultFile(LineStream, Output):
         started = time.monotonic()
         with failing_as(f"write {self.name}"):
             if self._remote:
-                self._upload(self._remote)
+                with writing_alone(self.name):
+                    self._etag = put_file(self._remote, self._path, replaces=self._etag)
             else:
                 os.fsync(self._stream.fileno())
         ended = time.monotonic()
         self._unsaved, self._next_save = False, ended + max(SAVE_SECONDS, (ended - started) / SAVE_SHARE)
-
-    def _upload(self, remote: str) -> None:
-        """S3 has no locks, and shards that were given one file would erase each other's lines."""
-        if head(remote)["ETag"] != self._etag:
-            raise StorageError(f"another run is writing {self.name}. Runs can share only a folder: end --out with /")
-        put_file(remote, self._path)
-        self._etag = head(remote)["ETag"]
 
     def close(self) -> None:
         self._stream.close()
@@ -319,7 +345,8 @@ def open_result_file(out: str) -> Iterator[LineStream]:
 def _downloaded(location: str) -> Iterator[tuple[Path, str]]:
     with tempfile.TemporaryDirectory(prefix="la-neuron-") as folder:
         if not is_file(location):
-            put_bytes(location, b"")  # refused credentials should show before the model is loaded
+            with suppress(ConflictError):  # refused credentials should show before the model is loaded
+                put_bytes(location, b"", replaces=None)
         path, etag = Path(folder) / "results.jsonl", head(location)["ETag"]
         get_file(location, path)
         yield path, etag

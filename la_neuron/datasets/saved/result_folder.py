@@ -14,9 +14,10 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from la_neuron.core.errors import InputError, StorageError
 from la_neuron.core.results.record import FORMAT_VERSION
@@ -24,8 +25,17 @@ from la_neuron.core.storage.files import exclusive, failing_as, replacing
 from la_neuron.core.storage.locations import Location, absolute, download, first_line, is_file, local_copy, names_in
 from la_neuron.core.storage.s3 import S3, is_remote, put_bytes
 from la_neuron.core.storage.text import json_line, json_object, text_lines
-from la_neuron.datasets.saved.result_file import Changes, Line, Output, moved, read_line, saving, whole_lines
-from la_neuron.datasets.sources.listing import Listed
+from la_neuron.datasets.saved.result_file import (
+    Changes,
+    Line,
+    Output,
+    amended,
+    read_line,
+    saving,
+    whole_lines,
+    writing_alone,
+)
+from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
 from la_neuron.datasets.sources.shards import Shard
 
 PART = re.compile(r"part-(?P<serial>\d+)-shard-(?P<number>\d+)-of-(?P<total>\d+)-\w+\.jsonl")
@@ -33,6 +43,7 @@ AMENDMENT = re.compile(r"_(?P<part>.+)\.amendment-(?P<serial>\d+)-\w+\.json")  #
 PART_SECONDS = 60.0  # the most work that a kill loses
 PART_BYTES = 16 * 2**20
 DOWNLOADS_AT_ONCE = 16
+NOT_RESULTS = (*MEDIA_SUFFIXES, ".bak", ".orig", ".tmp", "~")  # a backup would bring old lines back
 
 Results = Location | Iterable[Location]
 
@@ -58,15 +69,21 @@ def result_locations(results: Results) -> list[str]:
     return locations
 
 
-def parts_of(results: Results) -> list[Part]:
-    parts: dict[str, Part] = {}
-    for location in result_locations(results):
-        path = absolute(location)
-        found = [] if is_file(path) else _parts_in(location, names_in(path))
+def parts_by_run(results: Results) -> dict[str, list[Part]]:
+    """In the order given. The files of a folder that are named one by one are read as that folder has them."""
+    locations = {absolute(each).rstrip("/"): each for each in result_locations(results)}
+    folders = {path.rpartition("/")[0] for path in locations if PART.fullmatch(path.rpartition("/")[2])}
+    runs: dict[str, list[Part]] = {}
+    for path, location in locations.items():
+        if (folder := path.rpartition("/")[0]) in folders and is_file(path):
+            if (name := location.rpartition("/")[0] or ".") not in runs and folder not in locations:
+                runs[name] = [part for part in _parts_in(name, names_in(folder)) if part.path in locations]
+            continue
+        found = [] if is_file(absolute(location)) else _parts_in(location, names_in(path))
         if not found and (location.endswith("/") or os.path.isdir(path)):  # noqa: PTH112
             raise InputError(f"the folder {location} holds no results. Give what `la-neuron detect --out` wrote")
-        parts |= {part.path: part for part in found or [Part(path, location)]}
-    return list(parts.values())
+        runs[location] = found or [Part(path, location)]
+    return runs
 
 
 def holds_results(location: Location) -> bool:
@@ -86,7 +103,8 @@ def is_result_folder(out: str, is_shared: bool) -> bool:
 
 
 def _is_result_file(path: str) -> bool:
-    return '"format_version"' in first_line(path)
+    start = first_line(path)
+    return '"format_version"' in start and '"image"' in start
 
 
 def _serial(name: str) -> int:
@@ -103,7 +121,9 @@ def _parts_in(location: str, names: list[str]) -> list[Part]:
         path = f"{folder}/{name}"
         if match := AMENDMENT.fullmatch(name):
             amendments[match["part"]].append(path)
-        elif PART.fullmatch(name) or (name.endswith(".jsonl") and not name.startswith(".") and _is_result_file(path)):
+        elif PART.fullmatch(name) or (
+            not name.startswith(".") and not name.endswith(NOT_RESULTS) and _is_result_file(path)
+        ):
             parts.append(Part(path, f"{spelling}/{name}", amendments[name]))
     return parts
 
@@ -114,10 +134,9 @@ class SavedLines:
     def __init__(self, parts: list[Part], copies: dict[str, Path]) -> None:
         self._parts, self._copies = parts, copies
 
-    def lines(self, warn: bool = False) -> Iterator[tuple[int, str, Line]]:
-        """With its number, and the words that say where it stands."""
-        for number, (_, where, _, text) in enumerate(self._texts(warn), 1):
-            yield number, where, read_line(text, where)
+    def lines(self, warn: bool = False) -> Iterator[tuple[int, Part, Line]]:
+        for number, (part, where, _, text) in enumerate(self._texts(warn), 1):
+            yield number, part, read_line(text, where)
 
     def digests(self) -> Iterator[tuple[int, Part, str]]:
         """What an amendment calls each line."""
@@ -125,21 +144,24 @@ class SavedLines:
 
     def _texts(self, warn: bool) -> Iterator[tuple[Part, str, str, str]]:
         for part in self._parts:
-            homes = {digest: home for path in part.amendments for digest, home in self._amendment(path).items()}
+            changes: dict[str, dict[str, Any] | None] = {}
+            for digest, keys in (each for path in part.amendments for each in self._amendment(path).items()):
+                earlier = changes.get(digest, {})
+                changes[digest] = None if keys is None or earlier is None else earlier | keys
             for number, text in whole_lines(self._copies[part.path], part.name, warn):
                 where = f"line {number} of {part.name}"
-                if not homes or (digest := _digest(text)) not in homes:
+                if not changes or (digest := _digest(text)) not in changes:
                     yield part, where, text, text
-                elif home := homes[digest]:
-                    yield part, where, text, moved(text, home).decode()
+                elif keys := changes[digest]:
+                    yield part, where, text, amended(text, keys).decode()
 
-    def _amendment(self, path: str) -> dict[str, Listed | None]:
+    def _amendment(self, path: str) -> dict[str, dict[str, Any] | None]:
         with local_copy(str(self._copies.get(path, path)), InputError) as copy:  # this run's own have no copy
             record = json_object("".join(text_lines(copy, path)), path)
         if record.get("format_version") != FORMAT_VERSION:
             raise InputError(f"{path} is not of format version {FORMAT_VERSION}. If it is newer, upgrade la-neuron")
         try:
-            return {digest: home and Listed(**home) for digest, home in record["lines"].items()}
+            return {digest: keys and {**keys} for digest, keys in record["lines"].items()}
         except (KeyError, TypeError, AttributeError):
             raise InputError(f"{path} is damaged. Delete it, and resume the run to have it written again") from None
 
@@ -162,9 +184,11 @@ def fetched(parts: list[Part]) -> Iterator[SavedLines]:
 
 
 class ResultFolder(Output):
-    def __init__(self, name: str, shard: Shard, saved: SavedLines, others: SavedLines, serial: int) -> None:
+    def __init__(self, name: str, shard: Shard, saved: SavedLines, others: SavedLines, serials: list[int]) -> None:
+        """`serials` are the highest of this shard's parts, and of all the folder's files."""
         self.name, self._others = name, others
-        self._folder, self._shard, self._saved, self._serial = absolute(name).rstrip("/"), shard, saved, serial
+        self._folder, self._shard, self._saved = absolute(name).rstrip("/"), shard, saved
+        self._part_serials, self._amendment_serials = (count(each + 1) for each in serials)
         self._waiting = bytearray()
         self._started = self._next_save = time.monotonic()
 
@@ -184,16 +208,16 @@ class ResultFolder(Output):
         for part, lines in groupby(self._saved.digests(), lambda each: each[1]):
             if not changes:
                 return
-            homes = {}
+            amendment = {}
             for number, _, digest in lines:
                 if change := changes.take(number):
-                    homes[digest] = change.moved_to._asdict() if change.moved_to else None
+                    amendment[digest] = change.keys
                 else:
-                    homes.pop(digest, None)  # an amendment cannot withdraw one of two identical lines
-            if not homes:
+                    amendment.pop(digest, None)  # an amendment cannot withdraw one of two identical lines
+            if not amendment:
                 continue
-            record = {"format_version": FORMAT_VERSION, "lines": homes}
-            name = f"_{part.path.rpartition('/')[2]}.amendment-{self._next_serial()}-{secrets.token_hex(4)}.json"
+            record, serial = {"format_version": FORMAT_VERSION, "lines": amendment}, next(self._amendment_serials)
+            name = f"_{part.path.rpartition('/')[2]}.amendment-{serial:06}-{secrets.token_hex(4)}.json"
             self._put(name, json.dumps(record).encode())
             part.amendments.append(f"{self._folder}/{name}")
 
@@ -207,20 +231,16 @@ class ResultFolder(Output):
             return
         shard = f"shard-{self._shard.number}-of-{self._shard.total}"
         data, self._waiting = bytes(self._waiting), bytearray()
-        self._put(f"part-{self._next_serial()}-{shard}-{secrets.token_hex(4)}.jsonl", data)
+        # Two runs of one shard choose the same next name, so S3 refuses one of them. Other folders' parts differ.
+        self._put(f"part-{next(self._part_serials):06}-{shard}-{_digest(self._folder)[:8]}.jsonl", data)
         now = time.monotonic()
         self._next_save = now + min(PART_SECONDS, max(1.0, now - self._started))  # a young run shows its results sooner
 
-    def _next_serial(self) -> str:
-        self._serial += 1
-        return f"{self._serial:06}"
-
     def _put(self, name: str, data: bytes) -> None:
-        """The random end of a name keeps two runs from ever writing the same file."""
         path = f"{self._folder}/{name}"
         if is_remote(path):
-            with failing_as(f"write {self.name}"):
-                put_bytes(path, data)
+            with writing_alone(self.name):
+                put_bytes(path, data, replaces=None)
         else:
             with replacing(Path(path)) as temporary:
                 temporary.write_bytes(data)
@@ -239,6 +259,8 @@ def open_result_folder(out: str, shard: Shard) -> Iterator[ResultFolder]:
         # The other shards of this split hold none of our files. One of their parts shows whether it is the same run.
         ours = [part for part in parts if not part.shard or part.shard == shard or part.shard.total != shard.total]
         with fetched(ours) as saved, fetched([] if ours else parts[:1]) as others:
-            output = ResultFolder(out, shard, saved, others, max(map(_serial, names), default=0))
+            own_names = [part.path.rpartition("/")[2] for part in ours]
+            serials = [max(map(_serial, each), default=0) for each in (own_names, names)]
+            output = ResultFolder(out, shard, saved, others, serials)
             with saving(output):
                 yield output

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from la_neuron.datasets.formats.truth import UNMATCHED_LABEL
+from la_neuron.datasets.saved.account import FAILED, Account
+from la_neuron.datasets.saved.dataset import Dataset
 from la_neuron.datasets.saved.doubt import faults_of, most_doubtful
-from la_neuron.datasets.saved.result_file import Line
-from la_neuron.datasets.saved.saved_run import SavedRun, class_name
+from la_neuron.datasets.saved.items import Item
 from la_neuron.datasets.scoring.class_scores import IMAGES_SHOWN
 from la_neuron.datasets.scoring.matching import score_of
 
@@ -28,34 +29,32 @@ class ClassCounts:
 class RunCounts:
     images: int
     classes: list[ClassCounts]
-    faults: dict[str, int]  # images that failed, or whose answer is cut off, unanswered, unmatched or empty
+    faults: dict[str, int]  # images that failed, or whose answer is faulty or empty
+    account: Account
 
 
 class Counting:
-    def __init__(self, run: SavedRun) -> None:
+    def __init__(self, dataset: Dataset) -> None:
         self.confidences: dict[str, array[float]] = defaultdict(
-            lambda: array("d"), {name: array("d") for name in run.asked}
+            lambda: array("d"), {name: array("d") for name in dataset.classes}
         )
         self._images_by_class: Counter[str] = Counter()
         self._faults: Counter[str] = Counter()
-        self._images = 0
-        self.doubtful = most_doubtful(self._counted(run), IMAGES_SHOWN)
+        self._account = Account(notes=dataset.notes)
+        self.doubtful = most_doubtful(self._counted(dataset), IMAGES_SHOWN)
 
-    def _counted(self, run: SavedRun) -> Iterator[Line]:
-        for line in run.lines():
-            self._images += 1
-            if (result := line.result) is None:
+    def _counted(self, dataset: Dataset) -> Iterator[Item]:
+        for item in dataset.items(self._account):
+            if item.failed:
                 self._faults["failed"] += 1
+                self._account.leave_out(FAILED)
                 continue
-            self._faults.update(faults_of(result) + ["nothing found"] * (not result.detections))
-            names = [
-                UNMATCHED_LABEL if result.classes and each.class_id is None else class_name(line.origin, each)
-                for each in result
-            ]
-            self._images_by_class.update(set(names))
-            for name, each in zip(names, result, strict=True):
-                self.confidences[name].append(score_of(each))
-            yield line
+            self._account.add(item)
+            self._faults.update(faults_of(item.result) + ["nothing found"] * (not item.found))
+            self._images_by_class.update({name or UNMATCHED_LABEL for name, _ in item.found})
+            for name, each in item.found:
+                self.confidences[name or UNMATCHED_LABEL].append(score_of(each))
+            yield item
 
     def counts(self) -> RunCounts:
         classes = [
@@ -68,4 +67,4 @@ class Counting:
             )
             for name, values in self.confidences.items()
         ]
-        return RunCounts(self._images, classes, dict(self._faults))
+        return RunCounts(self._account.images + self._faults["failed"], classes, dict(self._faults), self._account)

@@ -24,8 +24,9 @@ from la_neuron.core.queries.wording import LABEL_SEPARATOR, raw_wording, written
 from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Settings
 from la_neuron.core.signatures import takes
-from la_neuron.core.storage.files import export_file, same_file
+from la_neuron.core.storage.files import same_file
 from la_neuron.core.storage.locations import Location, absolute, is_file, local_copy
+from la_neuron.core.storage.publishing import check_replaceable, publishing
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.core.storage.text import json_line
 from la_neuron.core.validation import Schema, suggestion, validated
@@ -45,7 +46,6 @@ SHORT_TOKEN_CAP = 4096  # for the boxes of COCO and LVIS, and for ScreenSpot
 
 EVALUATED_TASKS = [name for name, task in TASKS.items() if task.query in ("labels", "phrase", None)]
 MODES = ("fast", "hybrid", "slow")
-OUR_OUTPUT_MARK = b'"confidence": {'
 # Every other turn undoes itself.
 TURNS_BACK = {
     Image.Transpose.ROTATE_90: Image.Transpose.ROTATE_270,
@@ -225,6 +225,8 @@ class Evaluation:
         self._outputs = {} if out is None else {mode: Path(absolute(out)) / f"{mode}.jsonl" for mode in self._settings}
         if any(same_file(str(path), absolute(labelled)) for path in self._outputs.values()):
             raise InputError(f"the predictions would replace {labelled}. Choose another folder")
+        for path in self._outputs.values():
+            check_replaceable(path)
 
     def _trials(self, cases: list[Case], root: str, task: str | None) -> list[Trial]:
         pointing = is_pointing(cases)
@@ -244,8 +246,7 @@ class Evaluation:
             with ExitStack() as stack:
                 file = None
                 if mode in self._outputs:
-                    temporary = stack.enter_context(export_file(self._outputs[mode], OUR_OUTPUT_MARK))
-                    file = stack.enter_context(temporary.open("wb"))
+                    file = stack.enter_context(stack.enter_context(publishing(self._outputs[mode])).path.open("wb"))
                 detector.clear_caches()  # or a later mode would be timed on features that an earlier one made
                 scores += [self._run_set(detector, trials, mode, file, shown) for trials in self._sets]
         return scores

@@ -1,30 +1,28 @@
 """One self-contained HTML page about a run. report.html lays it out, and escapes every text."""
 
 import base64
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from la_neuron.core.errors import ImageError, LaNeuronWarning
+from la_neuron.core.errors import ImageError
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.drawing import confidence_text
-from la_neuron.core.results.result import Result
-from la_neuron.core.storage.files import export_file
 from la_neuron.core.storage.locations import Location, encoded
+from la_neuron.core.storage.publishing import publishing
+from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.doubt import certainty_of, faults_of, least_certainty
 from la_neuron.datasets.saved.images import with_sources
-from la_neuron.datasets.saved.result_file import Origin, part_number
+from la_neuron.datasets.saved.items import Item
+from la_neuron.datasets.saved.result_file import part_number
 from la_neuron.datasets.scoring.class_counts import Counting, RunCounts
-from la_neuron.datasets.scoring.class_scores import RunScores, Scoring, Verdict
+from la_neuron.datasets.scoring.class_scores import Outcome, RunScores, Scoring
 from la_neuron.datasets.scoring.matching import RECALL_LEVELS
 
-REPORT_MARK = b'<meta name="generator" content="la-neuron eval">'
 PICTURE_SIDE = 900
 MOST_CURVES = 48
 MOST_CONFUSED = 20
@@ -40,15 +38,14 @@ class Shape(NamedTuple):
 
 @dataclass
 class Figure:
-    origin: Origin
-    size: tuple[int, int]
+    item: Item
     shapes: list[Shape]
     remark: str
     picture: str = ""  # a data URL, unless the image is gone
 
 
 def write_scores_report(
-    out: Path, title: str, scoring: Scoring, scores: RunScores, precision: float | None, images: Location | None
+    out: Location, title: str, scoring: Scoring, scores: RunScores, precision: float | None, images: Location | None
 ) -> None:
     curves = {each: scoring.curve(str(each.name)) for each in scores.classes}
     commonest = sorted((each for each in curves if each.true_boxes), key=lambda each: -each.true_boxes)
@@ -59,7 +56,9 @@ def write_scores_report(
     }
     _write(
         out,
-        _with_pictures([_verdict_figure(each) for each in scoring.worst], images),
+        [_outcome_figure(each) for each in scoring.worst],
+        images,
+        scores.account,
         title=title,
         scores=scores,
         iou=scoring.iou,
@@ -72,9 +71,11 @@ def write_scores_report(
     )
 
 
-def write_counts_report(out: Path, title: str, counting: Counting, counts: RunCounts, images: Location | None) -> None:
-    figures = _with_pictures([_doubtful_figure(*each) for each in counting.doubtful], images)
-    _write(out, figures, title=title, counts=counts, spread={"plain": _histogram(counting.confidences.values())})
+def write_counts_report(
+    out: Location, title: str, counting: Counting, counts: RunCounts, images: Location | None
+) -> None:
+    figures, spread = list(map(_doubtful_figure, counting.doubtful)), _histogram(counting.confidences.values())
+    _write(out, figures, images, counts.account, title=title, counts=counts, spread={"plain": spread})
 
 
 def _histogram(confidences_by_class: Iterable[Any]) -> np.ndarray:
@@ -96,47 +97,45 @@ def _shape(kind: str, each: Detection) -> Shape:
     return Shape(kind, each.coordinates, f"{each.label} {confidence}")
 
 
-def _verdict_figure(verdict: Verdict) -> Figure:
-    shapes = [_shape("right", each) for each in verdict.right] + [_shape("false", each) for each in verdict.false]
-    shapes += [Shape("missed", box.place, box.label) for box in verdict.missed]
-    remark = f"{len(verdict.missed):,} missed, {len(verdict.false):,} false, {len(verdict.right):,} right"
-    return Figure(verdict.origin, verdict.size, shapes, remark)
+def _outcome_figure(outcome: Outcome) -> Figure:
+    shapes = [_shape("right", each) for each in outcome.right] + [_shape("false", each) for each in outcome.false]
+    shapes += [Shape("missed", box.place, box.label) for box in outcome.missed]
+    remark = f"{len(outcome.missed):,} missed, {len(outcome.false):,} false, {len(outcome.right):,} right"
+    return Figure(outcome.item, shapes, remark)
 
 
-def _doubtful_figure(origin: Origin, result: Result) -> Figure:
+def _doubtful_figure(item: Item) -> Figure:
+    result = item.result
     least = least_certainty(result)
     shapes = [
         _shape("doubtful" if least is not None and certainty_of(each) == least else "plain", each) for each in result
     ]
     shapes.sort(key=lambda each: each.kind == "doubtful")  # on top, and sure of a caption
     remarks = faults_of(result) + ([] if least is None else [f"lowest certainty {confidence_text(least)}"])
-    return Figure(origin, result.image_size, shapes, ", ".join(remarks) or "nothing found")
+    return Figure(item, shapes, ", ".join(remarks) or "nothing found")
 
 
-def _with_pictures(figures: list[Figure], images: Location | None) -> list[Figure]:
+def _add_pictures(figures: list[Figure], images: Location | None, account: Account) -> None:
     errors: list[ImageError] = []
-    by_origin = {id(each.origin): each for each in figures}
-    in_file_order: Iterable[Figure] = sorted(
-        figures, key=lambda each: (each.origin.path, part_number(each.origin.place))
-    )
-    for source in with_sources([(each.origin, Result((), each.size)) for each in in_file_order], images, errors.append):
+    by_item = {id(each.item): each for each in figures}
+    items = sorted((each.item for each in figures), key=lambda each: (each.origin.path, part_number(each.origin.place)))
+    for source in with_sources(items, images, errors.append):
         picture = source.part.render()
         picture.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-        by_origin[id(source.origin)].picture = (
-            "data:image/jpeg;base64," + base64.b64encode(encoded(picture, "JPEG")).decode()
-        )
+        by_item[
+            id(source.item)
+        ].picture = f"data:image/jpeg;base64,{base64.b64encode(encoded(picture, 'JPEG')).decode()}"
     if errors:
-        message = f"the report draws {len(errors):,} results without their images. The first: {errors[0]}"
-        warnings.warn(message, LaNeuronWarning, stacklevel=2)
-    return figures
+        account.notes.append(f"the report draws {len(errors):,} results without their images. The first: {errors[0]}")
 
 
-def _write(out: Path, figures: list[Figure], **values: Any) -> None:
+def _write(out: Location, figures: list[Figure], images: Location | None, account: Account, **values: Any) -> None:
     import jinja2
 
+    _add_pictures(figures, images, account)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["confidence"] = confidence_text
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
-    page = template.render(figures=figures, steps=CONFIDENCE_STEPS, most_captions=MOST_CAPTIONS, **values)
-    with export_file(out, REPORT_MARK) as temporary:
-        temporary.write_text(page, encoding="utf-8", errors="backslashreplace")
+    values |= {"figures": figures, "account": account, "steps": CONFIDENCE_STEPS, "most_captions": MOST_CAPTIONS}
+    with publishing(out) as draft:
+        draft.path.write_text(template.render(values), encoding="utf-8", errors="backslashreplace")

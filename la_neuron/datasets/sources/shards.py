@@ -13,6 +13,9 @@ class Shard(NamedTuple):
     number: int = 0
     total: int = 1
 
+    def __str__(self) -> str:
+        return f"{self.number}/{self.total}"
+
     @classmethod
     def parse(cls, given: "str | tuple[int, int] | None") -> "Shard":
         if given is None:
@@ -26,10 +29,8 @@ class Shard(NamedTuple):
             raise SettingsError(f"shards count from 0, so the last of {total} is {total - 1}/{total}, not {text}")
         return cls(number, total)
 
-    def holds(self, file: Listed, listed_from: str) -> bool:
-        """By its name alone, so that other files may come and go, and machines may mount a folder anywhere."""
-        if self.total == 1:
-            return True
-        name = file.path if is_remote(file.path) else file.image.removeprefix(f"{listed_from.rstrip('/')}/")
-        digest = hashlib.sha256(name.encode(errors="surrogatepass")).digest()
-        return int.from_bytes(digest[:8], "big") % self.total == self.number
+
+def name_hash(file: Listed, listed_from: str) -> int:
+    """It decides the file's shard. By the name alone, so that files may come and go, and be mounted anywhere."""
+    name = file.path if is_remote(file.path) else file.image.removeprefix(f"{listed_from.rstrip('/')}/")
+    return int.from_bytes(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:8], "big")

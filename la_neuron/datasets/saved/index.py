@@ -1,0 +1,197 @@
+"""An index of saved lines: which image each is about, what it was asked, and whether its run is whole.
+
+Resuming and `Dataset` both build on it. It is a temporary database, so memory does not grow with the lines.
+"""
+
+import os
+import pickle
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from la_neuron.core.errors import StorageError
+from la_neuron.core.results.record import Variant
+from la_neuron.core.storage.s3 import is_remote
+from la_neuron.datasets.saved.result_file import Line, Plan, RunIdentity, part_number
+
+UNKNOWN = "unknown"  # the hash of a file that could not be read
+SHARDS_NAMED = 8
+
+# `saved` has the files that each run's lines are about. `real` is a path with the links among its folders followed.
+# A column that is compared with an id has that id's type, or SQLite cannot use its index.
+TABLES = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA cache_size = -1000;
+    CREATE TABLE saved (id INTEGER PRIMARY KEY, run, sha256, etag, parts, path, real, folder_and_name, name, is_local,
+                        started, is_stale DEFAULT 0, UNIQUE (real, sha256, run));
+    CREATE TABLE lines (number INTEGER PRIMARY KEY, saved INTEGER, part, failed, question, plan, kept);
+    CREATE INDEX lines_of_a_file ON lines (saved, part);
+"""
+IS_FINISHED = """
+    coalesce(saved.parts <= (SELECT count(DISTINCT part) FROM lines WHERE lines.saved = saved.id AND NOT failed), 0)
+"""
+IS_DONE = f"({IS_FINISHED} OR EXISTS (SELECT 1 FROM lines WHERE lines.saved = saved.id AND failed))"
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a line was asked, and of which model. A line that failed does not name its classes."""
+
+    identity: RunIdentity | None
+    variant: Variant | None  # version 0.1 recorded neither it nor the ids
+    classes: list[str] = field(default_factory=list)
+    category_ids: list[int] = field(default_factory=list)
+    spare_categories: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def ids(self) -> dict[str, int]:
+        return dict(zip(self.classes, self.category_ids, strict=False))
+
+    @property
+    def task(self) -> str:
+        return self.identity.task if self.identity else "detect"
+
+    def differences(self, later: "Question") -> list[str]:
+        """In all that decides an answer, but for the query."""
+        before, now, changes = self.identity, later.identity, []
+        if before and now:
+            changes += [f"another task ({before.task})"] if before.task != now.task else []
+            changes += ["other weights"] if before.weights != now.weights else []
+            if settings := _changed(*(each.settings | dict(each.paging) for each in (before, now))):
+                changes.append(f"other settings ({settings})")
+        if self.variant and later.variant and self.variant != later.variant:
+            changes.append(f"another variant of the model ({_changed(dict(self.variant), dict(later.variant))})")
+        return changes
+
+    @classmethod
+    def of(cls, line: Line) -> "Question":
+        run, variant, result = line.origin.run, line.origin.model_variant, line.result
+        if result is None:
+            return cls(run, variant)
+        return cls(run, variant, result.classes, result.category_ids, result.spare_categories)
+
+
+def _changed(before: dict[str, Any], now: dict[str, Any]) -> str:
+    keys = [key for key in before | now if before.get(key, ...) != now.get(key, ...)]
+    default = "the default"
+    return ", ".join(f"{key} was {before.get(key, default)} and is now {now.get(key, default)}" for key in keys)[:300]
+
+
+@contextmanager
+def temporary_database() -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect("")) as database:  # with no name, it goes when the process does
+            yield database
+    except sqlite3.OperationalError as cause:
+        raise StorageError(f"cannot keep the list of files: {cause}. Make room, or set TMPDIR elsewhere") from None
+
+
+class LineIndex:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        database.executescript(TABLES)
+        self.execute = database.execute
+        self.questions: list[Question] = []  # a line has the number of its own
+        self._question_numbers: dict[str, int] = {}
+        self._plans: dict[tuple[int, Plan], int] = {}  # each one's number, by its run
+        self._real_folder = lru_cache(1024)(os.path.realpath)
+
+    def question_of(self, line: Line) -> int:
+        question = Question.of(line)
+        if self.questions and question == self.questions[-1]:
+            return len(self.questions) - 1
+        number = self._question_numbers.setdefault(repr(question), len(self.questions))
+        self.questions += [question] * (number == len(self.questions))
+        return number
+
+    def add_line(self, line: Line, question: int, kept: Line | None, run: int = 0, number: int | None = None) -> None:
+        """`kept` is what `kept_lines` gives back for it."""
+        origin, failed = line.origin, line.result is None
+        file = self.names(origin.path) | {"sha256": origin.sha256 or UNKNOWN, "run": run, "etag": origin.etag}
+        self.insert("saved", file | {"started": origin.run_plan and origin.run_plan.started})
+        saved = self.one(
+            "SELECT id FROM saved WHERE (real, sha256, run) = (?, ?, ?)", file["real"], file["sha256"], run
+        )
+        plan = origin.run_plan and self._plans.setdefault((run, origin.run_plan), len(self._plans))
+        row = {"number": number, "saved": saved, "part": part_number(origin.place), "failed": failed}
+        self.insert("lines", row | {"question": question, "plan": plan, "kept": kept and pickle.dumps(kept)})
+        if origin.ends_file and not failed:
+            self.execute("UPDATE saved SET parts = ? WHERE id = ?", (origin.parts or 1, saved))
+
+    def names(self, path: str) -> dict[str, Any]:
+        folder, _, name = path.rpartition("/")
+        is_local = not is_remote(path)
+        with suppress(ValueError):  # a saved line may hold anything
+            folder = self._real_folder(folder) if is_local and folder else folder
+        return {
+            "path": to_blob(path),
+            "real": to_blob(f"{folder}/{name}"),
+            "folder_and_name": to_blob("/".join(path.split("/")[-2:])),
+            "name": to_blob(name),
+            "is_local": is_local or None,  # NULL is like nothing
+        }
+
+    @property
+    def has_plans(self) -> bool:
+        return bool(self._plans)
+
+    def files_left(self, run: int = 0) -> dict[Plan, int]:
+        """For each plan on the run's lines, latest first, how many of its files are not done."""
+        stamped = "SELECT DISTINCT plan, saved.id FROM lines JOIN saved ON saved.id = lines.saved WHERE run = ?"
+        query = f"SELECT plan, sum({IS_DONE}) FROM ({stamped}) JOIN saved USING (id) GROUP BY plan"
+        done = dict(self.execute(query, (run,)))
+        left = {plan: plan.files - done[number] for (_, plan), number in self._plans.items() if number in done}
+        return {plan: max(0, left[plan]) for plan in sorted(left, key=lambda plan: -plan.started)}
+
+    def gaps(self, names: Sequence[str]) -> list[str]:
+        """What the runs of these names still lack, in words. One job's shards may be in several of them."""
+        gaps: list[str] = []
+        jobs: dict[str | None, dict[int, tuple[str, Plan]]] = defaultdict(dict)
+        for run, name in enumerate(names):
+            plans = self.files_left(run)
+            path = self.one(
+                f"SELECT path FROM saved WHERE run = ? AND id IN (SELECT saved FROM lines) AND NOT {IS_DONE}", run
+            )
+            example = f", such as the rest of {from_blob(path)}" if path else ""
+            if not plans:
+                gaps += [f"{name} lacks pages or frames{example}"] if path else []
+                continue
+            job, shards = next(iter(plans)).job, dict[int, tuple[str, Plan]]()
+            for plan, left in plans.items():
+                if plan.job == job and shards.setdefault(plan.shard[0], (name, plan))[1] is plan and left:
+                    whose = f"shard {plan.shard[0]}/{plan.shard[1]} of {name}" if job else name
+                    gaps.append(f"{whose} lacks {left:,} of the {plan.files:,} files that it set out to do{example}")
+            jobs[job] |= shards
+        for shards in jobs.values():
+            name, plan = next(iter(shards.values()))
+            gaps += [missing_shards(name, shards, plan.shard[1])] if len(shards) < plan.shards else []
+        return gaps
+
+    def insert(self, table: str, row: dict[str, Any]) -> int:
+        """Returns 1, or 0 if the table already has the row."""
+        insert = f"INSERT OR IGNORE INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})"
+        return self.execute(insert, row).rowcount
+
+    def one(self, query: str, *values: object) -> Any:
+        row = self.execute(f"{query} LIMIT 1", values).fetchone()
+        return row and row[0]
+
+
+def missing_shards(name: str, present: Iterable[int], total: int) -> str:
+    numbers = set(present)
+    absent = islice((f"{number}/{total}" for number in range(total) if number not in numbers), SHARDS_NAMED)
+    more = ", ..." if total - len(numbers) > SHARDS_NAMED else ""
+    return f"{name} lacks shard {', '.join(absent)}{more}, run with the latest inputs, labels and settings"
+
+
+def to_blob(text: str) -> bytes:
+    """SQLite's text cannot hold a file name that is not UTF-8."""
+    return text.encode(errors="surrogatepass")
+
+
+def from_blob(blob: bytes) -> str:
+    return blob.decode(errors="surrogatepass")
