@@ -15,7 +15,7 @@ from la_neuron.core.results.record import Variant
 from la_neuron.core.storage.locations import common_folder, etag_of, is_gone
 from la_neuron.datasets.runs.growth import Run
 from la_neuron.datasets.saved.images import hash_or_blank
-from la_neuron.datasets.saved.index import IS_FINISHED, UNKNOWN, LineIndex, Question, from_blob, to_blob
+from la_neuron.datasets.saved.index import IS_FINISHED, UNKNOWN, LineIndex, Question, changed_values, from_blob, to_blob
 from la_neuron.datasets.saved.result_file import Change, Changes, Line, Output, Plan, short_hash
 from la_neuron.datasets.sources.listing import Listed
 from la_neuron.datasets.sources.shards import Shard
@@ -166,12 +166,15 @@ class ResumeIndex(LineIndex):
 
     def _follow_moved_folders(self) -> None:
         """A file that moved with its folder and also changed is known by where its neighbours went."""
+        self.execute("CREATE INDEX unowned_by_path ON saved (path) WHERE owner IS NULL")
         pairs = self.execute("SELECT saved.path, listed.path FROM saved JOIN listed ON owner = listed.id")
         for old, new in {_moved_folder(from_blob(before), from_blob(now)) for before, now in pairs if before != now}:
             if not old or not is_gone(old):
                 continue
-            within = "SELECT id, path FROM saved WHERE owner IS NULL AND substr(path, 1, ?) = ?"
-            for saved, path in self.execute(within, (len(to_blob(old)), to_blob(old))):
+            within = (
+                "SELECT id, path FROM saved INDEXED BY unowned_by_path WHERE owner IS NULL AND path > ? AND path < ?"
+            )
+            for saved, path in self.execute(within, (to_blob(old), to_blob(old) + b"\xff")):
                 file = self.one(f"SELECT id {UNCLAIMED} AND path = ?", to_blob(new + from_blob(path).removeprefix(old)))
                 if file and (self._sha256(file) or self.one("SELECT min(failed) FROM lines WHERE saved = ?", saved)):
                     self.execute("UPDATE saved SET is_stale = 1 WHERE id = ?", (saved,))
@@ -270,11 +273,11 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> list
 
 
 def _refuse_mixed_variants(questions: list[Question], name: str) -> None:
-    first, *later = [Question(None, each.variant) for each in questions if each.variant] or [Question(None, None)]
-    if changes := later and first.differences(later[-1]):
+    variants = [each.variant for each in questions if each.variant]
+    if variants and (change := changed_values(dict(variants[0]), dict(variants[-1]))):
         raise InputError(
-            f"{name} has lines from two variants of the model ({changes[0].partition('(')[2]}, as shards began at "
-            "the same time on different devices. Finish each with the --shard that it began with"
+            f"{name} has lines from two variants of the model ({change}), as shards began at the same time on "
+            "different devices. Finish each with the --shard that it began with"
         )
 
 

@@ -62,10 +62,10 @@ class Question:
         if before and now:
             changes += [f"another task ({before.task})"] if before.task != now.task else []
             changes += ["other weights"] if before.weights != now.weights else []
-            if settings := _changed(*(each.settings | dict(each.paging) for each in (before, now))):
+            if settings := changed_values(*(each.settings | dict(each.paging) for each in (before, now))):
                 changes.append(f"other settings ({settings})")
         if self.variant and later.variant and self.variant != later.variant:
-            changes.append(f"another variant of the model ({_changed(dict(self.variant), dict(later.variant))})")
+            changes.append(f"another variant of the model ({changed_values(dict(self.variant), dict(later.variant))})")
         return changes
 
     @classmethod
@@ -76,7 +76,7 @@ class Question:
         return cls(run, variant, result.classes, result.category_ids, result.spare_categories)
 
 
-def _changed(before: dict[str, Any], now: dict[str, Any]) -> str:
+def changed_values(before: dict[str, Any], now: dict[str, Any]) -> str:
     keys = [key for key in before | now if before.get(key, ...) != now.get(key, ...)]
     default = "the default"
     return ", ".join(f"{key} was {before.get(key, default)} and is now {now.get(key, default)}" for key in keys)[:300]
