@@ -217,8 +217,7 @@ class Labelling:
         ]
         file = review.with_suffix(".back")
         datumaro.Dataset.from_iterable(items, categories=names).export(str(file), format, save_media=True)
-        boxed = {level for level, name in drawn if drawn[level, name]}  # its VOC has no file for an empty image
-        return file, boxed if format == "voc" else set(images)
+        return file, set(images)
 
     def export(self, out, runs, killed_after):
         runs = [run for run in runs if self.said[run]]

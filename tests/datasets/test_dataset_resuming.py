@@ -135,7 +135,7 @@ def test_a_failed_file_is_tried_again_and_has_one_line(reader, out, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"query": "dog,cat"}, "other labels"),
+        ({"query": "dog,cat"}, "labels in another order"),
         ({"query": "cat = kitten,dog"}, "other labels"),
         ({"task": "point"}, "another task"),
         ({"seed": 1}, "seed was the default"),

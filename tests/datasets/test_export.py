@@ -136,10 +136,10 @@ def test_training_sets_leave_out_what_would_teach_wrongly(tmp_path):
     with pytest.warns(LaNeuronWarning) as notes:
         assert export_results(write_saved(tmp_path, results), tmp_path / "yolo", "yolo", min_confidence=0.5) == 1
     assert {str(note.message) for note in notes} >= {
-        "left out images with unanswered labels: 2 (in the first, 'dog' is unknown. --classes drops a class, "
+        "left out images with unanswered labels: 2 (in 1.png, 'dog' is unknown. --classes drops a class, "
         "--keep-unanswered lets them in)",
         "left out images whose answer was cut off: 1 (--keep-cut-off lets them in)",
-        "left out boxes of no class that was asked for: 1 (--keep-unmatched lets them in)",
+        "left out unmatched boxes, whose label is none of the classes: 1 (--keep-unmatched lets them in)",
         "left out boxes given twice: 1",
         "left out boxes that the filters drop: 1",
     }
@@ -196,6 +196,7 @@ def test_a_placeholder_that_an_older_line_asked_for_is_no_class(tmp_path):
 
 def test_names_do_not_depend_on_which_images_are_left(tmp_path):
     results = write_saved(tmp_path, [found(CAT)] * 2, ["train/1.png", "val/2.png"])
+    export_results(results, tmp_path / "coco.json")
     shutil.rmtree(tmp_path / "data/val")
     export_results(results, tmp_path / "coco.json")
     assert [each["file_name"] for each in COCO(tmp_path / "coco.json").imgs.values()] == ["train/1.png"]

@@ -66,7 +66,7 @@ def test_a_folder_that_broke_off_is_finished_and_an_edited_one_is_kept(results, 
         before_requests(patch, "PutObject", failing)
         export_results(results, "s3://exports/yolo/", "yolo", val_share=0.9)
     assert "data.yaml" not in stored(bucket, "yolo/") and len(stored(bucket, "yolo/")) > 1
-    export_results(results, "s3://exports/yolo/", "yolo")
+    export_results(results, "s3://exports/yolo/", "yolo", val_share=0.2)
     export_results(results, out := tmp_path / "yolo", "yolo")
     local = {str(path.relative_to(out)): path.read_bytes() for path in out.rglob("*") if path.is_file()}
     ledger = {".la-neuron.json": None}
@@ -85,3 +85,21 @@ def test_what_names_its_own_files_names_no_temporary_folder(results, bucket):
     with pytest.warns(match="the trainer cannot read S3"):
         export_results(results, "s3://exports/sets/cats", "locateanything")
     assert json.loads(stored(bucket, "sets/cats/")["recipe.json"])["cats"]["root"] == "cats"
+
+
+def test_a_coco_file_leaves_out_objects_that_have_gone_or_changed(reader, bucket, tmp_path):
+    def put(name, level):
+        bucket.put_object(Key=f"photos/{name}", Body=write_grey(tmp_path / "1.png", level).read_bytes())
+
+    def names():
+        export_results(out, tmp_path / "set.json")
+        return [each["file_name"] for each in json.loads((tmp_path / "set.json").read_text())["images"]]
+
+    for level in range(3):
+        put(f"jan/{level}.png", level)
+    detect_dataset(reader, "s3://exports/photos", "cat", out=(out := tmp_path / "r.jsonl"))
+    export_results(out, "s3://exports/photos/yolo", "yolo")
+    put("jan/1.png", 7), put("feb/3.png", 3), bucket.Object("photos/jan/2.png").delete()
+    assert names() == ["0.png"]
+    assert detect_dataset(reader, "s3://exports/photos", "cat", out=out).files == 3  # and none of the export's
+    assert sorted(names()) == ["../feb/3.png", "0.png", "1.png"]

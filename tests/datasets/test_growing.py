@@ -21,7 +21,7 @@ from la_neuron import (
 )
 from la_neuron.datasets.runs import runner
 from tests.support.folders import boxes_of, class_reader, read_records, write_level
-from tests.support.media import write_pages
+from tests.support.media import greys, write_pages, write_video
 from tests.support.recorded import FIXTURES
 from tests.support.saved import exported_boxes, write_coco
 
@@ -62,7 +62,7 @@ def stop_after(count):
 
 def comparable(out):
     records = (line.to_dict() for line in read_results(out))
-    unlike = dict.fromkeys(("stats", "run_plan", "answer", "token_ids", "notices"))
+    unlike = dict.fromkeys(("stats", "run_plan", "saved_in", "answer", "token_ids", "notices"))
     return sorted((each | unlike for each in records), key=lambda each: (each["path"], each.get("page")))
 
 
@@ -197,6 +197,10 @@ def test_classes_are_selected_ordered_renamed_and_merged(run, classes):
     next(Path("yolo").glob("labels/*/2-*")).write_text("1 0.5 0.5 0.1 0.1\n")
     corrected = exported_boxes("r.jsonl", classes=classes, corrections="yolo")
     assert corrected == expected | {"2.png": [("pet", (45, 45, 55, 55))]}
+    emptied = write_coco(Path("later.json"), {"2.png": []}, ["cat", "dog", "owl"], (100, 100))
+    assert exported_boxes("r.jsonl", classes=classes, corrections=["yolo", emptied]) == expected | {"2.png": []}
+    nothing = write_coco(Path("none.json"), {"2.png": []}, ["dog", "pet"], (100, 100))
+    assert exported_boxes("r.jsonl", classes=classes, corrections=nothing)["2.png"] == []
 
 
 def test_a_merged_class_has_an_object_once_and_is_unknown_where_a_member_is(run):
@@ -216,7 +220,7 @@ def test_classes_from_a_file_bring_their_ids_and_mistakes_are_named(run, cli):
     assert {id_: each["name"] for id_, each in COCO("set.json").cats.items()} == {2: "dog", 5: "cat"}
     with pytest.raises(InputError, match="did you mean 'cat'"):
         export_results("r.jsonl", "x.json", classes="cta")
-    with pytest.raises(InputError, match="give the merged class a new name"):
+    with pytest.raises(InputError, match="a review keeps the run's class names"):
         export_results("r.jsonl", "x.zip", classes="cat,cat=dog")
     with pytest.raises(SettingsError, match="give only one"):
         export_results("r.jsonl", "x.zip", sample=1, doubtful=1)
@@ -246,6 +250,10 @@ def test_checked_images_fill_the_validation_split_first_and_none_moves_later(run
     for out in ("plain", "new"):
         export_results("r.jsonl", out, format, val_share=0.25, corrections=truth)
     assert val_of("plain") == by_lot and len(val_of("new")) == len(by_lot) and set(checked) < val_of("new")
+    export_results("r.jsonl", "plain", format)
+    assert val_of("plain") == by_lot
+    export_results("r.jsonl", "plain", format, corrections=Path("plain").rename("edited"))
+    assert val_of("plain") == by_lot
     export_results("r.jsonl", "plain", format, val_share=0.5)
     assert len(val_of("plain")) > len(by_lot)
 
@@ -269,13 +277,14 @@ def test_the_account_says_where_boxes_came_from(run, cli):
     write_coco(Path("t.json"), {"2.png": [("cat", (1, 1, 9, 9))]}, ["cat"], (100, 100))
     counts = Counter({(level, name): len(boxes_of(level, name)) for level in (1, 2, 3) for name in ("cat", "owl")})
     _, printed, said = cli("export", "r.jsonl", "--corrections", "t.json", "--out", "set.json")
+    [error] = [each["error"] for each in read_records(Path("r.jsonl")) if "error" in each]
     assert printed == "Wrote set.json: 3 images.\n"
     assert said.splitlines() == [
         f"From r.jsonl: 3 images, {counts.total() - counts[2, 'cat']} boxes",
         "From t.json (checked by a person): 1 image, 1 box",
         f"Boxes that a later run or a person replaced: {counts[2, 'cat']}",
         "warning: left out copies of another image: 1",
-        "warning: left out files or pages that failed: 1",
+        f"warning: left out files or pages that failed: 1 (the first: {error})",
         "warning: t.json says nothing of 'owl', so it corrects no such box",
     ]
     _, printed, said = cli("eval", "r.jsonl", "--truth", "t.json", "--json", "--report", "r.html")
@@ -318,3 +327,74 @@ def test_the_stored_ledger_and_plan_still_count():
     Path("r.jsonl").write_text(second + first)
     export_results("r.jsonl", "boxes.json")
     assert [(id_, each["file_name"]) for id_, each in COCO("boxes.json").imgs.items()] == [(2, "02.png"), (1, "01.png")]
+
+
+def test_an_added_class_that_is_cut_off_spoils_no_other(run):
+    pictures("data", [2])
+    run("cat", max_new_tokens=24)
+    run(["cat", long := "a very " * 9 + "long name"], max_new_tokens=24)
+    with pytest.raises(InputError, match="cut off: 1"):
+        export_results("r.jsonl", "set.json", classes=[long])
+    assert exported_boxes("r.jsonl", classes="cat") == {"2.png": [("cat", place) for place in boxes_of(2, "cat")]}
+
+
+def test_a_file_that_breaks_off_or_is_half_extended_has_each_line_once(run):
+    whole = write_video(Path("clip.mkv"), greys(10) * 2).read_bytes()
+    Path("clip.mkv").write_bytes(whole[: len(whole) * 9 // 10])
+    lines = run("cat", "clip.mkv").results
+    assert run("cat,owl", "clip.mkv").results == lines == len(read_records(Path("r.jsonl"))) - 1 > 0
+    run("cat", write_pages(Path("doc.tiff"), greys(3)), "doc.jsonl")
+    with pytest.raises(KeyboardInterrupt):
+        run("cat,owl", "doc.tiff", "doc.jsonl", on_line=stop_after(1))
+    with pytest.raises(InputError, match="lacks 1 of the 1 files"):
+        export_results("doc.jsonl", "t.csv")
+
+
+@pytest.mark.parametrize("out", ["r.jsonl", "parts/"])
+@pytest.mark.parametrize("bring", [shutil.copytree, shutil.move])
+def test_a_project_that_is_copied_or_moved_goes_on_with_its_own_pictures(run, tmp_path, monkeypatch, out, bring):
+    pictures("first/data", range(1, 6))
+    monkeypatch.chdir("first")
+    run("cat", out=out)
+    export_results(out, "set.json")
+    monkeypatch.chdir(bring(tmp_path / "first", tmp_path / "second"))
+    export_results(out, "set.json")
+    assert {each["file_name"] for each in COCO("set.json").imgs.values()} == {f"{level}.png" for level in range(1, 6)}
+    Path("data/1.png").unlink()
+    write_level(Path("data/2.png"), 8)
+    pictures("data", [6])
+    assert run("cat", out=out).results == 2
+    export_results(out, "set.json")
+    assert sorted(each["file_name"] for each in COCO("set.json").imgs.values()) == [f"{at}.png" for at in range(2, 7)]
+    assert exported_boxes(out)["2.png"] == [("cat", place) for place in boxes_of(8, "cat")]
+
+
+def test_results_that_are_moved_beside_other_pictures_keep_their_own(run, monkeypatch):
+    write_level(Path("jan/data/1.png"), 1), write_level(Path("feb/data/1.png"), 2)
+    monkeypatch.chdir("jan")
+    run("cat")
+    monkeypatch.chdir(Path("r.jsonl").rename("../feb/r.jsonl").parent)
+    run("cat")
+    assert set(exported_boxes("r.jsonl")) == {"jan/data/1.png", "feb/data/1.png"}
+
+
+def test_an_image_moved_to_the_other_split_is_refused_and_a_deleted_one_is_announced(run):
+    pictures("data", range(1, 11))
+    run("cat")
+    export_results("r.jsonl", "data/yolo", "yolo")
+    image = next(Path("data/yolo/images/train").iterdir())
+    moved = image.rename(f"data/yolo/images/val/{image.name}")
+    with pytest.raises(InputError, match="would be in the folder twice"):
+        export_results("r.jsonl", "data/yolo", "yolo")
+    moved.unlink()
+    with pytest.warns(LaNeuronWarning, match="deleted are back: 1"):
+        export_results("r.jsonl", "data/yolo", "yolo")
+    assert run("cat").files == run("cat", "data/yolo", "copies.jsonl").files == 10  # an export is no new input
+
+
+def test_drawings_keep_their_names_beside_a_new_folder(run):
+    for folder, level in (("jan", 1), ("feb", 2)):
+        pictures(f"data/{folder}", [level])
+        run("cat")
+        export_results("r.jsonl", "drawn", "images")
+    assert sorted(map(str, Path("drawn").rglob("*.jpg"))) == ["drawn/1.png.boxes.jpg", "drawn/feb/2.png.boxes.jpg"]

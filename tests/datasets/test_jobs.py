@@ -67,7 +67,7 @@ def comparable(path, score=list):
         {
             key: score(value) if key in SCORES else value
             for key, value in each.items()
-            if key not in ("stats", "run_plan")
+            if key not in ("stats", "run_plan", "saved_in")
         }
         for each in read_records(path)
     ]

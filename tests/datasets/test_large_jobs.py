@@ -51,7 +51,7 @@ def data(tmp_path):
 
 def records(results):
     """In a fixed order, and without their timings."""
-    lines = (line.to_dict() | {"stats": None, "run_plan": None} for line in read_results(results))
+    lines = (line.to_dict() | {"stats": None, "run_plan": None, "saved_in": None} for line in read_results(results))
     return sorted(lines, key=lambda each: (each["path"], each.get("page", each.get("frame", 0))))
 
 

@@ -287,8 +287,8 @@ def test_a_yolo_set_takes_no_names_from_a_stranger(tmp_path):
     assert boxes_in(folder) == boxes_in(folder / "labels") == boxes_in(folder / "labels/val") == OWL
     with pytest.raises(InputError, match="name different classes"):
         read_truth(write(folder, {"cats.yaml": "names: [cat]"}))
-    with pytest.raises(InputError, match="give their folder"):
-        read_truth(write(tmp_path / "x", {"classes.txt": "owl", "labels/a.txt": LINE}) / "labels", {"cat": 0})
+    other = write(tmp_path / "x", {"classes.txt": "owl", "labels/val/a.txt": LINE})
+    assert boxes_in(other / "labels") == boxes_in(other / "labels/val") == OWL
 
 
 @pytest.mark.parametrize(

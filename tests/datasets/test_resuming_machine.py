@@ -92,14 +92,12 @@ class Resuming(RuleBasedStateMachine):
         if not (listed := self.files(folders)):
             return
         before = self.marked_lines()
-        saved = {(each["path"], each["sha256"]) for each in map(json.loads, before.values())}
-        goes_on = any((str(path), digest(path)) in saved for path in listed)
         finished = self.detect([self.root / each for each in folders if self.files(each)], killed_after)
         self.check_other_lines(before, listed)
         if finished:
             for path in listed:
                 self.check_lines_of(path)
-            count_results(self.out, partial=not goes_on)
+            count_results(self.out, partial=listed != self.files())
         else:
             self.out.write_text(self.out.read_text() + '{"format_version": 1, "image": "torn')
 
@@ -166,7 +164,7 @@ class ResumingAFolder(Resuming):
         finished = super().detect(inputs, killed_after)
         assert all(path.read_bytes() == content for path, content in before.items())
         in_parts, in_file = (
-            [line.origin.model_dump(exclude={"run_plan": {"started"}}) for line in read_results(each)]
+            [line.origin.model_dump(exclude={"run_plan": {"started"}, "saved_in": True}) for line in read_results(each)]
             for each in (parts, self.out)
         )
         assert in_parts == in_file

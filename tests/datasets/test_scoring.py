@@ -140,7 +140,7 @@ def test_only_classes_that_both_sides_know_are_scored(tmp_path):
         scores = score_results(results, truth)
     assert [(each.name, each.f1) for each in scores.classes] == [("cat", 1)]
     assert "did not look for 'owl'" in str(caught[0].message) and "has no class 'dog'" in str(caught[2].message)
-    assert str(caught[1].message) == "left out boxes of no class that was asked for: 1"
+    assert str(caught[1].message) == "left out unmatched boxes, whose label is none of the classes: 1"
     with pytest.raises(InputError, match=r"has the classes 'owl', and .* has 'cat', 'dog'"):
         score_results(results, write_coco(truth, {"0.png": [("owl", HERE)]}, ["owl"]))
 

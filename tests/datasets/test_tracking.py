@@ -18,7 +18,7 @@ from la_neuron.core.storage.text import json_line
 from la_neuron.datasets.export.tracking import tracked
 from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.dataset import open_dataset
-from la_neuron.datasets.saved.items import Item
+from la_neuron.datasets.saved.items import Item, Verdicts
 from la_neuron.datasets.saved.result_file import Line, Origin
 from tests.support.folders import read_records, write_grey
 from tests.support.media import write_video
@@ -131,7 +131,7 @@ def test_no_frame_has_an_id_twice_however_wild_its_boxes():
 def test_memory_does_not_grow_with_still_images():
     def items():
         yield from items_of(video([[at(5, 5)]] * 2))
-        yield from (Item(line(f"{number}.png").origin, [f"{number:100000}"]) for number in range(200))
+        yield from (Item(line(f"{number}.png").origin, Verdicts([f"{number:100000}"])) for number in range(200))
 
     track(video([[at(5, 5)]]))  # the imports
     tracemalloc.start()

@@ -48,7 +48,7 @@ def test_what_datumaro_writes_is_read_as_a_folder_and_as_a_zip(results, tmp_path
     for truth in (tmp_path / "t", shutil.make_archive(tmp_path / "zipped", "zip", tmp_path, "t")):
         scores = score_results(results, truth, iou=0.99)
         assert (scores.total.true_boxes, scores.total.f1) == (3, 1)
-        assert scores.images == 3 or (format, scores.images) == ("voc", 2)  # it has no file for an empty image
+        assert scores.images == 3
 
 
 def test_yolo_lines_of_every_kind(tmp_path):
@@ -79,7 +79,7 @@ def test_a_yolo_image_with_no_label_file_is_empty_only_in_a_described_set(tmp_pa
     (root / "labels/val/test.txt").write_text("0 0.25 0.4 0.3 0.4")
     (root / "classes.txt").write_text("cat")
     assert boxes_in(root) == [[("cat", (20, 20, 80, 60))]]
-    assert re.match("2 of the images .* have no label file.* left out", read_truth(root).notes[0])
+    assert re.match("2 of the images .* have no label file.* not used", read_truth(root).notes[0])
     (root / "labels/train").mkdir()
     (root / "labels/train/other.txt").touch()
     (root / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [cat]")

@@ -19,6 +19,7 @@ from la_neuron import (
     read_results,
     score_results,
 )
+from la_neuron.datasets.saved import dataset
 from tests.support.folders import read_records, write_grey
 from tests.support.media import greys, write_pages, write_video
 from tests.support.saved import exported_boxes, found, write_coco, write_saved
@@ -178,8 +179,8 @@ def test_a_review_names_no_place_on_the_earth_or_the_disk(reader):
     exif.get_ifd(0x8825)[2] = (51.0, 30.0, 0.0)
     Path("private/a").mkdir(parents=True)
     Image.new("RGB", (56, 56)).save("private/a/home.jpg", exif=exif, comment=b"private")
-    detect_dataset(reader, Path("private").absolute(), "cat", out="r.jsonl")
-    for format, options in (("cvat", {}), ("label-studio", {"image_url": "/images"}), ("yolo", {"sample": 1})):
+    detect_dataset(reader, [Path("private").absolute(), write_grey(Path("far/1.png"), 1)], "cat", out="r.jsonl")
+    for format, options in (("cvat", {}), ("label-studio", {"image_url": "/images"}), ("yolo", {"sample": 2})):
         export_results("r.jsonl", format, format, **options)
         files = [each for each in Path(format).rglob("*") if each.is_file()]
         assert not any(b"private" in each.read_bytes() or b"Exif" in each.read_bytes() for each in files)
@@ -206,8 +207,9 @@ def test_an_interrupted_run_is_refused_until_it_is_finished(reader, out):
     detect_dataset(reader, "jan", "cat", out=out, limit=2)
     assert not is_whole(out)
     pictures("feb", 2, first=4)
-    detect_dataset(reader, "feb", "cat", out=out)
-    assert not is_whole(out)
+    for inputs in ("feb", "feb", "jan/1.png"):
+        detect_dataset(reader, inputs, "cat", out=out)
+        assert not is_whole(out)
     detect_dataset(reader, "jan", "cat", out=out)
     assert is_whole(out)
     pictures("jan", 3, first=6)
@@ -264,7 +266,9 @@ def test_results_with_no_plan_go_by_their_parts_names_and_their_last_frames(read
     detect_dataset(reader, "data", "cat", out="run/", shard="0/2")
     interrupted(reader, write_video(Path("clip.mp4"), greys(4)), "old/r.jsonl", after=2)
     without_plans("run"), without_plans("old")
-    assert not is_whole("run") and not is_whole("old/r.jsonl")
+    assert not is_whole("old/r.jsonl")
+    with pytest.warns(LaNeuronWarning, match="lacks shard 1/2, unless they had nothing to do"):
+        count_results("run")
 
 
 def test_shards_that_began_with_different_settings_are_refused(reader):
@@ -297,3 +301,76 @@ def test_a_folders_files_named_one_by_one_are_read_as_the_folder(reader):
     shutil.copy("run/first.ndjson", "run/first.ndjson.bak")
     named = [*sorted(Path("run").glob("*.jsonl"), reverse=True), Path("run/first.ndjson")]
     assert list(read_results(named)) == list(read_results("run")) and len(list(read_results("run"))) == 3
+
+
+def test_each_unfinished_job_is_remembered_until_it_is_done_or_its_files_are_gone(reader):
+    pictures("jan", 6)
+    pictures("feb", 6, first=6)
+    detect_dataset(reader, "jan", "cat", out="run/", shard="0/2")
+    for number in range(2):
+        detect_dataset(reader, "feb", "cat", out="run/", shard=(number, 2))
+    interrupted(reader, "jan", "two/jan.jsonl")
+    detect_dataset(reader, "feb", "cat", out="two/feb.jsonl")
+    assert not is_whole("run") and not is_whole("two")
+    shutil.rmtree("jan")
+    for out in ("run", "two"):
+        assert detect_dataset(reader, "feb", "cat", out=out).results == 0 and is_whole(out)
+
+
+def test_a_trial_or_a_withdrawn_file_leaves_a_whole_run_whole(reader):
+    pictures("data", 3)
+    detect_dataset(reader, "data", "cat", out="r.jsonl")
+    write_grey(Path("data/0.png"), 5)
+    assert detect_dataset(reader, "data", "cat", out="r.jsonl", limit=1).results == 1 and is_whole("r.jsonl")
+    for extra in range(3, 7):
+        for change in (lambda at=extra: pictures("data", 1, at), Path(f"data/{extra}.png").unlink):
+            change()
+            for number in range(8):
+                detect_dataset(reader, "data", "cat", out="run/", shard=(number, 8))
+            assert is_whole("run")
+
+
+@pytest.mark.parametrize("options", [{}, {"keep_unmatched": True}])
+def test_an_unmatched_box_is_reviewed_in_label_studio_and_never_displaces_a_real_one(options):
+    stray = replace(DOG, class_id=None, confidence=1)
+    first = saved("a.jsonl", found(stray, classes=["cat"]))
+    export_results(first, "tasks", "label-studio", **options)
+    [region] = json.loads(Path("tasks/tasks.json").read_text())[0]["predictions"][0]["result"]
+    assert region["value"]["rectanglelabels"] == ["dog" if options else "(unmatched)"]
+    for dog in (DOG, replace(DOG, coordinates=(15, 7, 56, 28))):
+        second = saved("b.jsonl", found(replace(dog, class_id=0), classes=["dog"]))
+        assert exported_boxes([first, second], **options) == {"0.png": as_boxes(dog)}
+
+
+def test_a_class_that_a_cut_off_answer_never_reached_stays_unknown():
+    first = saved("a.jsonl", found(DOG, stop_reason="loop"))
+    second = saved("b.jsonl", found(CAT, stop_reason="loop", unanswered=["dog"]))
+    with pytest.raises(InputError, match="'dog' is unknown"):
+        export_results(second, "set.json", keep_cut_off=True)
+    assert exported_boxes([first, second], keep_cut_off=True) == {"0.png": as_boxes(CAT, DOG)}
+
+
+def test_a_new_class_is_checked_wherever_it_was_listed_in_any_order():
+    results, classes = saved("r.jsonl", found(), found()), ["cat", "dog", "owl"]
+    listed = write_coco(Path("1.json"), {"0.png": []}, classes)
+    boxed = write_coco(Path("2.json"), {"1.png": [("owl", CAT.coordinates)]}, classes)
+    assert len(exported_boxes(results, corrections=[listed, boxed])) == 2
+
+
+def test_many_copies_are_decided_once_and_like_answers_share_their_verdicts(monkeypatch):
+    results = saved("r.jsonl", *(found(Detection(f"word {n}", CAT.coordinates), classes=[]) for n in range(20)))
+    results.write_text(
+        results.read_text()
+        + "".join(
+            json.dumps(
+                read_records(results)[0]
+                | {"path": str(Path(shutil.copy("data/0.png", f"data/copy {n}.png")).absolute())}
+            )
+            + "\n"
+            for n in range(20)
+        )
+    )
+    decide, decided = dataset._decided, []
+    monkeypatch.setattr(dataset, "_decided", lambda *given: decided.append(decide(*given)) or decided[-1])
+    assert export_results(results, "t.csv") == 40
+    assert len(decided) == 20 and len({id(each.verdicts) for each in decided}) == 1

@@ -32,6 +32,7 @@ Location = str | os.PathLike[str]
 
 DRAWING_SUFFIXES = (".boxes.jpg", ".boxes.png")  # listings pass over these, so a drawing is never taken for an input
 OPENING_BYTES = 2**20
+HEADS_AT_ONCE = 16
 LONGEST_JPEG_SIDE = 65_500
 LONGEST_NAME_BYTES = 200  # leaves room for a frame's number and a suffix
 

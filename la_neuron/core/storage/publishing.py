@@ -30,6 +30,10 @@ FORMAT_VERSION = 1
 LEDGER, LEASE = ".la-neuron.json", ".la-neuron.lease"
 BOOKKEEPING = re.compile(r"(\.[^/]*)?\.la-neuron\.(json|lease)|\.[0-9a-f]{12}\.(lock|stage)")
 EMPTY_SHA256 = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
+EDITED = (
+    "has been edited since it was exported. Choose another name, or move the export away, "
+    "after which --corrections can read its labels"
+)
 NOT_OURS = "is not an earlier export, or is one of la-neuron 0.2, which cannot show that it is unedited"
 
 
@@ -39,6 +43,7 @@ class Draft:
     scratch: Path  # an empty folder for the writer's temporary files, on the same disk
     memory: dict[str, Any]  # JSON that the last publication here left. Change it in place, and it is saved
     earlier: set[str]  # the files of ours that are there now
+    deleted: set[str]  # those that someone has deleted since
 
 
 class _Ledger(BaseModel):
@@ -69,8 +74,10 @@ def publishing(
             raise InputError(f"{out} {NOT_OURS}: delete it or choose another name")
         if not (earlier := {name for name, _ in place.listing() if name in ledger.files or name in ledger.pending}):
             ledger.memory = {}
-        new = stage / "new"
-        draft = Draft(new if is_folder else new / safe_path(place.file).name, stage / "scratch", ledger.memory, earlier)
+        new, deleted = stage / "new", ledger.files.keys() - earlier if earlier and not ledger.pending else set()
+        draft = Draft(
+            new if is_folder else new / safe_path(place.file).name, stage / "scratch", ledger.memory, earlier, deleted
+        )
         new.mkdir()
         draft.scratch.mkdir()
         try:
@@ -91,6 +98,12 @@ def check_replaceable(out: Location) -> None:
         place = _place(out, is_folder=False)
         ledger = place.read_ledger()
         place.checked_hashes(dict(place.listing()), {}, ledger)
+
+
+def memory_of(folder: Location) -> dict[str, Any]:
+    """What the last publication left in a local folder, wherever that has been moved."""
+    with failing_as(f"read {folder}"):
+        return _place(folder, is_folder=True).read_ledger().memory if Path(absolute(folder)).is_dir() else {}
 
 
 def _place(out: Location, is_folder: bool) -> "_Place":
@@ -183,7 +196,7 @@ class _Place(ABC):
             is_blank = digest == EMPTY_SHA256 and not (self.is_folder and is_ours)
             if not is_blank and digest not in (new.get(name), ledger.files.get(name), ledger.pending.get(name)):
                 (edited if is_ours else foreign).append(name)
-        self.refuse(edited, "has been edited since it was exported: move it away, delete it or choose another name")
+        self.refuse(edited, EDITED)
         self.refuse(foreign, f"{NOT_OURS}: delete it or choose another name")
         return hashes
 
@@ -206,6 +219,9 @@ class _Place(ABC):
         changed, gone = {name for name in new if old.get(name) != new[name]}, dropped & files
         kept = files - gone
         self.refuse([name for name in kept if f"{name}/" in folders], "is a file or a link, not a folder: move it away")
+        absent = {name.rpartition("/")[2] for name in (ledger.files.keys() & new) - files}
+        moved = [name for name in kept - {*new, *ledger.files, *ledger.pending} if name.rpartition("/")[2] in absent]
+        self.refuse(moved, "has been moved there since it was exported, and would be in the folder twice: move it back")
         self.refuse(changed & {name[:-1] for name in _parents(kept)}, "is a folder, not a file: move it away")
 
         for name in (ledger.pending.keys() & files) - old.keys():  # a killed export's, which `adds` keeps

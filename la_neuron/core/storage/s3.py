@@ -24,7 +24,7 @@ from uuid import uuid4
 
 from la_neuron.core.aws import RETRIES, Reply
 from la_neuron.core.errors import InputError, LaNeuronError, StorageError, require
-from la_neuron.core.storage.files import exclusive, failing_as, replacing, sha256_of
+from la_neuron.core.storage.files import exclusive, failing_as, replacing, sha256_of, sha256_of_stream
 
 S3 = "s3://"
 FILES_AT_ONCE = 8
@@ -142,11 +142,8 @@ def get_file(address: str, path: Path) -> None:
 
 
 def sha256_of_object(address: str) -> str:
-    digest = hashlib.sha256()
     with _request(address) as (client, bucket, key), closing(client.get_object(Bucket=bucket, Key=key)["Body"]) as body:
-        while block := body.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+        return sha256_of_stream(body)
 
 
 def put_bytes(address: str, data: bytes, replaces: str | None = ANYTHING) -> str:

@@ -11,9 +11,7 @@ from la_neuron.core.validation import suggestion
 from la_neuron.datasets.formats.selection import Classes
 from la_neuron.datasets.formats.truth import class_finder
 from la_neuron.datasets.saved.dataset import Dataset
-from la_neuron.datasets.saved.items import UNANSWERED, Item, Verdict
-
-UNKNOWN = Verdict("", fault=UNANSWERED)
+from la_neuron.datasets.saved.items import Item, Verdicts, weakest
 
 
 class ChosenClasses:
@@ -23,7 +21,7 @@ class ChosenClasses:
         self.categories, self._dataset = categories, dataset
         self._find = class_finder(dataset.classes)
         self.members = {each.name: list(map(self._known, each.phrases)) for each in categories if each.phrases}
-        self._names = list(self.members)
+        self._targets = {member: name for name, members in self.members.items() for member in members}
 
     def _known(self, label: str) -> str:
         if (name := self._find(label)) is None:
@@ -32,17 +30,15 @@ class ChosenClasses:
         return name
 
     def applied(self, item: Item) -> Item:
-        """A merged class is known only where all its members are, or where a person checked it by its new name."""
-        targets, verdicts = dict[str, str](), dict[str, Verdict]()
+        """A merged class is known only where all its members are."""
+        targets, known, by_class = self._targets, item.verdicts.by_class, {}
         for name, members in self.members.items():
-            own = self._find(name) or name
-            if own not in members and item.verdicts.get(own, UNKNOWN).is_checked and not self._is_member(own):
-                members = [own]
-            targets |= dict.fromkeys(members, name)
-            if parts := [item.verdicts[each] for each in members if each in item.verdicts]:
-                weakest = min(parts, key=lambda each: (each.rank[1:], each.rank))
-                verdicts[name] = weakest if len(parts) == len(members) else weakest._replace(fault=UNANSWERED)
-        chosen = item.keeping([each for each in item.found if each[0] in (*targets, None)], "boxes of other classes")
+            if parts := [known[each] for each in members if each in known]:
+                verdict = weakest(parts)
+                by_class[name] = verdict if len(parts) == len(members) else verdict._replace(is_answered=False)
+        chosen = item.keeping(
+            [each for each in item.found if not each[0] or each[0] in targets], "boxes of other classes"
+        )
         found = [
             (name and targets[name], replace(each, label=targets[name]) if name and each.label == name else each)
             for name, each in chosen.found
@@ -50,10 +46,9 @@ class ChosenClasses:
         members_of = {each: member for (_, each), (member, _) in zip(found, chosen.found, strict=True) if member}
         twice = found_twice(members_of, item.size)
         once = [(name, each) for name, each in dict.fromkeys(found) if each not in twice]
-        return replace(chosen, classes=self._names, verdicts=verdicts, found=found).keeping(once, "boxes given twice")
-
-    def _is_member(self, name: str) -> bool:
-        return any(name in members for members in self.members.values())
+        return replace(chosen, verdicts=Verdicts(list(self.members), by_class), found=found).keeping(
+            once, "boxes given twice"
+        )
 
 
 def export_classes(

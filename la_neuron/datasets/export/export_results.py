@@ -15,14 +15,15 @@ from la_neuron.core.results.result import Result
 from la_neuron.core.signatures import takes
 from la_neuron.core.storage.files import same_file
 from la_neuron.core.storage.locations import Location, absolute
-from la_neuron.core.storage.publishing import Draft, publishing
+from la_neuron.core.storage.publishing import Draft, memory_of, publishing
 from la_neuron.core.validation import listed, suggestion, validated
 from la_neuron.datasets.export.classes import ChosenClasses, export_classes, runs_ids
 from la_neuron.datasets.export.corrections import add_corrections
 from la_neuron.datasets.export.thresholds import read_thresholds
 from la_neuron.datasets.export.tracking import tracked
+from la_neuron.datasets.formats.readers import read_truth
 from la_neuron.datasets.formats.selection import ExportOptions, Selection
-from la_neuron.datasets.formats.truth import UNMATCHED_LABEL
+from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, loose
 from la_neuron.datasets.formats.writers import WRITERS, Writer
 from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.dataset import Dataset, open_dataset
@@ -66,9 +67,17 @@ def export_results(
         open_dataset(sources, chosen.images, chosen.partial, looks=not chosen.keep_missing) as dataset,
         publishing(out, is_folder=is_folder, adds=writer.adds, caches=writer.caches) as draft,
     ):
+        if is_folder and writer.for_training and not draft.memory:  # an edited set hands on its names, ids and split
+            edited = map(memory_of, reversed(chosen.corrections))
+            draft.memory |= next((each for each in edited if each.get("format") == format), {})
+        draft.memory["format"] = format
         selection = _Export(dataset, chosen, writer, draft, target)
         writer.write(selection, draft.path)
         selection.refuse_empty()
+        if restored := sorted(name for name in draft.deleted if (draft.path / name).exists()):
+            selection.account.notes.append(
+                f"files that were deleted are back: {len(restored):,} (the first: {restored[0]})"
+            )
     account = selection.account
     if chosen.track and not writer.has_track_ids:
         account.notes.append(f"the format {format} has no place for track ids")
@@ -87,23 +96,19 @@ class _Export(Selection):
         self._each_copy = writer.lists_copies
         self.counts: list[str] = []  # of tracked objects, in words
         of_runs, earlier = list(dataset.classes), draft.memory.get("classes", {})
-        for file in options.corrections:
-            add_corrections(dataset, file, runs_ids(dataset))
-        categories = None if options.classes is None else parse_query("detect", options.classes).categories
-        self._chosen = categories and ChosenClasses(categories, dataset)
+        categories = () if options.classes is None else parse_query("detect", options.classes).categories
+        renamed = {each.name: each.phrases for each in categories if {*map(loose, each.phrases)} - {loose(each.name)}}
+        add_corrections(dataset, [read_truth(file, runs_ids(dataset)) for file in options.corrections], renamed)
+        self._chosen = ChosenClasses(categories, dataset) if categories else None
         for_review = writer.for_review or bool(options.doubtful or options.sample)
+        if for_review and renamed:
+            raise InputError("a review keeps the run's class names, so that its corrections fit. Rename them later")
         further = sorted(dataset.unmatched) if options.keep_unmatched else []
         further += [UNMATCHED_LABEL] if for_review and dataset.unmatched and not further else []
-        classes = export_classes(dataset, self._chosen or None, further, earlier)
+        classes = export_classes(dataset, self._chosen, further, earlier)
         draft.memory["classes"] = classes.remembered
         super().__init__(dataset, options, classes, for_review, draft, out)
         self._thresholds = {} if options.thresholds is None else self._read_thresholds(options.thresholds, of_runs)
-        for name, members in self._chosen.members.items() if self._chosen and for_review else ():
-            if name in members and len(members) > 1:
-                raise InputError(
-                    f"corrections of {name!r:.60} could not be told from those of the classes merged into it. "
-                    "For a review, give the merged class a new name"
-                )
 
     def _read_thresholds(self, given: str | Path | dict[str, Any], classes: list[str]) -> dict[str, float]:
         thresholds = read_thresholds(given, self.dataset.classes)
@@ -127,15 +132,14 @@ class _Export(Selection):
 
     def _filtered(self, item: Item) -> Item:
         """No filter applies to a person's boxes."""
-        keep, checked = self.options, {name for name, each in item.verdicts.items() if each.is_checked}
+        keep, checked = self.options, item.verdicts.is_checked
         sure = tuple(
             each
             for name, each in item.found
-            if name not in checked
-            and (each.confidence is None or each.confidence >= self._thresholds.get(name or "", 0))
+            if not checked(name) and (each.confidence is None or each.confidence >= self._thresholds.get(name or "", 0))
         )
         kept = set(Result(sure, item.size).filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou))
-        found = [(name, each) for name, each in item.found if name in checked or each in kept]
+        found = [(name, each) for name, each in item.found if checked(name) or each in kept]
         return item.keeping(found, "boxes that the filters drop")
 
     def _picked(self, items: Iterable[Item]) -> Iterator[Item]:
@@ -145,7 +149,7 @@ class _Export(Selection):
             each
             for each in unfiltered
             if not each.failed
-            and each.checked < max(1, len(each.classes))
+            and each.checked < max(1, len(each.verdicts.classes))
             and (each.file or not self.dataset.has_images)
         )
         if self.options.sample:

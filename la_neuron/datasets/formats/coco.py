@@ -1,7 +1,7 @@
 """COCO: reads its annotation files and those of LVIS, and writes a file, a folder, or the layout that CVAT imports."""
 
 import json
-import os
+import posixpath
 import re
 import shutil
 import sys
@@ -16,7 +16,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, AliasChoices, ConfigDict, Field
 
-from la_neuron.core.errors import ImageError, InputError
+from la_neuron.core.errors import InputError
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.record import Pixel
 from la_neuron.core.storage.files import failing_as
@@ -29,7 +29,6 @@ from la_neuron.datasets.formats.official_evaluation import Mask
 from la_neuron.datasets.formats.selection import DESCRIPTION, Selection
 from la_neuron.datasets.formats.truth import NEVER_OPENED, TrueBox, TrueImage, TruthSet, bounds, turned_bounds
 from la_neuron.datasets.saved.account import Account
-from la_neuron.datasets.saved.images import where_to_look
 from la_neuron.datasets.saved.items import Item
 from la_neuron.datasets.saved.result_file import Origin
 
@@ -162,7 +161,7 @@ def coco_truth(data: dict[str, Any], name: str) -> TruthSet:
     document.annotations.reverse()
     while document.annotations:
         image_id, category_id, (x, y, width, height), is_crowd, text, rotation, *_ = found = document.annotations.pop()
-        place = turned_bounds((x, y, x + width, y + height), rotation, (x + width / 2, y + height / 2))
+        place = turned_bounds((x, y, x + width, y + height), rotation)
         text = text if isinstance(text, str) else ""
         is_crowd &= not is_lvis and not (found.is_cvats and found.has_outline)  # CVAT marks every mask so
         images[image_id].boxes.append(TrueBox(names[category_id], place, is_crowd, text))
@@ -177,7 +176,7 @@ def coco_truth(data: dict[str, Any], name: str) -> TruthSet:
 
 
 def write_coco(selection: Selection, out: Path) -> None:
-    val_share = selection.options.given_val_share
+    val_share = selection.val_share()
     if not out.is_dir():
         if val_share:
             raise InputError("one COCO file cannot hold a validation split. With --val-share, export to a folder")
@@ -224,19 +223,17 @@ def _write_folder(
 def _write_originals(selection: Selection, out: Path) -> None:
     """Names start from one folder, which stays the same as the set grows."""
     dataset, memory, account = selection.dataset, selection.draft.memory, selection.account
-    root = memory.get("root", dataset.root)
+    root, has_moved = memory.get("root", dataset.root), False
     if dataset.images is not None and not is_remote(dataset.root) and not selection.options.keep_missing:
-        root = absolute(dataset.images).rstrip("/") + "/"
-    elif is_gone(root) or not (root.startswith(dataset.root) or dataset.root.startswith(root)):
+        root, has_moved = absolute(dataset.images).rstrip("/") + "/", True
+    elif (dataset.has_images and is_gone(root)) or not (root.startswith(dataset.root) or dataset.root.startswith(root)):
         root = dataset.root
     memory["root"], has_parts = root, False
+    dataset.check_objects()
     with _json_file(out, selection) as add:
         for item in selection.for_training(account):
-            path = item.file or item.origin.path
-            if item.file is None and dataset.has_images:
-                selection.count_missing(ImageError(f"cannot find {item.origin.image}. {where_to_look(dataset.images)}"))
-                continue
-            name = path.removeprefix(root) if path.startswith(root) or is_remote(path) else os.path.relpath(path, root)
+            path = (has_moved and item.file) or item.origin.path
+            name = posixpath.relpath(path, root) if root else path  # files on a disk and in S3 share no folder
             add(name + part_suffix(item.origin.place), item)
             account.add(item)
             has_parts |= bool(item.origin.place)

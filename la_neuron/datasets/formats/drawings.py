@@ -14,6 +14,7 @@ from la_neuron.core.results.drawing import draw_counts
 from la_neuron.datasets.formats.folder import new_folder
 from la_neuron.datasets.formats.selection import Selection
 from la_neuron.datasets.runs.drawings import drawn
+from la_neuron.datasets.saved.result_file import short_hash
 
 VIDEO_CONTAINERS = {".mp4": "mp4", ".mov": "mov", ".mkv": "matroska"}
 LONGEST_VIDEO_SIDE = 3840
@@ -21,10 +22,13 @@ TICKS_PER_SECOND = 1000
 
 
 def write_images(selection: Selection, out: Path) -> None:
+    names = selection.draft.memory.setdefault("drawings", {})
     with new_folder(out, selection, adds=True) as folder:
         for source in selection.with_sources(selection.results(selection.account)):
             item = source.item
-            name = item.origin.path.removeprefix(selection.dataset.root)
+            # The name stays when the data set gains a sibling folder.
+            key = short_hash(item.origin.path)
+            name = names.setdefault(key, item.origin.path.removeprefix(selection.dataset.root))
             file, data = drawn(item.origin, item.result, source.part.render(), name)
             (out / file).parent.mkdir(parents=True, exist_ok=True)
             (out / file).write_bytes(data)

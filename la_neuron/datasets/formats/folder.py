@@ -52,7 +52,7 @@ class Folder:
         """A review goes to outsiders, so it does not say where the data set is kept."""
         names = {"image": origin.image, "path": origin.path}
         if self._selection.for_review:
-            names = {"image": origin.path.removeprefix(self._selection.dataset.root)}
+            names = {"image": origin.path.rpartition("/")[2]}
         return {**names, "sha256": origin.sha256, **origin.place}
 
 
@@ -91,10 +91,7 @@ class Splits:
     """
 
     def __init__(self, selection: Selection, val_share: float, items: Iterable[Item]) -> None:
-        memory = selection.draft.memory
-        if memory.get("val_share") != val_share:
-            memory |= {"val_share": val_share, "splits": {}}
-        self._placed: dict[str, str] = memory["splits"]
+        self._placed: dict[str, str] = selection.draft.memory["splits"]
         checked: Counter[str] = Counter()
         for item in items:
             checked[_lot(item.origin)] = max(checked[_lot(item.origin)], item.checked)

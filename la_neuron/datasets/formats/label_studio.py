@@ -225,10 +225,10 @@ def _task(url: str, item: Item, selection: Selection) -> dict[str, Any]:
     """Label Studio hands `data` back with the corrections, so it tells the image and the classes that were offered."""
     data = {
         "image": url,
-        "source": item.origin.path.removeprefix(selection.dataset.root).encode(errors="backslashreplace").decode(),
+        "source": item.origin.path.rpartition("/")[2].encode(errors="backslashreplace").decode(),
         "sha256": item.origin.sha256,
         **item.origin.place,
-        "classes": json.dumps(list(item.classes)),
+        "classes": json.dumps(item.verdicts.classes),
         "doubt": ", ".join(faults_of(item.result)) or "no fault",
     }
     prediction = {"model_version": MODEL_VERSION, "result": list(_predicted_regions(item, selection))}

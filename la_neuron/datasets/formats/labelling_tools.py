@@ -25,10 +25,6 @@ from la_neuron.datasets.sources.listing import VIDEO_SUFFIXES
 NOT_OBJECTS = ("__ignore__", "_background_")  # labelme's
 
 
-def _centred_bounds(box: list[float], degrees: float) -> Place:
-    return turned_bounds(box, degrees, ((box[0] + box[2]) / 2, (box[1] + box[3]) / 2))
-
-
 def _joined(pieces: Iterable[tuple[Hashable, TrueBox]]) -> list[TrueBox]:
     """The pieces of a group that share a label are one object. The group None is no group."""
     objects: dict[Hashable, TrueBox] = {}
@@ -76,7 +72,7 @@ def _cvat_places(shape: Element) -> list[Place]:
 
     match shape.tag:
         case "box":
-            return [_centred_bounds(numbers("xtl", "ytl", "xbr", "ybr"), float(shape.get("rotation", 0)))]
+            return [turned_bounds(numbers("xtl", "ytl", "xbr", "ybr"), float(shape.get("rotation", 0)))]
         case "ellipse":
             x, y, across, down = numbers("cx", "cy", "rx", "ry")
             return [ellipse_bounds(x, y, across, down, float(shape.get("rotation", 0)))]
@@ -115,10 +111,10 @@ def _voc_place(shape: Element) -> Place:
 
     if shape.find("robndbox") is not None:  # roLabelImg's
         x, y, width, height, angle = numbers("robndbox", "cx", "cy", "w", "h", "angle")
-        return _centred_bounds([x - width / 2, y - height / 2, x + width / 2, y + height / 2], math.degrees(angle))
+        return turned_bounds([x - width / 2, y - height / 2, x + width / 2, y + height / 2], math.degrees(angle))
     if shape.find("bndbox") is not None:
         degrees = float(shape.findtext("attributes/attribute[name='rotation']/value", 0))  # CVAT's
-        return _centred_bounds(numbers("bndbox", "xmin", "ymin", "xmax", "ymax"), degrees)
+        return turned_bounds(numbers("bndbox", "xmin", "ymin", "xmax", "ymax"), degrees)
     if corners := [float(each.text or "") for each in shape.iterfind("polygon/*")]:
         return bounds(corners)
     raise ValueError(f"the object {shape.findtext('name')!r:.60} has no bndbox")

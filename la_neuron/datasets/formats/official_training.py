@@ -16,7 +16,7 @@ from la_neuron.core.storage.text import json_line
 from la_neuron.datasets.formats.folder import Splits, new_folder
 from la_neuron.datasets.formats.selection import Selection
 from la_neuron.datasets.saved.account import Account
-from la_neuron.datasets.saved.items import UNANSWERED, Item
+from la_neuron.datasets.saved.items import Item
 from la_neuron.datasets.saved.result_file import Origin, short_hash
 
 TRAIN, VAL, RECIPE = "train.jsonl", "val.jsonl", "recipe.json"
@@ -41,7 +41,7 @@ def write_locateanything(selection: Selection, out: Path) -> None:
             "mistakes. Have them corrected first"
         )
     # The trainer has no validation, and corrected images are dear, so none is held out unasked.
-    val_share, notes = selection.options.given_val_share, selection.account.notes
+    val_share, notes = selection.val_share(), selection.account.notes
     _check_classes(selection, holds_out=val_share > 0)
     splits = Splits(selection, val_share, _teachable(selection, Account()))
     counts: Counter[str] = Counter()
@@ -114,9 +114,9 @@ def _task(name: str | None, selection: Selection) -> str:
 def _known_classes(item: Item) -> list[str]:
     """Those that were found, or said to be absent."""
     found = dict.fromkeys(name for name, _ in item.found if name)
-    answered = (name for name, each in item.verdicts.items() if each.fault != UNANSWERED)
+    answered = (name for name, each in item.verdicts.by_class.items() if each.is_answered)
     known = {*answered, *found}
-    return list(dict.fromkeys([*(name for name in item.classes if name in known), *found]))
+    return list(dict.fromkeys([*(name for name in item.verdicts.classes if name in known), *found]))
 
 
 def _exchanges(item: Item, selection: Selection) -> Iterator[tuple[str, str]]:
@@ -132,7 +132,7 @@ def _exchanges(item: Item, selection: Selection) -> Iterator[tuple[str, str]]:
     for place, name, text in places:
         boxes[name] += f"<ref>{text}</ref>" * selection.reads_text(name) + _box(place)
     asked: dict[str, list[str]] = defaultdict(list)
-    for name in dict.fromkeys([*item.classes, *boxes]):
+    for name in dict.fromkeys([*item.verdicts.classes, *boxes]):
         asked[_task(name, selection)].append(name)
     for task, names in asked.items():
         opening = TASKS[task].opening

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from zipfile import BadZipFile
 
 from la_neuron.core.errors import InputError
+from la_neuron.core.storage.files import sha256_of_stream
 from la_neuron.core.storage.locations import part_suffix
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.truth import TrueImage, TruthSet
@@ -287,11 +288,8 @@ def _plain(name: str) -> str:
 
 def _sha256(image: TrueImage) -> str:
     assert image.file
-    digest = hashlib.sha256()
     try:
         with image.file.open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
+            return sha256_of_stream(file)
     except (OSError, RuntimeError, BadZipFile, zlib.error) as cause:
         raise InputError(f"cannot read the labelled image {image.file}: {cause}") from None
-    return digest.hexdigest()

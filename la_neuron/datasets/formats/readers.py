@@ -3,7 +3,7 @@
 import re
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -147,6 +147,8 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
             parts.setdefault(folder / NO_FILE, TruthSet()).images += part.images
         elif part.images or any(part.left_out.values()):
             parts[file] = part
+    if per_image := parts.get(folder / NO_FILE):
+        per_image.images += _emptied(files, per_image)
     if parts:
         is_needed = any(each.judged is None for part in parts.values() if not part.classes for each in part.images)
         truth = _whole(parts, class_file(files) if is_needed else None)
@@ -160,6 +162,18 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
     if not truth.images and (first := next(official, None)):
         raise InputError(f"{name} is a folder. For the official JSON Lines, give the file, such as {first.name}")
     return _whole({folder / NO_FILE: truth})
+
+
+def _emptied(files: list[Path], voc: TruthSet) -> Iterator[TrueImage]:
+    """CVAT lists an image with no objects in VOC's sets, but writes it no file. A set with no files is unlabelled."""
+    labelled, emptied = {image.name for image in voc.images}, dict[str, None]()
+    for file in (each for each in files if each.parts[-3:-1] == ("ImageSets", "Main") and "_" not in each.stem):
+        names = [
+            f"{file.parents[2]}/Annotations/{each.strip()}.xml" for each in text_lines(file, str(file)) if each.strip()
+        ]
+        if not labelled.isdisjoint(names):
+            emptied |= dict.fromkeys(each for each in names if each not in labelled)
+    return (TrueImage(name, []) for name in emptied)
 
 
 def _whole(parts: dict[Path, TruthSet], list_of_classes: Path | None = None) -> TruthSet:

@@ -13,13 +13,12 @@ from la_neuron.core.settings import FilterSettings
 from la_neuron.core.storage.publishing import Draft
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.truth import UNMATCHED_LABEL
-from la_neuron.datasets.saved.account import FAILED, Account
+from la_neuron.datasets.saved.account import FAILED, UNMATCHED, Account
 from la_neuron.datasets.saved.dataset import MISSING, Dataset
-from la_neuron.datasets.saved.images import Source, with_sources
-from la_neuron.datasets.saved.items import IN_REGION, Item
+from la_neuron.datasets.saved.images import Source, where_to_look, with_sources
+from la_neuron.datasets.saved.items import Item
 
 DESCRIPTION = "Model-labelled with la-neuron"
-UNMATCHED = "boxes of no class that was asked for"
 Picked = Annotated[int, Field(ge=1)] | None
 
 
@@ -65,10 +64,6 @@ class ExportOptions(FilterSettings):
     def picks_images(self) -> bool:
         return bool(self.only_corrected or self.doubtful or self.sample)
 
-    @property
-    def given_val_share(self) -> float:
-        return self.val_share if "val_share" in self.model_fields_set else 0
-
     @model_validator(mode="after")
     def _can_be_met(self) -> "ExportOptions":
         if self.only_corrected and not self.corrections:
@@ -112,13 +107,25 @@ class Selection(ABC):
     def items(self, account: Account) -> Iterator[Item]:
         """Corrected, filtered and picked as the options say. What is left out is counted in `account`."""
 
+    def val_share(self, usual: float = 0) -> float:
+        """Unless it is given, it is that of the earlier export."""
+        is_given = "val_share" in self.options.model_fields_set
+        share: float = self.options.val_share if is_given else self.draft.memory.get("val_share", usual)
+        if share != self.draft.memory.get("val_share"):
+            self.draft.memory |= {"val_share": share, "splits": {}}
+        return share
+
     def reads_text(self, name: str | None) -> bool:
         return self.classes.tasks.get(name or "") == "detect_text"
 
     def results(self, account: Account) -> Iterator[Item]:
         for item in self.items(account):
             if item.failed:
-                account.leave_out(FAILED)
+                account.leave_out(FAILED, f"the first: {item.origin.error}")
+            elif item.file is None and self.dataset.has_images:
+                account.leave_out(
+                    MISSING, f"the first: cannot find {item.origin.image}. {where_to_look(self.dataset.images)}"
+                )
             else:
                 yield item
 
@@ -135,12 +142,12 @@ class Selection(ABC):
         if result.cut_off and not keep.keep_cut_off:
             return "images whose answer was cut off", "--keep-cut-off lets them in"
         if result.unanswered and not keep.keep_unanswered:
-            unknown = f"in the first, {listed(result.unanswered)} is unknown"
+            unknown = f"in {item.origin.title}, {listed(result.unanswered)} is unknown"
             return (
                 "images with unanswered labels",
                 f"{unknown}. --classes drops a class, --keep-unanswered lets them in",
             )
-        if IN_REGION in item.faults and not keep.keep_unanswered:
+        if item.verdicts.overall.in_region and not keep.keep_unanswered:
             return "images of which only a region was searched", "--keep-unanswered lets them in"
         if not keep.keep_whole_image and any(
             each.whole_image for name, each in item.found if name or keep.keep_unmatched
@@ -166,9 +173,9 @@ class Selection(ABC):
         return replace(item, found=found, left_out=left_out)
 
     def with_sources(self, items: Iterable[Item]) -> Iterator[Source[Item]]:
-        return with_sources(items, self.dataset.images, self.count_missing)
+        return with_sources(items, self.dataset.images, self._count_missing)
 
-    def count_missing(self, error: ImageError) -> None:
+    def _count_missing(self, error: ImageError) -> None:
         self.account.leave_out(MISSING, f"the first: {error}")
 
     def refuse_empty(self) -> None:

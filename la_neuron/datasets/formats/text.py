@@ -9,7 +9,7 @@ from la_neuron.core.errors import InputError
 from la_neuron.core.results.reading_order import one_line, reading_order
 from la_neuron.datasets.formats.selection import Selection
 from la_neuron.datasets.saved.account import FAILED
-from la_neuron.datasets.saved.items import Item
+from la_neuron.datasets.saved.items import Item, Verdicts
 from la_neuron.datasets.saved.result_file import part_number
 
 HEADING = "Model-read with la-neuron\n"
@@ -26,7 +26,7 @@ def write_text(selection: Selection, out: Path) -> None:
     for _, items in groupby(selection.items(account), lambda each: (each.origin.path, each.origin.sha256)):
         of_file = {}
         for item in items:
-            if item.failed or text_class in item.verdicts:
+            if item.failed or text_class in item.verdicts.by_class:
                 of_file[part_number(item.origin.place)] = _page(item, text_class, selection)
             else:
                 account.leave_out("results of tasks other than detect_text")
@@ -57,7 +57,9 @@ def _page(item: Item, text_class: str, selection: Selection) -> _Page:
         text, fault = f"[failed: {one_line(origin.error or '')}]", FAILED
     else:
         found = [(name, each) for name, each in item.found if name == text_class]
-        item = replace(item, verdicts={text_class: item.verdicts[text_class]}, found=found)
+        item = replace(
+            item, verdicts=Verdicts([text_class], {text_class: item.verdicts.by_class[text_class]}), found=found
+        )
         selection.account.add(item.keeping([each for each in found if one_line(each[1].label)], "boxes with no label"))
         result = item.result
         text, fault = reading_order(result), None

@@ -83,7 +83,7 @@ class TruthSet:
     def note_left_out(self) -> list[str]:
         """Moves `left_out` into the notes, and returns those notes."""
         notes = [
-            f"{len(names):,} of the images in {self.name} {reason}, such as {names[0]!r:.200}. They are left out"
+            f"{len(names):,} of the images in {self.name} {reason}, such as {names[0]!r:.200}. They are not used"
             for reason, names in self.left_out.items()
             if names
         ]
@@ -104,8 +104,10 @@ def bounds(corners: Sequence[float]) -> Place:
     return tuple(corners) if len(corners) == 2 else (min(xs), min(ys), max(xs), max(ys))
 
 
-def turned_bounds(box: Iterable[float], degrees: float, pivot: Sequence[float]) -> Place:
+def turned_bounds(box: Iterable[float], degrees: float, pivot: Sequence[float] | None = None) -> Place:
+    """Turned about its centre, unless a pivot is given."""
     x1, y1, x2, y2 = box
+    pivot = pivot or ((x1 + x2) / 2, (y1 + y2) / 2)
     if not degrees:
         return bounds((x1, y1, x2, y2))
     turn, centre = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees))), complex(*pivot)

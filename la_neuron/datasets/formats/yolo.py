@@ -44,7 +44,7 @@ def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
     names_file = description or class_file(own_files)
     if names_file is None:
         description, files = _set_around(folder)
-        names_file = description
+        names_file = description or _list_beside_labels(folder, truth)
     label_files = _label_files(own_files, folder)
     if files:
         truth.left_out["are in no split that the set's YAML lists"] = sorted(map(str, {*label_files} - {*files}))
@@ -124,9 +124,15 @@ def _set_around(folder: Path) -> tuple[Path | None, dict[Path, Path]]:
             files = _listed(description, TruthSet(), may_leave=False).items()
             if inside := {file: image for file, image in files if folder in (*file.parents, *image.parents)}:
                 return description, inside
-    if folder.name == "labels" and (beside := [each for each in CLASS_FILES if folder.with_name(each).is_file()]):
-        raise InputError(f"{folder} names no classes. If it belongs with the {beside[0]} beside it, give their folder")
     return None, {}
+
+
+def _list_beside_labels(folder: Path, truth: TruthSet) -> Path | None:
+    """`labels` and `labels/val` belong to the folder that holds `labels`."""
+    roots = [each.parent for each in (folder, folder.parent) if each.name == "labels"]
+    if names_file := class_file([each for root in roots[:1] for each in sorted(root.iterdir()) if each.is_file()]):
+        truth.notes.append(f"{folder} names no classes, so they are taken from {names_file}")
+    return names_file
 
 
 def _listed(description: Path, truth: TruthSet, may_leave: bool) -> dict[Path, Path]:
@@ -226,7 +232,7 @@ def _are_keypoints(values: list[float]) -> bool:
 def write_yolo(selection: Selection, out: Path) -> None:
     counts: Counter[str] = Counter()
     classes = _yolo_names(selection)
-    splits = Splits(selection, selection.options.val_share, selection.for_training(Account()))
+    splits = Splits(selection, selection.val_share(selection.options.val_share), selection.for_training(Account()))
     for kind, split in product(("images", "labels"), SPLITS):
         (out / kind / split).mkdir(parents=True)
     with new_folder(out, selection) as folder:

@@ -26,8 +26,9 @@ def drawn(origin: Origin, result: Result, image: ImageLike, name: str) -> tuple[
     return path, encoded(result.draw(image), "JPEG" if path.suffix == ".jpg" else "PNG", comment=_stamp(origin, result))
 
 
-def save_drawing(origin: Origin, result: Result, image: ImageLike, folder: Path, name: str) -> None:
-    path, data = drawn(origin, result, image, name)
+def save_drawing(line: Line, image: ImageLike, folder: Path, name: str) -> None:
+    assert line.result is not None
+    path, data = drawn(line.origin, line.result, image, name)
     with exclusive(folder / path, wait=True), replacing(folder / path) as temporary:
         temporary.write_bytes(data)
 
@@ -43,9 +44,7 @@ def draw_missing(lines: Iterable[Line], name_of: Callable[[str], str | None], fo
     )
     # A file that cannot be read is one of the run's own, and gets its error line there.
     for source in with_sources(undrawn, None, on_missing=lambda _: None):
-        origin, result = source.item.origin, source.item.result
-        assert result is not None
-        save_drawing(origin, result, source.part.render(), folder, name_of(origin.path) or "")
+        save_drawing(source.item, source.part.render(), folder, name_of(source.item.origin.path) or "")
 
 
 def _path(origin: Origin, result: Result, name: str) -> Path:

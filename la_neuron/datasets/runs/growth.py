@@ -10,7 +10,7 @@ from la_neuron.core.results.result import Result
 from la_neuron.core.stats import StopReason
 from la_neuron.core.validation import listed
 from la_neuron.datasets.saved.index import Question
-from la_neuron.datasets.saved.result_file import Line, Plan, RunIdentity, short_hash
+from la_neuron.datasets.saved.result_file import Line, Origin, Plan, RunIdentity, short_hash
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Run:
     variant: Variant
     labels: TaskSpec | None
 
-    def stamped(self, line: Line, plan: Plan | None) -> Line:
-        stamp = {"run": self.identity, "model_variant": self.variant, "run_plan": plan}
+    def stamped(self, line: Line, plan: Plan | None, saved_in: str | None) -> Line:
+        stamp = {"run": self.identity, "model_variant": self.variant, "run_plan": plan, "saved_in": saved_in}
         return replace(line, origin=line.origin.model_copy(update=stamp))
 
     def lacking(self, saved: Question, name: str) -> list[str]:
@@ -36,7 +36,8 @@ class Run:
         if saved.identity.query != self.identity.query and not self._extends(saved, saved.identity.query):
             dropped = [each for each in saved.classes if each not in ids] if ids else []
             hint = f" (it has {listed(dropped)}, and classes can be added but not dropped)" if dropped else ""
-            changes.append(f"other labels or another prompt{hint}")
+            is_reordered = saved.classes != list(ids) and set(saved.classes) == ids.keys()
+            changes.append("the labels in another order" if is_reordered else f"other labels or another prompt{hint}")
         elif saved.variant and any(saved.ids.get(each) != ids.get(each) for each in saved.classes):
             changes.append("other ids for the classes")
         if changes:
@@ -67,18 +68,18 @@ def lacking_from(earlier: Line, labels: TaskSpec) -> TaskSpec:
     return TaskSpec(labels.task, tuple(each for each in labels.categories if each.name not in answered))
 
 
-def extended(earlier: Line, added: Result, labels: TaskSpec) -> Result:
-    """One result for all the labels, as if they had been split over several prompts."""
+def extended(earlier: Line, origin: Origin, added: Result, labels: TaskSpec) -> Line:
+    """One line for all the labels, as if they had been split over several prompts."""
     first, classes = earlier.result, [each.name for each in labels.classes]
     assert first is not None
     places = {name: place for place, name in enumerate(classes)}
     spare = {each.id: each.name for each in labels.categories if each.id is not None and not each.phrases}
     found = (
-        each if each.class_id is None else replace(each, class_id=places[result.classes[each.class_id]])
-        for result in (first, added)
-        for each in result
+        each if each.class_id is None else replace(each, class_id=places[part.classes[each.class_id]])
+        for part in (first, added)
+        for each in part
     )
-    return replace(
+    result = replace(
         added,
         detections=tuple(found),
         classes=classes,
@@ -91,3 +92,8 @@ def extended(earlier: Line, added: Result, labels: TaskSpec) -> Result:
             for name in ("answer", "token_ids", "tokens", "unanswered", "stats")
         },
     )
+    uncut = [
+        *(earlier.origin.uncut or []),
+        *(name for each in (first, added) if not each.cut_off for name in each.classes),
+    ]
+    return Line(origin.model_copy(update={"uncut": uncut if result.cut_off else None}), result, earlier.users_keys)

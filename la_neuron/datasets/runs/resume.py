@@ -1,5 +1,6 @@
 """Resumes saved results: which file each line is about, and what is left to do. See docs/reference/datasets.md."""
 
+import os
 import pickle
 import sqlite3
 import time
@@ -12,21 +13,30 @@ from itertools import chain, islice
 from la_neuron.core.errors import InputError, LaNeuronWarning
 from la_neuron.core.progress import progress_bar
 from la_neuron.core.results.record import Variant
-from la_neuron.core.storage.locations import common_folder, etag_of, is_gone
+from la_neuron.core.storage.locations import HEADS_AT_ONCE, absolute, common_folder, etag_of, is_gone
 from la_neuron.datasets.runs.growth import Run
 from la_neuron.datasets.saved.images import hash_or_blank
-from la_neuron.datasets.saved.index import IS_FINISHED, UNKNOWN, LineIndex, Question, changed_values, from_blob, to_blob
-from la_neuron.datasets.saved.result_file import Change, Changes, Line, Output, Plan, short_hash
+from la_neuron.datasets.saved.index import (
+    IS_FINISHED,
+    UNKNOWN,
+    LineIndex,
+    Question,
+    changed_values,
+    from_blob,
+    short_of_shards,
+    to_blob,
+)
+from la_neuron.datasets.saved.result_file import Change, Changes, Line, Output, Plan, part_number, short_hash
 from la_neuron.datasets.sources.listing import Listed
 from la_neuron.datasets.sources.shards import Shard
-
-HEADS_AT_ONCE = 16
 
 # `listed` has this run's files, and `owner` says which of them a saved file is. `others` has the other shards' files.
 TABLES = """
     CREATE TABLE listed (id INTEGER PRIMARY KEY, input, rank, image, etag, sha256,
                          path, real UNIQUE, folder_and_name, name, is_local, shard, name_hash);
     CREATE TABLE others (path PRIMARY KEY) WITHOUT ROWID;
+    CREATE TABLE extended (real, part, PRIMARY KEY (real, part)) WITHOUT ROWID;
+    CREATE INDEX lines_of_a_plan ON lines (plan);
     ALTER TABLE saved ADD owner INTEGER;
     ALTER TABLE saved ADD is_orphan DEFAULT 0;
     CREATE UNIQUE INDEX saved_by_owner ON saved (owner);
@@ -69,6 +79,7 @@ class ResumeIndex(LineIndex):
         self._shard, self._limit = shard, limit
         self._inputs = 0
         self._root = ""
+        self._series: set[str] = set()
 
     def add_input(self, files: Iterable[tuple[Listed, int]], keep_order: bool, is_sorted: bool) -> int:
         """Takes each file with its `name_hash`, and returns how many it saw. A trial stops early if they are sorted.
@@ -206,26 +217,48 @@ class ResumeIndex(LineIndex):
             earlier = {part: pickle.loads(kept) for part, kept in lines.items() if kept}
             yield PendingFile(file, file.path.removeprefix(self._root), frozenset(lines.keys() - earlier), earlier)
 
-    def plan(self, run: Run, files: int) -> Plan | None:
-        """A trial has none: it is whole by itself, and finishes nothing that an earlier command began."""
-        if self._limit is not None:
-            return None
-        latest, left = next(iter(self.files_left().items()), (None, 0))
-        started = round(max(time.time(), latest.started + 0.001 if latest else 0), 3)  # machines' clocks differ
-        if self._shard.total > 1:
-            job = short_hash([self._listing, self._shard.total, run.identity.model_dump(), run.variant.model_dump()])
-            return Plan(started=started, files=files, shard=self._shard, shards=self._shards, job=job)
-        # A command about other files altogether leaves the earlier one's still to do.
-        goes_on = self.one("SELECT 1 FROM saved WHERE owner NOT NULL OR is_stale OR real IN (SELECT real FROM listed)")
-        return Plan(started=started, files=files if goes_on else files + left)
+    def take_over(self) -> None:
+        """Finds the earlier jobs that this command continues, while their lines are all still here.
 
-    def has_met(self, plan: Plan) -> bool:
-        """Whether the saved lines show readers already that this shard is whole."""
-        plans = self.files_left()
-        if plan.job is None:
-            return not self.gaps([""])
-        own = next((each for each in plans if each.shard == plan.shard), None)
-        return own is not None and not plans[own] and own.job == next(iter(plans)).job == plan.job
+        It continues a finished job that it shares a file with, and any job whose files it lists unless they are gone.
+        A trial finishes nothing.
+        """
+        live = self.live_plans()
+        short = {each.plan.job for shards in short_of_shards(live) for each in shards}
+        unfinished = short | {each.plan.job for each in live if each.left}
+        for _, plan, _ in live:
+            files = "FROM saved WHERE id IN (SELECT saved FROM lines WHERE plan = ?)"
+            ours, number = "(owner NOT NULL OR is_stale OR real IN (SELECT real FROM listed))", self.plans[0, plan]
+            paths = (from_blob(path) for (path,) in self.execute(f"SELECT path {files} AND NOT {ours}", (number,)))
+            if (plan.job not in unfinished and self.one(f"SELECT 1 {files} AND {ours}", number)) or (
+                self._limit is None and all(self._is_another_shards(path) or is_gone(path) for path in paths)
+            ):
+                self._series.update(plan.series)
+
+    def plan(self, run: Run, files: int) -> Plan:
+        is_shard = self._shard.total > 1 and self._limit is None
+        inputs = [self._listing, self._shard.total if is_shard else (self._root, self._shard, self._limit)]
+        job = short_hash([inputs, run.identity.model_dump(), run.variant.model_dump()])
+        started = max([time.time(), *(plan.started + 0.001 for _, plan in self.plans)])  # machines' clocks differ
+        shards = self._shards + (not self.one("SELECT 1 FROM listed")) if is_shard else 1
+        series = tuple(sorted(self._series)) or (job,)
+        return Plan(started=round(started, 3), files=files, job=job, series=series, shard=self._shard, shards=shards)
+
+    def shows_done(self, plan: Plan) -> bool:
+        """Whether the saved lines tell readers already that nothing is left of this plan or of those it continues."""
+        live = [each for each in self.live_plans() if each.plan.job == plan.job or {*each.plan.series} & {*plan.series}]
+        if plan.shard[1] == 1 or self._limit:
+            return not any(each.left for each in live) and not short_of_shards(live)
+        return any((each.plan.job, each.plan.shard, each.left) == (plan.job, plan.shard, 0) for each in live)
+
+    def add_extended(self, line: Line) -> None:
+        self.execute("INSERT OR IGNORE INTO extended VALUES (?, ?)", self._place_of(line))
+
+    def is_extended(self, line: Line) -> bool:
+        return bool(self.one("SELECT 1 FROM extended WHERE (real, part) = (?, ?)", *self._place_of(line)))
+
+    def _place_of(self, line: Line) -> tuple[bytes, int]:
+        return self.names(line.origin.path)["real"], part_number(line.origin.place)
 
 
 def _moved_folder(before: str, now: str) -> tuple[str, str]:
@@ -254,6 +287,7 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> list
     """Tells the index what is done, and drops the lines that no longer hold. Returns the classes that lines lack."""
     if line := output.line_of_another_shard():
         run.lacking(Question.of(line), output.name)
+    _follow_copied_project(output, index, run)
     lacking: dict[int, list[str]] = {}  # by question
     number = 0
     for number, line in output.saved_lines():
@@ -266,10 +300,29 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> list
     if changed := index.changed_file():
         message = f"files that have changed since their lines were written, such as {changed!r}, are done again"
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
+    index.take_over()
     output.amend(Changes(index.changes()))
     index.execute(f"DELETE FROM lines WHERE number IN (SELECT number FROM ({CHANGES}) WHERE is_dropped)")
     asked = "SELECT DISTINCT question FROM lines JOIN saved ON saved.id = lines.saved WHERE owner NOT NULL"
     return list(dict.fromkeys(name for (question,) in index.execute(asked) for name in lacking[question]))
+
+
+def _follow_copied_project(output: Output, index: ResumeIndex, run: Run) -> None:
+    """Results that were copied along with their images are about those copies, even while the originals exist."""
+
+    def copied() -> Iterator[tuple[int, Line, str]]:
+        for number, line in output.saved_lines():
+            if line.origin.saved_in not in (None, output.place) and not index.name_of(line.origin.path):
+                run.lacking(Question.of(line), output.name)
+                if (path := absolute(line.origin.image)) != line.origin.path:
+                    yield number, line, path
+
+    has_moved = any(line.origin.saved_in not in (None, output.place) for _, line in islice(output.saved_lines(), 1))
+    if has_moved and any(
+        index.name_of(path) and hash_or_blank(path) == line.origin.sha256 for _, line, path in copied()
+    ):
+        here = ((number, path) for number, _, path in copied() if os.path.isdir(path.rpartition("/")[0]))  # noqa: PTH112
+        output.amend(Changes(Change(number, {"path": path, "saved_in": output.place}) for number, path in here))
 
 
 def _refuse_mixed_variants(questions: list[Question], name: str) -> None:
@@ -281,21 +334,22 @@ def _refuse_mixed_variants(questions: list[Question], name: str) -> None:
         )
 
 
-def drop_extended(output: Output, index: ResumeIndex, run: Run, failed: set[str]) -> None:
+def drop_extended(output: Output, index: ResumeIndex, run: Run) -> None:
     """Once the run has written lines with all its classes, those that they were made from can go."""
     output.save()
-    output.amend(
-        Changes(
-            Change(number, None)
-            for number, line in output.saved_lines()
-            if line.result is not None and run.lacking(Question.of(line), output.name)
-            if (name := index.name_of(line.origin.path)) and name not in failed
-        )
-    )
+    old = (each for each in output.saved_lines() if run.lacking(Question.of(each[1]), output.name))
+    output.amend(Changes(Change(number, None) for number, line in old if index.is_extended(line)))
 
 
 def mark_whole(output: Output, index: ResumeIndex, plan: Plan) -> None:
-    """A command with nothing left to do writes no line, so it puts its plan on one of its files' lines."""
-    if not index.has_met(plan):
-        own = (number for number, line in output.saved_lines() if index.name_of(line.origin.path))
+    """A command with nothing left to do writes no line, so it puts its plan on a line of its own files or shard."""
+    if not index.shows_done(plan):
+        own = (
+            number
+            for number, line in output.saved_lines()
+            if index.name_of(line.origin.path)
+            or (
+                (earlier := line.origin.run_plan) and earlier.shard == plan.shard and {*earlier.series} & {*plan.series}
+            )
+        )
         output.amend(Changes([Change(number, {"run_plan": plan.model_dump()}) for number in islice(own, 1)]))

@@ -91,20 +91,20 @@ def detect_dataset(
                     mark_whole(output, index, plan)
                 return summary
             runner.start()
-            lines, failed = runner.lines(spec, index.pending(), left), set()
+            lines = runner.lines(spec, index.pending(), left)
             with closing(lines), _file_bar(shown, left) as bar:
                 for line in lines:
                     if output and run:
-                        output.append(run.stamped(line, plan))
-                    if added and line.result is None:
-                        failed.add(index.name_of(line.origin.path) or "")
+                        output.append(run.stamped(line, plan, output.place if can_resume else None))
+                    if added and line.result is not None:
+                        index.add_extended(line)
                     _count(line, summary)
                     bar.set_postfix_str(f"{summary.results} results, {summary.errors} errors", refresh=False)
                     bar.update(line.origin.ends_file)
                     if on_line:
                         on_line(line)
             if run and added:
-                drop_extended(output, index, run, failed)
+                drop_extended(output, index, run)
     return summary
 
 

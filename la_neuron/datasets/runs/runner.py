@@ -235,11 +235,10 @@ def _lines(outcomes: Generator[tuple[_Work, Outcome], None, None], spec: RunSpec
                 yield Line(Origin(**work.origin, error=str(outcome)), None)
                 continue
             origin, result = Origin(**work.origin), warn_notices(outcome)
-            if work.earlier is not None:
-                result = extended(work.earlier, result, spec.parsed)
+            line = extended(work.earlier, origin, result, spec.parsed) if work.earlier else Line(origin, result)
             if spec.draw and isinstance(work.picture, Picture):  # first, so that whatever has a line has its drawing
-                save_drawing(origin, result, work.picture, spec.draw, work.name)
-            yield Line(origin, result, work.earlier.users_keys if work.earlier else {})
+                save_drawing(line, work.picture, spec.draw, work.name)
+            yield line
 
 
 def _read_ahead(files: Iterable[PendingFile], paging: Paging, ahead: int) -> Generator[_Work, None, None]:

@@ -9,6 +9,7 @@ from la_neuron.core.validation import counted
 from la_neuron.datasets.saved.items import Item
 
 FAILED = "files or pages that failed"
+UNMATCHED = "unmatched boxes, whose label is none of the classes"
 REPLACED = "boxes that a later run or a person replaced"
 
 
@@ -22,12 +23,13 @@ class Account:
     notes: list[str] = field(default_factory=list)
 
     def add(self, item: Item) -> None:
-        sources = {name: each.source for name, each in item.verdicts.items()}
-        in_order = list(dict.fromkeys(sources.values()))
+        sources, by_class = list(dict.fromkeys(each.source for each in item.verdicts.counts)), item.verdicts.by_class
         self.images += 1
-        self.images_by_source.update(in_order)
-        if in_order:  # a box of no class has no verdict of its own
-            self.boxes_by_source.update(sources.get(name or "", in_order[-1]) for name, _ in item.found)
+        self.images_by_source.update(sources)
+        if sources:  # a box of no class has no verdict of its own
+            self.boxes_by_source.update(
+                by_class[name].source if name and name in by_class else sources[-1] for name, _ in item.found
+            )
         self.left_out += item.left_out
 
     def leave_out(self, reason: str, advice: str = "", count: int = 1) -> None:

@@ -6,30 +6,30 @@ that answered for it. Otherwise the class is unknown there.
 
 import pickle
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
 from la_neuron.core.errors import ImageError, InputError
 from la_neuron.core.results.boxes import without_repeats
 from la_neuron.core.results.result import Result
-from la_neuron.core.storage.locations import Location, common_folder, is_file, is_gone
+from la_neuron.core.storage.locations import HEADS_AT_ONCE, Location, common_folder, etag_of, is_gone
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.datasets.saved.account import REPLACED, Account
-from la_neuron.datasets.saved.images import file_of, hash_or_blank
+from la_neuron.datasets.saved.images import ChangedImageError, file_of, hash_or_blank
 from la_neuron.datasets.saved.index import UNKNOWN, LineIndex, Question, from_blob, missing_shards, temporary_database
 from la_neuron.datasets.saved.items import (
-    IN_REGION,
     TEXT_CLASS,
-    UNANSWERED,
     Answer,
     ImageId,
     Item,
     Named,
     Verdict,
+    Verdicts,
     image_id,
 )
 from la_neuron.datasets.saved.result_file import Line, Origin
@@ -37,6 +37,7 @@ from la_neuron.datasets.saved.result_folder import Part, Results, fetched, parts
 from la_neuron.datasets.sources.shards import Shard
 
 MISSING = "images that are missing or have changed"
+KINDS_OF_ANSWER = 256  # whose verdicts are kept to be shared
 RESUME = "Run the same `la-neuron detect` command again"
 
 # The saved files that have the same bytes are one file of the data set, which the first of their ids stands for.
@@ -65,8 +66,10 @@ class Dataset:
         self.boxes = self.points = 0
         self._index = index
         self._runs: list[str] = []
+        self._in_doubt: set[str] = set()  # objects in S3
         self._own_words: dict[int, set[str]] = defaultdict(set)  # by question, where it names no classes
         self._checked: dict[ImageId, list[Answer]] = defaultdict(list)
+        self._shared_verdicts = lru_cache(KINDS_OF_ANSWER)(self._verdicts)
 
     @property
     def questions(self) -> list[Question]:
@@ -83,6 +86,11 @@ class Dataset:
                     of_shards.setdefault(question, part.shard)
                 index.add_line(line, question, _lean(line), len(self._runs))
                 self._survey(line, question)
+        shards = [part.shard for part in parts if part.shard]
+        present = {each.number for each in shards if each.total == shards[-1].total}
+        if shards and len(present) < shards[-1].total and not index.has_plan(len(self._runs)):
+            gap = missing_shards(name, present, shards[-1].total)
+            self.notes.append(f"{gap}, unless they had nothing to do: results of version 0.2 do not say")
         self._runs.append(name)
         _refuse_mixed_shards(name, {shard: index.questions[number] for number, shard in of_shards.items()})
         every = {each for number in asked for each in self._classes_of(number)}
@@ -106,12 +114,12 @@ class Dataset:
             return [TEXT_CLASS]
         return question.classes or sorted(self._own_words[number])
 
-    def finish(self, parts: list[Part], partial: bool) -> None:
+    def finish(self, partial: bool) -> None:
         """After the last run."""
         index = self._index
         if not self.questions:
             raise InputError(f"{self.name} holds no results. Give a file that `la-neuron detect --out` wrote")
-        gaps = index.gaps(self._runs) or ([] if index.has_plans else _absent_shards(self.name, parts))
+        gaps = index.gaps(self._runs)
         if gaps and not partial:
             raise InputError(f"{'; '.join(gaps[:3])}. {RESUME} to finish it, or give --partial to take what there is")
         self.notes += gaps
@@ -123,8 +131,14 @@ class Dataset:
         index.execute("CREATE INDEX contents_in_order ON contents (first)")
         index.execute("ALTER TABLE saved ADD found")
         self._mark_stale()
-        ends = index.execute("SELECT min(path), max(path) FROM saved").fetchone()
-        self.root = common_folder(*map(from_blob, ends))
+        ends: list[str] = []  # the first and the last of the paths at which a file still is
+        for path in (from_blob(each) for (each,) in index.execute("SELECT path FROM saved")):
+            ends = [min([*ends, path]), max([*ends, path])] if is_remote(path) or not is_gone(path) else ends
+        # Without any, the results have come to another machine alone.
+        self.has_images = bool(ends) or self.images is not None
+        self.root = common_folder(
+            *ends or map(from_blob, index.execute("SELECT min(path), max(path) FROM saved").fetchone())
+        )
 
     def _mark_stale(self) -> None:
         """Where runs saw one path with different bytes, the file itself decides, or else the latest of them."""
@@ -137,18 +151,11 @@ class Dataset:
             )
             index.execute(f"UPDATE saved SET is_stale = 1 WHERE real = ? AND {known} AND sha256 != ?", (real, now))
 
-    def add_checked(self, answers: Mapping[ImageId, Answer], new_classes: list[str]) -> None:
+    def add_checked(self, answers: Mapping[ImageId, Answer]) -> None:
         """A person's, which count before the runs' and those that were added earlier."""
-        self.classes |= dict.fromkeys(new_classes, "detect")
         for image, answer in answers.items():
             self._checked[image].append(answer)
             self.is_ascii &= all(each.label.isascii() for _, each in answer.found)
-
-    @cached_property
-    def has_images(self) -> bool:
-        """Whether any is where its line says. If none is, the results have come to another machine without them."""
-        paths = (from_blob(path) for (path,) in self._index.execute("SELECT path FROM saved"))
-        return self.images is not None or any(is_remote(path) or not is_gone(path) for path in paths)
 
     def sizes(self) -> Iterator[tuple[Origin, tuple[int, int]]]:
         """Each image under every name that a run knew it by."""
@@ -158,20 +165,22 @@ class Dataset:
 
     def items(self, account: Account, each_copy: bool = False, only: Container[str] | None = None) -> Iterator[Item]:
         """File by file, with pages and frames in order. `only` holds the hashes of the files that are wanted."""
-        classes = list(self.classes)
         firsts = f"SELECT first, sha256, path {OF_CONTENTS} WHERE first = saved.id ORDER BY first"
         for first, sha256, path in self._index.execute(firsts):
             if only is not None and sha256 not in only and from_blob(path) not in only:
                 continue
             files = self._files(first)
-            for item in () if files else self._items_in(first, None, classes):
-                account.leave_out(MISSING, f"the first: {item.origin.path} has changed. {RESUME}")
+            items: Iterable[Item] = self._items_in(first)
+            items = list(items) if len(files) > 1 else items
+            for item in () if files else items:
+                account.leave_out(MISSING, f"the first: {item.origin.image} has changed. {RESUME}")
             for number, file in enumerate(files):
-                for item in self._items_in(first, file, classes):
+                for item in items:
                     if number and not each_copy:
                         account.leave_out("copies of another image")
                     else:
-                        yield item
+                        names = {"image": file.origin.image, "path": file.origin.path}
+                        yield replace(item, origin=item.origin.model_copy(update=names), file=file.found)
 
     def _files(self, first: int) -> list[_File]:
         """Those that still have these bytes, or failing any, those that may only be elsewhere."""
@@ -195,85 +204,105 @@ class Dataset:
         places: dict[str, _File] = {}
         return [each for each in files if places.setdefault(each.found or each.origin.path, each) is each]
 
+    def check_objects(self, only: Container[str] | None = None) -> None:
+        """Asks S3 which objects may have gone or changed. It takes a request each, so tables do without."""
+        rows = self._index.execute("SELECT path, etag, sha256 FROM saved WHERE is_local IS NULL")
+        with ThreadPoolExecutor(HEADS_AT_ONCE) as pool:
+            while self._looks and (some := rows.fetchmany(32 * HEADS_AT_ONCE)):
+                tags = {from_blob(path): etag for path, etag, sha256 in some if only is None or sha256 in only}
+                now = dict(zip(tags, pool.map(etag_of, tags), strict=True))
+                self._in_doubt |= {path for path in tags if now[path] != tags[path] and (now[path] or is_gone(path))}
+
     def _look(self, origin: Origin, has_rivals: bool) -> tuple[str | None, bool]:
-        """Where the file is, and whether it has changed. S3 is asked only to tell a copy from a move."""
-        if is_remote(origin.path) or not self._looks or origin.sha256 is None:
+        """Where the file is, and whether it has changed."""
+        is_trusted = is_remote(origin.path) and origin.path not in self._in_doubt
+        if is_trusted or not self._looks or origin.sha256 is None:
             return None if has_rivals and is_gone(origin.path) else origin.path, False
         try:
             with file_of(origin, self.images) as (found, _):
                 return found, False
-        except ImageError:
-            return None, is_file(origin.path)
+        except ImageError as error:
+            return None, isinstance(error, ChangedImageError)
 
-    def _items_in(self, first: int, file: _File | None, classes: list[str]) -> Iterator[Item]:
+    def _items_in(self, first: int) -> Iterator[Item]:
         rows = self._index.execute(
-            f"SELECT part, failed, run, question, kept {OF_CONTENTS} JOIN lines ON lines.saved = saved.id "
+            f"SELECT part, run, question, kept {OF_CONTENTS} JOIN lines ON lines.saved = saved.id "
             "WHERE first = ? ORDER BY part, failed, number",
             (first,),
         )
-        names, found = ({"image": file.origin.image, "path": file.origin.path}, file.found) if file else ({}, None)
-        failures: dict[str, Origin] = {}
+        failures: dict[ImageId, Origin] = {}
         for _, same_part in groupby(rows, lambda row: row[0]):
-            answers, origin = [], None
-            for *_, run, question, kept in same_part:
+            lines, origin = (
+                dict[tuple[int, int], tuple[Result, Origin]](),
+                None,
+            )  # the latest of each run, where copies or repeats gave it several
+            for _, run, question, kept in same_part:
                 line = pickle.loads(kept)
                 if line.result is not None:
-                    answers.append(self._answer(line.result, self._runs[run], question))
-                    origin = line.origin.model_copy(update=names)
+                    lines.pop((run, question), None)
+                    lines[run, question], origin = (line.result, line.origin), line.origin
                 elif origin is None or image_id(line.origin) != image_id(origin):
-                    failures[image_id(line.origin)[1]] = line.origin.model_copy(update=names)
+                    failures[image_id(line.origin)] = line.origin
             if origin:
-                yield _decided(Item(origin, classes, answers[-1].size, file=found), answers, self._checked)
-        yield from (Item(origin, classes) for origin in failures.values())
+                answers = [self._answer(*line, self._runs[run], question) for (run, question), line in lines.items()]
+                yield _decided(origin, answers, self._checked.get(image_id(origin), []))
+        yield from (Item(origin, Verdicts([])) for origin in failures.values())
 
-    def _answer(self, result: Result, source: str, number: int) -> Answer:
+    def _answer(self, result: Result, origin: Origin, source: str, number: int) -> Answer:
         question = self.questions[number]
         in_region = question.identity is not None and "region" in question.identity.settings
-        verdict = Verdict(source, fault=result.stop_reason if result.cut_off else IN_REGION if in_region else None)
-        verdicts = dict.fromkeys(self._classes_of(number), verdict)
-        verdicts |= dict.fromkeys(result.unanswered, verdict if result.cut_off else Verdict(source, fault=UNANSWERED))
+        verdict = Verdict(source, stop_reason=result.stop_reason, in_region=in_region)
+        verdicts = self._shared_verdicts(number, verdict, frozenset(result.unanswered), frozenset(origin.uncut or ()))
         found: list[Named] = []
         for each in result:
-            has_class = each.class_id is not None or not result.classes
-            name = TEXT_CLASS if question.task == "detect_text" else each.label if has_class else None
-            found.append((name if name in verdicts and name in self.classes else None, each))
-        return Answer(result.image_size, {name: each for name, each in verdicts.items() if name in self.classes}, found)
+            has_class = each.class_id is not None or not question.classes
+            name = TEXT_CLASS if question.task == "detect_text" else each.label
+            found.append((name if has_class and name in verdicts.by_class else None, each))
+        return Answer(result.image_size, verdicts, found)
+
+    def _verdicts(self, question: int, usual: Verdict, unanswered: frozenset[str], uncut: frozenset[str]) -> Verdicts:
+        by_class = {name: usual for name in self._classes_of(question) if name in self.classes}
+        by_class |= dict.fromkeys(uncut & by_class.keys(), usual._replace(stop_reason="end"))
+        by_class |= {name: by_class[name]._replace(is_answered=False) for name in unanswered & by_class.keys()}
+        return Verdicts(list(self.classes), by_class)
 
 
 def _lean(line: Line) -> Line:
     """Without the answer's text and tokens, which are most of it."""
     if (result := line.result) is None:
         return Line(line.origin, None)
-    kept = {name: getattr(result, name) for name in ("stop_reason", "classes", "unanswered")}
-    return Line(line.origin, Result(result.detections, result.image_size, **kept))
+    lean = Result(result.detections, result.image_size, stop_reason=result.stop_reason, unanswered=result.unanswered)
+    return Line(line.origin, lean)
 
 
-def _decided(item: Item, answers: list[Answer], checked: Mapping[ImageId, list[Answer]]) -> Item:
-    """Each class goes to the last of the answers that rank highest for it."""
-    answers = answers + checked.get(image_id(item.origin), [])
-    winners: dict[str | None, int] = {}
-    verdicts: dict[str, Verdict] = {}
+@lru_cache(KINDS_OF_ANSWER)
+def _winners(rivals: tuple[Verdicts, ...]) -> tuple[dict[str, int], set[int], Verdicts]:
+    """Each class goes to the last of the answers that rank highest for it. With the answers that won any."""
+    winners: dict[str, int] = {}
+    by_class: dict[str, Verdict] = {}
+    for number, verdicts in enumerate(rivals):
+        for name, verdict in verdicts.by_class.items():
+            if name not in by_class or verdict.rank >= by_class[name].rank:
+                winners[name], by_class[name] = number, verdict
+    return winners, set(winners.values()), Verdicts(rivals[0].classes, by_class)
+
+
+def _decided(origin: Origin, of_runs: list[Answer], of_people: list[Answer]) -> Item:
+    answers, size = of_runs + of_people, of_runs[-1].size
+    winners, heard, verdicts = _winners(tuple(each.verdicts for each in answers))
+    # Boxes of no class stay with their answer, until a person has seen the image or another answer has their label.
+    heard = {len(answers) - 1} if of_people or not heard else heard
+    found, replaced = [], Counter[str]()
     for number, answer in enumerate(answers):
-        for name, verdict in answer.verdicts.items():
-            if name not in verdicts or verdict.rank >= verdicts[name].rank:
-                winners[name], verdicts[name] = number, verdict
-    # Boxes of no class stay with their answer, until a person has seen the image.
-    heard = set(winners.values()) if winners and image_id(item.origin) not in checked else {len(answers) - 1}
-    found = [
-        (name, each)
-        for number, answer in enumerate(answers)
-        for name, each in answer.scaled_to(item.size)
-        if (number in heard if name is None else winners[name] == number)
-    ]
-    replaced = Counter(
-        REPLACED
-        for answer in answers
-        for name, _ in answer.found
-        if name and answer.verdicts[name].source != verdicts[name].source
-    )
-    names = {id(each): name for name, each in found}
-    once = [(names[id(each)], each) for each in without_repeats(each for _, each in found)]
-    return replace(item, verdicts=verdicts, found=found, left_out=replaced).keeping(once, "boxes given twice")
+        for name, each in answer.scaled_to(size):
+            if winners[name] == number if name else number in heard and winners.get(each.label, number) == number:
+                found.append((name, each))
+            elif name and answer.verdicts.by_class[name].source != verdicts.by_class[name].source:
+                replaced[REPLACED] += 1
+    groups = (without_repeats(each for name, each in found if bool(name) == has_class) for has_class in (True, False))
+    best = {id(each) for group in groups for each in group}
+    once = [(name, each) for name, each in found if id(each) in best]
+    return Item(origin, verdicts, size, found, left_out=replaced).keeping(once, "boxes given twice")
 
 
 def _refuse_mixed_shards(name: str, questions: dict[Shard, Question]) -> None:
@@ -286,13 +315,6 @@ def _refuse_mixed_shards(name: str, questions: dict[Shard, Question]) -> None:
             )
 
 
-def _absent_shards(name: str, parts: list[Part]) -> list[str]:
-    """Trials and the folders of version 0.2 have no plans, but their parts' names tell."""
-    shards = [part.shard for part in parts if part.shard]
-    present = {each.number for each in shards if each.total == shards[-1].total}
-    return [missing_shards(name, present, shards[-1].total)] if shards and len(present) < shards[-1].total else []
-
-
 @contextmanager
 def open_dataset(
     results: Results, images: Location | None, partial: bool, looks: bool = True, name: str | None = None
@@ -303,5 +325,5 @@ def open_dataset(
         dataset = Dataset(LineIndex(database), name or next(iter(runs)) + others, images, looks)
         for location, parts in runs.items():
             dataset.add_run(name or location, parts)
-        dataset.finish([part for parts in runs.values() for part in parts], partial)
+        dataset.finish(partial)
         yield dataset

@@ -21,6 +21,10 @@ from la_neuron.datasets.saved.result_folder import DOWNLOADS_AT_ONCE, Results, f
 Saved = TypeVar("Saved", Line, Item)
 
 
+class ChangedImageError(ImageError):
+    """A file is where the image should be, but it has other bytes."""
+
+
 def read_results(location: Results, images: Location | None = None) -> Iterator[Line]:
     """Lazily, the lines that `la-neuron detect --out` or `detect_dataset` wrote. It needs no model.
 
@@ -83,7 +87,7 @@ def file_of(origin: Origin, moved_to: Location | None) -> Iterator[tuple[str, Pa
     """Where a file with the result's bytes is, and where it can be read."""
     names = origin.path.split("/")
     under_root = [f"{moved_to}/{'/'.join(names[start:])}" for start in range(1, len(names))] if moved_to else []
-    problem = f"cannot find {origin.image}"
+    error = ImageError(f"cannot find {origin.image}. {where_to_look(moved_to)}")
     for candidate in dict.fromkeys(map(absolute, [*under_root, origin.path, origin.image])):
         if is_gone(candidate):
             continue
@@ -91,8 +95,9 @@ def file_of(origin: Origin, moved_to: Location | None) -> Iterator[tuple[str, Pa
             if origin.sha256 in (None, content_hash(copy)):
                 yield candidate, copy
                 return
-        problem = f"{candidate} has changed since its result was saved"
-    raise ImageError(f"{problem}. {where_to_look(moved_to)}")
+        if candidate == origin.path or candidate != absolute(origin.image):  # the current folder may be any
+            error = ChangedImageError(f"{candidate} has changed since its result was saved. Resume the run")
+    raise error
 
 
 def where_to_look(moved_to: Location | None) -> str:

@@ -6,13 +6,14 @@ Resuming and `Dataset` both build on it. It is a temporary database, so memory d
 import os
 import pickle
 import sqlite3
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from la_neuron.core.errors import StorageError
 from la_neuron.core.results.record import Variant
@@ -29,13 +30,21 @@ TABLES = """
     PRAGMA cache_size = -1000;
     CREATE TABLE saved (id INTEGER PRIMARY KEY, run, sha256, etag, parts, path, real, folder_and_name, name, is_local,
                         started, is_stale DEFAULT 0, UNIQUE (real, sha256, run));
-    CREATE TABLE lines (number INTEGER PRIMARY KEY, saved INTEGER, part, failed, question, plan, kept);
+    CREATE TABLE lines (number INTEGER PRIMARY KEY, saved INTEGER, part, failed, question, classes, plan, kept);
     CREATE INDEX lines_of_a_file ON lines (saved, part);
 """
-IS_FINISHED = """
-    coalesce(saved.parts <= (SELECT count(DISTINCT part) FROM lines WHERE lines.saved = saved.id AND NOT failed), 0)
+_PARTS = "SELECT count(DISTINCT part) FROM lines WHERE lines.saved = saved.id AND NOT failed"
+IS_FINISHED = f"coalesce(saved.parts <= ({_PARTS}), 0)"
+# A plan has done a file that failed under it, or whose parts all have the plan's classes.
+FILES_DONE = f"""
+    SELECT plan, sum(has_failed OR coalesce(saved.parts <= ({_PARTS} AND classes >= wanted), 0))
+    FROM (SELECT plan, saved AS id, max(failed) AS has_failed, max(classes) AS wanted FROM lines GROUP BY plan, saved)
+    JOIN saved USING (id) GROUP BY plan
 """
-IS_DONE = f"({IS_FINISHED} OR EXISTS (SELECT 1 FROM lines WHERE lines.saved = saved.id AND failed))"
+CUT_SHORT = f"""
+    SELECT path FROM saved WHERE run = ? AND NOT {IS_FINISHED}
+    AND (SELECT max(failed) FROM lines WHERE lines.saved = saved.id) = 0
+"""
 
 
 @dataclass(frozen=True)
@@ -91,13 +100,27 @@ def temporary_database() -> Iterator[sqlite3.Connection]:
         raise StorageError(f"cannot keep the list of files: {cause}. Make room, or set TMPDIR elsewhere") from None
 
 
+class LivePlan(NamedTuple):
+    run: int
+    plan: Plan
+    left: int  # of its files
+
+
+def short_of_shards(live: list[LivePlan]) -> list[list[LivePlan]]:
+    """The plans of each job that lacks a shard. One job's shards may be in several runs."""
+    jobs: dict[str, dict[int, LivePlan]] = defaultdict(dict)
+    for each in live:
+        jobs[each.plan.job][each.plan.shard[0]] = each
+    return [[*own.values()] for own in jobs.values() if len(own) < max(each.plan.shards for each in own.values())]
+
+
 class LineIndex:
     def __init__(self, database: sqlite3.Connection) -> None:
         database.executescript(TABLES)
         self.execute = database.execute
         self.questions: list[Question] = []  # a line has the number of its own
         self._question_numbers: dict[str, int] = {}
-        self._plans: dict[tuple[int, Plan], int] = {}  # each one's number, by its run
+        self.plans: dict[tuple[int, Plan], int] = {}  # each one's number, by its run
         self._real_folder = lru_cache(1024)(os.path.realpath)
 
     def question_of(self, line: Line) -> int:
@@ -116,9 +139,18 @@ class LineIndex:
         saved = self.one(
             "SELECT id FROM saved WHERE (real, sha256, run) = (?, ?, ?)", file["real"], file["sha256"], run
         )
-        plan = origin.run_plan and self._plans.setdefault((run, origin.run_plan), len(self._plans))
+        plan = origin.run_plan and self.plans.setdefault((run, origin.run_plan), len(self.plans))
         row = {"number": number, "saved": saved, "part": part_number(origin.place), "failed": failed}
-        self.insert("lines", row | {"question": question, "plan": plan, "kept": kept and pickle.dumps(kept)})
+        self.insert(
+            "lines",
+            row
+            | {
+                "question": question,
+                "classes": len(self.questions[question].classes),
+                "plan": plan,
+                "kept": kept and pickle.dumps(kept),
+            },
+        )
         if origin.ends_file and not failed:
             self.execute("UPDATE saved SET parts = ? WHERE id = ?", (origin.parts or 1, saved))
 
@@ -135,40 +167,47 @@ class LineIndex:
             "is_local": is_local or None,  # NULL is like nothing
         }
 
-    @property
-    def has_plans(self) -> bool:
-        return bool(self._plans)
+    def has_plan(self, run: int) -> bool:
+        return any(own == run for own, _ in self.plans)
 
-    def files_left(self, run: int = 0) -> dict[Plan, int]:
-        """For each plan on the run's lines, latest first, how many of its files are not done."""
-        stamped = "SELECT DISTINCT plan, saved.id FROM lines JOIN saved ON saved.id = lines.saved WHERE run = ?"
-        query = f"SELECT plan, sum({IS_DONE}) FROM ({stamped}) JOIN saved USING (id) GROUP BY plan"
-        done = dict(self.execute(query, (run,)))
-        left = {plan: plan.files - done[number] for (_, plan), number in self._plans.items() if number in done}
-        return {plan: max(0, left[plan]) for plan in sorted(left, key=lambda plan: -plan.started)}
+    def live_plans(self) -> list[LivePlan]:
+        """In each run, latest first, each shard's last plan for the jobs that no later job has taken over."""
+        done = dict(self.execute(FILES_DONE))
+        plans = sorted((key for key, number in self.plans.items() if number in done), key=lambda key: -key[1].started)
+        jobs: dict[tuple[int, str], str] = {}  # the latest of each series
+        over = {
+            (run, plan.job)
+            for run, plan in plans
+            for each in plan.series
+            if jobs.setdefault((run, each), plan.job) != plan.job
+        }
+        latest = {
+            (run, plan.job, plan.shard): (run, plan) for run, plan in reversed(plans) if (run, plan.job) not in over
+        }
+        live = [LivePlan(run, plan, max(0, plan.files - done[self.plans[run, plan]])) for run, plan in latest.values()]
+        return sorted(live, key=lambda each: -each.plan.started)
 
     def gaps(self, names: Sequence[str]) -> list[str]:
-        """What the runs of these names still lack, in words. One job's shards may be in several of them."""
-        gaps: list[str] = []
-        jobs: dict[str | None, dict[int, tuple[str, Plan]]] = defaultdict(dict)
-        for run, name in enumerate(names):
-            plans = self.files_left(run)
-            path = self.one(
-                f"SELECT path FROM saved WHERE run = ? AND id IN (SELECT saved FROM lines) AND NOT {IS_DONE}", run
+        """What the runs of these names still lack, in words."""
+        live = self.live_plans()
+        examples = [
+            path and f", such as the rest of {from_blob(path)}"
+            for path in (self.one(CUT_SHORT, run) for run in range(len(names)))
+        ]
+        gaps = [
+            f"{name} lacks pages or frames{examples[run]}"
+            for run, name in enumerate(names)
+            if examples[run] and not self.has_plan(run)
+        ]
+        for run, plan, left in (each for each in live if each.left):
+            whose = f"shard {plan.shard[0]}/{plan.shard[1]} of {names[run]}" if plan.shard[1] > 1 else names[run]
+            began = time.strftime("%Y-%m-%d %H:%M", time.localtime(plan.started))
+            gaps.append(
+                f"{whose} lacks {left:,} of the {plan.files:,} files that it began on {began}{examples[run] or ''}"
             )
-            example = f", such as the rest of {from_blob(path)}" if path else ""
-            if not plans:
-                gaps += [f"{name} lacks pages or frames{example}"] if path else []
-                continue
-            job, shards = next(iter(plans)).job, dict[int, tuple[str, Plan]]()
-            for plan, left in plans.items():
-                if plan.job == job and shards.setdefault(plan.shard[0], (name, plan))[1] is plan and left:
-                    whose = f"shard {plan.shard[0]}/{plan.shard[1]} of {name}" if job else name
-                    gaps.append(f"{whose} lacks {left:,} of the {plan.files:,} files that it set out to do{example}")
-            jobs[job] |= shards
-        for shards in jobs.values():
-            name, plan = next(iter(shards.values()))
-            gaps += [missing_shards(name, shards, plan.shard[1])] if len(shards) < plan.shards else []
+        for shards in short_of_shards(live):
+            gap = missing_shards(names[shards[0].run], [each.plan.shard[0] for each in shards], shards[0].plan.shard[1])
+            gaps.append(f"{gap}, run with the same inputs, labels and settings")
         return gaps
 
     def insert(self, table: str, row: dict[str, Any]) -> int:
@@ -185,7 +224,7 @@ def missing_shards(name: str, present: Iterable[int], total: int) -> str:
     numbers = set(present)
     absent = islice((f"{number}/{total}" for number in range(total) if number not in numbers), SHARDS_NAMED)
     more = ", ..." if total - len(numbers) > SHARDS_NAMED else ""
-    return f"{name} lacks shard {', '.join(absent)}{more}, run with the latest inputs, labels and settings"
+    return f"{name} lacks shard {', '.join(absent)}{more}"
 
 
 def to_blob(text: str) -> bytes:

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Annotated, Any, NamedTuple
 
@@ -62,11 +63,12 @@ class RunIdentity(Schema):
 class Plan(Schema):
     """What a command set out to do. Each line that it writes says so, and readers count whether all are there."""
 
-    started: float  # seconds since 1970
+    started: Annotated[float, Field(ge=0, lt=1e11)]  # seconds since 1970
     files: _Count  # that were not done yet
+    job: str  # a hash of the files' names, the query and the settings, which is the same in all shards
+    series: tuple[str, ...]  # a later job with one of these takes this one's place
     shard: tuple[_Count, _Count] = (0, 1)
-    shards: _Count = 1  # that have any file
-    job: str | None = None  # a hash of what shards must share: the files' names, the query and the settings
+    shards: _Count = 1  # that must report
 
 
 class Origin(Schema):
@@ -83,9 +85,11 @@ class Origin(Schema):
     seconds: Annotated[float, Field(gt=-1e9, lt=1e9)] | None = None
     parts: _Count | None = None  # on a file's last page or frame: how many lines the file has
     error: _Text | None = None
+    uncut: list[_Text] | None = None  # where a class was added, those whose own answer was not cut off
     run: RunIdentity | None = None
     model_variant: Variant | None = None  # beside `run`, in which version 0.1 allows no further key
     run_plan: Plan | None = None
+    saved_in: str | None = None  # `Output.place`
 
     @property
     def place(self) -> dict[str, Any]:
@@ -211,6 +215,12 @@ class Output(ABC):
     """Results that can be resumed."""
 
     name: str
+
+    @cached_property
+    def place(self) -> str:
+        """A hash of where they are, which shows when they have been copied elsewhere."""
+        path = absolute(self.name).rstrip("/")
+        return short_hash(path if is_remote(path) else os.path.realpath(path))
 
     @abstractmethod
     def saved_lines(self) -> Iterator[tuple[int, Line]]:

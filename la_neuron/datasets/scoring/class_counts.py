@@ -47,7 +47,7 @@ class Counting:
         for item in dataset.items(self._account):
             if item.failed:
                 self._faults["failed"] += 1
-                self._account.leave_out(FAILED)
+                self._account.leave_out(FAILED, f"the first: {item.origin.error}")
                 continue
             self._account.add(item)
             self._faults.update(faults_of(item.result) + ["nothing found"] * (not item.found))

@@ -14,9 +14,9 @@ from la_neuron.core.results.boxes import Detection
 from la_neuron.core.validation import listed
 from la_neuron.datasets.export.corrections import paired
 from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, TrueBox, TrueImage, TruthSet, class_finder
-from la_neuron.datasets.saved.account import Account
+from la_neuron.datasets.saved.account import UNMATCHED, Account
 from la_neuron.datasets.saved.dataset import Dataset
-from la_neuron.datasets.saved.items import IN_REGION, TEXT_CLASS, Item, image_id
+from la_neuron.datasets.saved.items import TEXT_CLASS, Item, Verdicts, image_id
 from la_neuron.datasets.scoring.matching import AP_IOUS, Curve, Matches, Rates, Tally, overlapping, tally_image
 
 IMAGES_SHOWN = 24
@@ -86,7 +86,8 @@ class Scoring:
         self._find, self._tallies = _shared_classes(dataset, truth, account)
         pairs = paired(truth, dataset)
         order = {key: number for number, key in enumerate(pairs)}
-        for item in dataset.items(account, only={sha256 for sha256, _ in pairs}):
+        dataset.check_objects(files := {sha256 for sha256, _ in pairs})
+        for item in dataset.items(account, only=files):
             if not item.failed and (key := image_id(item.origin)) in pairs:
                 self._add(item, pairs[key][0], order[key])
         true_boxes = sum(each.true_boxes for each in self._tallies.values())
@@ -100,19 +101,19 @@ class Scoring:
 
     def _add(self, item: Item, image: TrueImage, number: int) -> None:
         """A class counts where a run was asked about it and a person looked for it."""
-        judged = set(map(self._find, image.judged or ()))
-        verdicts = {name: each for name, each in item.verdicts.items() if name in self._tallies and name in judged}
+        judged, asked = set(map(self._find, image.judged or ())), item.verdicts.by_class
+        verdicts = {name: asked[name] for name in judged & self._tallies.keys() if name and name in asked}
         # A run that names no classes answers for all of the truth's.
-        scored = verdicts.keys() | (judged & self._tallies.keys()) - set(item.classes)
+        scored = verdicts.keys() | {name for name in judged & self._tallies.keys() if name not in item.verdicts.places}
         renamed = [TrueBox(self._find(box.label) or "", *box[1:]) for box in image.boxes_on(item.size)]
         boxes = [box for box in renamed if box.label in scored]
         truths = [box for box in boxes if len(box.place) == 4]
         self._account.leave_out(UNASKED, count=len(renamed) - len(boxes))
         self._account.leave_out(POINTS, count=len(boxes) - len(truths))
-        item = item.keeping([each for each in item.found if each[0]], "boxes of no class that was asked for")
+        item = item.keeping([each for each in item.found if each[0]], UNMATCHED)
         item = item.keeping([each for each in item.found if each[0] in scored], UNJUDGED)
-        self._account.add(replace(item, verdicts=verdicts))
-        if IN_REGION in item.faults and IN_A_REGION not in self._account.notes:
+        self._account.add(replace(item, verdicts=Verdicts([], verdicts)))
+        if item.verdicts.overall.in_region and IN_A_REGION not in self._account.notes:
             self._account.notes.append(IN_A_REGION)
         detections = [replace(each, label=name) for name, each in item.found if name]
         partly_boxed = set(map(self._find, image.not_exhaustive))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from la_neuron.core.errors import InputError, StorageError
 from la_neuron.core.storage.files import failing_as
 from la_neuron.core.storage.locations import DRAWING_SUFFIXES, absolute, is_file, local_copy
+from la_neuron.core.storage.publishing import LEDGER
 from la_neuron.core.storage.s3 import is_remote, s3_objects
 from la_neuron.core.storage.text import WRAPPING, json_lines, text_lines
 from la_neuron.datasets.sources.inventory import inventory_objects, is_inventory
@@ -79,7 +80,8 @@ def _folder_files(spelling: str, folder: str, above: frozenset[str]) -> Iterator
             if entry.name.startswith(".") or entry.name == "lost+found":
                 continue
             if os.path.isdir(entry.path):  # noqa: PTH112
-                yield from _folder_files(image, entry.path, above | {real})
+                if not is_file(f"{entry.path}/{LEDGER}"):  # an export holds copies of the images
+                    yield from _folder_files(image, entry.path, above | {real})
             elif _is_media(entry.name):
                 yield Listed(image, entry.path)
 
@@ -96,8 +98,11 @@ def _s3_files(location: str) -> Iterator[Listed]:
     prefix, pattern = location.rstrip("/") + "/", []
     if WILDCARD.search(location) and next(s3_objects(prefix), None) is None:
         prefix, pattern = WILDCARD.split(location)[0], re.sub("/$", "/*", location).split("/")
+    export = None
     for path, etag in s3_objects(prefix):
-        hidden = "/." in path[prefix.rindex("/") :]
+        if path.endswith(f"/{LEDGER}") and path != prefix + LEDGER:  # it is listed before the export's folders
+            export = path.removesuffix(LEDGER)
+        hidden = "/." in path[prefix.rindex("/") :] or (export and path.startswith(export))
         if _is_media(path) and not hidden and _matches(path.split("/"), pattern):
             yield Listed(path, path, etag)
 
