@@ -138,8 +138,9 @@ class _Export(Selection):
             for name, each in item.found
             if not checked(name) and (each.confidence is None or each.confidence >= self._thresholds.get(name or "", 0))
         )
-        kept = set(Result(sure, item.size).filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou))
-        found = [(name, each) for name, each in item.found if checked(name) or each in kept]
+        result = Result(sure, item.size).filter(keep.min_confidence, None, keep.drop_whole_image, keep.dedupe_iou)
+        kept = set(map(id, result))
+        found = [(name, each) for name, each in item.found if checked(name) or id(each) in kept]
         return item.keeping(found, "boxes that the filters drop")
 
     def _picked(self, items: Iterable[Item]) -> Iterator[Item]:

@@ -127,5 +127,7 @@ class Item:
         )
 
     def keeping(self, found: Sequence[Named], reason: str) -> "Item":
-        """With fewer boxes, and the reason for that."""
+        """With only these of its boxes, and the reason for that."""
+        if len(found) == len(self.found):
+            return self
         return replace(self, found=found, left_out=self.left_out + Counter({reason: len(self.found) - len(found)}))
