@@ -21,7 +21,7 @@ from la_neuron.core.queries.tasks import parse_query
 from la_neuron.core.results.record import Variant
 from la_neuron.core.settings import Paging
 from la_neuron.datasets.runs.growth import Run
-from la_neuron.datasets.runs.resume import ResumeIndex, resume
+from la_neuron.datasets.runs.resume import ResumeIndex, drop_outdated, resume
 from la_neuron.datasets.saved.index import temporary_database
 from la_neuron.datasets.saved.result_file import open_result_file
 from la_neuron.datasets.sources.listing import list_files
@@ -61,6 +61,7 @@ def resume_from(path):
         index = ResumeIndex(database, Shard(), None)
         index.add_input(((file, 0) for file in list_files(str(SAMPLE))), keep_order=False, is_sorted=False)
         resume(output, index, run, progress=False)
+        drop_outdated(output, index)
 
 
 def read_labels(path):

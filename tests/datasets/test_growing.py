@@ -398,3 +398,34 @@ def test_drawings_keep_their_names_beside_a_new_folder(run):
         run("cat")
         export_results("r.jsonl", "drawn", "images")
     assert sorted(map(str, Path("drawn").rglob("*.jpg"))) == ["drawn/1.png.boxes.jpg", "drawn/feb/2.png.boxes.jpg"]
+
+
+@pytest.mark.parametrize("name", ["pet", "cat"])
+def test_an_edited_set_corrects_just_the_classes_that_were_merged_in_it(run, name):
+    pictures("data", [2])
+    run("cat,owl")
+    export_results("r.jsonl", "yolo", "yolo", classes={name: ["cat", "owl"]})
+    next(Path("yolo").glob("labels/*/2-*")).write_text("")
+    run("cat,owl,elk")
+    corrected = exported_boxes("r.jsonl", classes={name: ["cat", "owl", "elk"]}, corrections="yolo/data.yaml")
+    assert corrected == {"2.png": [(name, place) for place in boxes_of(2, "elk")]} and boxes_of(2, "elk")
+    with pytest.raises(InputError, match="cannot be told apart again"):
+        exported_boxes("r.jsonl", corrections="yolo")
+
+
+def test_a_moved_project_keeps_the_lines_of_folders_with_the_same_names(run, tmp_path, monkeypatch):
+    for level in (1, 2):
+        monkeypatch.chdir(write_level(tmp_path / f"old/cam{level}/0.png", level).parent)
+        run("cat", ".", "../r.jsonl")
+    monkeypatch.chdir(shutil.copytree(tmp_path / "old", tmp_path / "new") / "cam1")
+    assert run("cat", ".", "../r.jsonl").already_done == 1
+    assert [each["path"] for each in read_records(Path("../r.jsonl"))] == [
+        f"{tmp_path}/new/cam{n}/0.png" for n in (1, 2)
+    ]
+
+
+def test_only_an_exports_own_copies_are_passed_over(run):
+    pictures("data/jan", [1, 2])
+    run("cat")
+    export_results("r.jsonl", "data/jan", "label-studio")
+    assert run("cat").files == run("cat", "data/**/*.png").files == 2

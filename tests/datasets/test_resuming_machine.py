@@ -164,7 +164,7 @@ class ResumingAFolder(Resuming):
         finished = super().detect(inputs, killed_after)
         assert all(path.read_bytes() == content for path, content in before.items())
         in_parts, in_file = (
-            [line.origin.model_dump(exclude={"run_plan": {"started"}, "saved_in": True}) for line in read_results(each)]
+            [line.origin.model_dump(exclude={"run_plan": {"started"}}) for line in read_results(each)]
             for each in (parts, self.out)
         )
         assert in_parts == in_file

@@ -374,3 +374,25 @@ def test_many_copies_are_decided_once_and_like_answers_share_their_verdicts(monk
     monkeypatch.setattr(dataset, "_decided", lambda *given: decided.append(decide(*given)) or decided[-1])
     assert export_results(results, "t.csv") == 40
     assert len(decided) == 20 and len({id(each.verdicts) for each in decided}) == 1
+
+
+def test_shards_of_two_folders_with_the_same_names_are_two_jobs(reader):
+    pictures("cam1", 6)
+    for number in range(6):
+        write_grey(Path(f"cam2/{number}.png"), 2, (300 + number, 300))
+    for inputs, number in (("cam1", 0), ("cam1", 1), ("cam2", 0)):
+        detect_dataset(reader, inputs, "cat", out="run/", shard=(number, 2))
+    with pytest.raises(InputError, match=r"lacks shard 1/2 of .*cam2"):
+        count_results("run")
+
+
+def test_only_the_same_inputs_or_as_many_files_finish_a_job(reader):
+    pictures("data", 4)
+    Path("list.txt").write_text("".join(f"data/{number}.png\n" for number in range(4)))
+    interrupted(reader, "list.txt", "r.jsonl")
+    detect_dataset(reader, "data/0.png", "cat", out="r.jsonl")
+    assert not is_whole("r.jsonl")
+    detect_dataset(reader, "data", "cat", out=shutil.copy("r.jsonl", "copy.jsonl"))
+    Path("list.txt").write_text("data/1.png\ndata/2.png\n")
+    detect_dataset(reader, "list.txt", "cat", out="r.jsonl")
+    assert is_whole("r.jsonl") and is_whole("copy.jsonl")

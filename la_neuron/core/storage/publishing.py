@@ -100,10 +100,11 @@ def check_replaceable(out: Location) -> None:
         place.checked_hashes(dict(place.listing()), {}, ledger)
 
 
-def memory_of(folder: Location) -> dict[str, Any]:
-    """What the last publication left in a local folder, wherever that has been moved."""
-    with failing_as(f"read {folder}"):
-        return _place(folder, is_folder=True).read_ledger().memory if Path(absolute(folder)).is_dir() else {}
+def memory_of(location: Location) -> dict[str, Any]:
+    """What the last publication left with a local file or folder, wherever that has been moved."""
+    path = Path(absolute(location))
+    with failing_as(f"read {location}"):
+        return _place(location, path.is_dir()).read_ledger().memory if path.is_dir() or path.is_file() else {}
 
 
 def _place(out: Location, is_folder: bool) -> "_Place":

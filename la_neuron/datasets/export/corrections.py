@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 
+from la_neuron.core.errors import InputError
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.pairing import ImageRef, pair
 from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, TrueImage, TruthSet, class_finder, loose
 from la_neuron.datasets.saved.dataset import Dataset
 from la_neuron.datasets.saved.items import TEXT_CLASS, Answer, ImageId, Named, Verdict, Verdicts
+
+Members = Mapping[str, Sequence[str]]  # the classes that each new name stands for
 
 
 def paired(truth: TruthSet, dataset: Dataset) -> dict[ImageId, tuple[TrueImage, tuple[int, int]]]:
@@ -18,25 +21,24 @@ def paired(truth: TruthSet, dataset: Dataset) -> dict[ImageId, tuple[TrueImage, 
     return {ref.identity: (image, sizes[ref]) for ref, image in pairs.items()}
 
 
-def add_corrections(dataset: Dataset, truths: list[TruthSet], renamed: Mapping[str, Sequence[str]]) -> None:
-    """`renamed` gives the classes that each new name of `--classes` stands for, as corrections may use that name."""
+def add_corrections(dataset: Dataset, truths: list[TruthSet], renamed: Members, exported: list[Members | None]) -> None:
+    """Corrections may use the new names of `--classes`: those that they were `exported` with, or else `renamed`."""
     all_pairs, known = [paired(truth, dataset) for truth in truths], list(dataset.classes)
     is_only_text = dataset.classes == {TEXT_CLASS: "detect_text"}  # some sets label a box with what it says
-    find, new = class_finder([*known, *renamed, UNMATCHED_LABEL]), dict[str, str]()
-    for truth, pairs in () if is_only_text else zip(truths, all_pairs, strict=True):
+    new_names = {name: members for name, members in renamed.items() if class_finder(known)(name) is None}
+    all_members = [new_names if each is None else each for each in exported]
+    new: dict[str, str] = {}
+    for truth, pairs, members in () if is_only_text else zip(truths, all_pairs, all_members, strict=True):
+        _refuse_unmerging(truth, members, renamed)
+        find = class_finder([*known, *members, UNMATCHED_LABEL])
         for label in dict.fromkeys(box.label for image, _ in pairs.values() for box in image.boxes):
             if find(label) is None and loose(label) not in new:
                 new[loose(label)] = label
                 hint = "".join(f" (did you mean {each!r}?)" for each in get_close_matches(label[:80], known, n=1))
                 truth.notes.append(f"{truth.name} adds the class {label!r:.80}{hint}")
     dataset.classes |= dict.fromkeys(new.values(), "detect")
-    find_class, find_new_name = class_finder(dataset.classes), class_finder(renamed)
-
-    def classes_of(label: str) -> list[str]:
-        spellings = [label] if find_class(label) else renamed.get(find_new_name(label) or "", [])
-        return [TEXT_CLASS] if is_only_text else list(filter(None, map(find_class, spellings)))
-
-    for truth, pairs in zip(truths, all_pairs, strict=True):
+    for truth, pairs, members in zip(truths, all_pairs, all_members, strict=True):
+        classes_of = (lambda _: [TEXT_CLASS]) if is_only_text else _expander(members, dataset)
         checked = Verdict(f"{truth.name} (checked by a person)", is_checked=True)
         answers = {key: _answer(*each, checked, classes_of, dataset) for key, each in pairs.items()}
         if is_only_text and not any(each.label for answer in answers.values() for _, each in answer.found):
@@ -46,6 +48,22 @@ def add_corrections(dataset: Dataset, truths: list[TruthSet], renamed: Mapping[s
             truth.notes.append(f"{truth.name} says nothing of {listed(unchecked)}, so it corrects no such box")
         dataset.add_checked(answers)
         dataset.notes += truth.notes
+
+
+def _refuse_unmerging(truth: TruthSet, members: Members, renamed: Members) -> None:
+    for name, merged in members.items():
+        together = ({*map(loose, merged)} <= {*map(loose, now)} for now in renamed.values())
+        if len(merged) > 1 and not any(together):
+            raise InputError(
+                f"{truth.name} has {listed(merged)} merged into {name!r:.60}, and they cannot be told apart again. "
+                "Merge them with --classes here too"
+            )
+
+
+def _expander(members: Members, dataset: Dataset) -> Callable[[str], list[str]]:
+    """Gives the data set's classes that a label stands for."""
+    find_class, find_name = class_finder(dataset.classes), class_finder(members)
+    return lambda label: list(filter(None, map(find_class, members.get(find_name(label) or "", [label]))))
 
 
 def _answer(

@@ -25,6 +25,7 @@ from la_neuron.datasets.formats.readers import read_truth
 from la_neuron.datasets.formats.selection import ExportOptions, Selection
 from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, loose
 from la_neuron.datasets.formats.writers import WRITERS, Writer
+from la_neuron.datasets.formats.yolo import YAML
 from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.dataset import Dataset, open_dataset
 from la_neuron.datasets.saved.doubt import most_doubtful
@@ -68,7 +69,7 @@ def export_results(
         publishing(out, is_folder=is_folder, adds=writer.adds, caches=writer.caches) as draft,
     ):
         if is_folder and writer.for_training and not draft.memory:  # an edited set hands on its names, ids and split
-            edited = map(memory_of, reversed(chosen.corrections))
+            edited = map(_memory_of_set, reversed(chosen.corrections))
             draft.memory |= next((each for each in edited if each.get("format") == format), {})
         draft.memory["format"] = format
         selection = _Export(dataset, chosen, writer, draft, target)
@@ -91,6 +92,10 @@ def export_results(
     return account.images
 
 
+def _memory_of_set(location: Location) -> dict[str, Any]:
+    return memory_of(Path(location).parent if Path(location).suffix in YAML else location)
+
+
 class _Export(Selection):
     def __init__(self, dataset: Dataset, options: ExportOptions, writer: Writer, draft: Draft, out: str) -> None:
         self._each_copy = writer.lists_copies
@@ -98,7 +103,8 @@ class _Export(Selection):
         of_runs, earlier = list(dataset.classes), draft.memory.get("classes", {})
         categories = () if options.classes is None else parse_query("detect", options.classes).categories
         renamed = {each.name: each.phrases for each in categories if {*map(loose, each.phrases)} - {loose(each.name)}}
-        add_corrections(dataset, [read_truth(file, runs_ids(dataset)) for file in options.corrections], renamed)
+        truths = [read_truth(file, runs_ids(dataset)) for file in options.corrections]
+        add_corrections(dataset, truths, renamed, [_memory_of_set(file).get("members") for file in options.corrections])
         self._chosen = ChosenClasses(categories, dataset) if categories else None
         for_review = writer.for_review or bool(options.doubtful or options.sample)
         if for_review and renamed:
@@ -106,7 +112,7 @@ class _Export(Selection):
         further = sorted(dataset.unmatched) if options.keep_unmatched else []
         further += [UNMATCHED_LABEL] if for_review and dataset.unmatched and not further else []
         classes = export_classes(dataset, self._chosen, further, earlier)
-        draft.memory["classes"] = classes.remembered
+        draft.memory |= {"classes": classes.remembered, "members": self._chosen.members if self._chosen else {}}
         super().__init__(dataset, options, classes, for_review, draft, out)
         self._thresholds = {} if options.thresholds is None else self._read_thresholds(options.thresholds, of_runs)
 

@@ -33,7 +33,8 @@ class Run:
             )
         changes = saved.differences(Question(self.identity, self.variant))
         ids = {each.name: each.id for each in self.labels.classes} if self.labels else {}
-        if saved.identity.query != self.identity.query and not self._extends(saved, saved.identity.query):
+        is_other_query = saved.identity.query != self.identity.query
+        if is_other_query and not self._extends(saved, saved.identity.query):
             dropped = [each for each in saved.classes if each not in ids] if ids else []
             hint = f" (it has {listed(dropped)}, and classes can be added but not dropped)" if dropped else ""
             is_reordered = saved.classes != list(ids) and set(saved.classes) == ids.keys()
@@ -46,7 +47,7 @@ class Run:
                 "Resume it with what it was made with, choose another output file, or delete it to start again"
             )
         answered = set(saved.classes)
-        return [each for each in ids if each not in answered] if answered else []
+        return [each for each in ids if each not in answered] if answered and is_other_query else []
 
     def _extends(self, saved: Question, query: str) -> bool:
         """A line keeps its phrases only as a hash, which today's phrases for its classes must give again."""

@@ -1,19 +1,19 @@
 """Resumes saved results: which file each line is about, and what is left to do. See docs/reference/datasets.md."""
 
-import os
 import pickle
 import sqlite3
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from pathlib import Path
 
 from la_neuron.core.errors import InputError, LaNeuronWarning
 from la_neuron.core.progress import progress_bar
 from la_neuron.core.results.record import Variant
-from la_neuron.core.storage.locations import HEADS_AT_ONCE, absolute, common_folder, etag_of, is_gone
+from la_neuron.core.storage.locations import HEADS_AT_ONCE, common_folder, etag_of, is_gone
 from la_neuron.datasets.runs.growth import Run
 from la_neuron.datasets.saved.images import hash_or_blank
 from la_neuron.datasets.saved.index import (
@@ -23,17 +23,16 @@ from la_neuron.datasets.saved.index import (
     Question,
     changed_values,
     from_blob,
-    short_of_shards,
     to_blob,
 )
-from la_neuron.datasets.saved.result_file import Change, Changes, Line, Output, Plan, part_number, short_hash
+from la_neuron.datasets.saved.result_file import Change, Changes, Line, Output, part_number
 from la_neuron.datasets.sources.listing import Listed
 from la_neuron.datasets.sources.shards import Shard
 
 # `listed` has this run's files, and `owner` says which of them a saved file is. `others` has the other shards' files.
 TABLES = """
     CREATE TABLE listed (id INTEGER PRIMARY KEY, input, rank, image, etag, sha256,
-                         path, real UNIQUE, folder_and_name, name, is_local, shard, name_hash);
+                         path, real UNIQUE, folder_and_name, name, is_local, shard, fingerprint);
     CREATE TABLE others (path PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE extended (real, part, PRIMARY KEY (real, part)) WITHOUT ROWID;
     CREATE INDEX lines_of_a_plan ON lines (plan);
@@ -47,7 +46,10 @@ TABLES = """
 LIKENESSES = ("folder_and_name", "name", "etag", "is_local")
 ORDER = "input, rank, listed.path"
 UNCLAIMED = "FROM listed WHERE NOT EXISTS (SELECT 1 FROM saved WHERE owner = listed.id)"
-GROWING = "EXISTS (SELECT 1 FROM lines WHERE lines.saved = saved.id AND kept NOT NULL)"  # only those that lack a class
+# The index keeps the lines that lack a class.
+GROWING = """EXISTS (
+    SELECT max(number), kept FROM lines WHERE lines.saved = saved.id AND NOT failed GROUP BY part HAVING kept NOT NULL
+)"""
 UNFINISHED = f"FROM listed LEFT JOIN saved ON owner = listed.id WHERE NOT {IS_FINISHED} OR {GROWING}"
 # A line is dropped if its file has changed, if it is an error that will be tried again, or if a later line repeats it.
 DROPPED = """
@@ -76,10 +78,9 @@ class ResumeIndex(LineIndex):
     def __init__(self, database: sqlite3.Connection, shard: Shard, limit: int | None) -> None:
         super().__init__(database)
         database.executescript(TABLES)
-        self._shard, self._limit = shard, limit
+        self.shard, self.limit = shard, limit
         self._inputs = 0
-        self._root = ""
-        self._series: set[str] = set()
+        self.root = ""
 
     def add_input(self, files: Iterable[tuple[Listed, int]], keep_order: bool, is_sorted: bool) -> int:
         """Takes each file with its `name_hash`, and returns how many it saw. A trial stops early if they are sorted.
@@ -90,23 +91,29 @@ class ResumeIndex(LineIndex):
         count = wanted = 0
         for count, (file, name_hash) in enumerate(files, 1):
             order = {"input": self._inputs, "rank": count if keep_order else 0}
-            share = {"shard": name_hash % self._shard.total, "name_hash": name_hash >> 32}
+            share = {"shard": name_hash % self.shard.total, "fingerprint": (name_hash >> 32) + self._size(file)}
             row = {"image": to_blob(file.image), "etag": file.etag} | order | share | self.names(file.path)
-            wanted += self.insert("listed", row) and share["shard"] == self._shard.number
-            if is_sorted and wanted == self._limit:
+            wanted += self.insert("listed", row) and share["shard"] == self.shard.number
+            if is_sorted and wanted == self.limit:
                 break
         return count
 
+    def _size(self, file: Listed) -> int:
+        """Shards cannot tell two folders apart by their paths, and both may have the same names."""
+        with suppress(OSError, ValueError):
+            return Path(file.path).stat().st_size if self.shard.total > 1 else 0
+        return 0
+
     def keep_wanted(self) -> None:
         """Ends the listing. Names start from the folder that all the files share, so that shards agree on them."""
-        totals = "SELECT min(path), max(path), count(DISTINCT shard), sum(name_hash) FROM listed"
-        first, last, self._shards, self._listing = self.execute(totals).fetchone()
-        self._root = common_folder(from_blob(first), from_blob(last))
-        self.execute("INSERT OR IGNORE INTO others SELECT path FROM listed WHERE shard != ?", (self._shard.number,))
-        self.execute("DELETE FROM listed WHERE shard != ?", (self._shard.number,))
-        if self._limit is not None:
+        totals = "SELECT min(path), max(path), count(*), count(DISTINCT shard), sum(fingerprint) FROM listed"
+        first, last, self.listed, self.shards, self.fingerprint = self.execute(totals).fetchone()
+        self.root = common_folder(from_blob(first), from_blob(last))
+        self.execute("INSERT OR IGNORE INTO others SELECT path FROM listed WHERE shard != ?", (self.shard.number,))
+        self.execute("DELETE FROM listed WHERE shard != ?", (self.shard.number,))
+        if self.limit is not None:
             trial = f"SELECT id FROM listed ORDER BY {ORDER} LIMIT ?"
-            self.execute(f"DELETE FROM listed WHERE id NOT IN ({trial})", (self._limit,))
+            self.execute(f"DELETE FROM listed WHERE id NOT IN ({trial})", (self.limit,))
 
     def paths(self) -> Iterator[str]:
         return (from_blob(path) for (path,) in self.execute("SELECT path FROM listed"))
@@ -153,14 +160,14 @@ class ResumeIndex(LineIndex):
         """An orphan's file is no longer at its path. S3 is asked only about those that some file might adopt."""
         is_wanted = " OR ".join(f"{each} IN (SELECT {each} {UNCLAIMED})" for each in LIKENESSES)
         for saved, path in self.execute(f"SELECT id, path FROM saved WHERE owner IS NULL AND ({is_wanted})"):
-            if not self._is_another_shards(from_blob(path)) and is_gone(from_blob(path)):
+            if not self.is_another_shards(from_blob(path)) and is_gone(from_blob(path)):
                 self.execute("UPDATE saved SET is_orphan = 1 WHERE id = ?", (saved,))
 
-    def _is_another_shards(self, saved_path: str) -> bool:
+    def is_another_shards(self, saved_path: str) -> bool:
         """Shards may mount the folder at different places, so paths are compared by their ends, longest first."""
         names = saved_path.split("/")
         for start in range(len(names)):
-            path = to_blob(self._root + "/".join(names[start:]))
+            path = to_blob(self.root + "/".join(names[start:]))
             if self.one("SELECT 1 FROM listed WHERE path = ?", path):
                 return False
             if self.one("SELECT 1 FROM others WHERE path = ?", path):
@@ -207,7 +214,7 @@ class ResumeIndex(LineIndex):
     def name_of(self, path: str) -> str | None:
         """As `PendingFile.name`. None if it is not one of this run's files."""
         listed = self.one("SELECT path FROM listed WHERE real = ?", self.names(path)["real"])
-        return listed and from_blob(listed).removeprefix(self._root)
+        return listed and from_blob(listed).removeprefix(self.root)
 
     def pending(self) -> Iterator[PendingFile]:
         query = f"SELECT saved.id, image, listed.path, listed.etag {UNFINISHED} ORDER BY {ORDER}"
@@ -215,41 +222,7 @@ class ResumeIndex(LineIndex):
         for saved, *row in self.execute(query):
             file, lines = _listed(*row), dict(self.execute(answered, (saved,)))
             earlier = {part: pickle.loads(kept) for part, kept in lines.items() if kept}
-            yield PendingFile(file, file.path.removeprefix(self._root), frozenset(lines.keys() - earlier), earlier)
-
-    def take_over(self) -> None:
-        """Finds the earlier jobs that this command continues, while their lines are all still here.
-
-        It continues a finished job that it shares a file with, and any job whose files it lists unless they are gone.
-        A trial finishes nothing.
-        """
-        live = self.live_plans()
-        short = {each.plan.job for shards in short_of_shards(live) for each in shards}
-        unfinished = short | {each.plan.job for each in live if each.left}
-        for _, plan, _ in live:
-            files = "FROM saved WHERE id IN (SELECT saved FROM lines WHERE plan = ?)"
-            ours, number = "(owner NOT NULL OR is_stale OR real IN (SELECT real FROM listed))", self.plans[0, plan]
-            paths = (from_blob(path) for (path,) in self.execute(f"SELECT path {files} AND NOT {ours}", (number,)))
-            if (plan.job not in unfinished and self.one(f"SELECT 1 {files} AND {ours}", number)) or (
-                self._limit is None and all(self._is_another_shards(path) or is_gone(path) for path in paths)
-            ):
-                self._series.update(plan.series)
-
-    def plan(self, run: Run, files: int) -> Plan:
-        is_shard = self._shard.total > 1 and self._limit is None
-        inputs = [self._listing, self._shard.total if is_shard else (self._root, self._shard, self._limit)]
-        job = short_hash([inputs, run.identity.model_dump(), run.variant.model_dump()])
-        started = max([time.time(), *(plan.started + 0.001 for _, plan in self.plans)])  # machines' clocks differ
-        shards = self._shards + (not self.one("SELECT 1 FROM listed")) if is_shard else 1
-        series = tuple(sorted(self._series)) or (job,)
-        return Plan(started=round(started, 3), files=files, job=job, series=series, shard=self._shard, shards=shards)
-
-    def shows_done(self, plan: Plan) -> bool:
-        """Whether the saved lines tell readers already that nothing is left of this plan or of those it continues."""
-        live = [each for each in self.live_plans() if each.plan.job == plan.job or {*each.plan.series} & {*plan.series}]
-        if plan.shard[1] == 1 or self._limit:
-            return not any(each.left for each in live) and not short_of_shards(live)
-        return any((each.plan.job, each.plan.shard, each.left) == (plan.job, plan.shard, 0) for each in live)
+            yield PendingFile(file, file.path.removeprefix(self.root), frozenset(lines.keys() - earlier), earlier)
 
     def add_extended(self, line: Line) -> None:
         self.execute("INSERT OR IGNORE INTO extended VALUES (?, ?)", self._place_of(line))
@@ -284,7 +257,7 @@ def recorded_variant(output: object) -> Variant | None:
 
 
 def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> list[str]:
-    """Tells the index what is done, and drops the lines that no longer hold. Returns the classes that lines lack."""
+    """Tells the index what is done. Returns the classes that lines lack."""
     if line := output.line_of_another_shard():
         run.lacking(Question.of(line), output.name)
     _follow_copied_project(output, index, run)
@@ -300,29 +273,33 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> list
     if changed := index.changed_file():
         message = f"files that have changed since their lines were written, such as {changed!r}, are done again"
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
-    index.take_over()
+    asked = f"SELECT DISTINCT question FROM lines JOIN saved ON saved.id = lines.saved WHERE owner AND NOT ({DROPPED})"
+    return list(dict.fromkeys(name for (question,) in index.execute(asked) for name in lacking[question]))
+
+
+def drop_outdated(output: Output, index: ResumeIndex) -> None:
+    """The output then has no line that this run will write again, and its lines say where their files now are."""
     output.amend(Changes(index.changes()))
     index.execute(f"DELETE FROM lines WHERE number IN (SELECT number FROM ({CHANGES}) WHERE is_dropped)")
-    asked = "SELECT DISTINCT question FROM lines JOIN saved ON saved.id = lines.saved WHERE owner NOT NULL"
-    return list(dict.fromkeys(name for (question,) in index.execute(asked) for name in lacking[question]))
 
 
 def _follow_copied_project(output: Output, index: ResumeIndex, run: Run) -> None:
     """Results that were copied along with their images are about those copies, even while the originals exist."""
 
-    def copied() -> Iterator[tuple[int, Line, str]]:
+    def copies() -> Iterator[tuple[int, Line, str]]:
         for number, line in output.saved_lines():
-            if line.origin.saved_in not in (None, output.place) and not index.name_of(line.origin.path):
+            old, new = _moved_folder(f"{line.origin.saved_in or output.place}/", f"{output.place}/")
+            path = new + line.origin.path.removeprefix(old)
+            is_copied = old != new and line.origin.path.startswith(old) and not is_gone(path.rpartition("/")[0] + "/")
+            if is_copied and not index.name_of(line.origin.path):
                 run.lacking(Question.of(line), output.name)
-                if (path := absolute(line.origin.image)) != line.origin.path:
-                    yield number, line, path
+                yield number, line, path
 
     has_moved = any(line.origin.saved_in not in (None, output.place) for _, line in islice(output.saved_lines(), 1))
     if has_moved and any(
-        index.name_of(path) and hash_or_blank(path) == line.origin.sha256 for _, line, path in copied()
+        index.name_of(path) and hash_or_blank(path) == line.origin.sha256 for _, line, path in copies()
     ):
-        here = ((number, path) for number, _, path in copied() if os.path.isdir(path.rpartition("/")[0]))  # noqa: PTH112
-        output.amend(Changes(Change(number, {"path": path, "saved_in": output.place}) for number, path in here))
+        output.amend(Changes(Change(number, {"path": path, "saved_in": output.place}) for number, _, path in copies()))
 
 
 def _refuse_mixed_variants(questions: list[Question], name: str) -> None:
@@ -339,17 +316,3 @@ def drop_extended(output: Output, index: ResumeIndex, run: Run) -> None:
     output.save()
     old = (each for each in output.saved_lines() if run.lacking(Question.of(each[1]), output.name))
     output.amend(Changes(Change(number, None) for number, line in old if index.is_extended(line)))
-
-
-def mark_whole(output: Output, index: ResumeIndex, plan: Plan) -> None:
-    """A command with nothing left to do writes no line, so it puts its plan on a line of its own files or shard."""
-    if not index.shows_done(plan):
-        own = (
-            number
-            for number, line in output.saved_lines()
-            if index.name_of(line.origin.path)
-            or (
-                (earlier := line.origin.run_plan) and earlier.shard == plan.shard and {*earlier.series} & {*plan.series}
-            )
-        )
-        output.amend(Changes([Change(number, {"run_plan": plan.model_dump()}) for number in islice(own, 1)]))

@@ -18,7 +18,8 @@ from la_neuron.core.storage.files import failing_as, same_file
 from la_neuron.core.storage.locations import Location, absolute
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.datasets.runs.drawings import draw_missing, refuse_drawing_over
-from la_neuron.datasets.runs.resume import ResumeIndex, drop_extended, mark_whole, recorded_variant, resume
+from la_neuron.datasets.runs.planning import mark_done, new_plan
+from la_neuron.datasets.runs.resume import ResumeIndex, drop_extended, drop_outdated, recorded_variant, resume
 from la_neuron.datasets.runs.runner import DetectorLike, as_runner, parse_run
 from la_neuron.datasets.saved.index import temporary_database
 from la_neuron.datasets.saved.result_file import STANDARD_OUTPUT, Line, Output, open_result_file
@@ -82,13 +83,16 @@ def detect_dataset(
             _prepare_folder(spec.draw)
             can_resume = isinstance(output, Output)
             added = resume(output, index, run, shown) if run and can_resume else []
-            if spec.draw and can_resume:
-                draw_missing((line for _, line in output.saved_lines()), index.name_of, spec.draw)
+            plan = new_plan(index, run, locations) if run else None
+            if can_resume:
+                drop_outdated(output, index)
+                if spec.draw:
+                    draw_missing((line for _, line in output.saved_lines()), index.name_of, spec.draw)
             files, left = index.counts()
-            summary, plan = Summary(files, files - left, added_classes=added), index.plan(run, left) if run else None
+            summary = Summary(files, already_done=files - left, added_classes=added)
             if not left:
                 if plan and can_resume:
-                    mark_whole(output, index, plan)
+                    mark_done(output, index, plan)
                 return summary
             runner.start()
             lines = runner.lines(spec, index.pending(), left)

@@ -21,7 +21,7 @@ from la_neuron.core.storage.locations import HEADS_AT_ONCE, Location, common_fol
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.datasets.saved.account import REPLACED, Account
 from la_neuron.datasets.saved.images import ChangedImageError, file_of, hash_or_blank
-from la_neuron.datasets.saved.index import UNKNOWN, LineIndex, Question, from_blob, missing_shards, temporary_database
+from la_neuron.datasets.saved.index import UNKNOWN, LineIndex, Question, from_blob, temporary_database
 from la_neuron.datasets.saved.items import (
     TEXT_CLASS,
     Answer,
@@ -32,6 +32,7 @@ from la_neuron.datasets.saved.items import (
     Verdicts,
     image_id,
 )
+from la_neuron.datasets.saved.plans import gaps, missing_shards
 from la_neuron.datasets.saved.result_file import Line, Origin
 from la_neuron.datasets.saved.result_folder import Part, Results, fetched, parts_by_run
 from la_neuron.datasets.sources.shards import Shard
@@ -119,14 +120,12 @@ class Dataset:
         index = self._index
         if not self.questions:
             raise InputError(f"{self.name} holds no results. Give a file that `la-neuron detect --out` wrote")
-        gaps = index.gaps(self._runs)
-        if gaps and not partial:
-            raise InputError(f"{'; '.join(gaps[:3])}. {RESUME} to finish it, or give --partial to take what there is")
-        self.notes += gaps
-        for placeholder in {
-            name for each in self.questions for name in set(each.spare_categories.values()) - {*each.ids}
-        }:
-            self.classes.pop(placeholder, None)  # version 0.1 asked for these too
+        if (lacks := gaps(index, self._runs)) and not partial:
+            raise InputError(f"{'; '.join(lacks[:3])}. {RESUME} to finish it, or give --partial to take what there is")
+        self.notes += lacks
+        for question in self.questions:
+            for placeholder in set(question.spare_categories.values()) - question.ids.keys():
+                self.classes.pop(placeholder, None)  # version 0.1 asked for these too
         index.execute(BY_CONTENTS)
         index.execute("CREATE INDEX contents_in_order ON contents (first)")
         index.execute("ALTER TABLE saved ADD found")
@@ -232,10 +231,8 @@ class Dataset:
         )
         failures: dict[ImageId, Origin] = {}
         for _, same_part in groupby(rows, lambda row: row[0]):
-            lines, origin = (
-                dict[tuple[int, int], tuple[Result, Origin]](),
-                None,
-            )  # the latest of each run, where copies or repeats gave it several
+            lines: dict[tuple[int, int], tuple[Result, Origin]] = {}  # of copies and repeats, each run's latest
+            origin = None
             for _, run, question, kept in same_part:
                 line = pickle.loads(kept)
                 if line.result is not None:

@@ -1,4 +1,4 @@
-"""An index of saved lines: which image each is about, what it was asked, and whether its run is whole.
+"""An index of saved lines: which image each is about, what it was asked, and under which plan.
 
 Resuming and `Dataset` both build on it. It is a temporary database, so memory does not grow with the lines.
 """
@@ -6,14 +6,11 @@ Resuming and `Dataset` both build on it. It is a temporary database, so memory d
 import os
 import pickle
 import sqlite3
-import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from la_neuron.core.errors import StorageError
 from la_neuron.core.results.record import Variant
@@ -21,7 +18,6 @@ from la_neuron.core.storage.s3 import is_remote
 from la_neuron.datasets.saved.result_file import Line, Plan, RunIdentity, part_number
 
 UNKNOWN = "unknown"  # the hash of a file that could not be read
-SHARDS_NAMED = 8
 
 # `saved` has the files that each run's lines are about. `real` is a path with the links among its folders followed.
 # A column that is compared with an id has that id's type, or SQLite cannot use its index.
@@ -33,18 +29,8 @@ TABLES = """
     CREATE TABLE lines (number INTEGER PRIMARY KEY, saved INTEGER, part, failed, question, classes, plan, kept);
     CREATE INDEX lines_of_a_file ON lines (saved, part);
 """
-_PARTS = "SELECT count(DISTINCT part) FROM lines WHERE lines.saved = saved.id AND NOT failed"
-IS_FINISHED = f"coalesce(saved.parts <= ({_PARTS}), 0)"
-# A plan has done a file that failed under it, or whose parts all have the plan's classes.
-FILES_DONE = f"""
-    SELECT plan, sum(has_failed OR coalesce(saved.parts <= ({_PARTS} AND classes >= wanted), 0))
-    FROM (SELECT plan, saved AS id, max(failed) AS has_failed, max(classes) AS wanted FROM lines GROUP BY plan, saved)
-    JOIN saved USING (id) GROUP BY plan
-"""
-CUT_SHORT = f"""
-    SELECT path FROM saved WHERE run = ? AND NOT {IS_FINISHED}
-    AND (SELECT max(failed) FROM lines WHERE lines.saved = saved.id) = 0
-"""
+ANSWERED_PARTS = "SELECT count(DISTINCT part) FROM lines WHERE lines.saved = saved.id AND NOT failed"
+IS_FINISHED = f"coalesce(saved.parts <= ({ANSWERED_PARTS}), 0)"
 
 
 @dataclass(frozen=True)
@@ -100,20 +86,6 @@ def temporary_database() -> Iterator[sqlite3.Connection]:
         raise StorageError(f"cannot keep the list of files: {cause}. Make room, or set TMPDIR elsewhere") from None
 
 
-class LivePlan(NamedTuple):
-    run: int
-    plan: Plan
-    left: int  # of its files
-
-
-def short_of_shards(live: list[LivePlan]) -> list[list[LivePlan]]:
-    """The plans of each job that lacks a shard. One job's shards may be in several runs."""
-    jobs: dict[str, dict[int, LivePlan]] = defaultdict(dict)
-    for each in live:
-        jobs[each.plan.job][each.plan.shard[0]] = each
-    return [[*own.values()] for own in jobs.values() if len(own) < max(each.plan.shards for each in own.values())]
-
-
 class LineIndex:
     def __init__(self, database: sqlite3.Connection) -> None:
         database.executescript(TABLES)
@@ -132,7 +104,7 @@ class LineIndex:
         return number
 
     def add_line(self, line: Line, question: int, kept: Line | None, run: int = 0, number: int | None = None) -> None:
-        """`kept` is what `kept_lines` gives back for it."""
+        """`kept` is the line as it will be needed again, if at all."""
         origin, failed = line.origin, line.result is None
         file = self.names(origin.path) | {"sha256": origin.sha256 or UNKNOWN, "run": run, "etag": origin.etag}
         self.insert("saved", file | {"started": origin.run_plan and origin.run_plan.started})
@@ -170,46 +142,6 @@ class LineIndex:
     def has_plan(self, run: int) -> bool:
         return any(own == run for own, _ in self.plans)
 
-    def live_plans(self) -> list[LivePlan]:
-        """In each run, latest first, each shard's last plan for the jobs that no later job has taken over."""
-        done = dict(self.execute(FILES_DONE))
-        plans = sorted((key for key, number in self.plans.items() if number in done), key=lambda key: -key[1].started)
-        jobs: dict[tuple[int, str], str] = {}  # the latest of each series
-        over = {
-            (run, plan.job)
-            for run, plan in plans
-            for each in plan.series
-            if jobs.setdefault((run, each), plan.job) != plan.job
-        }
-        latest = {
-            (run, plan.job, plan.shard): (run, plan) for run, plan in reversed(plans) if (run, plan.job) not in over
-        }
-        live = [LivePlan(run, plan, max(0, plan.files - done[self.plans[run, plan]])) for run, plan in latest.values()]
-        return sorted(live, key=lambda each: -each.plan.started)
-
-    def gaps(self, names: Sequence[str]) -> list[str]:
-        """What the runs of these names still lack, in words."""
-        live = self.live_plans()
-        examples = [
-            path and f", such as the rest of {from_blob(path)}"
-            for path in (self.one(CUT_SHORT, run) for run in range(len(names)))
-        ]
-        gaps = [
-            f"{name} lacks pages or frames{examples[run]}"
-            for run, name in enumerate(names)
-            if examples[run] and not self.has_plan(run)
-        ]
-        for run, plan, left in (each for each in live if each.left):
-            whose = f"shard {plan.shard[0]}/{plan.shard[1]} of {names[run]}" if plan.shard[1] > 1 else names[run]
-            began = time.strftime("%Y-%m-%d %H:%M", time.localtime(plan.started))
-            gaps.append(
-                f"{whose} lacks {left:,} of the {plan.files:,} files that it began on {began}{examples[run] or ''}"
-            )
-        for shards in short_of_shards(live):
-            gap = missing_shards(names[shards[0].run], [each.plan.shard[0] for each in shards], shards[0].plan.shard[1])
-            gaps.append(f"{gap}, run with the same inputs, labels and settings")
-        return gaps
-
     def insert(self, table: str, row: dict[str, Any]) -> int:
         """Returns 1, or 0 if the table already has the row."""
         insert = f"INSERT OR IGNORE INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})"
@@ -218,13 +150,6 @@ class LineIndex:
     def one(self, query: str, *values: object) -> Any:
         row = self.execute(f"{query} LIMIT 1", values).fetchone()
         return row and row[0]
-
-
-def missing_shards(name: str, present: Iterable[int], total: int) -> str:
-    numbers = set(present)
-    absent = islice((f"{number}/{total}" for number in range(total) if number not in numbers), SHARDS_NAMED)
-    more = ", ..." if total - len(numbers) > SHARDS_NAMED else ""
-    return f"{name} lacks shard {', '.join(absent)}{more}"
 
 
 def to_blob(text: str) -> bytes:

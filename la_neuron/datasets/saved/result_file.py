@@ -64,7 +64,9 @@ class Plan(Schema):
     """What a command set out to do. Each line that it writes says so, and readers count whether all are there."""
 
     started: Annotated[float, Field(ge=0, lt=1e11)]  # seconds since 1970
-    files: _Count  # that were not done yet
+    inputs: _Text  # where its files are
+    listed: _Count  # how many there are
+    files: _Count  # of this shard, that were not done yet
     job: str  # a hash of the files' names, the query and the settings, which is the same in all shards
     series: tuple[str, ...]  # a later job with one of these takes this one's place
     shard: tuple[_Count, _Count] = (0, 1)
@@ -89,7 +91,7 @@ class Origin(Schema):
     run: RunIdentity | None = None
     model_variant: Variant | None = None  # beside `run`, in which version 0.1 allows no further key
     run_plan: Plan | None = None
-    saved_in: str | None = None  # `Output.place`
+    saved_in: _Text | None = None  # `Output.place`
 
     @property
     def place(self) -> dict[str, Any]:
@@ -218,9 +220,8 @@ class Output(ABC):
 
     @cached_property
     def place(self) -> str:
-        """A hash of where they are, which shows when they have been copied elsewhere."""
-        path = absolute(self.name).rstrip("/")
-        return short_hash(path if is_remote(path) else os.path.realpath(path))
+        """The folder that holds them, which shows when they have been copied elsewhere."""
+        return absolute(self.name).rstrip("/").rpartition("/")[0]
 
     @abstractmethod
     def saved_lines(self) -> Iterator[tuple[int, Line]]:

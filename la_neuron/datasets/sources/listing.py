@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from la_neuron.datasets.sources.inventory import inventory_objects, is_inventory
 IMAGE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .apng .webp .tif .tiff .bmp .gif .avif .heic .heif .jp2 .ppm .pgm .pbm"
 VIDEO_SUFFIXES = ".mp4 .m4v .mov .3gp .mkv .webm .avi .mpg .mpeg .mts .m2ts .wmv .flv .ogv"
 MEDIA_SUFFIXES = (*IMAGE_SUFFIXES.split(), ".pdf", *VIDEO_SUFFIXES.split())
+EXPORTED_COPY = re.compile(r"(.*)/images/(\w+/)?[^/]*-[0-9a-f]{12}(-page\d+|-frame\d+)?\.(jpg|png)", re.DOTALL)
 WILDCARD = re.compile(r"[*?\[]")
 
 PLAIN, TABLES, JSON_LINES = (".txt", ".lst"), (".csv", ".tsv"), (".jsonl", ".ndjson", ".manifest")
@@ -48,12 +50,18 @@ def list_files(location: str) -> Iterator[Listed]:
     if _is_input_file(path):
         return iter([Listed(location, path)])
     if is_remote(path):
-        return _s3_files(path)
+        return _without_exports(_s3_files(path), path)
     if location and os.path.isdir(path):  # noqa: PTH112  (pathlib's raises on a name that is too long)
-        return _folder_files(location, path, frozenset())
+        return _without_exports(_folder_files(location, path, frozenset()), path)
     if WILDCARD.search(location):
-        return _glob_files(location)
+        return _without_exports(_glob_files(location), path)
     raise InputError(f"there is no file or folder {location}")
+
+
+def _without_exports(files: Iterator[Listed], location: str) -> Iterator[Listed]:
+    """An export among the inputs holds copies of them. They are listed only if `location` names that export."""
+    is_export = cache(lambda folder: not f"{location}/".startswith(f"{folder}/") and is_file(f"{folder}/{LEDGER}"))
+    return (each for each in files if not (found := EXPORTED_COPY.fullmatch(each.path)) or not is_export(found[1]))
 
 
 def _is_input_file(path: str) -> bool:
@@ -80,8 +88,7 @@ def _folder_files(spelling: str, folder: str, above: frozenset[str]) -> Iterator
             if entry.name.startswith(".") or entry.name == "lost+found":
                 continue
             if os.path.isdir(entry.path):  # noqa: PTH112
-                if not is_file(f"{entry.path}/{LEDGER}"):  # an export holds copies of the images
-                    yield from _folder_files(image, entry.path, above | {real})
+                yield from _folder_files(image, entry.path, above | {real})
             elif _is_media(entry.name):
                 yield Listed(image, entry.path)
 
@@ -98,11 +105,8 @@ def _s3_files(location: str) -> Iterator[Listed]:
     prefix, pattern = location.rstrip("/") + "/", []
     if WILDCARD.search(location) and next(s3_objects(prefix), None) is None:
         prefix, pattern = WILDCARD.split(location)[0], re.sub("/$", "/*", location).split("/")
-    export = None
     for path, etag in s3_objects(prefix):
-        if path.endswith(f"/{LEDGER}") and path != prefix + LEDGER:  # it is listed before the export's folders
-            export = path.removesuffix(LEDGER)
-        hidden = "/." in path[prefix.rindex("/") :] or (export and path.startswith(export))
+        hidden = "/." in path[prefix.rindex("/") :]
         if _is_media(path) and not hidden and _matches(path.split("/"), pattern):
             yield Listed(path, path, etag)
 
