@@ -379,7 +379,7 @@ def test_many_copies_are_decided_once_and_like_answers_share_their_verdicts(monk
 def test_shards_of_two_folders_with_the_same_names_are_two_jobs(reader):
     pictures("cam1", 6)
     for number in range(6):
-        write_grey(Path(f"cam2/{number}.png"), 2, (300 + number, 300))
+        write_grey(Path(f"cam2/{number}.png"), 2, (56 + number, 56))
     for inputs, number in (("cam1", 0), ("cam1", 1), ("cam2", 0)):
         detect_dataset(reader, inputs, "cat", out="run/", shard=(number, 2))
     with pytest.raises(InputError, match=r"lacks shard 1/2 of .*cam2"):

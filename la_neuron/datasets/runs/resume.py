@@ -5,10 +5,8 @@ import sqlite3
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from pathlib import Path
 
 from la_neuron.core.errors import InputError, LaNeuronWarning
 from la_neuron.core.progress import progress_bar
@@ -32,7 +30,7 @@ from la_neuron.datasets.sources.shards import Shard
 # `listed` has this run's files, and `owner` says which of them a saved file is. `others` has the other shards' files.
 TABLES = """
     CREATE TABLE listed (id INTEGER PRIMARY KEY, input, rank, image, etag, sha256,
-                         path, real UNIQUE, folder_and_name, name, is_local, shard, fingerprint);
+                         path, real UNIQUE, folder_and_name, name, is_local, shard, name_hash);
     CREATE TABLE others (path PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE extended (real, part, PRIMARY KEY (real, part)) WITHOUT ROWID;
     CREATE INDEX lines_of_a_plan ON lines (plan);
@@ -91,23 +89,20 @@ class ResumeIndex(LineIndex):
         count = wanted = 0
         for count, (file, name_hash) in enumerate(files, 1):
             order = {"input": self._inputs, "rank": count if keep_order else 0}
-            share = {"shard": name_hash % self.shard.total, "fingerprint": (name_hash >> 32) + self._size(file)}
+            share = {"shard": name_hash % self.shard.total, "name_hash": name_hash >> 32}
             row = {"image": to_blob(file.image), "etag": file.etag} | order | share | self.names(file.path)
             wanted += self.insert("listed", row) and share["shard"] == self.shard.number
             if is_sorted and wanted == self.limit:
                 break
         return count
 
-    def _size(self, file: Listed) -> int:
-        """Shards cannot tell two folders apart by their paths, and both may have the same names."""
-        with suppress(OSError, ValueError):
-            return Path(file.path).stat().st_size if self.shard.total > 1 else 0
-        return 0
-
     def keep_wanted(self) -> None:
         """Ends the listing. Names start from the folder that all the files share, so that shards agree on them."""
-        totals = "SELECT min(path), max(path), count(*), count(DISTINCT shard), sum(fingerprint) FROM listed"
-        first, last, self.listed, self.shards, self.fingerprint = self.execute(totals).fetchone()
+        totals = "SELECT min(path), max(path), count(*), count(DISTINCT shard), sum(name_hash) FROM listed"
+        first, last, self.listed, self.shards, names = self.execute(totals).fetchone()
+        # Shards cannot tell two folders with the same names apart by their paths, so they read one file.
+        sample = self.shard.total > 1 and self.one("SELECT path FROM listed WHERE is_local ORDER BY name_hash, path")
+        self.fingerprint = names, sample and hash_or_blank(from_blob(sample))
         self.root = common_folder(from_blob(first), from_blob(last))
         self.execute("INSERT OR IGNORE INTO others SELECT path FROM listed WHERE shard != ?", (self.shard.number,))
         self.execute("DELETE FROM listed WHERE shard != ?", (self.shard.number,))
