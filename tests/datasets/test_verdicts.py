@@ -396,3 +396,15 @@ def test_only_the_same_inputs_or_as_many_files_finish_a_job(reader):
     Path("list.txt").write_text("data/1.png\ndata/2.png\n")
     detect_dataset(reader, "list.txt", "cat", out="r.jsonl")
     assert is_whole("r.jsonl") and is_whole("copy.jsonl")
+
+
+def test_a_job_that_was_taken_over_does_not_come_back(reader):
+    pictures("old", 8)
+    detect_dataset(reader, "old", "cat", out="run/", shard="0/2")
+    next(Path(each.origin.path) for each in read_results("run")).unlink()  # its line stays, with the first plan
+    for number in (0, 1):
+        detect_dataset(reader, "old", "cat", out="run/", shard=(number, 2))
+    pictures("old", 1, first=8)
+    detect_dataset(reader, "old", "cat", out="run/", shard="1/2")
+    detect_dataset(reader, "old", "cat,dog", out="run/")
+    assert is_whole("run")

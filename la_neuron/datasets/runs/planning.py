@@ -45,7 +45,9 @@ def _continued(index: ResumeIndex, inputs: str) -> set[str]:
             index.is_another_shards(from_blob(each)) or is_gone(from_blob(each)) for (each,) in others
         )
 
-    live, series = live_plans(index), set[str]()
+    live = live_plans(index)
+    # A job that is over must stay so, even if the lines that ended it are now replaced.
+    series = {each for _, plan in index.plans for each in plan.series}.difference(*(each.plan.series for each in live))
     unfinished = {each.plan.job for each in live if each.left} | {own[0].plan.job for own in short_of_shards(live)}
     for _, plan, _ in live:
         goes_on = plan.job not in unfinished and index.one(f"SELECT 1 {OF_PLAN} AND {IS_LISTED}", index.plans[0, plan])
