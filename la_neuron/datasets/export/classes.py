@@ -36,9 +36,8 @@ class ChosenClasses:
             if parts := [known[each] for each in members if each in known]:
                 verdict = weakest(parts)
                 by_class[name] = verdict if len(parts) == len(members) else verdict._replace(is_answered=False)
-        chosen = item.keeping(
-            [each for each in item.found if not each[0] or each[0] in targets], "boxes of other classes"
-        )
+        wanted = [(name, each) for name, each in item.found if not name or name in targets]
+        chosen = item.keeping(wanted, "boxes of other classes")
         found = [
             (name and targets[name], replace(each, label=targets[name]) if name and each.label == name else each)
             for name, each in chosen.found
@@ -46,9 +45,8 @@ class ChosenClasses:
         members_of = {each: member for (_, each), (member, _) in zip(found, chosen.found, strict=True) if member}
         twice = found_twice(members_of, item.size)
         once = [(name, each) for name, each in dict.fromkeys(found) if each not in twice]
-        return replace(chosen, verdicts=Verdicts(list(self.members), by_class), found=found).keeping(
-            once, "boxes given twice"
-        )
+        merged = replace(chosen, verdicts=Verdicts(list(self.members), by_class), found=found)
+        return merged.keeping(once, "boxes given twice")
 
 
 def export_classes(
@@ -65,9 +63,10 @@ def export_classes(
         tasks, (given, spare) = dict(dataset.classes), _given_ids(dataset)
         are_own = bool(given)
     names = [*tasks, *further]
-    kept = {name: id_ for name, id_ in earlier.items() if earlier.keys() & tasks.keys()}
+    kept = {} if earlier.keys().isdisjoint(tasks) else dict(earlier)
     if given:
-        kept = {name: id_ for name, id_ in kept.items() if name in names and id_ not in {*given.values(), *spare}}
+        taken = {*given.values(), *spare}
+        kept = {name: kept[name] for name in names if name in kept and kept[name] not in taken}
     kept |= given
     ids_by_name = numbered([*kept, *names], list(kept.values()), spare)
     return Classes({name: ids_by_name[name] for name in names}, tasks, spare, are_own, ids_by_name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import filterfalse
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.results.boxes import Detection
@@ -25,7 +26,7 @@ def add_corrections(dataset: Dataset, truths: list[TruthSet], renamed: Members, 
     """Corrections may use the new names of `--classes`: those that they were `exported` with, or else `renamed`."""
     all_pairs, known = [paired(truth, dataset) for truth in truths], list(dataset.classes)
     is_only_text = dataset.classes == {TEXT_CLASS: "detect_text"}  # some sets label a box with what it says
-    new_names = {name: members for name, members in renamed.items() if class_finder(known)(name) is None}
+    new_names = {name: renamed[name] for name in filterfalse(class_finder(known), renamed)}
     all_members = [new_names if each is None else each for each in exported]
     new: dict[str, str] = {}
     for truth, pairs, members in () if is_only_text else zip(truths, all_pairs, all_members, strict=True):

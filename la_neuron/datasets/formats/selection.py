@@ -101,7 +101,7 @@ class Selection(ABC):
         """What is for review keeps the faulty answers that a training set leaves out. `out` is where `draft` goes."""
         self.dataset, self.options, self.classes, self.for_review = dataset, options, classes, for_review
         self.draft, self.out = draft, out
-        self.account = Account(notes=dataset.notes)
+        self.account = Account(advice={UNMATCHED: "--keep-unmatched lets them in"}, notes=dataset.notes)
 
     @abstractmethod
     def items(self, account: Account) -> Iterator[Item]:
@@ -142,16 +142,13 @@ class Selection(ABC):
         if result.cut_off and not keep.keep_cut_off:
             return "images whose answer was cut off", "--keep-cut-off lets them in"
         if result.unanswered and not keep.keep_unanswered:
+            ways_in = "--classes drops a class, --keep-unanswered lets them in"
             unknown = f"in {item.origin.title}, {listed(result.unanswered)} is unknown"
-            return (
-                "images with unanswered labels",
-                f"{unknown}. --classes drops a class, --keep-unanswered lets them in",
-            )
+            return "images with unanswered labels", f"{unknown}. {ways_in}"
         if item.verdicts.overall.in_region and not keep.keep_unanswered:
             return "images of which only a region was searched", "--keep-unanswered lets them in"
-        if not keep.keep_whole_image and any(
-            each.whole_image for name, each in item.found if name or keep.keep_unmatched
-        ):
+        has_whole_box = any(each.whole_image for name, each in item.found if name or keep.keep_unmatched)
+        if has_whole_box and not keep.keep_whole_image:
             return "images with a box over nearly all of them", "--keep-whole-image or --drop-whole-image lets them in"
         if not with_points and any(each.is_point for name, each in item.found if name):
             return "images with points in place of boxes", ""
@@ -169,7 +166,6 @@ class Selection(ABC):
                 left_out["points, and boxes with no area"] += 1
             else:
                 found.append((name, replace(each, coordinates=place)))
-        self.account.advice[UNMATCHED] = "--keep-unmatched lets them in"
         return replace(item, found=found, left_out=left_out)
 
     def with_sources(self, items: Iterable[Item]) -> Iterator[Source[Item]]:
