@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from la_neuron import (
+from la_neuron import InputError, (
     Evaluation,
     ImageError,
     LaNeuronWarning,
@@ -95,7 +95,7 @@ def test_what_lies_outside_the_image_is_ignored(eager):
         eager.detect(SAMPLE, SHAPES, region=(9000, 0, 9100, 50))
 
 
-def test_a_run_with_a_region_resumes_and_its_export_and_scores_warn(eager, cli, tmp_path):
+def test_a_run_with_a_region_resumes_and_is_trained_on_only_if_asked(eager, cli, tmp_path):
     (scene, region), out = with_sample(), tmp_path / "out.jsonl"
     scene.save(tmp_path / "scene.png")
     flags = ["--labels", ",".join(SHAPES), "--region", ",".join(map(str, region)), "--out", out]
@@ -103,8 +103,9 @@ def test_a_run_with_a_region_resumes_and_its_export_and_scores_warn(eager, cli, 
     [line] = read_results(out)
     assert same_boxes(line.result, eager.detect(scene, SHAPES, region=region))
     assert detect_dataset(eager, tmp_path / "scene.png", SHAPES, out=out, region=region).already_done == 1
-    with pytest.warns(LaNeuronWarning, match="searched only a region"):
+    with pytest.raises(InputError, match="only a region was searched"):
         export_results(out, tmp_path / "coco.json")
+    export_results(out, tmp_path / "coco.json", keep_unanswered=True)
     with pytest.warns(LaNeuronWarning, match="outside it count as missed"):
         score_results(out, tmp_path / "coco.json")
 
