@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from la_neuron import InputError, (
+from la_neuron import (
     Evaluation,
     ImageError,
+    InputError,
     LaNeuronWarning,
     SettingsError,
     detect_dataset,
