@@ -23,6 +23,7 @@ from .core.images.pages import pages as pages
 from .core.images.picture import EncodedImage as EncodedImage
 from .core.keywords import SettingsKeywords as SettingsKeywords
 from .core.results.boxes import TokenDetail as TokenDetail
+from .core.results.element import Element as Element
 from .core.results.parsing import parse_answer as parse_answer
 from .core.results.result import Detection as Detection, Result as Result
 from .core.stats import Stats as Stats

@@ -17,7 +17,7 @@ from la_neuron.core.stats import Stats
 from la_neuron.core.validation import validated
 from la_neuron.engine.backends.registry import holds_artifact
 from la_neuron.engine.calls.call import Call
-from la_neuron.engine.calls.pipeline import Completion
+from la_neuron.engine.calls.completions import Completion
 from la_neuron.engine.checkpoint.source import ModelSource, PathLike
 from la_neuron.engine.detector import NeuronDetector
 from la_neuron.engine.profiles import MAX_PATCHES

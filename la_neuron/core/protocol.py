@@ -85,10 +85,11 @@ def error_from(record: Record) -> LaNeuronError:
 
 def detection_record(detection: Detection) -> Record:
     """A line of a stream."""
-    return {"detection": {key: getattr(detection, key) for key in _DETECTION_KEYS}, "certainty": detection.certainty}
+    inside = {key: getattr(detection, key) for key in _DETECTION_KEYS}
+    return {"detection": inside, "certainty": detection.certainty, "guessed": detection.guessed}
 
 
 def detection_from(record: Record) -> Detection:
     fields = {key: record["detection"][key] for key in _DETECTION_KEYS}
     fields["coordinates"] = tuple(fields["coordinates"])
-    return Detection(**fields, certainty=record.get("certainty"))
+    return Detection(**fields, certainty=record.get("certainty"), guessed=record.get("guessed", False))

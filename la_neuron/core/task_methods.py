@@ -6,11 +6,13 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from la_neuron.core.errors import SettingsError
 from la_neuron.core.images.picture import ImageLike, as_picture
 from la_neuron.core.keywords import SettingsKeywords
 from la_neuron.core.queries.labels import LabelsLike
 from la_neuron.core.queries.tasks import example_from_box, with_output_type
 from la_neuron.core.results.boxes import Detection
+from la_neuron.core.results.element import MIN_CERTAINTY, Element, element_in
 from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Settings
 from la_neuron.core.signatures import takes
@@ -66,6 +68,15 @@ class TaskMethods(ABC):
     ) -> Result:
         """The element of a screen that a phrase describes, as a `box` or a `point`."""
         return self.run(image, phrase, with_output_type("ground_gui", output_type), **settings)
+
+    @takes(Settings)
+    def find_element(
+        self, screen: ImageLike, phrase: str, *, min_certainty: float = MIN_CERTAINTY, **settings: Unpack[CallKeywords]
+    ) -> Element:
+        """Where to click for a phrase, if exactly one element surely fits. It looks closer at a large screen."""
+        if not (isinstance(min_certainty, int | float) and 0 <= min_certainty <= 1):
+            raise SettingsError(f"min_certainty should be a number from 0 to 1, not {min_certainty!r:.40}")
+        return element_in(self.run(screen, phrase, "find_element", **settings), min_certainty)
 
     @takes(Settings)
     def point(self, image: ImageLike, phrase: str, **settings: Unpack[CallKeywords]) -> Result:

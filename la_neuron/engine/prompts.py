@@ -1,5 +1,6 @@
 """Builds the official prompt around an image and some text, scaling the image to leave room for the answer."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -8,7 +9,7 @@ import numpy as np
 
 from la_neuron.core.errors import PromptError
 from la_neuron.core.images.picture import Picture
-from la_neuron.core.images.sizing import PATCHES_PER_TOKEN, ModelImage, fitted_patches
+from la_neuron.core.images.sizing import MERGE, PATCHES_PER_TOKEN, ModelImage, fitted_patches
 from la_neuron.core.queries.wording import SYSTEM_PROMPT, Special, Wording, refuse_unreadable
 from la_neuron.engine.checkpoint.config import ModelConfig
 from la_neuron.engine.checkpoint.tokenizer import Tokenizer
@@ -55,6 +56,12 @@ class PromptBuilder:
 
     def text_tokens(self, picture: Picture, wording: Wording) -> int:
         return sum(isinstance(piece, int) for piece in self._tokenized([*_OPENING, picture, *wording, *_CLOSING]))
+
+    def unscaled_side(self, text_tokens: int) -> int:
+        """Of the largest square that the model sees at full resolution, beside that much text."""
+        patching = self._config.patching
+        tokens = min(min(self._max_patches, patching.limit) // PATCHES_PER_TOKEN, self._max_tokens - text_tokens)
+        return math.isqrt(max(1, tokens)) * MERGE * patching.side
 
     def build(self, picture: Picture, wording: Wording, exact: bool = True, reserved: int = 0) -> Prompt:
         """Room is kept for at least `reserved` tokens of text, so that prompts of unequal length get one image."""

@@ -10,7 +10,7 @@ from la_neuron import Detection, InputError, Result, parse_answer, read_results
 from la_neuron.core.protocol import detection_from, detection_record
 from la_neuron.core.queries.tasks import TaskSpec
 from la_neuron.core.settings import DecodeSettings
-from la_neuron.engine.calls.pipeline import AnswerReader, SubPrompt
+from la_neuron.engine.calls.completions import AnswerReader, SubPrompt
 from la_neuron.engine.checkpoint.config import read_config
 from la_neuron.engine.decoding.logits import Vocabulary
 from la_neuron.engine.decoding.sequence import Sequence

@@ -52,6 +52,26 @@ def _as_array(tensor: Any) -> np.ndarray:
     return np.moveaxis(array, 0, 2) if array.ndim == 3 and len(array) <= 4 else array
 
 
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError, ValueError):  # reading it will say why
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+@dataclass(frozen=True)
+class SeenFile:
+    """An image's file as it was when it was searched. A program may save each new screenshot under one name."""
+
+    path: Path
+    stamp: tuple[int, int] | None
+
+    def __call__(self) -> Path:
+        if _stamp(self.path) not in (self.stamp, None):
+            raise ImageError(f"{self.path} has changed since it was searched. Pass the image that this result is of")
+        return self.path
+
+
 class Picture:
     """Making one is quick, and takes a snapshot: the caller may then reuse its buffer. Decoding waits for first use."""
 
@@ -60,6 +80,7 @@ class Picture:
             source = source.read()
         self.path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
         self.name = name or (str(source)[:500] if self.path else "the image")
+        self._seen_file = SeenFile(self.path.absolute(), _stamp(self.path)) if self.path else None
         self._upright: Image.Image | None = None
         self._notices: list[str] = []
         taken = self.path or self._snapshot(source)
@@ -161,10 +182,10 @@ class Picture:
     def crop(self, region: tuple[int, int, int, int]) -> Picture:
         return Picture(self.upright.crop(region), f"a part of {self.name}")
 
-    def preview(self) -> Path | Image.Image:
+    def preview(self) -> SeenFile | Image.Image:
         """What a result keeps in order to show itself, without holding on to a large image."""
-        if self.path:
-            return self.path.absolute()
+        if self._seen_file:
+            return self._seen_file
         with self._lock:
             seen = next(iter(self._resized.values()), None)
         if seen and not seen.shrunk and self._upright:

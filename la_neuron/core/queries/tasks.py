@@ -23,20 +23,30 @@ class Task:
     reads_text: bool = False  # windows misread text badly, so it starts from slow mode
     single_answer: bool = False
     refinable: bool = False
+    points: bool = False  # a box in its answer is a slip
+    on_screen: bool = False  # no element fills a screen, so such a box means "none"
+    looks_closer: bool = False  # by itself, if the image was scaled down. It decodes greedily, as a click is no draw
 
+
+_EVERY_MATCH = "Locate all the instances that match the following description: "
 
 # The first task that takes a kind of query is the one that such a query means alone.
 TASKS = {
     "detect": Task("labels", "Locate all the instances that matches the following description: "),
-    "ground_multi": Task("phrase", "Locate all the instances that match the following description: "),
+    "ground_multi": Task("phrase", _EVERY_MATCH),
     "ground_single": Task(
         "phrase", "Locate a single instance that matches the following description: ", single_answer=True
     ),
     "ground_text": Task("phrase", "Please locate the text referred as ", reads_text=True),
     "ground_gui": Task(
-        "phrase", "Locate the region that matches the following description: ", single_answer=True, refinable=True
+        "phrase",
+        "Locate the region that matches the following description: ",
+        single_answer=True,
+        refinable=True,
+        on_screen=True,
     ),
-    "point": Task("phrase", "Point to: ", refinable=True),
+    "find_element": Task("phrase", _EVERY_MATCH, on_screen=True, looks_closer=True),
+    "point": Task("phrase", "Point to: ", refinable=True, points=True),
     "detect_text": Task(None, "Detect all the text in box format", reads_text=True),
     "visual_prompt": Task("examples", "Detect all the objects in the image that belong to the category set: "),
     "predict": Task("prompt"),
@@ -144,11 +154,13 @@ def parse_query(task: str, query: Any) -> TaskSpec:
 
 
 def parse_settings(task: str, given: Mapping[str, object]) -> Settings:
-    defaults = {"generation_mode": "slow"} if task_named(task).reads_text else {}
+    defaults: dict[str, object] = {"generation_mode": "slow"} if task_named(task).reads_text else {}
+    defaults |= {"temperature": 0} if TASKS[task].looks_closer else {}
     settings = validated(Settings, {**defaults, **given}, SettingsError, "settings")
     if settings.refine and not TASKS[task].refinable:
         refinable = " and ".join(name for name, each in TASKS.items() if each.refinable)
-        raise SettingsError(f"refine is for {refinable}, not {task}. For small objects, use tile")
+        way_out = "It looks closer by itself" if TASKS[task].looks_closer else "For small objects, use tile"
+        raise SettingsError(f"refine is for {refinable}, not {task}. {way_out}")
     if settings.refine and settings.tile:
         raise SettingsError("refine and tile cannot be used together. Choose one")
     return settings

@@ -23,6 +23,7 @@ class Detection:
     whole_image: bool = False  # the model often gives such a box when it should have said None
     certainty: float | None = None  # ranks boxes for review. docs/reference/detecting.md defines it
     track_id: int | None = None  # only in an export with `track`
+    guessed: bool = False  # it has a class, though its spelling is not that class's phrase
 
     @property
     def is_point(self) -> bool:

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 ALIKE_WHEN_ALONE = 0.6  # a garbled word can hardly mean anything but the only label asked
 ALIKE_AMONG_OTHERS = 0.8
 CLEAR_LEAD = 0.1
-SHORTEST_GARBLED = 5  # among others, shorter words that differ by a letter are other words
+SHORTEST_GARBLED = 7  # shorter words that differ by a letter are other words: horse, house
 LONGEST_COMPARED = 300
 
 ARTICLES = ("the", "a", "an")
@@ -26,12 +26,21 @@ _HAN = "\u3400-\u9fff"
 
 def matching_phrases(spelling: str, phrases: Sequence[str]) -> list[int]:
     """The indices of the phrases that this spelling stands for. More than one means that it is ambiguous."""
+    return repeated_phrases(spelling, phrases) or _guessed_phrases(spelling, phrases)
+
+
+def repeated_phrases(spelling: str, phrases: Sequence[str]) -> list[int]:
+    """Those that it matches with no guess. An answer with no label at all is about whatever was asked."""
     if not spelling.strip():
         return list(range(len(phrases)))
     for simplify in (str.strip, _without_case_or_stop, _letters, _without_article, _singular):
         plain = simplify(spelling)
         if plain and (same := [index for index, phrase in enumerate(phrases) if simplify(phrase) == plain]):
             return same
+    return []
+
+
+def _guessed_phrases(spelling: str, phrases: Sequence[str]) -> list[int]:
     words = _words(spelling)
     if shortened := [index for index, phrase in enumerate(phrases) if _shortens(words, phrase)]:
         return shortened
@@ -39,8 +48,7 @@ def matching_phrases(spelling: str, phrases: Sequence[str]) -> list[int]:
     if len(phrases) == 1:
         return [0] if likeness[0][0] >= ALIKE_WHEN_ALONE else []
     (best, index), (second, _) = likeness[:2]
-    clear = best >= ALIKE_AMONG_OTHERS and best - second >= CLEAR_LEAD and len(_letters(spelling)) >= SHORTEST_GARBLED
-    return [index] if clear else []
+    return [index] if best >= ALIKE_AMONG_OTHERS and best - second >= CLEAR_LEAD else []
 
 
 def _without_case_or_stop(text: str) -> str:
@@ -94,14 +102,18 @@ def _likeness(spelling: str, phrase: str) -> float:
         return 0.0  # "gate 12" is not a garbled "gate 13"
     if _negations(words) != _negations(asked):
         return 0.0
-    if len(words) == len(asked) > 1 and min(map(_ratio, words, asked)) < ALIKE_WHEN_ALONE:
-        return 0.0  # one word is another word: red car, blue car
+    pairs = zip(words, asked, strict=True) if len(words) == len(asked) else [(first, second)]
+    if not all(one == other or _may_be_garbled(one, other) for one, other in pairs):
+        return 0.0  # one word is another word: red car, red cat
     shorter, longer = sorted((first, second), key=len)
-    if shorter in longer and len(shorter) < SHORTEST_GARBLED and len(longer) - len(shorter) > 1:
-        return 0.0  # a short word inside a longer one is another word: car, carpet
     if longer.endswith(shorter) and len(longer) - len(shorter) > 1:
         return 0.0  # what is put in front changes the meaning: unripe
     return _ratio(first, second)
+
+
+def _may_be_garbled(first: str, second: str) -> bool:
+    is_long = min(len(first), len(second)) >= SHORTEST_GARBLED
+    return _singular(first) == _singular(second) or (is_long and _ratio(first, second) >= ALIKE_WHEN_ALONE)
 
 
 def _ratio(first: str, second: str) -> float:

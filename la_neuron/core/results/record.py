@@ -23,6 +23,7 @@ _BOX_LISTS = {
     "spelling": "spellings",
     "whole_image": "whole_image",
     "certainty": "certainty",
+    "guessed": "guessed",
 }
 _POINT_LISTS = {
     "coordinates": "points",
@@ -31,6 +32,7 @@ _POINT_LISTS = {
     "class_id": "point_class_id",
     "spelling": "point_spellings",
     "certainty": "point_certainty",
+    "guessed": "point_guessed",
 }
 _AS_THEY_ARE = ("answer", "token_ids", "stop_reason", "classes", "unanswered", "notices")
 _IDS = ("category_ids", "spare_categories")  # written only where the user gave ids
@@ -73,14 +75,17 @@ class ResultRecord(Schema):
         default_factory=list, description="Each box's score for review, which also judges its edges by its size."
     )
     point_certainty: list[_Share | None] = Field(default_factory=list, description="Each point's score for review.")
+    guessed: list[bool] = Field(
+        default_factory=list, description="Whether each box's class is a guess from other words than were asked."
+    )
+    point_guessed: list[bool] = Field(default_factory=list, description="Whether each point's class is such a guess.")
 
     def columns(self, lists: dict[str, str]) -> dict[str, list[Any]]:
         """The lists by field of `Detection`."""
         columns = {name: getattr(self, key) for name, key in lists.items()}
-        # Earlier releases wrote none, and a program written for them leaves it stale when it adds or drops a box.
-        if len(columns["certainty"]) != len(columns["coordinates"]):
-            del columns["certainty"]
-        return columns
+        # Earlier releases lack these, and a program written for them leaves them stale when it adds or drops a box.
+        stale = [name for name in ("certainty", "guessed") if len(columns[name]) != len(columns["coordinates"])]
+        return {name: column for name, column in columns.items() if name not in stale}
 
     @model_validator(mode="after")
     def _lists_agree(self) -> ResultRecord:

@@ -53,7 +53,7 @@ class Result:
     notices: list[str] = field(default_factory=list)
     tokens: list[TokenDetail] = field(default_factory=list)  # only with the setting `alternatives`
     stats: Stats = field(default_factory=Stats, compare=False)
-    preview: Path | Image.Image | Callable[[], Image.Image] | None = field(default=None, compare=False)
+    preview: Image.Image | Callable[[], Image.Image | Path] | None = field(default=None, compare=False)
     category_ids: list[int] = field(default_factory=list)  # the user's own id for each of `classes`, if they gave ids
     spare_categories: dict[int, str] = field(default_factory=dict)  # their other ids: placeholders and repeated names
 

@@ -17,6 +17,7 @@ def faults_of(result: Result) -> list[str]:
         "cut off": result.cut_off,
         "unanswered": result.unanswered,
         "unmatched": result.unmatched,
+        "guessed class": any(each.guessed for each in result),
     }
     return [name for name, is_so in faults.items() if is_so]
 

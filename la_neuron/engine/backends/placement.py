@@ -21,6 +21,7 @@ from la_neuron.engine.backends.cuda import memory
 from la_neuron.engine.backends.cuda.card import Card, free_bytes, take_share
 from la_neuron.engine.backends.eager import PlainBackend
 from la_neuron.engine.checkpoint.config import MAX_SEQUENCE, ModelConfig
+from la_neuron.engine.checkpoint.demo import DEMO_PATCHES, is_demo_model
 from la_neuron.engine.checkpoint.source import ModelSource
 from la_neuron.engine.profiles import MAX_PATCHES, MAX_WINDOW_ROWS, Profile
 
@@ -110,15 +111,19 @@ class Wishes:
             raise SettingsError(f"quantize should be 'int8' or None, not {wishes.quantize!r:.40}")
         return wishes if wishes.dtype is None else replace(wishes, dtype=checked_dtype(wishes.dtype))
 
+    def suited_to(self, config: ModelConfig) -> "Wishes":
+        return replace(self, max_patches=DEMO_PATCHES) if self.max_patches is None and is_demo_model(config) else self
+
     def placed_unseen(self, device: str, config: ModelConfig) -> Placement:
         """Without asking the device anything."""
-        limits = eager_profile(device, self.max_patches, self.slots)
+        limits = eager_profile(device, self.suited_to(config).max_patches, self.slots)
         dtype = self.dtype or (fastest_dtype(config) if is_cpu(device) else "bfloat16")
         return Placement(device, dtype, self.quantize, limits)
 
 
 def place(config: ModelConfig, device: object, wishes: Wishes) -> Placement:
     """`auto` is the first NVIDIA card that can run the model, and otherwise the CPU."""
+    wishes = wishes.suited_to(config)
     if str(device) == AUTO:
         if torch.cuda.is_available():
             with falling_back(AUTO):

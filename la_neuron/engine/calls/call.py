@@ -17,7 +17,8 @@ from la_neuron.core.queries.tasks import TaskSpec, label_groups, repeated_labels
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Settings
-from la_neuron.engine.calls.pipeline import AnswerReader, Completion, SubPrompt, run_task
+from la_neuron.engine.calls.completions import AnswerReader, Completion, SubPrompt
+from la_neuron.engine.calls.pipeline import run_task
 from la_neuron.engine.checkpoint.demo import demo_notices
 from la_neuron.engine.decoding.sequence import Committed
 from la_neuron.engine.loop.engine import Engine
@@ -137,17 +138,19 @@ class Call(BaseCall):
 
     def _run(self, picture: Picture) -> Generator[list[EngineRequest], None, Result]:
         """The whole call. Each `yield` ends a turn, and gives the engine the requests that it prepared."""
-        spec, pipeline = self._spec, run_task(picture, self._spec, self._settings)
-        prompts = next(pipeline)
+        spec, builder = self._spec, self._prompt_builder
         groups = label_groups(len(spec.labels), self._settings.labels_per_prompt)
-        longest = max(self._prompt_builder.text_tokens(picture, spec.wording(labels)) for labels in groups)
+        longest = max(builder.text_tokens(picture, spec.wording(labels)) for labels in groups)
+        pipeline = run_task(picture, spec, self._settings, builder.unscaled_side(longest))
+        prompts = next(pipeline)
         while True:
             completions = yield from self._complete(picture, prompts, longest)
             self.completions += completions
             try:
                 prompts = pipeline.send(completions)
             except StopIteration as end:
-                notices = demo_notices(self._engine.source.config, [label.phrase for label in spec.labels])
+                phrases, seen = [label.phrase for label in spec.labels], max(e.patches for e in self.completions)
+                notices = demo_notices(self._engine.source.config, phrases, seen)
                 return replace(end.value, notices=notices + end.value.notices)
 
     def _complete(
@@ -199,4 +202,4 @@ class Call(BaseCall):
         return EngineRequest(prompt, sequence, self, self._on_update, streams, self._deadline)
 
     def _reader(self, prompt: SubPrompt) -> AnswerReader:
-        return AnswerReader(prompt, self._spec, self._engine.source)
+        return AnswerReader(prompt, self._spec, self._engine.source, self._settings.guards)

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from mcp.server.mcpserver import Image
 from mcp.types import CallToolResult, ContentBlock, TextContent
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from la_neuron.core.images.picture import Picture
 from la_neuron.core.images.sizing import Region, size_of
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.drawing import confidence_text
+from la_neuron.core.results.element import Status, pixel_at
 from la_neuron.core.results.reading_order import reading_order
 from la_neuron.core.results.result import Result
 
@@ -22,28 +23,30 @@ JPEG_QUALITY = 85
 
 class Found(BaseModel):
     label: str
-    box: list[int] | None = Field(default=None, description="x1, y1, x2, y2 in the whole image's pixels")
-    point: list[int] | None = Field(default=None, description="x, y in the whole image's pixels")
-    confidence: float | None = Field(default=None, description="from 0 to 1; it ranks, and is not calibrated")
+    box: list[int] | None = None
+    point: list[int] | None = None
+    confidence: float | None = None
 
 
 class Reply(BaseModel):
-    image_size: list[int] = Field(description="width and height of the upright image, the frame of all coordinates")
-    pages: int | None = Field(default=None, description="how many the PDF or TIFF has")
-    text: str | None = Field(default=None, description="in reading order, with tabs between a table's cells")
-    counts: dict[str, int] | None = Field(default=None, description="detections for each label that was answered")
+    """docs/reference/mcp.md explains the keys."""
+
+    status: Status | None = None
+    point: tuple[int, int] | None = None
+    image_size: list[int]
+    pages: int | None = None
+    text: str | None = None
+    counts: dict[str, int] | None = None
     detections: list[Found] | None = None
-    cut_off: bool = Field(description="the answer stopped early, so things may be missing")
-    unanswered: list[str] = Field(description="labels that the model never reached: unknown, not absent")
-    notices: list[str] = Field(description="what to know before you trust the answer")
+    cut_off: bool
+    unanswered: list[str]
+    notices: list[str]
 
 
 def build_reply(result: Result, reads_text: bool, lists_detections: bool, pages: int | None) -> Reply:
     notices = list(result.notices)
     if result.cut_off:
         notices.append("to get the rest, ask again about smaller regions, or for fewer labels")
-    if doubtful := dict.fromkeys(repr(each.label) for each in result if each.whole_image and not reads_text):
-        notices.append(f"a box for {', '.join(doubtful)} covers nearly all that was searched, which often means 'none'")
     shown = list(result)
     if lists_detections and len(shown) > MAX_DETECTIONS:
         notices.append(f"these are the {MAX_DETECTIONS} most confident of {len(shown):,}. Use region for the others")
@@ -63,11 +66,9 @@ def build_reply(result: Result, reads_text: bool, lists_detections: bool, pages:
 
 def _found(detection: Detection, image_size: tuple[int, int]) -> Found:
     confidence = None if detection.confidence is None else float(confidence_text(detection.confidence))
-    place = [round(at) for at in detection.coordinates]
-    if detection.is_point:  # a click on the far edge would miss the screen
-        point = [min(at, side - 1) for at, side in zip(place, image_size, strict=True)]
-        return Found(label=detection.label, point=point, confidence=confidence)
-    return Found(label=detection.label, box=place, confidence=confidence)
+    if detection.is_point:
+        return Found(label=detection.label, point=list(pixel_at(detection, image_size)), confidence=confidence)
+    return Found(label=detection.label, box=[round(at) for at in detection.coordinates], confidence=confidence)
 
 
 def draw_window(result: Result, picture: Picture, window: Region) -> tuple[bytes, list[str]]:
@@ -90,8 +91,8 @@ def draw_window(result: Result, picture: Picture, window: Region) -> tuple[bytes
 
 
 def tool_result(reply: Reply, drawing: bytes | None) -> CallToolResult:
-    """Some clients show the agent only the text, and some only the structured content, so each says everything."""
+    """It has no structured content: given that, some clients drop the rest, and with it the drawing."""
     content: list[ContentBlock] = [TextContent(type="text", text=reply.model_dump_json(exclude_none=True))]
     if drawing:
         content.append(Image(data=drawing, format="jpeg").to_image_content())
-    return CallToolResult(content=content, structured_content=reply.model_dump(exclude_none=True))
+    return CallToolResult(content=content)

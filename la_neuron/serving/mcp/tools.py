@@ -18,10 +18,11 @@ from la_neuron.core.images.pages import open_pages
 from la_neuron.core.images.picture import Picture
 from la_neuron.core.images.sizing import window_in
 from la_neuron.core.queries.tasks import parse_query, parse_settings
+from la_neuron.core.results.element import element_in
 from la_neuron.core.settings import Paging
 from la_neuron.core.threads import DaemonPool
 from la_neuron.serving.mcp.allowed_folders import Folders
-from la_neuron.serving.mcp.replies import Reply, build_reply, draw_window, tool_result
+from la_neuron.serving.mcp.replies import build_reply, draw_window, tool_result
 
 WAIT_SECONDS = 30  # many clients give a call 60, and then tell the agent nothing of why
 
@@ -43,7 +44,6 @@ Tile = Annotated[
 ]
 PageNumber = Annotated[int, Field(ge=1, description="The page of a PDF or a TIFF, from 1")]
 Draw = Annotated[bool, Field(description="Also return a picture of the image or the region with the answer drawn on")]
-Answer = Annotated[CallToolResult, Reply]
 
 
 class ModelLoader:
@@ -94,7 +94,7 @@ class Tools:
         tile: Tile = None,
         page: PageNumber = 1,
         draw: Draw = False,
-    ) -> Answer:
+    ) -> CallToolResult:
         """Find and count every instance of one or more kinds of object in an image. Gives a box in pixels for each."""
         return await self._answer("detect", labels, image, page, draw, region=region, tile=tile)
 
@@ -113,12 +113,22 @@ class Tools:
         tile: Tile = None,
         page: PageNumber = 1,
         draw: Draw = False,
-    ) -> Answer:
+    ) -> CallToolResult:
         """Find what a description refers to in an image, a screenshot or a document. Gives boxes in pixels.
 
         Use it when attributes or position pick the thing out, or to find where given words are written.
         """
         return await self._answer(PHRASE_TASKS[kind], phrase, image, page, draw, region=region, tile=tile)
+
+    async def find_element(
+        self, image: File, phrase: Phrase, region: Window = None, page: PageNumber = 1, draw: Draw = False
+    ) -> CallToolResult:
+        """Find where to click in a screenshot. It looks closely by itself, even at a large screen.
+
+        Click `point` only if `status` is found. Otherwise the element is absent, ambiguous (say which of `detections`
+        you mean, with other words or a region) or unsure (try other words or a region).
+        """
+        return await self._answer("find_element", phrase, image, page, draw, region=region)
 
     async def point_at(
         self,
@@ -131,8 +141,8 @@ class Tools:
         ] = False,
         page: PageNumber = 1,
         draw: Draw = False,
-    ) -> Answer:
-        """Point at each thing in an image that fits a description, such as where to click. Gives [x, y] in pixels."""
+    ) -> CallToolResult:
+        """Point at each thing in an image that fits a description, as [x, y] in pixels. To click, use find_element."""
         return await self._answer("point", phrase, image, page, draw, region=region, tile=tile, refine=refine)
 
     async def read_text(
@@ -143,7 +153,7 @@ class Tools:
         tile: Tile = None,
         page: PageNumber = 1,
         draw: Draw = False,
-    ) -> Answer:
+    ) -> CallToolResult:
         """Read the text (OCR) in an image or on one page of a PDF, in reading order.
 
         For small print, or if the answer is cut off, read one region at a time.
@@ -162,6 +172,9 @@ class Tools:
         # Streamed, as closing the stream is how a cancelled call frees a server's slot.
         result = await detector.submit(picture, spec, task, on_detection=lambda _: None, **settings)
         reply = await asyncio.to_thread(build_reply, result, task == "detect_text", lists_detections, pages)
+        if task == "find_element":
+            element = element_in(result)
+            reply.status, reply.point = element.status, element.point
         drawing = None
         if draw:
             drawing, notices = await asyncio.to_thread(draw_window, result, picture, window)
