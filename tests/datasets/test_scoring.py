@@ -11,6 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from la_neuron import Detection, InputError, LaNeuronWarning, count_results, export_results, score_results
+from la_neuron.datasets.scoring.matching import Curve
 from scripts.labelled_scenes import write_labelled_scenes
 from tests.support.recorded import FIXTURES, TINY
 from tests.support.saved import found, write_coco, write_saved
@@ -113,7 +114,34 @@ def test_a_threshold_has_as_few_digits_as_part_the_boxes(tmp_path):
     results = write_saved(tmp_path, [found(cat(HERE, 0.999876543), cat(THERE, 0.99971), Detection("dog", HERE, 1, 1))])
     truth = write_coco(tmp_path / "t.json", {"0.png": [("cat", HERE)]})
     with pytest.warns(LaNeuronWarning, match="no threshold gives a precision of 0.95 for 'dog'"):
-        assert score_results(results, truth, precision=0.95).thresholds == {"cat": 0.9998, "dog": None}
+        assert score_results(results, truth, precision=0.95).thresholds == {"cat": 0.9998, "dog": 1}
+
+
+@pytest.mark.parametrize("precision", [None, 0.9])
+def test_a_class_that_misses_the_target_gets_the_nearest_threshold(tmp_path, precision):
+    cats = cat(THERE, 0.95), cat(HERE, 0.85), cat((0, 30, 20, 50), 0.5)
+    results = write_saved(tmp_path, [found(*cats, Detection("dog", HERE, 0.97, 1), classes=CLASSES)])
+    truth = write_coco(tmp_path / "t.json", {"0.png": [("cat", HERE), ("dog", THERE), ("owl", THERE)]}, CLASSES)
+    missed = "a precision of 0.9 for 'cat', 'dog'" if precision else "a right box for 'dog'"
+    with pytest.warns(LaNeuronWarning, match=f"no threshold gives {missed}\\."):
+        scores = score_results(results, truth, precision=precision, report=tmp_path / "report.html")
+    assert scores.thresholds == {"cat": 0.8, "dog": 0.98, "owl": None}
+    with pytest.warns(LaNeuronWarning, match="no threshold for 'owl'"):
+        export_results(results, tmp_path / "kept.json", thresholds=scores.thresholds)
+    assert [box["score"] for box in COCO(tmp_path / "kept.json").anns.values()] == [0.95, 0.85]
+
+
+def test_a_higher_precision_never_keeps_more_boxes():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        scores = np.sort(rng.random(rng.integers(1, 30)).round(rng.integers(1, 4)))[::-1]
+        curve = Curve(scores, rng.random(len(scores)) < rng.random(), 30)
+        best, targets = max(curve.rates(each).precision for each in scores), np.linspace(0, 1, 21)
+        kept = [curve.rates(curve.threshold(target) or 0) for target in targets]
+        counts = [each.right + each.false for each in kept]
+        assert counts == sorted(counts, reverse=True)
+        assert all((each.precision or 0) >= min(target, best) for each, target in zip(kept, targets, strict=True))
+        assert best or counts[0] == (scores == 1).sum()
 
 
 def test_a_precision_that_is_just_met_counts_and_equal_overlaps_go_to_the_later_true_box(tmp_path):

@@ -15,7 +15,7 @@ from la_neuron.datasets.formats.truth import class_finder
 
 DESCRIPTION = "Confidence thresholds from la-neuron eval"
 
-Thresholds = Mapping[str, float | None]  # None where no threshold did what was asked
+Thresholds = Mapping[str, float | None]  # None keeps all of a class's boxes
 
 
 def write_thresholds(thresholds: Thresholds, out: Location) -> None:

@@ -144,9 +144,11 @@ class Scoring:
             own_rates, own_kept = curve.rates(), curve.rates(threshold or 0)
             classes.append(ClassScores.of(name, own_rates, np.array(own_aps), threshold, own_kept))
             aps, rates, kept = aps + own_aps, rates + own_rates, kept + own_kept
-        if short := [each.name or "" for each in classes if each.detections and each.threshold is None]:
+        reached = {each.name or "": each.precision_at_threshold or 0 for each in classes if each.detections}
+        if short := [name for name, share in reached.items() if not share or share < (precision or 0)]:
             goal = f"a precision of {precision:g}" if precision else "a right box"
-            self._account.notes.append(f"no threshold gives {goal} for {listed(short)}, so none is chosen")
+            remedy = "Each gets the one with the best precision, or one above its scored boxes if all are wrong"
+            self._account.notes.append(f"no threshold gives {goal} for {listed(short)}. {remedy}")
         total = ClassScores.of(None, rates, np.array(aps), None, kept)
         return RunScores(self._account.images, classes, total, self._account)
 

@@ -124,14 +124,17 @@ class Curve:
         return np.append(best_from_here, 0)[np.searchsorted(right / self.true_boxes, levels)]
 
     def threshold(self, precision: float | None = None) -> float | None:
-        """That of the best F1, or of the best recall at this precision. None if no threshold gives it."""
-        if not self.is_right.any():
+        """That of the best F1, or of the best recall at this precision or the nearest. None with no detection."""
+        if not len(self.scores):
             return None
+        if not self.is_right.any():  # not 1, as nothing is known against a box that is surer than these
+            return _shortest_between(self.scores[0], (self.scores[0] + 1) / 2)
         kept = np.flatnonzero(np.diff(self.scores, append=-1)) + 1  # a threshold cannot part equal scores
         right = self.is_right.cumsum()[kept - 1]
-        merit = right / (kept + self.true_boxes) if precision is None else right * (right / kept >= precision)
-        if not merit.any():
-            return None
+        if precision is None:
+            merit = right / (kept + self.true_boxes)
+        else:
+            merit = right * (right / kept >= min(precision, (right / kept).max()))
         cut = kept[merit.argmax()]
         return 0.0 if cut == len(self.scores) else _shortest_between(self.scores[cut], self.scores[cut - 1])
 
