@@ -5,11 +5,13 @@ import json
 
 import pyarrow.parquet
 import pytest
+from botocore.exceptions import ClientError, EndpointConnectionError, NoCredentialsError
 
-from la_neuron import InputError, StorageError, detect_dataset, export_results, read_results
+from la_neuron import InputError, StorageError, count_results, detect_dataset, export_results, read_results
 from la_neuron.datasets.formats import table
+from la_neuron.datasets.saved import objects
 from tests.support.folders import write_grey, write_mixed_folder
-from tests.support.s3 import before_requests
+from tests.support.s3 import before_requests, count_calls
 
 
 @pytest.fixture(scope="module")
@@ -103,3 +105,66 @@ def test_a_coco_file_leaves_out_objects_that_have_gone_or_changed(reader, bucket
     assert names() == ["0.png"]
     assert detect_dataset(reader, "s3://exports/photos", "cat", out=out).files == 3  # and none of the export's
     assert sorted(names()) == ["../feb/3.png", "0.png", "1.png"]
+
+
+@pytest.fixture(scope="module")
+def outdated(reader, bucket, tmp_path_factory):
+    """A run of forty objects, of which 07 has since changed and 11 and 39 have gone."""
+    folder = tmp_path_factory.mktemp("outdated")
+    image = write_grey(folder / "1.png", 1).read_bytes()
+    for number in range(40):
+        bucket.put_object(Key=f"aged/{number:02}.png", Body=image + bytes(number))
+    detect_dataset(reader, "s3://exports/aged", "cat", out=folder / "r.jsonl")
+    bucket.put_object(Key="aged/07.png", Body=image + b"edited")
+    bucket.Object("aged/11.png").delete(), bucket.Object("aged/39.png").delete()
+    return folder / "r.jsonl"
+
+
+def tabled(results, out, **options):
+    """The numbers of the images that have no row, and the account's warnings."""
+    accounts = []
+    export_results(results, out, on_account=accounts.append, **options)
+    with out.open() as file:
+        numbers = {int(row["image"][-6:-4]) for row in csv.DictReader(file)}
+    return set(range(40)) - numbers, "; ".join(accounts[0].warnings())
+
+
+def refuse(monkeypatch, operation, error=None):
+    def fail(_):
+        raise error or ClientError({"Error": {"Code": "AccessDenied"}}, operation)
+
+    before_requests(monkeypatch, operation, fail)
+
+
+def test_a_table_leaves_out_a_changed_object_at_the_cost_of_a_listing(outdated, tmp_path, monkeypatch):
+    lists, heads, gets = (count_calls(monkeypatch, each) for each in ("ListObjectsV2", "HeadObject", "GetObject"))
+    assert tabled(outdated, tmp_path / "t.csv", keep_missing=True) == (set(), "") and not lists
+    lacking, said = tabled(outdated, tmp_path / "t.csv")
+    assert lacking == {7} and "07.png has changed" in said and "gone keep their rows: 2" in said
+    assert len(lists) == 1 and {each["Key"] for each in heads + gets} == {"aged/07.png"}
+    assert count_results(outdated, on_account=lambda _: None).images == 39
+
+
+@pytest.mark.parametrize("denied", ["ListObjectsV2", "GetObject"])
+def test_either_listing_or_reading_is_enough_to_tell(outdated, tmp_path, monkeypatch, denied):
+    refuse(monkeypatch, denied)
+    assert tabled(outdated, tmp_path / "t.csv")[0] == {7}
+
+
+@pytest.mark.parametrize("error", [None, NoCredentialsError(), EndpointConnectionError(endpoint_url="")])
+def test_a_table_needs_no_access_to_the_images(outdated, tmp_path, monkeypatch, error):
+    monkeypatch.setattr(objects, "PAGE", 20)
+    refuse(monkeypatch, "ListObjectsV2", error), refuse(monkeypatch, "HeadObject", error)
+    lists, heads = count_calls(monkeypatch, "ListObjectsV2"), count_calls(monkeypatch, "HeadObject")
+    lacking, said = tabled(outdated, tmp_path / "t.csv")
+    assert not lacking and "could not be checked are taken to be unchanged: 40" in said
+    assert (len(lists), len(heads)) == (1, 0 if error else objects.HEADS_AT_ONCE)
+
+
+def test_a_few_objects_among_many_do_not_cost_a_listing_of_them_all(outdated, bucket, monkeypatch):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "4")
+    monkeypatch.setattr(objects, "PAGE", 4), monkeypatch.setattr(objects, "KEYS_PER_HEAD", 2)
+    etags = {f"s3://exports/{key}": bucket.Object(key).e_tag for key in ("aged/02.png", "aged/20.png", "aged/38.png")}
+    etags |= {"s3://exports/aged/39.png": objects.GONE, "s3://no-such-bucket/1.png": objects.GONE}
+    lists = count_calls(monkeypatch, "ListObjectsV2")
+    assert dict(objects.current_etags(etags)) == etags and len(lists) == 2

@@ -229,7 +229,6 @@ def _write_originals(selection: Selection, out: Path) -> None:
     elif (dataset.has_images and is_gone(root)) or not (root.startswith(dataset.root) or dataset.root.startswith(root)):
         root = dataset.root
     memory["root"], has_parts = root, False
-    dataset.check_objects()
     with _json_file(out, selection) as add:
         for item in selection.for_training(account):
             path = (has_moved and item.file) or item.origin.path

@@ -7,7 +7,6 @@ that answered for it. Otherwise the class is unknown there.
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -17,11 +16,11 @@ from typing import NamedTuple
 from la_neuron.core.errors import ImageError, InputError
 from la_neuron.core.results.boxes import without_repeats
 from la_neuron.core.results.result import Result
-from la_neuron.core.storage.locations import HEADS_AT_ONCE, Location, common_folder, etag_of, is_gone
+from la_neuron.core.storage.locations import Location, common_folder, is_gone
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.datasets.saved.account import REPLACED, Account
 from la_neuron.datasets.saved.images import ChangedImageError, file_of, hash_or_blank
-from la_neuron.datasets.saved.index import UNKNOWN, LineIndex, Question, from_blob, temporary_database
+from la_neuron.datasets.saved.index import UNKNOWN, LineIndex, Question, from_blob, temporary_database, to_blob
 from la_neuron.datasets.saved.items import (
     TEXT_CLASS,
     Answer,
@@ -32,12 +31,14 @@ from la_neuron.datasets.saved.items import (
     Verdicts,
     image_id,
 )
+from la_neuron.datasets.saved.objects import GONE, current_etags
 from la_neuron.datasets.saved.plans import gaps, missing_shards
 from la_neuron.datasets.saved.result_file import Line, Origin
 from la_neuron.datasets.saved.result_folder import Part, Results, fetched, parts_by_run
 from la_neuron.datasets.sources.shards import Shard
 
 MISSING = "images that are missing or have changed"
+UNCHECKED = "images in S3 that could not be checked are taken to be unchanged"
 KINDS_OF_ANSWER = 256  # whose verdicts are kept to be shared
 RESUME = "Run the same `la-neuron detect` command again"
 
@@ -67,7 +68,6 @@ class Dataset:
         self.boxes = self.points = 0
         self._index = index
         self._runs: list[str] = []
-        self._in_doubt: set[str] = set()  # objects in S3
         self._own_words: dict[int, set[str]] = defaultdict(set)  # by question, where it names no classes
         self._checked: dict[ImageId, list[Answer]] = defaultdict(list)
         self._shared_verdicts = lru_cache(KINDS_OF_ANSWER)(self._verdicts)
@@ -129,6 +129,7 @@ class Dataset:
         index.execute(BY_CONTENTS)
         index.execute("CREATE INDEX contents_in_order ON contents (first)")
         index.execute("ALTER TABLE saved ADD found")
+        index.execute("CREATE TABLE objects (path PRIMARY KEY, etag) WITHOUT ROWID")  # as S3 has them now
         self._mark_stale()
         ends: list[str] = []  # the first and the last of the paths at which a file still is
         for path in (from_blob(each) for (each,) in index.execute("SELECT path FROM saved")):
@@ -164,6 +165,8 @@ class Dataset:
 
     def items(self, account: Account, each_copy: bool = False, only: Container[str] | None = None) -> Iterator[Item]:
         """File by file, with pages and frames in order. `only` holds the hashes of the files that are wanted."""
+        if self._looks:
+            self._check_objects(only)
         firsts = f"SELECT first, sha256, path {OF_CONTENTS} WHERE first = saved.id ORDER BY first"
         for first, sha256, path in self._index.execute(firsts):
             if only is not None and sha256 not in only and from_blob(path) not in only:
@@ -184,14 +187,14 @@ class Dataset:
     def _files(self, first: int) -> list[_File]:
         """Those that still have these bytes, or failing any, those that may only be elsewhere."""
         rows = self._index.execute(
-            "SELECT saved.id, run, found, (SELECT kept FROM lines WHERE lines.saved = saved.id) "
+            "SELECT saved.id, run, found, etag, (SELECT kept FROM lines WHERE lines.saved = saved.id) "
             f"{OF_CONTENTS} WHERE first = ? AND NOT is_stale ORDER BY run DESC, saved.id",
             (first,),
         ).fetchall()
         files = []
-        for saved, run, looked, kept in rows:
+        for saved, run, looked, etag, kept in rows:
             origin = pickle.loads(kept).origin
-            found, has_changed = pickle.loads(looked) if looked else self._look(origin, has_rivals=len(rows) > 1)
+            found, has_changed = pickle.loads(looked) if looked else self._look(origin, etag, has_rivals=len(rows) > 1)
             self._index.execute("UPDATE saved SET found = ? WHERE id = ?", (pickle.dumps((found, has_changed)), saved))
             files += [] if has_changed else [_File(run, origin, found)]
         files = [each for each in files if each.found] or [each for each in files if each.run == files[0].run]
@@ -203,25 +206,37 @@ class Dataset:
         places: dict[str, _File] = {}
         return [each for each in files if places.setdefault(each.found or each.origin.path, each) is each]
 
-    def check_objects(self, only: Container[str] | None = None) -> None:
-        """Asks S3 which objects may have gone or changed. It takes a request each, so tables do without."""
-        rows = self._index.execute("SELECT path, etag, sha256 FROM saved WHERE is_local IS NULL")
-        with ThreadPoolExecutor(HEADS_AT_ONCE) as pool:
-            while self._looks and (some := rows.fetchmany(32 * HEADS_AT_ONCE)):
-                tags = {from_blob(path): etag for path, etag, sha256 in some if only is None or sha256 in only}
-                now = dict(zip(tags, pool.map(etag_of, tags), strict=True))
-                self._in_doubt |= {path for path in tags if now[path] != tags[path] and (now[path] or is_gone(path))}
+    def _check_objects(self, only: Container[str] | None) -> None:
+        rows = self._index.execute(
+            "SELECT path, sha256 FROM saved WHERE is_local IS NULL AND sha256 != ? "
+            "AND path NOT IN (SELECT path FROM objects) ORDER BY path",
+            (UNKNOWN,),
+        )
+        paths = groupby(from_blob(path) for path, sha256 in rows if only is None or sha256 in only)
+        unchecked, first = 0, ""
+        for path, etag in current_etags(path for path, _ in paths):
+            self._index.execute("INSERT INTO objects VALUES (?, ?)", (to_blob(path), etag))
+            if etag is None:
+                unchecked, first = unchecked + 1, first or path
+        if unchecked:
+            self.notes.append(f"{UNCHECKED}: {unchecked:,} (the first: {first})")
 
-    def _look(self, origin: Origin, has_rivals: bool) -> tuple[str | None, bool]:
+    def _look(self, origin: Origin, etag: str | None, has_rivals: bool) -> tuple[str | None, bool]:
         """Where the file is, and whether it has changed."""
-        is_trusted = is_remote(origin.path) and origin.path not in self._in_doubt
-        if is_trusted or not self._looks or origin.sha256 is None:
+        if not self._looks or origin.sha256 is None:
             return None if has_rivals and is_gone(origin.path) else origin.path, False
-        try:
+        now = None
+        if is_remote(origin.path):
+            now = self._index.one("SELECT etag FROM objects WHERE path = ?", to_blob(origin.path))
+            if now in (None, etag):
+                return origin.path, False
+            if now == GONE and self.images is None:
+                return None, False
+        try:  # the same bytes can have another ETag
             with file_of(origin, self.images) as (found, _):
                 return found, False
         except ImageError as error:
-            return None, isinstance(error, ChangedImageError)
+            return None, isinstance(error, ChangedImageError) or bool(now and etag)
 
     def _items_in(self, first: int) -> Iterator[Item]:
         rows = self._index.execute(

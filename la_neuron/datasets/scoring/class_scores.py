@@ -86,8 +86,7 @@ class Scoring:
         self._find, self._tallies = _shared_classes(dataset, truth, account)
         pairs = paired(truth, dataset)
         order = {key: number for number, key in enumerate(pairs)}
-        dataset.check_objects(files := {sha256 for sha256, _ in pairs})
-        for item in dataset.items(account, only=files):
+        for item in dataset.items(account, only={sha256 for sha256, _ in pairs}):
             if not item.failed and (key := image_id(item.origin)) in pairs:
                 self._add(item, pairs[key][0], order[key])
         true_boxes = sum(each.true_boxes for each in self._tallies.values())
