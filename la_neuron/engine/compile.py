@@ -94,7 +94,8 @@ def resolve_build(model: PathLike, target: str | None = None, donor: Artifact | 
         if target in TARGETS and TARGETS[target].chip == manifest.chip:
             choices |= {"dtype": manifest.dtype, "tp": manifest.tensor_parallel}
     choices |= {name: value for name, value in asked.items() if value is not None}
-    return choose_build(read_model_config(model), target, **choices)
+    config = read_model_config(model)
+    return choose_build(config.with_none_token_of(donor.config) if donor else config, target, **choices)
 
 
 def check_reusable(donor: Artifact, build: Build) -> None:

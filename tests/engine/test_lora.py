@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from la_neuron import CheckpointError, LaNeuronError, LaNeuronWarning, NeuronDetector, RayPool, SettingsError
+from la_neuron import CheckpointError, LaNeuronError, NeuronDetector, RayPool, SettingsError
 from la_neuron.datasets.runs.ray_pool import _Worker
 from la_neuron.datasets.runs.resume import PendingFile
 from la_neuron.datasets.runs.runner import parse_run
@@ -18,7 +18,6 @@ from la_neuron.datasets.sources.listing import Listed
 from la_neuron.engine.checkpoint.config import read_config
 from la_neuron.engine.checkpoint.source import Checkpoint
 from la_neuron.engine.checkpoint.tensors import release_name, tensor_shapes
-from tests.support.checkpoints import altered_checkpoint
 from tests.support.folders import read_records
 from tests.support.recorded import FIXTURES, SAMPLE, TINY
 
@@ -266,14 +265,6 @@ def test_weights_that_are_fixed_take_no_adapter():
     for load in (NeuronDetector, NeuronDetector.open, NeuronDetector.from_checkpoint, RayPool):
         with pytest.raises(SettingsError, match="is an artifact"):
             load(ARTIFACT, lora="tuned")
-
-
-def test_the_official_trainers_none_token_is_pointed_out(tmp_path):
-    def as_trained(config):
-        config["none_token_id"], config["text_config"]["vocab_size"] = 6697, 7000
-
-    with pytest.warns(LaNeuronWarning, match="set none_token_id back to 4064"):
-        read_config(altered_checkpoint(tmp_path / "trained", config=as_trained))
 
 
 @pytest.mark.parametrize(

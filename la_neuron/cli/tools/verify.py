@@ -142,6 +142,7 @@ def verify(
     """On `requests` and the built-in samples. The two models are loaded in turn, as a host may not hold both."""
     artifact, reference = Artifact(artifact_folder), open_source(checkpoint, lora)
     depth = max(artifact.config.vision_config.num_hidden_layers, artifact.config.text_config.num_hidden_layers)
+    reference.config = reference.config.with_none_token_of(artifact.config)
     is_whole = reference.config == artifact.config
     reference.config = reference.config.with_layers(depth)
     if reference.config != artifact.config:

@@ -1,13 +1,12 @@
 """The sizes and token ids of a model: as read from a checkpoint, and those of nvidia/LocateAnything-3B."""
 
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from la_neuron.core.errors import CheckpointError, LaNeuronWarning
+from la_neuron.core.errors import CheckpointError
 from la_neuron.core.images.sizing import Patching
 from la_neuron.core.results.boxes import MAX_COORDINATE
 from la_neuron.core.validation import read_json_object, validated
@@ -23,7 +22,8 @@ Positive = Annotated[float, Field(gt=0)]
 
 RELEASE_NAME = "nvidia/LocateAnything-3B"
 WEIGHT_INDEX = "model.safetensors.index.json"
-TRAINERS_NONE_TOKEN = 6697  # `none`, which the official trainer puts in every config, whatever the data spelt
+# `None` and `none`. The official trainer puts the second in every config, whichever of them the data spelt.
+NONE_TOKENS = (4064, 6697)
 
 
 class _Section(BaseModel):
@@ -127,6 +127,11 @@ class ModelConfig(_Section):
     def patching(self) -> Patching:
         return Patching(self.vision_config.patch_size, self.preprocessor.in_token_limit)
 
+    def with_none_token_of(self, other: "ModelConfig") -> "ModelConfig":
+        """So that a fine-tune fits its base model's graphs, whose summary lists that token."""
+        is_respelt = {self.none_token_id, other.none_token_id} == set(NONE_TOKENS)
+        return self.model_copy(update={"none_token_id": other.none_token_id}) if is_respelt else self
+
     def with_layers(self, layers: int) -> "ModelConfig":
         """The same model with at most this many layers in each tower."""
         towers = {"vision_config": self.vision_config, "text_config": self.text_config}
@@ -141,10 +146,11 @@ class ModelConfig(_Section):
 class SpecialTokens:
     """The ids of the tokens that give an answer its structure."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, either_none: bool = False) -> None:
         self.box, self.box_end = config.box_start_token_id, config.box_end_token_id
         self.ref, self.ref_end = config.ref_start_token_id, config.ref_end_token_id
         self.none = config.none_token_id
+        self.nones = NONE_TOKENS if either_none and self.none in NONE_TOKENS else (self.none,)
         self.null = config.text_config.null_token_id
         self.end = config.text_config.eos_token_id
         self.coordinates = range(config.coord_start_token_id, config.coord_end_token_id + 1)
@@ -176,16 +182,7 @@ def read_config(folder: Path) -> ModelConfig:
         refuse_mlx(folder, places if isinstance(places, dict) else [])
     preprocessor = folder / "preprocessor_config.json"
     data["preprocessor"] = read_json_object(preprocessor, CheckpointError) if preprocessor.exists() else {}
-    config = validated(ModelConfig, data, CheckpointError, str(path))
-    if config.none_token_id == TRAINERS_NONE_TOKEN:
-        warnings.warn(
-            f"NVIDIA's trainer set none_token_id in {path} to the token 'none'. If the training data spelt it 'None', "
-            f"as `la-neuron export` does, set none_token_id back to {RELEASE.none_token_id} in that file, or each "
-            "answer will end at the first label that is not in the image. See docs/guides/fine-tuning.md",
-            LaNeuronWarning,
-            stacklevel=1,
-        )
-    return config
+    return validated(ModelConfig, data, CheckpointError, str(path))
 
 
 def _refuse_quantized(folder: Path, data: dict[str, Any]) -> None:

@@ -35,7 +35,7 @@ def draft_rest(begun: list[int], draft_at: Callable[[int], DraftToken], markup: 
         if draft.token in (markup.null, markup.end, markup.box_end):
             break
         drafts.append(draft)
-        if draft.token == markup.ref_end or (in_box and draft.token == markup.none):
+        if draft.token == markup.ref_end or (in_box and draft.token in markup.nones):
             break
     return [*drafts, DraftToken(markup.box_end)] if in_box else drafts
 
@@ -44,7 +44,7 @@ def after_correction(token: int, later: list[DraftToken], markup: SpecialTokens)
     """One wrong coordinate leaves the later ones as likely as before. A change of structure does not."""
     if token in (markup.box_end, markup.ref_end):
         return []
-    if token == markup.none or (token in markup.coordinates and not later):
+    if token in markup.nones or (token in markup.coordinates and not later):
         return [DraftToken(markup.box_end)]
     return later
 
@@ -71,6 +71,8 @@ class LabelDrafter:
         if token not in (self._markup.box_end, self._markup.ref_end):
             return
         said, (hits, tries) = self._open, self._hits[self._closed]
+        if len(said) == 3 and said[::2] == self._absent[::2] and said[1] in self._markup.nones:
+            self._absent = said  # as this model spells it
         self._hits = self._hits | {self._closed: (hits + (said == self._expected()), tries + 1)}
         if token == self._markup.ref_end:  # the model may skip a label, or misspell one
             self._label, self._labels = (

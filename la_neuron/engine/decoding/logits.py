@@ -19,6 +19,7 @@ class Vocabulary:
 
     def __init__(self, config: ModelConfig) -> None:
         self.markup = SpecialTokens(config)
+        self.guarded_markup = SpecialTokens(config, either_none=True)
         self.size = config.text_config.vocab_size
         self.markup_ids = np.array(self.markup.ids)
         self.place = {token: place for place, token in enumerate(self.markup.ids)}

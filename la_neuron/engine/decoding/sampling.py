@@ -95,6 +95,11 @@ class Distribution:
             return self._exact().probability(tokens, compared_with)
         return weight / self._most
 
+    def text_probability(self, token: int) -> float:
+        """Of a token that the summary may omit. It may be 0 for one that is not among the best five."""
+        row = self._exact() if self._exact else self
+        return row._weights[row.tokens.index(token)] / row._most if token in row.tokens else 0.0
+
     def coordinates_among_best(self, count: int, coordinates: range) -> list[int]:
         found = [token for token in self.tokens[:count] if token in coordinates]
         if self._exact and found and self.tokens.index(found[-1]) >= self._sure:

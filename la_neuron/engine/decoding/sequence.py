@@ -68,7 +68,7 @@ class Sequence:
         self.stats = Stats(requests=1, prompt_tokens=len(prompt))
         self._prompt_length = len(prompt)
         self._cache_length = cache_length
-        self._markup = vocabulary.markup
+        self._markup = vocabulary.guarded_markup if settings.guards else vocabulary.markup
         self._vocabulary = vocabulary
         self._guard = LoopGuard(self._markup) if settings.guards else None
         self.sampling = Sampling.of(settings)
@@ -211,7 +211,7 @@ class Sequence:
             ends = token == markup.end
         else:
             self._causal = token != markup.box_end
-            ends = self._causal and token != markup.none and token not in markup.coordinates
+            ends = self._causal and token not in markup.nones and token not in markup.coordinates
         self._commit([token], [scored], ends, is_window=False)
         if drafts and token != drafts[0].token:
             self._drafts = after_correction(token, drafts[1:], markup)

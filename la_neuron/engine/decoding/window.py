@@ -31,11 +31,13 @@ def _at_least(row: Distribution, threshold: float, *tokens: int) -> bool:
 def _empty_box(row: Rows, markup: SpecialTokens) -> list[int] | None:
     if not _at_least(row(0), 0.7, markup.box):
         return None
-    rest = ((1, markup.none, 0.2), (2, markup.box_end, 0.2), (3, markup.null, 0.1), (4, markup.null, 0.1))
-    for index, token, threshold in rest:
+    for index, token, threshold in ((2, markup.box_end, 0.2), (3, markup.null, 0.1), (4, markup.null, 0.1)):
         if row(index).probability((token,), threshold) <= threshold:
             return None
-    return [markup.box, markup.none, markup.box_end]
+    if row(1).probability((markup.none,), 0.2) > 0.2:
+        return [markup.box, markup.none, markup.box_end]
+    respelt = (token for token in markup.nones if token != markup.none and row(1).text_probability(token) > 0.2)
+    return next(([markup.box, token, markup.box_end] for token in respelt), None)
 
 
 def _box(row: Rows, markup: SpecialTokens, hybrid: bool) -> list[int] | None:
@@ -79,8 +81,8 @@ def _commit(six: list[int], markup: SpecialTokens, hybrid: bool) -> Decision:
         tokens = six[: six.index(markup.null)] if markup.null in six else six
         doubled = tokens[-2:] == [markup.ref_end, markup.ref_end]
         return Decision("ref_object", tokens[:-1] if doubled else tokens)
-    if six[1] == markup.none:
-        return Decision("empty_box", [markup.box, markup.none, markup.box_end])
+    if six[1] in markup.nones:
+        return Decision("empty_box", [markup.box, six[1], markup.box_end])
     count = 0
     while count < 4 and six[1 + count] in markup.coordinates:
         count += 1

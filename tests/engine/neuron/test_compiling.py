@@ -269,14 +269,24 @@ def test_workers_follow_the_hosts_memory(monkeypatch):
         assert export.worker_count() == workers
 
 
-def test_reusing_graphs_puts_in_a_fine_tunes_weights(compiler, inf2_artifact, tmp_path):
-    tuned = altered_checkpoint(tmp_path / "tuned", lambda tensors: tensors[DOWN_PROJECTION].mul_(0.5))
+def test_reusing_graphs_puts_in_a_fine_tunes_weights(compiler, inf2_artifact, tmp_path, monkeypatch):
+    """Its config has the trainer's none token, for which 7 stands here."""
+    none_tokens = Artifact(inf2_artifact).config.none_token_id, 7
+    monkeypatch.setattr("la_neuron.engine.checkpoint.config.NONE_TOKENS", none_tokens)
+    tuned = altered_checkpoint(
+        tmp_path / "tuned",
+        lambda tensors: tensors[DOWN_PROJECTION].mul_(0.5),
+        lambda config: config.update(none_token_id=7),
+    )
     out = compile_model(tuned, tmp_path / "model", reuse_graphs=inf2_artifact, progress=False)
     assert compiler.runs == []
     assert Artifact(out).fingerprint != Artifact(inf2_artifact).fingerprint
     assert verify(out, tuned).faults == []
     with pytest.raises(CompileError, match="differ in tensor_parallel"):
         compile_model(tuned, tmp_path / "other", tp=1, reuse_graphs=inf2_artifact)
+    other = altered_checkpoint(tmp_path / "respelt", config=lambda config: config.update(none_token_id=8))
+    with pytest.raises(CompileError, match="token ids"):
+        compile_model(other, tmp_path / "other", reuse_graphs=inf2_artifact)
 
 
 def test_an_artifact_is_a_source_for_the_next_sdk(host, inf2_artifact, tmp_path):
