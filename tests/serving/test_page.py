@@ -17,6 +17,7 @@ import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
 from la_neuron import Result
+from la_neuron.serving.openapi_examples import CHAT_REQUESTS, REQUESTS
 from tests.support.recorded import SAMPLE, SHAPES
 from tests.support.running import encoded, saved, scripted_server
 
@@ -263,6 +264,64 @@ def test_choosing_dropping_and_choosing_the_same_file_again(page, server, tmp_pa
     assert len(texts(page, ".row")) == 2
 
 
+@pytest.mark.parametrize("way", ["paste", "drop"])
+def test_curl_for_a_picture_with_no_file_says_to_save_it(page, server, tmp_path, way):
+    page.goto(server.url)
+    fill(page, ("detect", "circle"))
+    page.evaluate(GIVE, [way, encoded(SAMPLE)])
+    says(page, "2 found")
+    page.click("#copy")
+    expect(page.locator("#copied")).to_contain_text(f"Save the picture as {way}.png")
+    name, content = download(page, "#save-picture")
+    (tmp_path / name).write_bytes(content)
+    assert run_curl(page, tmp_path)["labels"] == ["circle"] * 2
+    upload(page, content, "chosen.png")
+    page.click("#copy")
+    expect(page.locator("#copied")).to_contain_text("the folder that holds chosen.png")
+    assert page.is_hidden("#save-picture")
+
+
+def test_coming_back_from_the_api_browser_keeps_all_but_the_key(page, keyed):
+    page.goto(keyed.url)
+    page.fill("#key", KEY)
+    fill(page, ("detect", "few"), ("ground_multi", "few"))
+    page.evaluate(GIVE, ["paste", encoded(SAMPLE)])
+    says(page, "8 found")
+    page.fill("#slider", "1")
+
+    def seen():
+        fields = [each.input_value() for each in page.locator(".query select, .query input").all()]
+        picture = page.eval_on_selector("#picture", "canvas => canvas.toDataURL()")
+        return page.inner_text("main"), fields, picture, drawn_boxes(page, 448).tolist(), download(page, "#save-json")
+
+    before = seen()
+    for come_back in (page.go_back, lambda: (page.click("[data-path='/ping']"), page.click("nav a"))):
+        page.click("#docs")
+        page.wait_for_selector(".opblock")
+        come_back()
+        says(page, "8 found")
+        page.wait_for_selector("#key")
+        assert seen() == before and KEY not in page.evaluate("JSON.stringify(history.state)")
+
+
+def test_unmatched_boxes_are_marked_and_not_counted(page, keyed, shoot):
+    page.goto(keyed.url)
+    page.fill("#key", KEY)
+    fill(page, ("detect", "stray, cat"))
+    page.click("#sample")
+    says(page, re.compile(r"^2 found .*, and 2 unmatched"))
+    assert texts(page, ".caption") == ["? (unmatched) <780>"] * 2 + ["1 stray", "2 cat"]
+    assert texts(page, "#shown") == ["2 of 2 shown"] and "not counted" in "".join(texts(page, "#found .warning"))
+    shoot("unmatched")
+
+
+def test_a_confidence_is_rounded_down(page, server):
+    page.goto(server.url)
+    shown = {0: "0.00", 1e-9: "0.00", 0.29: "0.29", 0.8999: "0.89", 0.9859: "0.985", 1 - 1e-14: "0.9999999", 1: "1.00"}
+    script = "async values => values.map((await import('./assets/results.js')).confidenceText)"
+    assert page.evaluate(script, list(shown)) == list(shown.values())
+
+
 def test_the_key_is_asked_for_and_never_copied(page, keyed, shoot, tmp_path):
     page.add_init_script("delete Navigator.prototype.clipboard")  # as on plain http
     page.goto(keyed.url)
@@ -418,3 +477,37 @@ def test_the_api_browser_makes_a_call_with_a_key_behind_a_prefix(page, keyed, sh
     page.set_viewport_size(PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
     assert "width=device-width" in page.get_attribute("[name=viewport]", "content")
+
+
+def test_each_example_of_the_api_browser_runs_after_any_other_kind(page, server):
+    def execute():
+        with page.expect_response(lambda response: response.request.method == "POST") as sent:
+            page.click(".execute")
+        assert sent.value.status == 200
+        expect(page.locator(".live-responses-table")).to_contain_text(sent.value.headers["x-request-id"])
+        shown = page.inner_text(".live-responses-table")
+        assert "Response body" in shown and not re.search('"error"|parse JSON|Unrecognized', shown), shown
+        return sent.value.request, shown
+
+    def run_examples(names):
+        for name in reversed(names):
+            page.select_option(".opblock-section-request-body .examples-select select", name)
+            assert execute()[0].post_data_json == names[name]
+
+    page.goto(f"{server.url}/docs")
+    page.click("[data-path='/invocations']")
+    page.click(".try-out__btn")
+    files = {"image/*": SAMPLE.read_bytes(), "application/pdf": saved(Image.open(SAMPLE).convert("RGB"), "PDF")}
+    as_json, as_lines, image, pdf = "application/json", "application/jsonlines", *files
+    for kind in (as_lines, image, pdf, as_json):
+        page.select_option(".body-param-content-type select", kind)
+        page.fill("[data-param-name=labels] input", "square" if kind in files else "")
+        if kind in files:
+            assert page.input_value("[type=file]") == ""  # or it would name a file that is no longer sent
+            page.set_input_files("[type=file]", {"name": "a", "mimeType": kind, "buffer": files[kind]})
+        assert execute()[1].count('"xyxy"') == (2 if kind == as_lines else 1), kind
+    run_examples(REQUESTS)
+    page.click("[data-path='/invocations']")
+    page.click("[data-path='/v1/chat/completions']")
+    page.click(".try-out__btn")
+    run_examples(CHAT_REQUESTS)

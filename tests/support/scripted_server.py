@@ -29,6 +29,8 @@ def load(folder):
             raise RuntimeError("status 1200")
         if "crowd" in prompt:
             return "<ref>crowd</ref>" + "".join(box(3 * at, 0, 3 * at + 100, 500) for at in range(CROWD))
+        if "stray" in prompt:
+            return f"<ref><780></ref>{box(0, 0, 90, 90)}{box(500, 0, 590, 90)}<ref>stray</ref>{box(0, 500, 400, 900)}"
         if "few" in prompt:
             return "<ref>few</ref>" + "".join(box(100 * at, 0, 100 * at + 50, 500) for at in range(4))
         return f"<ref>{prompt.rpartition(': ')[2].rstrip('.')}</ref>" + box(0, 0, round(1000 * brightness), 500)

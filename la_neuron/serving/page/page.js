@@ -1,6 +1,6 @@
 // The page's state, and what each control does to it.
-import { addQuery, offerDemo, readQueries, suggestSample } from "./assets/queries.js";
-import { copy, curlCommand, saveDrawing, saveJson } from "./assets/exports.js";
+import { addQuery, offerDemo, readQueries, suggestSample, writeQueries } from "./assets/queries.js";
+import { copy, curlCommand, save, saveDrawing, saveJson } from "./assets/exports.js";
 import { paintPicture, uprightBitmap } from "./assets/picture.js";
 import { ask } from "./assets/request.js";
 import { ResultsView } from "./assets/results.js";
@@ -10,7 +10,7 @@ const RETRY_MILLISECONDS = 1000;
 const LOADING = "The model is loading. This page will say when it is ready.";
 
 const element = (id) => document.getElementById(id);
-let picture = null; // its file, its upright size and, for the sample, its URL
+let picture = null; // its file and bytes, its upright size, and its source: the sample's `url`, or `isOnDisk`
 let latestChoice = null;
 let running = null;
 let view = null;
@@ -30,7 +30,7 @@ function refresh() {
   const lowest = lowestConfidence();
   const count = view.filter(lowest);
   element("lowest").textContent = lowest;
-  element("shown").textContent = `${count} of ${view.items.length} shown`;
+  element("shown").textContent = `${count} of ${view.found.length} shown`;
   element("slider").ariaValueText = String(lowest);
   element("save-json").disabled = element("save-drawing").disabled = !view.envelope;
   element("results").hidden = false;
@@ -61,7 +61,9 @@ async function find() {
       refresh();
     }
     const seconds = ((performance.now() - started) / 1000).toFixed(1);
-    const summary = `${view.items.length} found by “${view.envelope.model.name}” in ${seconds} s.`;
+    const unmatched = view.items.length - view.found.length;
+    const aside = unmatched ? `, and ${unmatched} unmatched` : "";
+    const summary = `${view.found.length} found by “${view.envelope.model.name}” in ${seconds} s${aside}.`;
     if (view.hasWarnings) say(`${summary} See the notes with the results.`, "warning");
     else say(summary);
   } catch (error) {
@@ -76,40 +78,78 @@ async function find() {
   }
   if (document.activeElement === element("stop")) element("find").focus();
   element("stop").hidden = true;
+  remember();
 }
 
-async function choose(chosen, url = null) {
-  if (!chosen) return;
+// Returns whether it is now the page's picture.
+async function show(chosen, source) {
   latestChoice = chosen;
   // A copy, as a browser will not send a file that has changed since it was chosen.
-  const file = new File([await chosen.arrayBuffer().catch(() => "")], chosen.name);
+  const bytes = await chosen.arrayBuffer().catch(() => "");
+  const file = new File([bytes], chosen.name);
   const bitmap = await uprightBitmap(file).catch(() => null);
   if (chosen !== latestChoice) return;
   if (!bitmap) return say(`This browser cannot show ${file.name}. Choose a JPEG, PNG or WebP picture.`, "error");
   reset();
-  picture = { file, url, size: paintPicture(element("picture"), bitmap) };
+  picture = { file, bytes, source, size: paintPicture(element("picture"), bitmap) };
   element("stage").style.setProperty("--ratio", picture.size[0] / picture.size[1]);
   element("name").textContent = `${file.name}, ${picture.size.join(" × ")}`;
   element("stage").hidden = false;
   element("hint").hidden = true;
+  return true;
+}
+
+async function choose(chosen, source = {}) {
+  if (!chosen || !(await show(chosen, source))) return;
+  remember();
   if (element("form").checkValidity()) find();
   else say("Now say what to find.");
+}
+
+// In the tab's history, for Back: a browser may drop a page that it has left. The API key is not kept.
+function remember() {
+  const { textContent, className } = element("status");
+  const state = {
+    queries: readQueries(),
+    nines: element("slider").value,
+    kept: picture && { bytes: picture.bytes, name: picture.file.name, source: picture.source },
+    answer: view?.envelope && { queries: view.queries, records: view.records, status: [textContent, className] },
+  };
+  try {
+    history.replaceState(state, "");
+  } catch {
+    history.replaceState({ queries: state.queries, nines: state.nines }, ""); // the picture is past the browser's limit
+  }
+}
+
+async function restore({ queries, nines, kept, answer }) {
+  writeQueries(queries);
+  element("slider").value = nines;
+  if (!kept || !(await show(new File([kept.bytes], kept.name), kept.source)) || !answer) return;
+  view = new ResultsView(answer.queries, picture.size);
+  answer.records.forEach((record) => view.take(record));
+  refresh();
+  say(...answer.status);
 }
 
 async function trySample() {
   const response = await fetch(SAMPLE).catch(() => null);
   if (!response?.ok) return say("The sample could not be fetched. Check that the server is running.", "error");
   suggestSample();
-  choose(new File([await response.blob()], "sample.png"), SAMPLE);
+  choose(new File([await response.blob()], "sample.png"), { url: SAMPLE });
 }
 
 async function copyCommand() {
-  element("curl").value = curlCommand(picture, view.queries, lowestConfidence(), !element("key-row").hidden);
+  const { file, source: { url, isOnDisk } } = picture;
+  const needsSaving = !url && !isOnDisk; // what is pasted or dropped may come from another page, or a screenshot
+  element("save-picture").hidden = !needsSaving;
+  element("curl").value = curlCommand({ file, url }, view.queries, lowestConfidence(), !element("key-row").hidden);
   element("command").hidden = false;
   const copied = await copy(element("curl"));
   element("copied").textContent = [
     copied ? "Copied." : "This browser would not copy it, so copy it from here.",
-    picture.url ? "" : `Run it in the folder that holds ${picture.file.name}.`,
+    isOnDisk ? `Run it in the folder that holds ${file.name}.` : "",
+    needsSaving ? `Save the picture as ${file.name}, and run the command in that folder.` : "",
     element("key-row").hidden ? "" : "It takes the key from the variable LA_NEURON_API_KEY.",
   ].join(" ");
   element("command").scrollIntoView({ block: "nearest" });
@@ -135,7 +175,9 @@ const clicks = {
   sample: trySample,
   "save-json": () => saveJson(picture.file, view, lowestConfidence()),
   "save-drawing": () => saveDrawing(picture, element("picture"), view.shown),
+  "save-picture": () => save(picture.file, picture.file.name),
   copy: copyCommand,
+  docs: remember,
 };
 for (const [id, action] of Object.entries(clicks)) element(id).addEventListener("click", action);
 element("slider").addEventListener("input", refresh);
@@ -144,7 +186,7 @@ element("form").addEventListener("submit", (event) => {
   find();
 });
 element("file").addEventListener("change", ({ target }) => {
-  choose(target.files[0]);
+  choose(target.files[0], { isOnDisk: true });
   target.value = ""; // or choosing the same file again would be no change
 });
 document.addEventListener("paste", (event) => choose(event.clipboardData.files[0]));
@@ -157,5 +199,6 @@ for (const type of ["dragover", "dragleave", "drop"]) {
   });
 }
 
-addQuery();
+if (history.state) restore(history.state);
+else addQuery();
 learnAboutServer();

@@ -9,8 +9,9 @@ const LISTS = {
 const SMALLEST_SIDE = 320; // a smaller picture is enlarged, or its captions would hide it
 const LONGEST_CAPTION = 40;
 
-function save(blob, file, ending) {
-  const download = file.name.replace(/\.\w+$/, "") + ending;
+const stem = (file) => file.name.replace(/\.\w+$/, "");
+
+export function save(blob, download) {
   const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download });
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000); // the download reads it after the click
@@ -28,7 +29,7 @@ function filtered(result, lowest) {
 export function saveJson(file, { outcomes, envelope }, lowest) {
   const results = outcomes.map((outcome) => filtered(outcome, lowest));
   const reply = results.length === 1 ? results[0] : { results: results.map((result, query) => ({ query, ...result })) };
-  save(new Blob([JSON.stringify({ ...reply, ...envelope }) + "\n"], { type: "application/json" }), file, ".json");
+  save(new Blob([JSON.stringify({ ...reply, ...envelope }) + "\n"], { type: "application/json" }), `${stem(file)}.json`);
 }
 
 export function saveDrawing({ file, size }, picture, items) {
@@ -41,7 +42,7 @@ export function saveDrawing({ file, size }, picture, items) {
   items.forEach((item, at) => drawMark(pen, item.colour, places[at], unit));
   const plates = [];
   items.forEach((item, at) => drawCaption(pen, item, places[at], unit, plates)); // last, so that no line crosses one
-  canvas.toBlob((blob) => save(blob, file, "-boxes.png"));
+  canvas.toBlob((blob) => save(blob, `${stem(file)}-boxes.png`));
 }
 
 function drawMark(pen, colour, [x1, y1, x2, y2], unit) {

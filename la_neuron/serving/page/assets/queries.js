@@ -34,6 +34,16 @@ export function readQueries() {
   });
 }
 
+export function writeQueries(queries) {
+  list.replaceChildren();
+  for (const { fields: { task, ...text } } of queries) {
+    const input = addQuery();
+    input.previousElementSibling.value = task;
+    input.value = Object.values(text)[0] ?? "";
+    fitToTask(input.parentElement);
+  }
+}
+
 export function suggestSample() {
   for (const { children: [select, input] } of list.children) {
     input.value ||= select.value === "detect" ? SAMPLE_LABELS : (select.selectedOptions[0].dataset.demo ?? "");

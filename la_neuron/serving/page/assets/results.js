@@ -4,6 +4,8 @@ import { sentence } from "./request.js";
 
 // Dark enough for white letters.
 const COLOURS = ["#1f5fd6", "#c2185b", "#00796b", "#b45309", "#6d28d9", "#4d7c0f", "#0e7490", "#b91c1c"];
+const UNMATCHED_COLOUR = "#757575";
+const UNMATCHED = "The grey boxes are unmatched: the model gave them a label that you did not ask for. They are not counted.";
 const MOST_CAPTIONS = 25; // more would hide the picture and each other, so then only the active box has one
 const TURNED = "This browser turns the picture differently from the server, so the boxes are misplaced. Save it as a PNG first.";
 
@@ -15,11 +17,12 @@ function create(tag, className, textContent = "") {
 
 // Two decimals past its nines, as on the slider. It is rounded down, so a row never shows more than it has.
 export function confidenceText(confidence) {
-  return confidence === null ? "" : confidence.toFixed(12).match(/^\d\.9{0,5}\d\d/)[0];
+  return confidence === null ? "" : confidence.toLocaleString("en", { minimumFractionDigits: 20 }).match(/^\d\.9{0,5}\d\d/)[0];
 }
 
 export class ResultsView {
   items = [];
+  records = []; // all that it takes to show the answer again
   envelope = null; // what the reply says besides its results, once it is whole
   hasWarnings = false;
   #size;
@@ -42,9 +45,15 @@ export class ResultsView {
     return this.items.filter((item) => !item.row.hidden);
   }
 
-  take({ query, detection, result, done, ...rest }) {
-    if (detection) this.#add(query, detection).mark.classList.add("unfinished");
-    else if (result) this.#finish(query, result);
+  get found() {
+    return this.items.filter((item) => !item.isUnmatched);
+  }
+
+  take(record) {
+    const { query, detection, result, done, ...rest } = record;
+    if (detection) return this.#add(query, detection, "labels" in this.queries[query].fields).mark.classList.add("unfinished");
+    this.records.push(record);
+    if (result) this.#finish(query, result);
     else if (done) this.envelope = rest;
     else {
       this.outcomes[query] = rest;
@@ -58,20 +67,22 @@ export class ResultsView {
     return marks.querySelector(".unfinished") !== null;
   }
 
-  // Returns how many are left. A box keeps its number, whatever is hidden.
+  // Returns how many of those found are left. A box keeps its number, whatever is hidden.
   filter(lowest) {
     this.items.sort((first, second) => first.query - second.query);
-    this.items.forEach((item, index) => {
+    let count = 0;
+    for (const item of this.items) {
       item.row.hidden = item.mark.hidden = (item.confidence ?? 1) < lowest;
-      if (item.number === index + 1) return;
-      item.number = item.row.firstChild.textContent = index + 1;
-      item.mark.lastChild.textContent = `${item.number} ${item.label}`;
-    });
+      const number = item.isUnmatched ? "?" : ++count;
+      if (item.number === number) continue;
+      item.number = item.row.firstChild.textContent = number;
+      item.mark.lastChild.textContent = `${number} ${item.label}`;
+    }
     if (this.#pinned?.row.hidden) this.#pin(null);
     const { shown } = this;
     shown.forEach(({ row }, index) => (row.tabIndex = index ? -1 : 0)); // the arrow keys reach the others
     marks.classList.toggle("crowded", shown.length > MOST_CAPTIONS);
-    return shown.length;
+    return shown.filter((item) => !item.isUnmatched).length;
   }
 
   // The result is the authority: it may drop or merge boxes that were streamed.
@@ -82,13 +93,17 @@ export class ResultsView {
     }
     this.items = this.items.filter((each) => each.query !== query);
     this.outcomes[query] = result;
-    for (const [places, labels, confidences] of [
-      [result.xyxy, result.labels, result.confidence],
-      [result.points, result.point_labels, result.point_confidence],
-    ]) {
-      places.forEach((coordinates, at) => this.#add(query, { coordinates, label: labels[at], confidence: confidences[at] }));
-    }
-    if (!result.xyxy.length && !result.points.length) this.sections[query].append(create("p", "", "Nothing was found."));
+    const added = [
+      [result.xyxy, result.labels, result.confidence, result.class_id],
+      [result.points, result.point_labels, result.point_confidence, result.point_class_id],
+    ].flatMap(([places, labels, confidences, ids]) =>
+      places.map((coordinates, at) => {
+        const detection = { coordinates, label: labels[at], confidence: confidences[at], class_id: ids[at] };
+        return this.#add(query, detection, result.classes.length > 0);
+      }),
+    );
+    if (added.every((item) => item.isUnmatched)) this.sections[query].firstChild.after(create("p", "", "Nothing was found."));
+    if (added.some((item) => item.isUnmatched)) this.#warn(query, UNMATCHED);
     if (String(result.image_size) !== String(this.#size)) this.#warn(query, TURNED);
     for (const notice of result.notices) this.#warn(query, sentence(notice));
   }
@@ -98,10 +113,16 @@ export class ResultsView {
     this.sections[query].firstChild.after(create("p", kind, text));
   }
 
-  #add(query, { label, coordinates, confidence }) {
-    const series = `${query} ${label}`;
+  #colour(series) {
     if (!this.#colours.has(series)) this.#colours.set(series, COLOURS[this.#colours.size % COLOURS.length]);
-    const item = { query, label, coordinates, confidence, colour: this.#colours.get(series) };
+    return this.#colours.get(series);
+  }
+
+  #add(query, { label, coordinates, confidence, class_id }, hasClasses) {
+    const isUnmatched = hasClasses && class_id === null;
+    const item = { query, label, coordinates, confidence, isUnmatched };
+    item.colour = isUnmatched ? UNMATCHED_COLOUR : this.#colour(`${query} ${label}`);
+    if (isUnmatched) item.label = `(unmatched) ${label}`; // first, as a long caption is cut short
     item.mark = this.#mark(coordinates);
     item.row = this.#row(item);
     for (const each of [item.mark, item.row]) {
