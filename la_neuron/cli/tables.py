@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from la_neuron.core.results.drawing import confidence_text
+from la_neuron.core.results.drawing import confidence_text, label_text
 from la_neuron.core.results.result import Result
 from la_neuron.datasets.saved.account import Account
 
@@ -27,7 +27,7 @@ def result_table(result: Result) -> str:
     width = max(map(len, confidences))
     rows = [
         [
-            each.label,
+            label_text(each, result.classes),
             confidence.ljust(width),  # the decimal points line up
             *[*(f"{value:.0f}" for value in each.coordinates), "", ""][:4],
         ]

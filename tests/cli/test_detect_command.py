@@ -42,6 +42,13 @@ def test_it_prints_writes_and_draws(cli, eager, tmp_path):
     assert "1 file already done" in cli(*arguments)[2]
 
 
+def test_unmatched_boxes_are_marked_and_not_counted(cli, answering, image):
+    groups = enumerate(["cat", "dog", "<780>"])
+    answering("".join(f"<ref>{label}</ref>{box(0, 200 * at, 90, 200 * at + 90)}" for at, label in groups))
+    _, printed, errors = cli("detect", MODEL, image, "--labels", "cat,dog")
+    assert "<780> (unmatched)" in printed and "2 found in 1 image, 1 unmatched and not counted." in errors
+
+
 def test_finding_nothing_is_a_success_and_a_bad_file_is_not(cli, answering, image, tmp_path):
     answering("<ref>cat</ref><box>None</box>")
     assert cli("detect", MODEL, image, "--labels", "cat")[:2] == (0, f"{image}\nnothing found\n\n")

@@ -107,6 +107,14 @@ def test_the_models_tokens_are_not_drawn_as_a_label_and_a_users_own_words_are(pl
     assert [words for words, _ in plates] == ["cat", "<b>", "<12>"]
 
 
+def test_an_unmatched_box_is_grey_and_marked(plates):
+    cat, dog = Detection("cat", (20, 50, 90, 99), 0.985, 0), Detection("dog", (20, 150, 90, 199), 0.5)
+    result = Result((cat, dog, Detection("<780>", (20, 250, 90, 299), 0.4)), (400, 400), classes=["cat"])
+    drawn = result.draw(Image.new("RGB", (400, 400)))
+    assert [words for words, _ in plates] == ["cat 0.98", "dog (unmatched) 0.50", "(unmatched) 0.40"]
+    assert drawn.getpixel((20, 190)) == drawn.getpixel((20, 290)) == (117, 117, 117) != drawn.getpixel((20, 90))
+
+
 def test_the_options_of_a_drawing(plates):
     result, blank = Result((Detection("cat", (100, 100, 300, 300), 0.5, 0),), (400, 400)), Image.new("RGB", (400, 400))
     drawn = result.draw(blank, labels=False, confidence=False, line_width=9, colours={"cat": (0, 255, 0)})

@@ -11,6 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from la_neuron import Detection, InputError, LaNeuronWarning, count_results, export_results, score_results
+from la_neuron.core.results.drawing import percent_text
 from scripts.labelled_scenes import write_labelled_scenes
 from tests.support.recorded import FIXTURES, TINY
 from tests.support.saved import found, write_coco, write_saved
@@ -234,3 +235,29 @@ def test_the_report_shows_errors_and_keeps_markup_as_text(browser, tmp_path):
         assert page.locator("figcaption").first.inner_text() == "<b>bad.png\nlowest certainty 0.60"
         assert not page.locator("img, script").count()
         assert [url for url in requests if not url.startswith(("data:", tmp_path.as_uri()))] == []
+
+
+def test_a_report_on_a_part_opens_with_every_warning_and_fits_a_phone(browser, cli, tmp_path):
+    stray = Detection("<780>", THERE, 0.9)
+    saved = write_saved(tmp_path, [found(cat(HERE, 0.985), stray, classes=["cat"]), found(cat(HERE), classes=["cat"])])
+    saved.write_bytes(saved.read_bytes() + saved.read_bytes()[:40])
+    truth = write_coco(tmp_path / "t.json", {f"{each}.png": [("cat", HERE), ("dog", THERE)] for each in range(4)})
+    status, _, errors = cli("eval", saved, "--truth", truth, "--partial", "--report", tmp_path / "scores.html")
+    warned = [line.removeprefix("warning: ") for line in errors.splitlines() if line.startswith("warning: ")]
+    causes = ("did not look for 'dog'", "unmatched boxes", "cut short", "2.png")
+    assert status == 0 and [sum(cause in each for each in warned) for cause in causes] == [1] * 4, errors
+    cli("eval", saved, "--partial", "--report", tmp_path / "counts.html")
+    overflowing = "[...document.querySelectorAll('html, .scroll')].filter(each => each.scrollWidth > each.clientWidth)"
+    with browser.new_page(viewport={"width": 360, "height": 740}) as page:
+        page.goto((tmp_path / "scores.html").as_uri())
+        assert page.locator("h1 + #warnings li").all_inner_texts() == warned
+        assert "In the 2 scored images, the scored classes have no missed object" in page.inner_text("body")
+        assert page.locator("[data-name=Threshold]").first.is_visible() and page.evaluate(overflowing) == []
+        page.goto((tmp_path / "counts.html").as_uri())
+        assert page.locator("svg text").all_text_contents()[:2] == ["cat 0.98", "<780> (unmatched) 0.90"]
+        assert page.evaluate(overflowing) == []
+
+
+def test_no_score_is_rounded_up_to_a_whole_number():
+    shown = {0: "0.0", 0.29: "29.0", 2 / 3: "66.7", 0.8996: "89.9", 0.9999: "99.9", 1: "100.0"}
+    assert {share: percent_text(share) for share in shown} == shown

@@ -180,6 +180,11 @@ def test_drawings_show_ids_and_a_video_the_counts_so_far(saved, tmp_path, monkey
         assert all(np.asarray(frame)[-12:, :30].mean() < 128 for frame in pages(tmp_path / name))
 
 
+def test_an_unmatched_track_is_not_counted_as_a_class():
+    stray = Detection("<780>", (200, 100, 230, 130), 0.9)
+    assert track(video([[at(0, 50), stray]] * 3))[1] == ["distinct objects in a.mp4: 1 × 'cat', 1 × '(unmatched)'"]
+
+
 def test_a_folder_of_drawings_maps_all_its_exports_back(saved, tmp_path):
     out, still = tmp_path / "drawn", write_grey(tmp_path / "1.png", 1)
     export_results(saved, out, "images")
@@ -203,9 +208,9 @@ def test_a_strangers_map_is_not_replaced(saved, tmp_path, text):
     assert (tmp_path / "sources.jsonl").read_text() == text and not list(tmp_path.glob("*.jpg"))
 
 
-def test_no_confidence_below_one_is_shown_as_one():
+def test_no_confidence_is_shown_as_more_than_it_is():
     shown = {0: "0.00", 0.994: "0.99", 0.998: "0.998", 0.9996: "0.9996", 0.99999: "0.99999", 1 - 1e-12: "0.999999"}
-    shown[1] = "1.00"
+    shown |= {1: "1.00", 0.985: "0.98", 0.8999: "0.89", 0.29: "0.29", 0.9989: "0.998", 0.99949: "0.999", 1e-9: "0.00"}
     assert {value: drawing.confidence_text(value) for value in shown} == shown
     rows = result_table(Result(tuple(at(0, 0, confidence=value) for value in shown), SIZE)).splitlines()[1:]
     assert [row.split()[1] for row in rows] == list(shown.values())

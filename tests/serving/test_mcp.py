@@ -17,6 +17,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 from PIL import ExifTags, Image
 
+from la_neuron import Detection, Result
 from la_neuron.core.errors import CheckpointError, InputError
 from la_neuron.core.settings import Paging
 from la_neuron.serving.mcp import allowed_folders, replies
@@ -231,6 +232,15 @@ def test_text_comes_in_reading_order_from_the_page_asked_for(folder):
     assert (reply(second)["text"], reply(second)["pages"]) == ("page 2", 3) and "detections" not in reply(second)
     assert [each["label"] for each in reply(boxed)["detections"]] == ["1", "page"]
     assert "Its last is page 3" in refusal(past)
+
+
+def test_an_unmatched_box_is_marked_and_not_counted():
+    found = (Detection("cat", (0, 0, 9, 9), 0.985, 0), Detection("<780>", (20, 0, 29, 9), 0.5))
+    built = replies.build_reply(
+        Result(found, (99, 99), classes=["cat"]), reads_text=False, lists_detections=True, pages=None
+    )
+    assert built.counts == {"cat": 1} and built.notices[0].startswith("1 unmatched and not counted")
+    assert [(each.label, each.confidence) for each in built.detections] == [("cat", 0.98), ("<780> (unmatched)", 0.5)]
 
 
 def test_what_is_in_doubt_is_passed_on(folder, monkeypatch):

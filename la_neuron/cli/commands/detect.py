@@ -120,7 +120,9 @@ class _Report:
         for kind, count in self._notices.items():
             if count > NOTICES_OF_A_KIND:
                 self._aside(f"warning: {count:,} results in all have the notice '{kind} ...'")
-        parts = [f"{summary.detections:,} found in {counted(summary.results, 'image')}"] if summary.results else []
+        found = summary.detections - summary.unmatched
+        parts = [f"{found:,} found in {counted(summary.results, 'image')}"] if summary.results else []
+        parts += [f"{summary.unmatched:,} unmatched and not counted"] if summary.unmatched else []
         parts += [f"{counted(summary.already_done, 'file')} already done"] if summary.already_done else []
         parts += [f"{summary.errors:,} failed"] if summary.errors else []
         parts += [] if summary.files else ["None of the files falls to this shard"]

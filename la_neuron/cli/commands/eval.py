@@ -23,7 +23,7 @@ from la_neuron.cli.options import (
 from la_neuron.cli.tables import print_account, table
 from la_neuron.client.client import is_server
 from la_neuron.core.errors import InputError, NoticeWarning
-from la_neuron.core.results.drawing import confidence_text
+from la_neuron.core.results.drawing import confidence_text, percent_text
 from la_neuron.core.storage.locations import absolute, first_line, is_file
 from la_neuron.core.validation import counted
 from la_neuron.datasets.formats.official_evaluation import is_official
@@ -194,7 +194,7 @@ def _class_table(scores: RunScores, precision: float | None) -> str:
 
 
 def _percents(*shares: float | None) -> list[str]:
-    return [_figure(share, 100) or "-" for share in shares]
+    return ["-" if share is None else percent_text(share) for share in shares]
 
 
 def _print_counts(counts: RunCounts, as_json: bool) -> None:

@@ -1,12 +1,13 @@
 """One detection, and the geometry of boxes: overlap, a spatial index and non-maximum suppression (NMS)."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 MAX_COORDINATE = 1000
+UNMATCHED_LABEL = "(unmatched)"  # what people and labelling tools are shown for a box of no class
 
 WHOLE_IMAGE_SHARE = 0.85  # of the area; the published false boxes cover from this much to all of it
 SYNONYM_IOU = 0.7  # between the boxes that two phrases of one class give for one object
@@ -45,6 +46,11 @@ class TokenDetail:
     text: str
     probability: float
     alternatives: tuple["TokenDetail", ...] = ()
+
+
+def is_unmatched(detection: Detection, classes: Sequence[str]) -> bool:
+    """Whether classes were asked for, and its label is none of them."""
+    return bool(classes) and detection.class_id is None
 
 
 def as_boxes(detections: Iterable[Detection]) -> np.ndarray:

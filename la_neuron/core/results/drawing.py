@@ -5,6 +5,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from decimal import ROUND_DOWN, Decimal
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from pydantic import AfterValidator, Field, ValidationError, ValidatorFunctionWr
 
 from la_neuron.core.images.picture import as_picture
 from la_neuron.core.images.sizing import Size
-from la_neuron.core.results.boxes import Detection
+from la_neuron.core.results.boxes import UNMATCHED_LABEL, Detection, is_unmatched
 from la_neuron.core.results.fonts import font_for
 from la_neuron.core.validation import Schema
 
 # Dark enough for white letters.
 COLOURS = ("#c2185b", "#1565c0", "#2e7d32", "#bf5f00", "#6a1b9a", "#00838f", "#c62828", "#4e342e", "#37474f", "#827717")
+UNMATCHED_COLOUR = "#757575"
 SMALLEST_SIDE = 320  # a smaller image is enlarged, or its captions would hide it
 LONGEST_CAPTION = 40
 ROOMY_LETTERS = 250  # in all captions: past this they shrink, or they would hide the image and each other
@@ -66,39 +68,52 @@ class DrawOptions(Schema):
 
 
 def confidence_text(confidence: float) -> str:
-    """Two decimals, or as many as keep it below 1: most boxes are above 0.995, and they differ in their nines."""
-    shown = min(confidence, 1 - 10**-MOST_DECIMALS) if confidence < 1 else confidence
-    decimals = next((count for count in range(2, MOST_DECIMALS + 1) if round(shown, count) < 1), 2)
-    return f"{shown:.{decimals}f}"
+    """Rounded down, so that a box passes a threshold of what it shows. Above 0.995, boxes differ in their nines."""
+    decimals = next((count for count in range(2, MOST_DECIMALS) if round(confidence, count) < 1), MOST_DECIMALS)
+    last_place = Decimal(10) ** -(decimals if confidence < 1 else 2)
+    return str(Decimal(str(confidence)).quantize(last_place, ROUND_DOWN))
 
 
-def draw(detections: Sequence[Detection], image_size: Size, image: Any, options: DrawOptions) -> Image.Image:
+def percent_text(share: float) -> str:
+    """One decimal, never rounded up to a whole number: 99.96 is not perfect, and 89.96 misses a goal of 90."""
+    percent = round(100 * share, 9)  # 100 * 0.29 is just under 29
+    return f"{min(percent, math.floor(percent) + 0.9):.1f}"
+
+
+def label_text(detection: Detection, classes: Sequence[str]) -> str:
+    return f"{detection.label} {UNMATCHED_LABEL}".lstrip() if is_unmatched(detection, classes) else detection.label
+
+
+def draw(
+    detections: Sequence[Detection], classes: Sequence[str], image_size: Size, image: Any, options: DrawOptions
+) -> Image.Image:
     """`image` may be a resized copy of the one that `image_size` and the detections refer to."""
     canvas = as_picture(image).upright
     zoom = -(-SMALLEST_SIDE // max(canvas.size))
     canvas = canvas.resize((canvas.width * zoom, canvas.height * zoom), Image.Resampling.NEAREST)
     scales = (canvas.width / image_size[0], canvas.height / image_size[1]) * 2
-    crowding = max(1.0, sum(len(_captions(each, options)[0]) for each in detections) / ROOMY_LETTERS)
+    captions = [_captions(each, is_unmatched(each, classes), options) for each in detections]
+    colours = [_colour(each, is_unmatched(each, classes), options) for each in detections]
+    crowding = max(1.0, sum(len(whole) for whole, _ in captions) / ROOMY_LETTERS)
     unit = max(SMALLEST_UNIT, _unit(canvas) / crowding**0.5)
     stroke = options.line_width or round(2 * unit)
     pen = ImageDraw.Draw(canvas)
     places = []
-    for each in detections:
+    for each, colour in zip(detections, colours, strict=True):
         place = [at * scale for at, scale in zip(each.coordinates, scales, strict=False)]
         if each.is_point:
             (x, y), radius = place, 3 * stroke
             place = [x - radius, y - radius, x + radius, y + radius]
-            pen.ellipse(place, fill=_colour(each, options), outline="white", width=stroke)
+            pen.ellipse(place, fill=colour, outline="white", width=stroke)
         else:
             place = [*map(min, place[:2], place[2:]), *map(max, place[:2], place[2:])]
             pen.rectangle([place[0] - 1, place[1] - 1, place[2] + 1, place[3] + 1], outline="white", width=stroke + 2)
-            pen.rectangle(place, outline=_colour(each, options), width=stroke)
+            pen.rectangle(place, outline=colour, width=stroke)
         places.append(place)
     plates = _Plates(canvas, options.font_size or round(14 * unit))  # last, so that no line crosses one
     for index in _by_need(detections):
-        each = detections[index]
-        for text in filter(None, _captions(each, options)):
-            if plates.write(text, _colour(each, options), places[index]):
+        for text in filter(None, captions[index]):
+            if plates.write(text, colours[index], places[index]):
                 break
     return canvas
 
@@ -163,9 +178,11 @@ def _by_need(detections: Sequence[Detection]) -> list[int]:
     return sorted(turns, key=turns.__getitem__)
 
 
-def _colour(detection: Detection, options: DrawOptions) -> Colour:
+def _colour(detection: Detection, unmatched: bool, options: DrawOptions) -> Colour:
     if chosen := options.colours.get(detection.label) if isinstance(options.colours, Mapping) else options.colours:
         return chosen
+    if unmatched:
+        return UNMATCHED_COLOUR
     index = detection.class_id if detection.track_id is None else detection.track_id  # so that a swap of ids shows
     if index is None:
         index = zlib.crc32(detection.label.encode(errors="replace"))
@@ -177,10 +194,10 @@ def _short(label: str) -> str:
     return label if len(label) <= LONGEST_CAPTION else label[: LONGEST_CAPTION - 3] + "..."
 
 
-def _captions(each: Detection, options: DrawOptions) -> list[str]:
+def _captions(each: Detection, unmatched: bool, options: DrawOptions) -> list[str]:
     """The whole one, and one for a tight spot."""
     track = "" if each.track_id is None else f"#{each.track_id}"
     label = each.label if each.class_id is not None else _TOKENS.sub(" ", each.label)  # an answer that strayed
-    label = _short(label) if options.labels else ""
+    label = f"{_short(label)} {UNMATCHED_LABEL if unmatched else ''}".strip() if options.labels else ""
     confidence = confidence_text(each.confidence) if options.confidence and each.confidence is not None else ""
     return [" ".join(filter(None, (track, label, confidence))), track or label]

@@ -22,7 +22,7 @@ from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning, Se
 from la_neuron.core.images.originals import original_of
 from la_neuron.core.images.picture import ImageLike, Picture, as_picture
 from la_neuron.core.keywords import DrawKeywords
-from la_neuron.core.results.boxes import Detection, TokenDetail, nms
+from la_neuron.core.results.boxes import Detection, TokenDetail, is_unmatched, nms
 from la_neuron.core.results.drawing import DrawOptions, draw
 from la_neuron.core.signatures import takes
 from la_neuron.core.stats import Stats, StopReason
@@ -111,7 +111,7 @@ class Result:
     @property
     def unmatched(self) -> int:
         """How many detections carry a label that is none of the classes asked for."""
-        return sum(each.class_id is None for each in self.detections) if self.classes else 0
+        return sum(is_unmatched(each, self.classes) for each in self.detections)
 
     @property
     def cut_off(self) -> bool:
@@ -158,7 +158,7 @@ class Result:
     def draw(self, image: ImageLike | None = None, **options: Unpack[DrawKeywords]) -> Image.Image:
         """The detections on a copy of the image. Left out, that is the one that was searched, or a preview of it."""
         chosen = validated(DrawOptions, options, SettingsError, "drawing")
-        return draw(self.detections, self.image_size, self._picture(image), chosen)
+        return draw(self.detections, self.classes, self.image_size, self._picture(image), chosen)
 
     def crops(self, image: ImageLike | None = None) -> list[Image.Image]:
         """What each box holds, at full resolution and in the order of `labels`. Points have none."""

@@ -5,10 +5,10 @@ from difflib import get_close_matches
 from itertools import filterfalse
 
 from la_neuron.core.errors import InputError
-from la_neuron.core.results.boxes import Detection
+from la_neuron.core.results.boxes import UNMATCHED_LABEL, Detection
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.pairing import ImageRef, pair
-from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, TrueImage, TruthSet, class_finder, loose
+from la_neuron.datasets.formats.truth import TrueImage, TruthSet, class_finder, loose
 from la_neuron.datasets.saved.dataset import Dataset
 from la_neuron.datasets.saved.items import TEXT_CLASS, Answer, ImageId, Named, Verdict, Verdicts
 

@@ -11,6 +11,7 @@ from typing_extensions import Unpack
 from la_neuron.core.errors import InputError, SettingsError
 from la_neuron.core.keywords import ExportKeywords
 from la_neuron.core.queries.tasks import parse_query
+from la_neuron.core.results.boxes import UNMATCHED_LABEL
 from la_neuron.core.results.result import Result
 from la_neuron.core.signatures import takes
 from la_neuron.core.storage.files import same_file
@@ -23,7 +24,7 @@ from la_neuron.datasets.export.thresholds import read_thresholds
 from la_neuron.datasets.export.tracking import tracked
 from la_neuron.datasets.formats.readers import read_truth
 from la_neuron.datasets.formats.selection import ExportOptions, Selection
-from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, loose
+from la_neuron.datasets.formats.truth import loose
 from la_neuron.datasets.formats.writers import WRITERS, Writer
 from la_neuron.datasets.formats.yolo import YAML
 from la_neuron.datasets.saved.account import Account

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from la_neuron.core.errors import InputError, require
-from la_neuron.core.results.boxes import POINT_REACH, Detection, as_boxes
+from la_neuron.core.results.boxes import POINT_REACH, UNMATCHED_LABEL, Detection, as_boxes
 from la_neuron.core.storage.files import failing_as
 from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.items import Item
@@ -101,7 +101,7 @@ class _Video:
                 self._seen_once += 1
             elif (name, track) not in self._ids:
                 self._ids[name, track] = first_id + len(self._ids)
-                self.counts[name] += 1
+                self.counts[own_class or UNMATCHED_LABEL] += 1
             found.append((own_class, replace(each, track_id=self._ids.get((name, track)))))
         return replace(item, found=found)
 

@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image
 
 from la_neuron.core.errors import InputError, require
+from la_neuron.core.results.boxes import UNMATCHED_LABEL
 from la_neuron.core.results.drawing import draw_counts
 from la_neuron.datasets.formats.folder import new_folder
 from la_neuron.datasets.formats.selection import Selection
@@ -98,5 +99,5 @@ def _timed_drawings(selection: Selection) -> Iterator[tuple[Image.Image, float, 
             selection.account.add(item)
             for name, each in item.found:
                 if each.track_id is not None:
-                    seen[name or each.label].add(each.track_id)
+                    seen[name or UNMATCHED_LABEL].add(each.track_id)
             yield item.result.draw(source.part.render()), seconds, {name: len(ids) for name, ids in seen.items()}

@@ -9,10 +9,10 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from la_neuron.core.errors import ImageError, InputError
+from la_neuron.core.results.boxes import UNMATCHED_LABEL
 from la_neuron.core.settings import FilterSettings
 from la_neuron.core.storage.publishing import Draft
 from la_neuron.core.validation import listed
-from la_neuron.datasets.formats.truth import UNMATCHED_LABEL
 from la_neuron.datasets.saved.account import FAILED, UNMATCHED, Account
 from la_neuron.datasets.saved.dataset import MISSING, Dataset
 from la_neuron.datasets.saved.images import Source, where_to_look, with_sources

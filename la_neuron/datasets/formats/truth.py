@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 SOURCES = "sources.jsonl"  # in a folder export: the map from its files back to their originals
-UNMATCHED_LABEL = "(unmatched)"  # what a labelling tool is given for a box of no class
 NO_LABEL = "have a shape with no label"
 NEVER_OPENED = "have no box, which in Label Studio's COCO and YOLO may mean that nobody opened them (its JSON tells)"
 

@@ -39,6 +39,7 @@ class Summary:
     results: int = 0  # lines written by this run
     errors: int = 0
     detections: int = 0  # in those lines
+    unmatched: int = 0  # of those detections
     added_classes: list[str] = field(default_factory=list)  # all that finished images were asked about
 
 
@@ -162,3 +163,4 @@ def _count(line: Line, summary: Summary) -> None:
     else:
         summary.results += 1
         summary.detections += len(line.result)
+        summary.unmatched += line.result.unmatched

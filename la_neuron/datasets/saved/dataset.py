@@ -80,7 +80,7 @@ class Dataset:
         index, asked = self._index, dict[int, None]()
         of_shards: dict[int, Shard] = {}
         with fetched(parts) as saved:
-            for _, part, line in saved.lines(warn=True):
+            for _, part, line in saved.lines(warn=self.notes.append):
                 question = index.question_of(line)
                 asked.setdefault(question)
                 if part.shard:

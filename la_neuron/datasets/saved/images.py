@@ -1,5 +1,6 @@
 """Saved results, and the images behind them: found again by their bytes, wherever the data set now is."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Generic, TypeVar
 
 from PIL import Image
 
-from la_neuron.core.errors import ImageError
+from la_neuron.core.errors import ImageError, LaNeuronWarning
 from la_neuron.core.images.pages import Page, open_pages
 from la_neuron.core.settings import Paging
 from la_neuron.core.storage.locations import Location, absolute, content_hash, is_gone, local_copy
@@ -34,7 +35,7 @@ def read_results(location: Results, images: Location | None = None) -> Iterator[
     parts = [part for run in parts_by_run(location).values() for part in run]
     for start in range(0, len(parts), DOWNLOADS_AT_ONCE):
         with fetched(parts[start : start + DOWNLOADS_AT_ONCE]) as saved:
-            for _, _, line in saved.lines(warn=True):
+            for _, _, line in saved.lines(warn=lambda message: warnings.warn(message, LaNeuronWarning, stacklevel=2)):
                 if line.result is None:
                     yield line
                 else:

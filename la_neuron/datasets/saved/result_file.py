@@ -6,9 +6,8 @@ import os
 import sys
 import tempfile
 import time
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +16,7 @@ from typing import IO, Annotated, Any, NamedTuple
 
 from pydantic import ConfigDict, Field, PlainValidator
 
-from la_neuron.core.errors import InputError, LaNeuronWarning, StorageError
+from la_neuron.core.errors import InputError, StorageError
 from la_neuron.core.results.record import FORMAT_VERSION, ResultRecord, Variant
 from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Paging
@@ -189,13 +188,12 @@ def amended(text: str, keys: dict[str, Any]) -> bytes:
     return json_line({key: value for key, value in record.items() if (key, value) != ("etag", None)})
 
 
-def whole_lines(path: Path, name: str, warn: bool) -> Iterator[tuple[int, str]]:
+def whole_lines(path: Path, name: str, warn: Callable[[str], None] | None = None) -> Iterator[tuple[int, str]]:
     for number, text in enumerate(text_lines(path, name, errors="surrogateescape"), 1):
         if not _is_torn(text):
             yield from [(number, text.strip())] if text.strip() else []
         elif warn:
-            message = f"line {number} of {name} is cut short, and is left out. Resume the run to finish it"
-            warnings.warn(message, LaNeuronWarning, stacklevel=2)
+            warn(f"line {number} of {name} is cut short, and is left out. Resume the run to finish it")
 
 
 class LineStream:
@@ -274,7 +272,7 @@ class ResultFile(LineStream, Output):
 
     def saved_lines(self) -> Iterator[tuple[int, Line]]:
         try:
-            for number, text in whole_lines(self._path, self.name, warn=False):
+            for number, text in whole_lines(self._path, self.name):
                 yield number, read_line(text, f"line {number} of {self.name}")
         except InputError as cause:
             if '"format_version"' not in next(text_lines(self._path, self.name, errors="replace")):
@@ -293,7 +291,7 @@ class ResultFile(LineStream, Output):
         if not changes and self._can_append():
             return
         with replacing(self._path) as temporary, temporary.open("wb") as file:
-            for number, text in whole_lines(self._path, self.name, warn=False):
+            for number, text in whole_lines(self._path, self.name):
                 if (change := changes.take(number)) is None:
                     file.write(text.encode(errors="surrogateescape") + b"\n")  # as text, so that nothing is altered
                 elif change.keys:

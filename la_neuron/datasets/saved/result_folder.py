@@ -10,7 +10,7 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -134,15 +134,15 @@ class SavedLines:
     def __init__(self, parts: list[Part], copies: dict[str, Path]) -> None:
         self._parts, self._copies = parts, copies
 
-    def lines(self, warn: bool = False) -> Iterator[tuple[int, Part, Line]]:
+    def lines(self, warn: Callable[[str], None] | None = None) -> Iterator[tuple[int, Part, Line]]:
         for number, (part, where, _, text) in enumerate(self._texts(warn), 1):
             yield number, part, read_line(text, where)
 
     def digests(self) -> Iterator[tuple[int, Part, str]]:
         """What an amendment calls each line."""
-        return ((number, part, _digest(stored)) for number, (part, _, stored, _) in enumerate(self._texts(False), 1))
+        return ((number, part, _digest(stored)) for number, (part, _, stored, _) in enumerate(self._texts(None), 1))
 
-    def _texts(self, warn: bool) -> Iterator[tuple[Part, str, str, str]]:
+    def _texts(self, warn: Callable[[str], None] | None) -> Iterator[tuple[Part, str, str, str]]:
         for part in self._parts:
             changes: dict[str, dict[str, Any] | None] = {}
             for digest, keys in (each for path in part.amendments for each in self._amendment(path).items()):

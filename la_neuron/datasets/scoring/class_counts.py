@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from la_neuron.datasets.formats.truth import UNMATCHED_LABEL
+from la_neuron.core.results.boxes import UNMATCHED_LABEL
 from la_neuron.datasets.saved.account import FAILED, Account
 from la_neuron.datasets.saved.dataset import Dataset
 from la_neuron.datasets.saved.doubt import faults_of, most_doubtful

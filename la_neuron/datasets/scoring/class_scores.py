@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from la_neuron.core.errors import InputError
-from la_neuron.core.results.boxes import Detection
+from la_neuron.core.results.boxes import UNMATCHED_LABEL, Detection
 from la_neuron.core.validation import listed
 from la_neuron.datasets.export.corrections import paired
-from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, TrueBox, TrueImage, TruthSet, class_finder
+from la_neuron.datasets.formats.truth import TrueBox, TrueImage, TruthSet, class_finder
 from la_neuron.datasets.saved.account import UNMATCHED, Account
 from la_neuron.datasets.saved.dataset import Dataset
 from la_neuron.datasets.saved.items import TEXT_CLASS, Item, Verdicts, image_id

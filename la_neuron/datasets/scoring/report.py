@@ -11,9 +11,10 @@ import numpy as np
 
 from la_neuron.core.errors import ImageError
 from la_neuron.core.results.boxes import Detection
-from la_neuron.core.results.drawing import confidence_text
+from la_neuron.core.results.drawing import confidence_text, label_text, percent_text
 from la_neuron.core.storage.locations import Location, encoded
 from la_neuron.core.storage.publishing import publishing
+from la_neuron.core.validation import counted
 from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.doubt import certainty_of, faults_of, least_certainty
 from la_neuron.datasets.saved.images import with_sources
@@ -92,9 +93,9 @@ def _most_confused(scores: RunScores, confusions: Counter[tuple[str | None, str 
     return [name for name in names if name in shown]
 
 
-def _shape(kind: str, each: Detection) -> Shape:
+def _shape(kind: str, each: Detection, classes: Sequence[str] = ()) -> Shape:
     confidence = "" if each.confidence is None else confidence_text(each.confidence)
-    return Shape(kind, each.coordinates, f"{each.label} {confidence}")
+    return Shape(kind, each.coordinates, f"{label_text(each, classes)} {confidence}")
 
 
 def _outcome_figure(outcome: Outcome) -> Figure:
@@ -108,7 +109,8 @@ def _doubtful_figure(item: Item) -> Figure:
     result = item.result
     least = least_certainty(result)
     shapes = [
-        _shape("doubtful" if least is not None and certainty_of(each) == least else "plain", each) for each in result
+        _shape("doubtful" if least is not None and certainty_of(each) == least else "plain", each, result.classes)
+        for each in result
     ]
     shapes.sort(key=lambda each: each.kind == "doubtful")  # on top, and sure of a caption
     remarks = faults_of(result) + ([] if least is None else [f"lowest certainty {confidence_text(least)}"])
@@ -134,7 +136,7 @@ def _write(out: Location, figures: list[Figure], images: Location | None, accoun
 
     _add_pictures(figures, images, account)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["confidence"] = confidence_text
+    environment.filters.update(confidence=confidence_text, percent=percent_text, counted=counted)
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
     values |= {"figures": figures, "account": account, "steps": CONFIDENCE_STEPS, "most_captions": MOST_CAPTIONS}
     with publishing(out) as draft:

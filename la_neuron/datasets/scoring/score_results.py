@@ -14,6 +14,7 @@ from typing_extensions import Unpack
 from la_neuron.core.errors import InputError, SettingsError
 from la_neuron.core.keywords import ScoringKeywords
 from la_neuron.core.queries.tasks import TASKS
+from la_neuron.core.results.boxes import UNMATCHED_LABEL
 from la_neuron.core.settings import Share
 from la_neuron.core.signatures import takes
 from la_neuron.core.storage.files import failing_as
@@ -25,7 +26,7 @@ from la_neuron.datasets.export.classes import runs_ids
 from la_neuron.datasets.export.thresholds import write_thresholds
 from la_neuron.datasets.formats.pairing import EXPORTED, ImageRef, pair
 from la_neuron.datasets.formats.readers import read_truth
-from la_neuron.datasets.formats.truth import UNMATCHED_LABEL, TrueImage, TruthSet
+from la_neuron.datasets.formats.truth import TrueImage, TruthSet
 from la_neuron.datasets.runs.run import detect_dataset
 from la_neuron.datasets.runs.runner import Runner
 from la_neuron.datasets.saved.account import Account

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 
 from la_neuron.core.images.picture import Picture
 from la_neuron.core.images.sizing import Region, size_of
-from la_neuron.core.results.boxes import Detection
-from la_neuron.core.results.drawing import confidence_text
+from la_neuron.core.results.boxes import Detection, is_unmatched
+from la_neuron.core.results.drawing import confidence_text, label_text
 from la_neuron.core.results.reading_order import reading_order
 from la_neuron.core.results.result import Result
 
@@ -44,6 +44,9 @@ def build_reply(result: Result, reads_text: bool, lists_detections: bool, pages:
         notices.append("to get the rest, ask again about smaller regions, or for fewer labels")
     if doubtful := dict.fromkeys(repr(each.label) for each in result if each.whole_image and not reads_text):
         notices.append(f"a box for {', '.join(doubtful)} covers nearly all that was searched, which often means 'none'")
+    if result.unmatched:
+        notices.append(f"{result.unmatched:,} unmatched and not counted: the model gave a label that was not asked for")
+    matched = Counter(each.label for each in result if not is_unmatched(each, result.classes))
     shown = list(result)
     if lists_detections and len(shown) > MAX_DETECTIONS:
         notices.append(f"these are the {MAX_DETECTIONS} most confident of {len(shown):,}. Use region for the others")
@@ -53,21 +56,22 @@ def build_reply(result: Result, reads_text: bool, lists_detections: bool, pages:
         image_size=list(result.image_size),
         pages=pages,
         text=reading_order(result) if reads_text else None,
-        counts=None if reads_text else absent | Counter(each.label for each in result),
-        detections=[_found(each, result.image_size) for each in shown] if lists_detections else None,
+        counts=None if reads_text else absent | matched,
+        detections=[_found(each, result) for each in shown] if lists_detections else None,
         cut_off=result.cut_off,
         unanswered=result.unanswered,
         notices=notices,
     )
 
 
-def _found(detection: Detection, image_size: tuple[int, int]) -> Found:
+def _found(detection: Detection, result: Result) -> Found:
+    label = label_text(detection, result.classes)
     confidence = None if detection.confidence is None else float(confidence_text(detection.confidence))
     place = [round(at) for at in detection.coordinates]
     if detection.is_point:  # a click on the far edge would miss the screen
-        point = [min(at, side - 1) for at, side in zip(place, image_size, strict=True)]
-        return Found(label=detection.label, point=point, confidence=confidence)
-    return Found(label=detection.label, box=place, confidence=confidence)
+        point = [min(at, side - 1) for at, side in zip(place, result.image_size, strict=True)]
+        return Found(label=label, point=point, confidence=confidence)
+    return Found(label=label, box=place, confidence=confidence)
 
 
 def draw_window(result: Result, picture: Picture, window: Region) -> tuple[bytes, list[str]]:
