@@ -5,7 +5,8 @@ import re
 import pytest
 from PIL import Image
 
-from la_neuron import LaNeuronWarning
+from la_neuron import LaNeuronWarning, Result
+from la_neuron.datasets.saved.doubt import faults_of
 from la_neuron.core.results.matching import matching_phrases
 from tests.support.recorded import SAMPLE, SHARED, read_lines
 from tests.support.scripted import box, scripted
@@ -44,6 +45,13 @@ A, NEAR_A, B = box(100, 100, 400, 400), box(110, 100, 400, 410), box(500, 500, 9
         ("cat", ["caterpillar", "dog"], []),
         ("car", ["carpet"], []),
         ("car", ["cat", "dog"], []),
+        ("car", ["cat"], []),
+        ("cart", ["cat"], []),
+        ("horse", ["house"], []),
+        ("horse", ["house", "tree"], []),
+        ("monkey", ["donkey"], []),
+        ("big red car", ["big red cat"], []),
+        ("红色的车", ["红色的猫"], []),
         ("gate 13", ["gate 12"], []),
         ("red car", ["blue car"], []),
         ("woman", ["man"], []),
@@ -67,7 +75,8 @@ def test_every_published_label_maps_to_its_own_phrase():
     for row in filter(lambda row: row["prompt"], read_lines(PUBLISHED)):
         asked = re.sub(r"^.*(description:|Point to:|referred as) ", "", row["prompt"]).split("</c>")
         spellings = re.findall("<ref>(.*?)</ref>", row["answer"])
-        assert [matching_phrases(each, asked) for each in spellings] == [[at] for at in range(len(asked))], row
+        expected = [[]] if spellings == ["balf"] else [[at] for at in range(len(asked))]  # too short to be a garbling
+        assert [matching_phrases(each, asked) for each in spellings] == expected, row
         checked += len(spellings)
     assert checked > 70
 
@@ -76,8 +85,27 @@ def test_every_published_label_maps_to_its_own_phrase():
 def test_every_box_of_a_phrase_is_that_phrases(eager, task):
     result = eager.run(SAMPLE, "the yellow diamond", task, temperature=0)
     assert [(each.label, each.class_id) for each in result] == [("the yellow diamond", 0)]
-    assert not result.unanswered and not result.notices
-    assert scripted(f"<ref>by</ref>{A}").run(SAMPLE, "owl", task).class_id.tolist() == [0]
+    assert not result.unanswered and bool(result.notices) == result[0].guessed == (result[0].spelling == "diamond")
+    [found] = scripted(f"<ref>by</ref>{box(5, 5) if task == 'point' else A}").run(SAMPLE, "owl", task)
+    assert (found.class_id, found.guessed) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "phrase", "is_guess"),
+    [
+        ("circle", "circle saw", True),
+        ("circle", "red circle", True),
+        ("semicirlce", "semicircle", True),
+        ("The Circles.", "circle", False),
+        ("", "circle", False),
+    ],
+)
+def test_a_guessed_class_has_a_notice_and_is_doubtful_once_saved(spelling, phrase, is_guess):
+    *streamed, result = scripted(f"<ref>{spelling}</ref>{A}").stream(SAMPLE, [phrase])
+    saved = Result.from_json(result.to_json())
+    assert [(each.label, each.guessed) for each in (*streamed, *saved)] == [(phrase, is_guess)] * 2
+    assert result.notices == [f"the model may have found something else, as it wrote {spelling!r} for {phrase!r}"] * is_guess
+    assert faults_of(saved) == ["guessed class"] * is_guess
 
 
 def test_shortened_labels_get_their_classes(eager):

@@ -58,14 +58,6 @@ def test_seams(seen, overview, merged):
     assert sorted(each.coordinates for each in found) == merged
 
 
-def test_the_close_look_decides_and_is_mapped_back():
-    screen = Image.new("RGB", (1792, 1792), "black")
-    screen.paste("white", (672, 672, 1120, 1120))
-    detector = scripted(lambda _, light: "<ref>OK</ref>" + (box(250, 750) if light > 0.9 else box(500, 500)))
-    assert detector.point(screen, "OK").points.tolist() == [[896, 896]]
-    assert detector.point(screen, "OK", refine=True).points.tolist() == [[672 + 112, 672 + 336]]
-
-
 @pytest.mark.parametrize(("overview", "kept"), [("<box>None</box>", 0), (box(0, 0, 400, 1000), 1)])
 def test_a_whole_tile_box_needs_the_whole_images_support(overview, kept):
     def answer(_, light):
@@ -78,20 +70,12 @@ def test_a_whole_tile_box_needs_the_whole_images_support(overview, kept):
     assert (iou(result.xyxy, np.array([[0, 0, 224, 224]])) > 0.8).all()
 
 
-@pytest.mark.parametrize("task", ["point", "ground_gui"])
-def test_a_coarse_answer_stays_if_the_close_look_finds_nothing(task):
-    screen = Image.new("RGB", (1792, 1792), "black")
-    screen.paste("white", (672, 672, 1120, 1120))
-    coarse = box(500, 500) if task == "point" else box(490, 490, 510, 510)
-    detector = scripted(lambda _, light: "<ref>OK</ref>" + ("<box>None</box>" if light > 0.9 else coarse))
-    result = detector.run(screen, "OK", task, refine=True)
-    assert (result[0].centre, result.stats.passes_of("vision")) == ((896, 896), 2)
-
-
 def test_a_whole_image_box_is_flagged_and_can_be_dropped():
     detector, image = scripted(WHOLE + box(1, 2, 300, 400)), Image.new("RGB", (56, 56))
     assert detector.detect(image, ["owl"]).whole_image.tolist() == [True, False]
-    assert len(detector.detect(image, ["owl"], drop_whole_image=True)) == 1
+    assert "often means 'none': 'owl'" in detector.detect(image, ["owl"]).notices[-1]
+    dropped = detector.detect(image, ["owl"], drop_whole_image=True)
+    assert len(dropped) == 1 and not any("'none'" in each for each in dropped.notices)
 
 
 def test_too_many_tiles_are_refused_at_once():

@@ -17,6 +17,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 from PIL import ExifTags, Image
 
+from la_neuron import Detection, Result
 from la_neuron.core.errors import CheckpointError, InputError
 from la_neuron.core.settings import Paging
 from la_neuron.serving.mcp import allowed_folders, replies
@@ -61,8 +62,8 @@ def ask(script, folder, *calls, **settings):
 
 def reply(outcome):
     assert not outcome.is_error, outcome.content
-    assert json.loads(outcome.content[0].text) == outcome.structured_content
-    return outcome.structured_content
+    assert outcome.structured_content is None  # some clients would show the agent nothing else
+    return json.loads(outcome.content[0].text)
 
 
 def refusal(outcome):
@@ -89,9 +90,9 @@ def test_the_real_client_lists_and_calls_the_tools_of_the_real_command(eager, fo
             )
 
     tools, (objects, phrase, points) = asyncio.run(session())
-    assert [tool.name for tool in tools] == ["find_objects", "find_phrase", "point_at", "read_text"]
+    assert [tool.name for tool in tools] == ["find_objects", "find_phrase", "find_element", "point_at", "read_text"]
     for tool in tools:
-        assert tool.annotations.read_only_hint and str(folder) in tool.description and tool.output_schema
+        assert tool.annotations.read_only_hint and str(folder) in tool.description and not tool.output_schema
         assert all(argument["description"] for argument in tool.input_schema["properties"].values())
     for outcome, key, expected in [
         (objects, "box", eager.detect(scene, ["circle"], region=region, temperature=0).xyxy),
@@ -100,6 +101,20 @@ def test_the_real_client_lists_and_calls_the_tools_of_the_real_command(eager, fo
     ]:
         assert [each[key] for each in reply(outcome)["detections"]] == expected.round().tolist() != []
     assert len(objects.content) == 1 and drawing(phrase).format == "JPEG"
+
+
+def test_an_agent_gets_a_point_only_for_one_sure_element(folder):
+    answers = {"Save": box(100, 200, 300, 400), "OK": box(0, 0, 99, 99) + box(500, 0, 599, 99), "Quit": "<box>None</box>"}
+
+    def script(prompt, _):
+        return next(f"<ref>{name}</ref>{boxes}" for name, boxes in answers.items() if name in prompt)
+
+    replies_ = map(reply, ask(script, folder, *(("find_element", {"phrase": name}) for name in answers)))
+    assert [(each["status"], each.get("point"), len(each["detections"])) for each in replies_] == [
+        ("found", [80, 60], 1),
+        ("ambiguous", None, 2),
+        ("absent", None, 0),
+    ]
 
 
 NOISY_AND_ENDLESS = """
@@ -231,6 +246,15 @@ def test_text_comes_in_reading_order_from_the_page_asked_for(folder):
     assert (reply(second)["text"], reply(second)["pages"]) == ("page 2", 3) and "detections" not in reply(second)
     assert [each["label"] for each in reply(boxed)["detections"]] == ["1", "page"]
     assert "Its last is page 3" in refusal(past)
+
+
+def test_an_unmatched_box_is_marked_and_not_counted():
+    found = (Detection("cat", (0, 0, 9, 9), 0.985, 0), Detection("<780>", (20, 0, 29, 9), 0.5))
+    built = replies.build_reply(
+        Result(found, (99, 99), classes=["cat"]), reads_text=False, lists_detections=True, pages=None
+    )
+    assert built.counts == {"cat": 1} and built.notices[0].startswith("1 unmatched and not counted")
+    assert [(each.label, each.confidence) for each in built.detections] == [("cat", 0.98), ("<780> (unmatched)", 0.5)]
 
 
 def test_what_is_in_doubt_is_passed_on(folder, monkeypatch):
