@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from la_neuron import LaNeuronWarning, Result
-from la_neuron.datasets.saved.doubt import faults_of
 from la_neuron.core.results.matching import matching_phrases
+from la_neuron.datasets.saved.doubt import faults_of
 from tests.support.recorded import SAMPLE, SHARED, read_lines
 from tests.support.scripted import box, scripted
 
@@ -104,7 +104,10 @@ def test_a_guessed_class_has_a_notice_and_is_doubtful_once_saved(spelling, phras
     *streamed, result = scripted(f"<ref>{spelling}</ref>{A}").stream(SAMPLE, [phrase])
     saved = Result.from_json(result.to_json())
     assert [(each.label, each.guessed) for each in (*streamed, *saved)] == [(phrase, is_guess)] * 2
-    assert result.notices == [f"the model may have found something else, as it wrote {spelling!r} for {phrase!r}"] * is_guess
+    assert (
+        result.notices
+        == [f"the model may have found something else, as it wrote {spelling!r} for {phrase!r}"] * is_guess
+    )
     assert faults_of(saved) == ["guessed class"] * is_guess
 
 

@@ -208,3 +208,13 @@ def test_a_notice_names_the_callers_own_line(eager):
         eager.point(SAMPLE, "circle", max_new_tokens=1)
         eager([SAMPLE], "circle", max_new_tokens=1)
     assert {each.filename for each in caught} == {__file__}
+
+
+def test_a_result_refuses_a_file_that_was_replaced_since(eager, tmp_path):
+    Image.open(SAMPLE).save(path := tmp_path / "screen.png")
+    result = eager.detect(path, ["circle"])
+    assert len(pickle.loads(pickle.dumps(result)).crops()) == 2
+    Image.new("RGB", result.image_size).save(path)
+    with pytest.raises(ImageError, match="has changed since it was searched"):
+        result.crops()
+    assert len(result.crops(SAMPLE)) == 2

@@ -104,7 +104,11 @@ def test_the_real_client_lists_and_calls_the_tools_of_the_real_command(eager, fo
 
 
 def test_an_agent_gets_a_point_only_for_one_sure_element(folder):
-    answers = {"Save": box(100, 200, 300, 400), "OK": box(0, 0, 99, 99) + box(500, 0, 599, 99), "Quit": "<box>None</box>"}
+    answers = {
+        "Save": box(100, 200, 300, 400),
+        "OK": box(0, 0, 99, 99) + box(500, 0, 599, 99),
+        "Quit": "<box>None</box>",
+    }
 
     def script(prompt, _):
         return next(f"<ref>{name}</ref>{boxes}" for name, boxes in answers.items() if name in prompt)
