@@ -13,7 +13,7 @@ from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning, Pr
 from la_neuron.core.images.picture import Picture
 from la_neuron.core.images.reading import decoding, opened, orientation, refuse_oversized
 from la_neuron.core.queries.tasks import TASKS
-from la_neuron.core.queries.wording import Wording, raw_wording
+from la_neuron.core.queries.wording import Wording, own_wording, raw_wording
 from la_neuron.core.storage.text import json_lines, text_lines
 from la_neuron.core.validation import suggestion
 
@@ -36,12 +36,16 @@ class OfficialRequest:
         return any(isinstance(part, Picture) for part in self.wording)
 
 
-def task_prompt(task: str, text: object = "") -> str:
+class TaskPrompt(str):
+    """A question made from labels or a phrase, in which `<image-1>` is only text."""
+
+
+def task_prompt(task: str, text: object = "") -> TaskPrompt:
     """Unlike `NeuronDetector`, the official code neither tidies nor splits what it is given."""
     parts: list[Any] = list(text) if isinstance(text, Iterable) and not isinstance(text, str) else [text]
     if not all(isinstance(part, str) for part in parts):
         raise PromptError(f"{task} needs text or a list of texts, not {text!r:.60}")
-    return f"{TASKS[task].opening}{'</c>'.join(parts)}."
+    return TaskPrompt(f"{TASKS[task].opening}{'</c>'.join(parts)}.")
 
 
 def read_batch_entry(entry: object) -> OfficialRequest:
@@ -66,7 +70,7 @@ def read_request(
 ) -> OfficialRequest:
     if not isinstance(question, str):
         raise PromptError(f"a request needs a question, as text, not {question!r:.60}")
-    picture = as_stored(image)
+    picture, worded = as_stored(image), raw_wording if isinstance(question, TaskPrompt) else own_wording
     given = visual_prompt if isinstance(visual_prompt, list | tuple) else [visual_prompt]
     examples = [as_stored(each, on_white=False) for each in given if each is not None]
     if visual_prompt_box is not None:
@@ -76,13 +80,13 @@ def read_request(
     if not examples:
         if PLACEHOLDER in question:
             raise PromptError("a visual prompt needs an example: give visual_prompt or visual_prompt_box")
-        return OfficialRequest(picture, raw_wording(question))
+        return OfficialRequest(picture, worded(question))
     if replace_text and replace_text not in question:
         raise PromptError(f"replace_text is {replace_text!r:.60}, which does not occur in the question")
     marker = replace_text or next((each for each in MARKERS if each in question), None)
     before, _, after = question.partition(marker) if marker else (f"{question}\nVisual prompt: ", "", "")
     # Only the first example takes the marker's place. The official chat template puts the others after the question.
-    return OfficialRequest(picture, [*raw_wording(before), examples[0], *raw_wording(after), *examples[1:]])
+    return OfficialRequest(picture, [*worded(before), examples[0], *worded(after), *examples[1:]])
 
 
 def _crop(picture: Picture, box: Sequence[float], whole_side: int | None) -> Picture:

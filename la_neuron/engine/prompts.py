@@ -9,7 +9,7 @@ import numpy as np
 from la_neuron.core.errors import PromptError
 from la_neuron.core.images.picture import Picture
 from la_neuron.core.images.sizing import PATCHES_PER_TOKEN, ModelImage, fitted_patches
-from la_neuron.core.queries.wording import SYSTEM_PROMPT, Special, Wording, refuse_unreadable
+from la_neuron.core.queries.wording import IMAGE_PLACE, SYSTEM_PROMPT, Special, Wording, refuse_unreadable
 from la_neuron.engine.checkpoint.config import ModelConfig
 from la_neuron.engine.checkpoint.tokenizer import Tokenizer
 
@@ -45,6 +45,14 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(differing[0]) if len(differing) else length
 
 
+def _in_template(picture: Picture, wording: Wording) -> Wording:
+    at = wording.index(IMAGE_PLACE) if IMAGE_PLACE in wording else 0
+    before, after = wording[:at], wording[at + (IMAGE_PLACE in wording) :]
+    if IMAGE_PLACE in after or any(isinstance(part, Picture) for part in before):  # the first image is the one searched
+        raise PromptError(f"{IMAGE_PLACE.spelling} may only come before a visual prompt's examples. Move or omit it")
+    return [*_OPENING, *before, picture, *after, *_CLOSING]
+
+
 class PromptBuilder:
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer, max_patches: int, max_tokens: int) -> None:
         """`max_tokens` is what the cache holds, less the room kept for the answer."""
@@ -54,11 +62,11 @@ class PromptBuilder:
         self._max_tokens = max_tokens
 
     def text_tokens(self, picture: Picture, wording: Wording) -> int:
-        return sum(isinstance(piece, int) for piece in self._tokenized([*_OPENING, picture, *wording, *_CLOSING]))
+        return sum(isinstance(piece, int) for piece in self._tokenized(_in_template(picture, wording)))
 
     def build(self, picture: Picture, wording: Wording, exact: bool = True, reserved: int = 0) -> Prompt:
         """Room is kept for at least `reserved` tokens of text, so that prompts of unequal length get one image."""
-        pieces = self._tokenized([*_OPENING, picture, *wording, *_CLOSING])
+        pieces = self._tokenized(_in_template(picture, wording))
         pictures = [piece for piece in pieces if isinstance(piece, Picture)]
         text_tokens = max(len(pieces) - len(pictures), reserved)
         room = self._max_tokens - text_tokens

@@ -11,7 +11,7 @@ from la_neuron.core.errors import PromptError, SettingsError
 from la_neuron.core.images.picture import Picture, as_picture
 from la_neuron.core.queries.class_files import read_class_file
 from la_neuron.core.queries.labels import Category, read_labels
-from la_neuron.core.queries.wording import LABEL_SEPARATOR, Wording, raw_wording, written
+from la_neuron.core.queries.wording import IMAGE_PLACE, LABEL_SEPARATOR, Wording, own_wording, written
 from la_neuron.core.settings import Settings
 from la_neuron.core.validation import suggestion, validated
 
@@ -93,7 +93,7 @@ class TaskSpec:
 
 def repeated_labels(wording: Wording) -> list[str]:
     """What an answer will most likely repeat. It is read from the words, so that a prompt written out has them too."""
-    text = written(wording)
+    text = written([part for part in wording if part != IMAGE_PLACE]).lstrip()
     for task in TASKS.values():
         if task.query in ("labels", "phrase") and text.startswith(task.opening):
             return text.removeprefix(task.opening).removesuffix(".").split(LABEL_SEPARATOR.spelling)
@@ -139,7 +139,7 @@ def parse_query(task: str, query: Any) -> TaskSpec:
         needed = "a prompt" if kind == "prompt" else "a phrase that names what to find"
         raise PromptError(f"{task} needs {needed}, as text, not {query!r:.60}")
     if kind == "prompt":
-        return TaskSpec(task, fixed_wording=raw_wording(query))
+        return TaskSpec(task, fixed_wording=own_wording(query))
     return TaskSpec(task, (Category(query.strip(), (query.strip(),)),))
 
 

@@ -20,12 +20,26 @@ class Special:
 Wording = list[str | Special | Picture]
 SYSTEM_PROMPT = "You are a helpful assistant."  # the official template's, which every prompt begins with
 LABEL_SEPARATOR = Special("</c>")
+IMAGE_PLACE = Special("<image-1>")  # no token: the image stands here. With none, the image comes first
+_MEDIA_MARKER = re.compile(r"<(?:image|video)-\d+>")  # as the official processor finds them
 
 
 def raw_wording(prompt: str) -> Wording:
     """A prompt written out in full may use `</c>` and the markup of answers, but no chat or image tokens."""
     refuse_unreadable(prompt)
     return [Special(part) if index % 2 else part for index, part in enumerate(MARKUP_SPELLING.split(prompt))]
+
+
+def own_wording(prompt: str) -> Wording:
+    """A prompt that is all the caller's own, and not made from labels, may also say where the image stands."""
+    refuse_unreadable(prompt)
+    before, marker, after = prompt.partition(IMAGE_PLACE.spelling)
+    if other := _MEDIA_MARKER.search(before) or _MEDIA_MARKER.search(after):
+        raise PromptError(
+            f"the prompt has no image to put at {other[0]:.40}. It may say {IMAGE_PLACE.spelling} once, "
+            "where its image should stand"
+        )
+    return [*raw_wording(before), IMAGE_PLACE, *raw_wording(after)] if marker else raw_wording(prompt)
 
 
 def refuse_unreadable(text: str) -> None:
