@@ -17,6 +17,7 @@ from la_neuron.core.queries.labels import SUFFIXES
 from la_neuron.core.queries.tasks import TASKS, implied_task, with_output_type
 from la_neuron.core.settings import EngineOptions, Settings
 from la_neuron.core.storage.locations import is_file
+from la_neuron.core.urls import without_secrets
 from la_neuron.datasets.runs.ray_pool import RayPool
 from la_neuron.datasets.runs.runner import LazyRunner, Runner, ServerRunner
 from la_neuron.datasets.runs.server_job import RETRY_SECONDS
@@ -199,7 +200,7 @@ def _refuse_flags(arguments: argparse.Namespace, names: Iterable[str], reason: s
 
 def open_client(arguments: argparse.Namespace) -> Client:
     here = [*model_options(arguments), "trace", "ray", "workers"]
-    _refuse_flags(arguments, here, f"is for a model that runs here, and {arguments.model} is a server")
+    _refuse_flags(arguments, here, f"is for a model that runs here, and {without_secrets(arguments.model)} is a server")
     if not arguments.model.startswith(SAGEMAKER):
         _refuse_flags(arguments, ENDPOINT_FLAGS, "is for sagemaker://NAME, not for a URL")
     options = given(arguments, *SERVER_FLAGS)
@@ -208,7 +209,11 @@ def open_client(arguments: argparse.Namespace) -> Client:
 
 
 def refuse_server_flags(arguments: argparse.Namespace) -> None:
-    _refuse_flags(arguments, SERVER_FLAGS, f"is for a server's URL or sagemaker://NAME, not for {arguments.model}")
+    _refuse_flags(
+        arguments,
+        SERVER_FLAGS,
+        f"is for a server's URL or sagemaker://NAME, not for {without_secrets(arguments.model)}",
+    )
 
 
 def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:
@@ -235,7 +240,7 @@ def start_trace(arguments: argparse.Namespace) -> None:
 
 def open_detector(arguments: argparse.Namespace) -> NeuronDetector:
     if is_server(arguments.model):
-        raise SettingsError(f"this needs a model that runs here, and {arguments.model} is a server")
+        raise SettingsError(f"this needs a model that runs here, and {without_secrets(arguments.model)} is a server")
     start_trace(arguments)
     return NeuronDetector.open(arguments.model, progress=True, **model_options(arguments))
 

@@ -17,7 +17,15 @@ from la_neuron.core.base_call import Outcome
 from la_neuron.core.base_detector import Asked, BaseDetector
 from la_neuron.core.errors import InputError, LaNeuronError, LaNeuronWarning, SettingsError
 from la_neuron.core.images.picture import EncodedImage, ImageLike, Picture, as_picture
-from la_neuron.core.protocol import SAGEMAKER, BusyError, Record, ServerError, UnavailableError, error_from
+from la_neuron.core.protocol import (
+    SAGEMAKER,
+    BusyError,
+    Record,
+    ServerError,
+    TooLargeError,
+    UnavailableError,
+    error_from,
+)
 from la_neuron.core.queries.tasks import TaskSpec
 from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Settings
@@ -25,6 +33,7 @@ from la_neuron.core.signatures import takes
 from la_neuron.core.stats import Stats
 from la_neuron.core.storage.text import json_object
 from la_neuron.core.task_methods import CallKeywords, OnDetection
+from la_neuron.core.urls import without_secrets
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState
@@ -69,7 +78,7 @@ class Client(BaseDetector[RemoteCall]):
             raise SettingsError(f"concurrency should be a whole number of at least 1, not {concurrency!r:.40}")
         if not retry_seconds >= 0:
             raise SettingsError(f"retry_seconds should be 0 or more, not {retry_seconds}")
-        self.target, self.retry_seconds = target, retry_seconds
+        self.target, self.retry_seconds = without_secrets(target), retry_seconds
         self.model: Record | None = None  # the name and fingerprint of the weights that answered last
         if "://" in target and not target.startswith(SAGEMAKER):
             if region or profile or s3:
@@ -140,14 +149,18 @@ class Client(BaseDetector[RemoteCall]):
         call = RemoteCall(self._senders, partial(self._exchange, picture, asked), None).send_here()
         return call.reply.outcomes if call.reply else [call.result()]  # which raises why there is no reply
 
-    def _exchange(self, picture: Picture, asked: list[Asked], call: RemoteCall) -> Reply:
+    def _exchange(self, picture: Picture, asked: list[Asked], call: RemoteCall, was_too_large: bool = False) -> Reply:
         transport = self._transport
         stream = call.streams and transport.can_stream
-        payload = build_payload(picture, asked, self._payload_limit or transport.payload_limit, stream)
+        limit = self._payload_limit or transport.payload_limit
+        is_untouched = transport.may_take_more and not (self._payload_limit or was_too_large)
+        payload = build_payload(picture, asked, limit, stream, is_untouched)
         try:
             with closing(self._records(transport, payload.body, stream, call)) as records:
                 outcomes, envelope = self._streamed(records, payload, call) if stream else self._whole(records, payload)
         except LaNeuronError as error:
+            if isinstance(error, TooLargeError) and is_untouched and len(payload.body) > limit:
+                return self._exchange(picture, asked, call, was_too_large=True)
             if (successor := transport.successor(error) if transport is self._transport else self._transport) is None:
                 raise payload.error(error) from None
             self._transport = successor

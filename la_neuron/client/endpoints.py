@@ -12,6 +12,7 @@ from la_neuron.client.transports import Lines, Pause, Transport, UrlTransport, e
 from la_neuron.core.aws import AwsError, AwsSession, S3Place, checked_name, translating_aws_errors
 from la_neuron.core.errors import LaNeuronError, SettingsError
 from la_neuron.core.protocol import SAGEMAKER, BusyError, DeadlineError, ServerError, UnavailableError
+from la_neuron.core.urls import without_secrets
 
 REAL_TIME_PAYLOAD = 6_291_456
 THROTTLED = ("ThrottlingException", "ModelNotReadyException", "ServiceUnavailable")
@@ -34,7 +35,8 @@ class EndpointError(AwsError, ServerError):
 
 def endpoint_transport(target: str, region: str | None, profile: str | None, s3: str | None) -> Transport:
     if ":" in (name := target.removeprefix(SAGEMAKER)):
-        raise SettingsError(f"{target!r:.80} is neither an endpoint's name nor a URL. A URL starts with http://")
+        shown = without_secrets(target)
+        raise SettingsError(f"{shown!r:.80} is neither an endpoint's name nor a URL. A URL starts with http://")
     name, aws = checked_name(name), AwsSession(region, profile)
     return AsynchronousTransport(aws, name, S3Place.parse(s3)) if s3 else RealTimeTransport(aws, name)
 

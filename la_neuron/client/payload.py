@@ -4,14 +4,16 @@ import base64
 import io
 import json
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from PIL import Image
 
 from la_neuron.core.base_detector import Asked
 from la_neuron.core.errors import ImageError, LaNeuronError
-from la_neuron.core.images.picture import Picture
+from la_neuron.core.images.picture import JPEG_START, Picture
 from la_neuron.core.images.reading import opened
 from la_neuron.core.images.sizing import Region, Size, moved, size_of, window_in
 from la_neuron.core.protocol import Record, TooLargeError, detection_from
@@ -26,13 +28,20 @@ JPEG_SIDE = 65_500  # the longest that the format holds
 EXAMPLES_SHARE = 0.25  # of the payload
 
 
+class _Fitted(NamedTuple):
+    text: str  # base64
+    is_own_file: bool
+    jpeg_size: Size | None  # if its pixels were changed
+
+
 @dataclass(frozen=True)
 class Payload:
     body: bytes
     picture: Picture
     part: Region  # of the picture, which was sent
     shrunk_to: Size | None
-    notices: list[str]  # of reading the image here, where the server gets its pixels and not its file
+    notices: list[str]  # of what was done to the images here, which the server cannot know
+    example_notices: list[list[str]]  # for each query
 
     def detection(self, record: Record) -> Detection:
         return self._restored(detection_from(record))
@@ -45,11 +54,7 @@ class Payload:
 
     def result(self, record: Record) -> Result:
         result = Result.from_dict(record)
-        notices = self.notices + result.notices
-        if self.shrunk_to:
-            subject = "the image" if size_of(self.part) == self.picture.size else "the region"
-            notice = "{} was sent as {}×{} to fit the payload limit. Boxes are still in the image's own {}×{} pixels"
-            notices.insert(0, notice.format(subject, *self.shrunk_to, *self.picture.size))
+        notices = self.notices + self.example_notices[record.get("query", 0)] + result.notices
         found, preview = tuple(map(self._restored, result)), self.picture.preview()
         return replace(result, detections=found, image_size=self.picture.size, notices=notices, preview=preview)
 
@@ -61,23 +66,36 @@ class Payload:
         return found.moved(*self.part[:2])
 
 
-def build_payload(picture: Picture, asked: Sequence[Asked], limit: int, stream: bool) -> Payload:
-    queries = [_fields(*each, room=int(limit * EXAMPLES_SHARE / len(asked))) for each in asked]
+def build_payload(picture: Picture, asked: Sequence[Asked], limit: int, stream: bool, untouched: bool) -> Payload:
+    """With `untouched`, no pixel is changed, even if the body is then over the limit."""
+    room = sys.maxsize if untouched else int(limit * EXAMPLES_SHARE / len(asked))
+    examples = [[_fitted(each, room // len(spec.examples)) for each in spec.examples] for spec, _ in asked]
+    queries = [_fields(*each, own) for each, own in zip(asked, examples, strict=True)]
     request = {"queries": queries, "stream": stream, "image": ""}
     characters = limit - len(json.dumps(request))
     windows = [window_in(picture.size, settings.region, picture.name) for _, settings in asked]
     part = _part_to_send(picture, windows, characters)
     size = size_of(part)
     sent = picture if size == picture.size else picture.crop(part)
-    request["image"], shrunk_to, notices = _fitted(sent, characters)
+    request["image"], is_own_file, jpeg_size = _fitted(sent, sys.maxsize if untouched else characters)
+    shrunk_to = None if jpeg_size == size else jpeg_size
     for query, window in zip(queries, windows, strict=True):  # each still covers the same part of the scene
         if shrunk_to and query.get("tile"):
             query["tile"] = max(SMALLEST_TILE, round(query["tile"] * max(shrunk_to) / max(size)))
         query.pop("region", None)
         if window != part:
             query["region"] = _scaled(moved(window, -part[0], -part[1]), size, shrunk_to or size)
-    notices = notices if sent is picture else picture.notices
-    return Payload(json.dumps(request).encode(), picture, part, shrunk_to, notices)
+    notices = _changed("the image" if sent is picture else "the region", jpeg_size)
+    if shrunk_to:
+        notices[0] += ". Boxes are still in the image's own {}×{} pixels".format(*picture.size)
+    notices += [] if is_own_file else picture.notices
+    of_examples = [[notice for each in own for notice in _changed("an example", each.jpeg_size)] for own in examples]
+    return Payload(json.dumps(request).encode(), picture, part, shrunk_to, notices, of_examples)
+
+
+def _changed(subject: str, jpeg_size: Size | None) -> list[str]:
+    notice = "{} was sent as a JPEG of {}×{} to fit the payload limit, which can change the result"
+    return [notice.format(subject, *jpeg_size)] if jpeg_size else []
 
 
 def _part_to_send(picture: Picture, windows: list[Region], characters: int) -> Region:
@@ -93,12 +111,12 @@ def _scaled(region: Region, size: Size, to: Size) -> list[int]:
     return [*map(math.floor, places[:2]), *map(math.ceil, places[2:])]
 
 
-def _fields(spec: TaskSpec, settings: Settings, room: int) -> Record:
+def _fields(spec: TaskSpec, settings: Settings, examples: list[_Fitted]) -> Record:
     key, fields = TASKS[spec.task].query, settings.model_dump(exclude_unset=True)
     if key == "labels":
         fields[key] = spec.labels_as_json
     elif key == "examples":
-        fields[key] = [_fitted(example, room // len(spec.examples))[0] for example in spec.examples]
+        fields[key] = [each.text for each in examples]
     elif key == "phrase":
         fields[key] = spec.labels[0].phrase
     elif key == "prompt":
@@ -106,10 +124,12 @@ def _fields(spec: TaskSpec, settings: Settings, room: int) -> Record:
     return {"task": spec.task, **fields}
 
 
-def _fitted(picture: Picture, characters: int) -> tuple[str, Size | None, list[str]]:
-    """In base64, with the notices that the server cannot give. Untouched if that fits, else a JPEG, else smaller."""
+def _fitted(picture: Picture, characters: int) -> _Fitted:
+    """The first that fits: its own file, its pixels as a PNG, a JPEG, or a smaller JPEG."""
     room = characters // 4 * 3
     file = _own_file(picture)
+    if file and len(file) > room and not file.startswith(JPEG_START):  # a JPEG would only grow as a PNG
+        file = None
     data, size = file or _saved(picture.upright, "PNG", compress_level=1), None
     scale = min(1.0, JPEG_SIDE / max(picture.size)) if len(data) > room else 1.0
     while len(data) > room:
@@ -118,8 +138,7 @@ def _fitted(picture: Picture, characters: int) -> tuple[str, Size | None, list[s
         size = (max(1, round(picture.size[0] * scale)), max(1, round(picture.size[1] * scale)))
         data = _saved(picture.upright.resize(size, Image.Resampling.LANCZOS), "JPEG", quality=JPEG_QUALITY)
         scale *= 0.95 * math.sqrt(room / len(data))
-    shrunk_to = size if size != picture.size else None
-    return base64.b64encode(data).decode(), shrunk_to, [] if data is file else picture.notices
+    return _Fitted(base64.b64encode(data).decode(), data is file, size)
 
 
 def _own_file(picture: Picture) -> bytes | None:

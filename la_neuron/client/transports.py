@@ -1,5 +1,6 @@
 """How a request travels, and its way to a server's URL."""
 
+import base64
 import os
 import re
 import ssl
@@ -15,6 +16,7 @@ import httpx
 from la_neuron.core.errors import LaNeuronError, SettingsError
 from la_neuron.core.protocol import ServerError, UnavailableError, error_from
 from la_neuron.core.settings import MIB, ServerOptions, checked_api_key
+from la_neuron.core.urls import without_secrets
 
 CONNECT_SECONDS = 30
 KEEP_ALIVE_SECONDS = 30  # well under the server's 75 and a load balancer's 60, so neither closes one that is in use
@@ -26,6 +28,7 @@ Pause = Callable[[float], None]  # it raises if the call is cancelled meanwhile
 
 class Transport(ABC):
     payload_limit: int
+    may_take_more = False  # than `payload_limit`, which then holds only once a request has been refused
     can_stream = True
     requests_per_slot = 2  # in flight, so that a slot never waits for the network
     clearing_seconds = 0  # that a cancelled request needs to remove what it stored
@@ -69,21 +72,37 @@ def _proxy_for(url: httpx.URL) -> str | None:
     return proxy and (proxy if "://" in proxy else f"http://{proxy}")
 
 
+def _parsed(url: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL, ValueError):  # their messages may quote a piece of a password
+        if re.fullmatch(r"https?://[!-~]+", url) and (parsed := httpx.URL(url)).host:
+            return parsed
+    hint = ". In a password, percent-encode any space, /, ? or #" if "@" in url else ""
+    raise SettingsError(
+        f"a server's URL should look like http://localhost:8080, not {without_secrets(url)!r:.80}{hint}"
+    )
+
+
 class UrlTransport(Transport):
     payload_limit = ServerOptions().max_body_mib * MIB
+    may_take_more = True
 
     def __init__(self, url: str, api_key: str | None) -> None:
-        if not re.fullmatch(r"https?://[!-~]+", url):
-            raise SettingsError(f"a server's URL should look like http://localhost:8080, not {url!r:.80}")
-        self._url = url.rstrip("/").removesuffix("/invocations") + "/invocations"
+        given = _parsed(url)
+        path, mark, query = given.raw_path.partition(b"?")
+        route = path.rstrip(b"/").removesuffix(b"/invocations") + b"/invocations" + mark + query
+        self._url = given.copy_with(userinfo=b"", raw_path=route)  # httpx logs each URL, with any password
+        self._name = without_secrets(url)
         self._was_reached = False
         self._headers = {"content-type": "application/json"}
         if api_key:
             self._headers["authorization"] = f"Bearer {checked_api_key(api_key)}"
+        if given.userinfo:
+            credentials = base64.b64encode(f"{given.username}:{given.password}".encode())
+            self._headers["authorization"] = f"Basic {credentials.decode()}"
 
     def send(self, body: bytes, stream: bool, pause: Pause) -> Lines:
         try:
-            http = _connections(os.getpid(), _proxy_for(httpx.URL(self._url)))
+            http = _connections(os.getpid(), _proxy_for(self._url))
             reply = http.send(http.build_request("POST", self._url, content=body, headers=self._headers), stream=True)
             self._was_reached = True
             if reply.is_success:
@@ -94,7 +113,7 @@ class UrlTransport(Transport):
             # A server that has answered before may be restarting. Otherwise the address is most likely wrong.
             is_away = self._was_reached and isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)
             kind = UnavailableError if is_away else ServerError
-            raise kind(f"cannot reach {self._url}: {cause}. Is `la-neuron serve` running there?") from None
+            raise kind(f"cannot reach {self._name}: {cause}. Is `la-neuron serve` running there?") from None
         raise error_of(reply)
 
     def _lines(self, reply: httpx.Response) -> Lines:
@@ -102,4 +121,4 @@ class UrlTransport(Transport):
             try:
                 yield from reply.iter_lines()
             except httpx.HTTPError as cause:
-                raise ServerError(f"the reply from {self._url} broke off: {cause}") from None
+                raise ServerError(f"the reply from {self._name} broke off: {cause}") from None

@@ -29,6 +29,7 @@ from la_neuron import (
 )
 from la_neuron.client import BusyError, Client, ReplicaLostError, ServerError, TooLargeError
 from la_neuron.client.call import RemoteCall
+from la_neuron.client.transports import UrlTransport
 from la_neuron.core.aws import AwsError
 from la_neuron.core.protocol import error_record
 from la_neuron.core.queries.tasks import parse_query
@@ -229,7 +230,32 @@ def test_a_photo_over_the_payload_limit_is_compressed_before_it_is_shrunk(front)
     noise = np.random.default_rng(0).integers(0, 256, (1400, 1400, 3), np.uint8)
     result = Client("shapes").detect(noise, "square", max_new_tokens=1)
     assert len(saved(Image.fromarray(noise))) * 4 / 3 > PAYLOAD_LIMIT >= len(front.bodies[0])
-    assert result.image_size == (1400, 1400) and not any("payload" in notice for notice in result.notices)
+    assert result.image_size == (1400, 1400) and "sent as a JPEG of 1400×1400 to fit" in result.notices[0]
+
+
+def sent_image(front):
+    return Image.open(io.BytesIO(base64.b64decode(json.loads(front.bodies[-1])["image"])))
+
+
+def test_a_file_over_the_limit_keeps_its_pixels_if_a_png_of_them_fits(front):
+    image = Image.open(SAMPLE).convert("RGB")
+    result = Client("shapes", payload_limit=100_000).detect(saved(image, "BMP"), "square")
+    assert sent_image(front).tobytes() == image.tobytes() and not result.notices
+
+
+def test_an_example_that_was_recompressed_has_a_notice_on_its_own_result(front):
+    queries = [("detect", "square"), ("visual_prompt", Image.effect_noise((100, 100), 60))]
+    results = Client("shapes", payload_limit=60_000).run_many(SMALL, queries, max_new_tokens=1)
+    assert [any("an example was sent as a JPEG" in each for each in r.notices) for r in results] == [False, True]
+
+
+def test_a_server_that_takes_more_than_the_default_gets_the_same_file(server, monkeypatch):
+    monkeypatch.setattr(UrlTransport, "payload_limit", 2**20)  # stands for the default limit of a server
+    noise, sent, send = saved(Image.effect_noise((1200, 1200), 60)), [], UrlTransport.send
+    monkeypatch.setattr(UrlTransport, "send", lambda *given: sent.append(given[1]) or send(*given))
+    result = Client(server.url).detect(noise, "cat", max_new_tokens=1)
+    assert [base64.b64decode(json.loads(each)["image"]) for each in sent] == [noise]
+    assert len(noise) > 2**20 and not any("payload limit" in each for each in result.notices)
 
 
 def test_a_shrunk_photo_is_answered_in_the_originals_pixels(front, eager):

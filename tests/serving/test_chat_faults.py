@@ -3,8 +3,11 @@
 import httpx
 import openai
 import pytest
+from PIL import Image
 
 from la_neuron import SettingsError
+from la_neuron.client import Client
+from la_neuron.client.transports import UrlTransport
 from la_neuron.core.settings import read_options
 from tests.serving.test_chat import body, client_of, pieces
 from tests.support.running import grey, scripted_server, wait_for
@@ -58,6 +61,12 @@ def test_the_key_and_the_size_limit(client):
     with pytest.raises(openai.APIStatusError) as refusal:
         client.chat.completions.create(**body(bytes(2**20)))
     assert (refusal.value.status_code, refusal.value.code) == (413, "TooLargeError")
+
+
+def test_our_own_client_recompresses_what_the_server_refuses(server, monkeypatch):
+    monkeypatch.setattr(UrlTransport, "payload_limit", 2**20)  # stands for the default limit of a server
+    result = Client(server.url, api_key=server.key).detect(Image.effect_noise((900, 900), 60), "cat")
+    assert result.labels == ["cat"] and "to fit the payload limit" in result.notices[0]
 
 
 def test_a_stream_comes_as_it_is_decoded_and_holds_its_share_until_its_client_leaves(client, server):

@@ -25,6 +25,7 @@ from la_neuron.client.client import is_server
 from la_neuron.core.errors import InputError, NoticeWarning
 from la_neuron.core.results.drawing import confidence_text
 from la_neuron.core.storage.locations import absolute, first_line, is_file
+from la_neuron.core.urls import without_secrets
 from la_neuron.core.validation import counted
 from la_neuron.datasets.formats.official_evaluation import is_official
 from la_neuron.datasets.saved.result_folder import holds_results
@@ -153,7 +154,7 @@ def _score_a_run(arguments: argparse.Namespace, results: list[str], truth: str |
 
 def _score_a_model(arguments: argparse.Namespace, truth: str | None) -> None:
     if truth is None:
-        raise InputError(f"{arguments.model} holds no results. To score a model, give --truth too")
+        raise InputError(f"{without_secrets(arguments.model)} holds no results. To score a model, give --truth too")
     options = given(arguments, "task", "limit", "out") | given_settings(arguments)
     if given(arguments, "truth", *BY_CLASS) or not is_official(truth):
         _refuse(given(arguments, *AS_OFFICIAL), "the official evaluation, not for scoring class by class")

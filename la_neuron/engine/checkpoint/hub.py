@@ -7,6 +7,7 @@ from pathlib import Path
 
 from la_neuron.core.errors import CheckpointError, LaNeuronError, require_engine
 from la_neuron.core.storage.s3 import S3Folder, is_object, s3_address
+from la_neuron.core.urls import without_secrets
 
 PathLike = str | os.PathLike[str]
 
@@ -17,7 +18,8 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 def checked_hub_id(location: PathLike) -> str:
     """For a location that is neither on this machine nor in S3."""
     if not isinstance(location, str) or not _HUB_ID.fullmatch(location):
-        raise CheckpointError(f"there is no folder {location}. Give a model's folder, or a hub id such as org/name")
+        shown = without_secrets(str(location))
+        raise CheckpointError(f"there is no folder {shown}. Give a model's folder, or a hub id such as org/name")
     return location
 
 

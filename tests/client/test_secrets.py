@@ -1,0 +1,64 @@
+"""A password in a server's URL reaches the server, and nothing else."""
+
+import logging
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from la_neuron import LaNeuronError
+from la_neuron.client import Client
+from la_neuron.core.urls import without_secrets
+from tests.support.recorded import SAMPLE
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("http://ann:hunter2@host:80/a", "http://***@host:80/a"),
+        ("https://token@host", "https://***@host"),
+        ("rtsp://ann:p@ss/w#o?rd@[::1]:554/live", "rtsp://***@[::1]:554/live"),
+        ("http://ann:12/34@host", "http://***@host"),
+        ("https://host/a.m3u8?token=hunter2&b", "https://host/a.m3u8?***"),
+        ("https://host:80/a?token=hun@ter2", "https://***"),
+        ("ann:hunter2@host:80", "***@host:80"),
+        *((each, each) for each in ("http://host:80/a", "s3://bucket/a@b", "org/name@main", "a@b?", r"C:\a@b")),
+    ],
+)
+def test_what_is_hidden(given, shown):
+    assert without_secrets(given) == shown
+
+
+@pytest.mark.parametrize(
+    "url", ["http://ann:hunter2/x@host", "http://ann:hunter2 x@host", "ftp://ann:hunter2@host", "ann:hunter2@host"]
+)
+def test_a_malformed_url_is_not_quoted(url):
+    with pytest.raises(LaNeuronError, match=r"\*\*\*@host") as raised:
+        Client(url)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_the_password_is_sent_and_never_shown_or_saved(server, cli, tmp_path, caplog):
+    seen, is_up = set(), True
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_POST(self):
+            seen.add((self.path, self.headers["authorization"]))
+            body = self.rfile.read(int(self.headers["content-length"]))
+            if is_up:
+                self.send_response_only(200)
+                self.end_headers()
+                self.wfile.write(server.http.post("/invocations", content=body).content)
+
+    caplog.set_level(logging.DEBUG)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://ann:hunter2%40@127.0.0.1:{proxy.server_port}/prefix/"
+        detect = ("detect", url, SAMPLE, "--labels", "circle")
+        saved = cli(*detect, "--out", tmp_path / "a.jsonl")
+        is_up = False
+        failed = [cli(*detect), cli(*detect, "--device", "cpu"), cli("eval", url), cli("plan", url)]
+        proxy.shutdown()
+    assert saved[0] == 0 and all(status == 1 and "***@127.0.0.1" in errors for status, _, errors in failed)
+    assert seen == {("/prefix/invocations", "Basic YW5uOmh1bnRlcjJA")}
+    assert "hunter2" not in f"{saved}{failed}{Client(url)!r}{caplog.text}{(tmp_path / 'a.jsonl').read_text()}"
