@@ -26,6 +26,10 @@ class UnauthorizedError(ServerError):
     """The API key is missing or wrong."""
 
 
+class ForbiddenError(UnauthorizedError):
+    """The server has no key, and the request may come from another site's page."""
+
+
 class BusyError(ServerError):
     """The server is full. Nothing was run, so the request may be sent again."""
 
@@ -46,23 +50,25 @@ class TooLargeError(InputError):
     """The request would be past a limit even on an idle server."""
 
 
-class MediaTypeError(InputError):
-    """The body is of a kind that the server does not read."""
+class CutOffError(InputError):
+    """A guard or a cap cut the answer off, and the reply's form has no way to say so."""
 
 
 # Other images would not meet these, and this one would meet them again.
-FAULTS_OF_ONE_IMAGE = (ImageError, TooLargeError, NumericalError)
+FAULTS_OF_ONE_IMAGE = (ImageError, TooLargeError, CutOffError, NumericalError)
 
 _STATUSES = {
+    ForbiddenError: 403,
     UnauthorizedError: 401,
     TooLargeError: 413,
-    MediaTypeError: 415,
+    CutOffError: 422,
     BusyError: 429,
     UnavailableError: 503,
     DeadlineError: 504,
     ReplicaLostError: 500,
     InputError: 400,
 }
+ERROR_STATUSES = sorted(_STATUSES.values())
 _BY_NAME = {
     kind.__name__: kind
     for kind in (*vars(errors).values(), *_STATUSES, ServerError)

@@ -36,6 +36,7 @@ from la_neuron.engine.backends.registry import (
 )
 from la_neuron.engine.calls.call import Call
 from la_neuron.engine.checkpoint.hub import PathLike
+from la_neuron.engine.decoding.stops import Stops
 from la_neuron.engine.loop.engine import Engine
 from la_neuron.engine.profiles import MAX_PATCHES, SHORTEST_PROMPT
 from la_neuron.engine.prompts import PromptBuilder
@@ -232,9 +233,10 @@ def submit_for_text(
     picture: Picture,
     spec: TaskSpec,
     settings: Mapping[str, Any],
-    on_text: Callable[[str], object],
+    on_text: Callable[[str], object] | None,
+    stops: Stops | None = None,
 ) -> Call:
     """As `submit`, for one prompt. `on_text` gets pieces that add up to a beginning of the result's `answer`."""
     call = detector._new_call(picture, spec, parse_settings(spec.task, settings), None)
-    call.on_text = on_text
+    call.on_text, call.stops = on_text, stops
     return call.start()

@@ -17,16 +17,18 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from la_neuron import demo
 from la_neuron.core.errors import LaNeuronError
-from la_neuron.core.protocol import Record, ServerError, error_record
+from la_neuron.core.protocol import ForbiddenError, Record, ServerError, error_record
 from la_neuron.core.settings import ServerOptions
 from la_neuron.engine.backends.neuron.device import driver_version
 from la_neuron.serving.handler import InvocationHandler, check_key
 from la_neuron.serving.log import log, log_as_json
-from la_neuron.serving.openai_chat import ModelList, chat_error, model_list
+from la_neuron.serving.openai_chat import ModelCard, ModelList, chat_error, model_list
 from la_neuron.serving.openapi import describe
+from la_neuron.serving.origins import check_origin
 from la_neuron.serving.replicas import ReplicaPlacement
 from la_neuron.serving.replies import ExecutionParameters, Refusal, error_headers
 from la_neuron.serving.service import Service
@@ -43,7 +45,7 @@ MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css
 PAGE_HEADERS = {"content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"}
 
 
-def build_app(service: Service) -> FastAPI:
+def build_app(service: Service, on_loopback: bool = True) -> FastAPI:
     """Every route is `async`, so none waits for a thread, and /ping is prompt whatever else is going on."""
     # FastAPI's own /docs would load its scripts from a CDN.
     app = FastAPI(title="la-neuron", version=__version__, docs_url=None, redoc_url=None)
@@ -63,6 +65,11 @@ def build_app(service: Service) -> FastAPI:
         check_key(service.options.api_key, request.headers)
         return model_list(service.pool.serving().model["name"], started)
 
+    @app.get("/v1/models/{model:path}", summary="This server's one model, by any name, as in a chat")
+    async def model(request: Request, model: str) -> ModelCard:
+        return (await models(request)).data[0]
+
+    @app.get("/health", summary="The same as /ping, under the name that vLLM gives it")
     @app.post("/ping", include_in_schema=False)
     @app.get("/ping", summary="200 when ready; 503 while the model is loading, stalled or dead")
     async def ping() -> Response:
@@ -93,10 +100,26 @@ def build_app(service: Service) -> FastAPI:
             allow_headers=["*"],  # OpenAI's clients send a dozen of their own
             expose_headers=["retry-after", "x-request-id", "x-should-retry"],
         )
+    app.add_middleware(_OriginGuard, service, on_loopback)
     app.add_exception_handler(LaNeuronError, _error_response)
     app.add_exception_handler(HTTPException, _no_such_route)
     describe(app)
     return app
+
+
+class _OriginGuard:
+    def __init__(self, app: ASGIApp, service: Service, on_loopback: bool) -> None:
+        self._app, self._service, self._on_loopback = app, service, on_loopback
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, request = self._app, Request(scope)
+        try:
+            check_origin(self._service.options, self._on_loopback, request.method, scope["path"], request.headers)
+        except ForbiddenError as error:
+            app = refusal = await _error_response(request, error)
+            self._service.metrics.requests.labels(refusal.status_code).inc()
+            log("refused", logging.WARNING, message=str(error))
+        await app(scope, receive, send)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -122,11 +145,12 @@ def serve(placement: ReplicaPlacement, options: ServerOptions) -> None:
         log("starting", version=__version__, neuron_driver=driver_version())  # on SageMaker, nothing else tells it
         host, port = listener.getsockname()[:2]
         log("listening", url=f"http://{f'[{host}]' if ':' in host else host}:{port}")
-        if not (options.api_key or ipaddress.ip_address(host).is_loopback):
+        on_loopback = ipaddress.ip_address(host).is_loopback
+        if not (options.api_key or on_loopback):
             log("no API key: whoever can reach this port may use the model", logging.WARNING)
         for notice in placement.notices:
             log(notice, logging.WARNING)
-        asyncio.run(_run(Service(placement, options), listener))
+        asyncio.run(_run(Service(placement, options), listener, on_loopback))
     log("stopped")
 
 
@@ -141,9 +165,10 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _run(service: Service, listener: socket.socket) -> None:
+async def _run(service: Service, listener: socket.socket, on_loopback: bool) -> None:
+    app = build_app(service, on_loopback)
     config = uvicorn.Config(
-        build_app(service), log_config=None, access_log=False, lifespan="off", timeout_keep_alive=KEEP_ALIVE_SECONDS
+        app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_keep_alive=KEEP_ALIVE_SECONDS
     )
     server = uvicorn.Server(config)
     service.is_stopping = lambda: server.should_exit

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import secrets
 import time
 import uuid
@@ -35,14 +36,21 @@ from la_neuron.serving.replies import (
     model_attributes,
     stream_end,
 )
-from la_neuron.serving.requests import JSON_LINES_TYPES, InferenceRequest, parse_lines, parse_request, read_body
-from la_neuron.serving.service import Service, Ticket
+from la_neuron.serving.requests import (
+    JSON_LINES_TYPES,
+    InferenceRequest,
+    media_type,
+    parse_lines,
+    parse_request,
+    read_body,
+)
+from la_neuron.serving.service import CLIENT_LEFT, Service, Ticket
 
 GRACE_SECONDS = 7  # past the deadline, for the pass under way to end; 50 + 7 is still under SageMaker's 60
 DRAIN_SECONDS = 10
 STALLED_UPLOAD_SECONDS = 1  # of silence, after which a server that is stopping waits no longer
 BODY_COPIES = 3  # as it came, out of base64, and in the replica
-CLIENT_LEFT = 499
+REQUEST_ID = re.compile(r"[\w.,:;=/+@|{}-]{1,200}", re.ASCII)  # what is safe to put in a header and in the log
 
 
 class InvocationHandler(Response):
@@ -55,7 +63,8 @@ class InvocationHandler(Response):
         self._request = request
         self._arrived = time.monotonic()
         self._ticket = Ticket()
-        self._reply_headers = {"x-request-id": uuid.uuid4().hex}
+        given_id = request.headers.get("x-request-id", "")
+        self._reply_headers = {"x-request-id": given_id if REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex}
         self._has_body = self._has_begun = self._has_left = False
         self._outcome: Record = {"status": CLIENT_LEFT}
 
@@ -122,12 +131,11 @@ class InvocationHandler(Response):
         return bytes(message.get("body", b""))
 
     async def _answer(self, body: bytes) -> None:
-        service, headers = self._service, self._request.headers
-        content_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-        if content_type in JSON_LINES_TYPES and not self._is_chat:
+        service, content_type = self._service, self._request.headers.get("content-type", "")
+        if (kind := media_type(content_type)) in JSON_LINES_TYPES and not self._is_chat:
             requests = await asyncio.to_thread(parse_lines, body)
             replies = await service.reply_to_lines(self._ticket, requests, self._arrived)
-            await self._respond(200, content_type, await asyncio.to_thread(b"".join, map(ascii_line, replies)))
+            await self._respond(200, kind, await asyncio.to_thread(b"".join, map(ascii_line, replies)))
             return
         request = await asyncio.to_thread(self._parse, body, content_type)
         costed = await service.with_cost(request)
@@ -154,7 +162,7 @@ class InvocationHandler(Response):
         headers = self._request.headers
         given = self._request.scope["query_string"] or headers.get(CUSTOM_ATTRIBUTES, "").encode("latin-1")
         stream = any(STREAM_TYPE in headers.get(name, "") for name in ("accept", "x-amzn-sagemaker-accept"))
-        return parse_request(read, given or self._service.options.default_query, stream)
+        return parse_request(read, given if given or read.form else self._service.options.default_query, stream)
 
     async def _stream(self, request: InferenceRequest, events: AsyncGenerator[Record, None], envelope: Record) -> bytes:
         """Sends the events, and returns what ends the stream."""

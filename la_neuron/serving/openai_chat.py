@@ -4,7 +4,7 @@ import json
 import math
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -25,10 +25,14 @@ MAX_STOPS = 16
 _IGNORED = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prompt_cache_breakpoint"),
-    *("cache_control", "cache_prompt", "uuid", "include_obfuscation"),
+    *("cache_control", "cache_prompt", "cache_salt", "request_id", "priority"),
+    *("include_obfuscation", "continuous_usage_stats", "include_reasoning"),
 }
 _NO_TOOLS = "this model cannot call tools"
 _NO_PENALTY = "the only penalty is repetition_penalty"
+_FIXED_SIZE = "the image is always seen as large as the model takes it"
+_NO_BEAMS = "there is no beam search"
+_FIXED_TEMPLATE = "the chat template is fixed"
 _NO_FORMAT = "the reply is the model's own text. For boxes as JSON, send labels or a prompt to /invocations"
 # For each key that cannot be honoured: why, and then the values of it that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -46,10 +50,22 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "response_format": (_NO_FORMAT, {"type": "text"}),
     "modalities": (_NO_FORMAT, ["text"]),
     "reasoning_effort": ("this model does not reason", "none"),
-    "chat_template_kwargs": ("the chat template is fixed", {}, {"enable_thinking": False}),
+    "verbosity": ("the model ends its own answer", "medium"),
+    "use_beam_search": (_NO_BEAMS, False),
+    "best_of": (_NO_BEAMS, 1),
+    "length_penalty": (_NO_PENALTY, 1),
+    "bad_words": ("logits cannot be biased", []),
+    "chat_template_kwargs": (_FIXED_TEMPLATE, {}, {"enable_thinking": False}),
+    "add_generation_prompt": (_FIXED_TEMPLATE, True),
+    "continue_final_message": (_FIXED_TEMPLATE, False),
+    "add_special_tokens": (_FIXED_TEMPLATE, False),
+    "mm_processor_kwargs": (_FIXED_SIZE, {}),
+    "echo": ("the reply is only the answer", False),
+    "return_token_ids": ("for token_ids, send the prompt to /invocations", False),
+    "include_stop_str_in_output": ("the text ends before a stop string. For a token, use stop_token_ids", False),
     "skip_special_tokens": ("boxes are special tokens, so the answer would lose them all", False),
     "spaces_between_special_tokens": (_NO_FORMAT, False),
-    "detail": ("the image is always seen as large as the model takes it", "auto", "high", "original"),
+    "detail": (_FIXED_SIZE, "auto", "high", "original"),
     **{
         name: ("it acts on parsed boxes, and a chat's reply is one prompt's text. Use /invocations", field.default)
         for name, field in Settings.model_fields.items()
@@ -94,15 +110,20 @@ class _OrText(BeforeValidator):
         return {"anyOf": [handler(schema), {"type": "string"}]}
 
 
-class ChatImage(_ChatSchema):
+class _Content(_ChatSchema):
+    # Such as a message's `name` or LangChain's `id` of a part, which the official template leaves out too.
+    model_config = ConfigDict(extra="ignore")
+
+
+class ChatImage(_Content):
     url: str = Field(description="A data: URL, such as data:image/png;base64,... The server opens no other URL.")
 
 
-class ChatPart(_ChatSchema):
+class ChatPart(_Content):
     type: Literal["text", "image_url"] = Field(description="Which of the other two keys this part has.")
     text: str | None = Field(default=None, description="The prompt. Several parts of text are joined as they are.")
     image_url: Annotated[ChatImage | None, _OrText(lambda url: {"url": url})] = Field(
-        default=None, description="The image. It comes first in the prompt, wherever it is among the parts."
+        default=None, description="The image. It comes first in the prompt, or where the text says <image-1>."
     )
 
     @model_validator(mode="after")
@@ -112,9 +133,7 @@ class ChatPart(_ChatSchema):
         return self
 
 
-class ChatMessage(_ChatSchema):
-    model_config = ConfigDict(extra="ignore")  # such as `name`, which the official template leaves out too
-
+class ChatMessage(_Content):
     role: str = Field(description=f"user; or system or developer, if it says only {SYSTEM_PROMPT!r}")
     content: Annotated[list[ChatPart], _OrText(lambda text: [{"type": "text", "text": text}])] = Field(
         default=[], max_length=MAX_PARTS, description="One image and the prompt."
@@ -135,6 +154,7 @@ class ChatOptions:
 
     stop: list[str]
     include_usage: bool
+    stop_token_ids: Sequence[int] = ()
 
 
 class ChatRequest(_ChatSchema, DecodeSettings):
@@ -146,7 +166,12 @@ class ChatRequest(_ChatSchema, DecodeSettings):
     max_tokens: Count | None = Field(default=None, description="OpenAI's older name for max_new_tokens.")
     n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="How many answers to draw, each with the next seed.")
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=100)]], _OrText(lambda text: [text])] = Field(
-        default=[], max_length=MAX_STOPS, description="The text is cut before the first of these."
+        default=[],
+        max_length=MAX_STOPS,
+        description="Decoding stops at any of these, which the text leaves out.",
+    )
+    stop_token_ids: list[int] = Field(
+        default=[], max_length=MAX_STOPS, description="Decoding stops at any of these tokens, which stays in the text."
     )
     logprobs: bool = Field(default=False, description="Give each token's log probability.")
     top_logprobs: int = Field(default=0, ge=0, le=20, description="Also give this many of the likeliest tokens.")
@@ -209,9 +234,16 @@ class ChatRefusal(BaseModel):
     )
 
 
+class ModelCard(BaseModel):
+    id: str = Field(description="The name of the weights.")
+    object: Literal["model"] = Field(default="model", description="The kind of reply.")
+    created: int = Field(description="When the server started, in Unix seconds.")
+    owned_by: str = Field(default="la-neuron", description="Who serves it.")
+
+
 class ModelList(BaseModel):
     object: Literal["list"] = Field(description="The kind of reply.")
-    data: list[dict[str, str | int]] = Field(description="The server's one model, whose `id` is its name.")
+    data: list[ModelCard] = Field(description="The server's one model.")
 
 
 def chat_error(record: Record) -> Record:
@@ -222,7 +254,7 @@ def chat_error(record: Record) -> Record:
 
 
 def model_list(name: str, created: int) -> ModelList:
-    return ModelList(object="list", data=[{"id": name, "object": "model", "created": created, "owned_by": "la-neuron"}])
+    return ModelList(object="list", data=[ModelCard(id=name, created=created)])
 
 
 def server_sent(record: Record) -> bytes:

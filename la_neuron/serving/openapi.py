@@ -8,8 +8,9 @@ from pydantic import TypeAdapter
 from la_neuron.core.errors import InputError
 from la_neuron.core.protocol import (
     BusyError,
+    CutOffError,
     DeadlineError,
-    MediaTypeError,
+    ForbiddenError,
     Record,
     ReplicaLostError,
     TooLargeError,
@@ -19,11 +20,13 @@ from la_neuron.core.protocol import (
 )
 from la_neuron.core.queries.tasks import TASKS
 from la_neuron.serving import openapi_examples as examples
+from la_neuron.serving.forms import FORM_TYPE
 from la_neuron.serving.openai_chat import (
     EVENT_STREAM_TYPE,
     ChatCompletion,
     ChatRefusal,
     ChatRequest,
+    ModelCard,
     ModelList,
     chat_error,
 )
@@ -50,8 +53,9 @@ ERRORS = {
         (
             InputError("the request cannot be used"),
             UnauthorizedError("the API key is missing or wrong"),
+            ForbiddenError("the server has no key, and the Origin or the Host is another site's"),
             TooLargeError("the request is past a limit"),
-            MediaTypeError("the body is a form, which the server does not read"),
+            CutOffError("the answer to a Hugging Face request was cut off"),
             BusyError("the server is full. Nothing was run, so send it again after Retry-After"),
             ReplicaLostError("the replica died, or a pass failed. The request may be the cause"),
             UnavailableError("the model is loading, stalled or dead. Nothing was run, so send it again"),
@@ -89,6 +93,12 @@ def _parameter(name: str, description: str, **schema: object) -> Record:
 
 
 _FILE = {"schema": {"type": "string", "format": "binary"}}
+_FORM = {
+    "type": "object",
+    "description": "The image as a file, and any other key of `Invocation` as a field.",
+    "required": ["image"],
+    "properties": {"image": _FILE["schema"], "labels": {"type": "string", "examples": ["circle,square"]}},
+}
 _STREAM = (
     "With `stream`, a line for each `detection` as it is decoded and for each `result` or `error`, and last `done`."
 )
@@ -98,8 +108,8 @@ OPERATIONS: dict[str, Record] = {
     "/invocations": {
         "tags": ["Detection"],
         "description": (
-            "Send JSON with the image in base64, or send the image's own bytes as the body and put the other keys in "
-            "the query string. Any key of `Invocation` that holds one value may go there. Boxes and points come back "
+            "Send JSON with the image in base64, or a form, or the image's own bytes with the other keys in the "
+            "query string. Any key of `Invocation` may go there. Boxes and points come back "
             "in pixels of the upright image. Hugging Face's and OpenAI's requests are answered in their own shapes."
         ),
         "security": KEY_IF_SET,
@@ -116,6 +126,7 @@ OPERATIONS: dict[str, Record] = {
                 ),
                 "image/*": _FILE,
                 "application/pdf": _FILE,
+                FORM_TYPE: {"schema": _FORM},
                 JSON_LINES: _text("One JSON request a line.", examples.REQUEST_LINES),
             },
         },
@@ -146,7 +157,7 @@ OPERATIONS: dict[str, Record] = {
         "responses": _responses(
             "The model's answer. With `stream`, it comes as server-sent events.",
             _json(_named(ChatCompletion), shown={"Chat": examples.REPLIES["Chat"]}) | {EVENT_STREAM_TYPE: _CHAT_STREAM},
-            ERRORS,
+            [status for status in ERRORS if status != 422],
             is_chat=True,
         ),
     },
@@ -157,6 +168,12 @@ OPERATIONS: dict[str, Record] = {
             "The list.", _json(_named(ModelList), shown={"Models": examples.MODEL_LIST}), (401, 503), is_chat=True
         ),
     },
+    "/v1/models/{model}": {
+        "tags": ["OpenAI"],
+        "security": KEY_IF_SET,
+        "responses": _responses("The model.", {JSON: {"schema": _named(ModelCard)}}, (401, 503), is_chat=True),
+    },
+    "/health": {"tags": ["Operations"], "responses": _responses("The server is ready.", {}, [503])},
     "/ping": {"tags": ["Operations"], "responses": _responses("The server is ready.", {}, [503])},
     "/execution-parameters": {
         "tags": ["Operations"],

@@ -26,6 +26,7 @@ from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Paging
 from la_neuron.core.stats import Stats
 from la_neuron.engine.checkpoint.demo import is_demo_model
+from la_neuron.engine.decoding.stops import Stops
 from la_neuron.engine.detector import NeuronDetector, submit_for_text
 from la_neuron.serving.log import LOG, log_as_json
 from la_neuron.serving.replies import served_result
@@ -220,8 +221,10 @@ async def _answer(
     spec = await asyncio.to_thread(_visual_prompt, query, picture) if query.examples or query.box else query.spec
     deadline = min(work.deadline, work.arrived + (query.settings.deadline or math.inf))
     settings: Record = dict(query.settings, deadline=max(deadline - time.monotonic(), SHORTEST_DEADLINE))
-    if work.request.stream and work.request.chat:
-        call = submit_for_text(detector, picture, spec, settings, lambda text: report({"text": text}))
+    if chat := work.request.chat:
+        on_text = (lambda text: report({"text": text})) if work.request.stream else None
+        stops = Stops(chat.stop, chat.stop_token_ids) if chat.stop or chat.stop_token_ids else None
+        call = submit_for_text(detector, picture, spec, settings, on_text, stops)
     else:
         on_detection = (lambda found: report(detection_record(found))) if work.request.stream else None
         call = detector.submit(picture, spec, spec.task, on_detection=on_detection, **settings)

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
-from la_neuron.core.protocol import DeadlineError, Record, error_record
+from la_neuron.core.protocol import CutOffError, DeadlineError, Record, error_record
 from la_neuron.core.results.record import ResultRecord
 from la_neuron.core.results.result import Result
 from la_neuron.serving.openai_chat import completion
@@ -124,12 +124,12 @@ def whole_reply(request: InferenceRequest, events: list[Record], envelope: Recor
 
 
 def _hugging_face(result: Record, wanted: HuggingFaceParameters) -> WholeReply:
-    if result["stop_reason"] == "deadline":
-        late = (
-            "the deadline passed, and the Hugging Face reply cannot mark boxes as cut off. "
+    if result["cut_off"]:  # a header would not pass through JSON Lines, a batch job or Hugging Face's clients
+        message = (
+            f"the answer was cut off ({result['stop_reason']}), which the Hugging Face reply has no way to say. "
             'Ask for fewer labels, or send {"image": ..., "labels": ...} to get the boxes so far'
         )
-        return error_record(DeadlineError(late))
+        return error_record((DeadlineError if result["stop_reason"] == "deadline" else CutOffError)(message))
     found = [
         HuggingFaceDetection(label=label, score=score, box=dict(zip(CORNERS, map(round, box), strict=True)))
         for label, score, box in zip(result["labels"], result["confidence"], result["xyxy"], strict=True)

@@ -6,14 +6,13 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
-from urllib.parse import parse_qsl
 
 from la_neuron.core.errors import ImageError, InputError, LaNeuronError, PromptError
 from la_neuron.core.images.originals import BYTES_PER_PIXEL
 from la_neuron.core.images.pages import SNIFFED_BYTES, kind_of
 from la_neuron.core.images.reading import opened
 from la_neuron.core.images.sizing import Size, size_of
-from la_neuron.core.protocol import MediaTypeError, TooLargeError
+from la_neuron.core.protocol import TooLargeError
 from la_neuron.core.queries.tasks import (
     TaskSpec,
     implied_task,
@@ -27,6 +26,7 @@ from la_neuron.core.validation import validated
 from la_neuron.engine.calls.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.engine.calls.pipeline import prompt_count
 from la_neuron.engine.calls.tiling import tile_count
+from la_neuron.serving.forms import FORM_TYPE, read_form, read_query_string
 from la_neuron.serving.openai_chat import ChatOptions, ChatRequest
 from la_neuron.serving.request_schemas import (
     HuggingFaceInvocation,
@@ -56,6 +56,7 @@ class Body:
 
     content: dict[str, Any] | bytes = field(repr=False)  # a JSON object, or a raw image
     is_chat: bool = False
+    form: dict[str, Any] = field(default_factory=dict, repr=False)  # the keys that came beside the image
 
 
 @dataclass(frozen=True)
@@ -127,27 +128,30 @@ def calls_at_once(slots: int) -> int:
     return min(max(1, slots // 2), MAX_CALLS_AT_ONCE)
 
 
+def media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
+
+
 def read_body(body: bytes, content_type: str, is_chat: bool = False) -> Body:
     """The bytes decide, as callers label images in many ways. `is_chat` is for a route that takes only chats."""
     if is_chat:
         _refuse_intricate(body)
         return Body(_parsed(body, '{"messages": [...]}'), is_chat=True)
-    if content_type.startswith("multipart/"):
-        raise MediaTypeError(
-            "multipart forms are not read. Send JSON, or the image itself as the body (curl --data-binary)"
-        )
     if not body:
         raise InputError("the request has no body. Send JSON, or an image's bytes")
-    if content_type == "application/json" or _JSON_START.match(body):
+    if media_type(content_type) == FORM_TYPE and body.lstrip().startswith(b"--"):
+        image, form = read_form(body, content_type)
+        return Body(image, form=form)
+    if media_type(content_type) == "application/json" or _JSON_START.match(body):
         _refuse_intricate(body)
         return _json_body(body)
     return Body(body)
 
 
 def parse_request(body: Body, parameters: str | bytes = "", stream: bool = False) -> InferenceRequest:
-    """`parameters` is a query string, for a raw image."""
+    """`parameters` is a query string, for a raw image or a form."""
     if isinstance(body.content, bytes):
-        fields = validated(RequestFields, _read_parameters(parameters), InputError, "the parameters")
+        fields = validated(RequestFields, read_query_string(parameters) | body.form, InputError, "the parameters")
         request = _request(body.content, fields)
     else:
         request = _chat_request(body.content) if body.is_chat else _json_request(body.content)
@@ -171,15 +175,6 @@ def parse_lines(body: bytes) -> list[InferenceRequest | LaNeuronError]:
     if not requests:
         raise InputError("the request has no lines. Send one JSON request a line")
     return requests
-
-
-def _read_parameters(parameters: str | bytes) -> dict[str, Any]:
-    try:
-        text = parameters if isinstance(parameters, str) else parameters.decode()
-        given: dict[str, Any] = dict(parse_qsl(text, keep_blank_values=True, errors="strict"))
-    except ValueError:
-        raise InputError("the parameters are not percent-encoded UTF-8. Write them like labels=cat,dog") from None
-    return given | ({"box": given["box"].split(",")} if "box" in given else {})
 
 
 def _refuse_intricate(body: bytes) -> None:
@@ -225,7 +220,7 @@ def _chat_request(data: dict[str, Any]) -> InferenceRequest:
     if image.startswith(b"%PDF"):
         raise ImageError('a chat takes one image, not a PDF. Send it to /invocations as {"image": ..., "prompt": ...}')
     queries = [Query(spec, parse_settings(spec.task, each)) for each in asked.settings()]
-    options = ChatOptions(asked.stop, asked.stream_options.include_usage)
+    options = ChatOptions(asked.stop, asked.stream_options.include_usage, asked.stop_token_ids)
     return InferenceRequest(image, queries, stream=asked.stream, chat=options)
 
 
@@ -247,8 +242,8 @@ def _query(fields: QueryFields, shared: dict[str, Any]) -> Query:
     given = [key for key in QUERY_KEYS if getattr(fields, key) is not None]
     if fields.task is None and not given:
         raise PromptError(
-            "the request does not say what to find. Give labels, a phrase or a prompt: in the JSON, or beside a raw "
-            "image as labels=cat,dog in the query string or in SageMaker's custom attributes"
+            "the request does not say what to find. Give labels, a phrase or a prompt: in the JSON or the form, or "
+            "beside a raw image as labels=cat,dog in the query string or in SageMaker's custom attributes"
         )
     task = implied_task(given[0].replace("box", "examples"), fields.output_type) if fields.task is None else fields.task
     key = task_named(task).query

@@ -7,14 +7,24 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from la_neuron.core.errors import InputError, LaNeuronError
-from la_neuron.core.protocol import BusyError, DeadlineError, Record, TooLargeError, error_from, error_record
+from la_neuron.core.protocol import (
+    ERROR_STATUSES,
+    BusyError,
+    DeadlineError,
+    Record,
+    TooLargeError,
+    error_from,
+    error_record,
+)
 from la_neuron.core.settings import MIB, ServerOptions
+from la_neuron.core.stats import StopReason
 from la_neuron.engine.calls.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.engine.calls.pipeline import MAX_PROMPTS
 from la_neuron.serving.replica_worker import EstimateCost, Loaded, RunRequest
@@ -23,6 +33,7 @@ from la_neuron.serving.replies import Envelope, WholeReply, whole_reply
 from la_neuron.serving.requests import Cost, InferenceRequest, calls_at_once, cost_of, image_size
 
 PROMPTS_PER_SLOT = 16
+CLIENT_LEFT = 499  # as nginx logs it
 
 LATENCY_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 480)  # seconds
 
@@ -205,6 +216,11 @@ class Metrics(Collector):
             registry=registry,
         )
         registry.register(self)
+        # Each series starts at 0, or `rate()` would miss its first event.
+        for status in (200, CLIENT_LEFT, *ERROR_STATUSES):
+            self.requests.labels(status)
+        for reason in get_args(StopReason):
+            self.results.labels(reason)
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("la_neuron_admitted_prompts", "Prompts queued or running", self._admission.held.prompts)

@@ -3,8 +3,10 @@
 import json
 import random
 from collections import Counter
+from contextlib import suppress
 from urllib.parse import urlencode
 
+import httpx
 import pytest
 
 from la_neuron import LaNeuronError
@@ -74,6 +76,18 @@ def test_reading_any_body():
         except LaNeuronError as error:
             outcomes[type(error).__name__] += 1
     assert min(outcomes[kind] for kind in ("read", "InputError", "ImageError", "PromptError")) > 50
+
+
+def test_a_damaged_form_is_never_read_in_part():
+    request = httpx.Request("POST", "http://localhost", files={"image": grey(), "labels": (None, "cat,dog")})
+    body, content_type = request.read(), request.headers["content-type"]
+    assert read_body(body, content_type).form == {"labels": "cat,dog"}
+    for cut, named in [(body, "multipart/form-data"), *((body[:at], content_type) for at in range(2, len(body) - 4))]:
+        with pytest.raises(LaNeuronError, match="the form cannot be read"):
+            read_body(cut, named)
+    for at in range(len(body)):
+        with suppress(LaNeuronError):
+            parse_request(read_body(body[:at] + b"\xff" + body[at + 1 :], content_type))
 
 
 def test_no_body_is_the_servers_fault(server):

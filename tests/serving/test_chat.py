@@ -94,6 +94,10 @@ def test_what_other_servers_users_send_changes_nothing(client, eager):
         user(text_part(PROMPT[:9]), image_part(detail="high"), text_part(PROMPT[9:])) | {"name": "me"},
     ]
     extra = {"skip_special_tokens": False, "spaces_between_special_tokens": False, "top_k": -1, "tile": None}
+    extra |= {"request_id": "a", "priority": 1, "cache_salt": "b", "echo": False, "add_generation_prompt": True}
+    extra |= {"include_stop_str_in_output": False, "mm_processor_kwargs": {}, "use_beam_search": False}
+    extra |= {"length_penalty": 1.0, "stop_token_ids": [151645], "verbosity": "medium"}
+    extra |= {"stream_options": {"continuous_usage_stats": True}}
     tools = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "none"}
     idle = {"temperature": None, "stop": None, "n": None, "presence_penalty": 0, "user": "me", "logit_bias": {}}
     reply = client.chat.completions.create(**body(messages=messages), **tools, **idle, extra_body=extra)
@@ -121,6 +125,56 @@ def test_the_text_ends_before_a_stop_string(client, eager, stop):
     assert "".join(pieces(client.chat.completions.create(**body(stop=stop), stream=True))) == expected
 
 
+@pytest.mark.parametrize("mode", ["hybrid", "slow"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_ends_decoding_at_its_own_token(client, eager, mode, stream):
+    whole = eager.predict(SAMPLE, PROMPT, generation_mode=mode, alternatives=0)
+    first = [each.text for each in whole.tokens].index("<box>") + 1  # a coordinate, in the middle of a window
+    text = [each.text for each in whole.tokens[: first + 1]]
+    stops = {"stop": f"x>{text[-1]}"}, {"stop_token_ids": [whole.token_ids[first]]}
+    for stop, expected in zip(stops, ("".join(text[:-2]) + "<bo", "".join(text)), strict=True):
+        asked = body(logprobs=True, extra_body=stop | {"generation_mode": mode})
+        if stream:
+            with client.chat.completions.stream(**asked, stream_options={"include_usage": True}) as events:
+                reply = events.get_final_completion()
+        else:
+            reply = client.chat.completions.create(**asked)
+        [choice] = reply.choices
+        assert (choice.message.content, choice.finish_reason) == (expected, "stop")
+        assert reply.usage.completion_tokens == len(choice.logprobs.content) == first + 1
+
+
+def test_langchain_with_its_own_blocks(server, eager):
+    from langchain_core.messages import HumanMessage, SystemMessage
+    from langchain_core.messages.content import create_image_block, create_text_block
+    from langchain_openai import ChatOpenAI
+
+    blocks = [create_image_block(base64=encoded(SAMPLE), mime_type="image/png"), create_text_block(PROMPT)]
+    messages = [SystemMessage("You are a helpful assistant."), HumanMessage(content_blocks=blocks)]
+    expected = eager.predict(SAMPLE, PROMPT)
+    with openai.DefaultHttpxClient(trust_env=False) as http:
+        model = ChatOpenAI(model="any", base_url=f"{server.url}/v1", api_key="none", http_client=http, max_tokens=500)
+        whole, chunks = model.invoke(messages), list(model.stream(messages, stream_usage=True))
+        assert model.invoke(messages, stop=["</ref>"]).text == expected.answer.partition("</ref>")[0]
+    for reply in (whole, sum(chunks[1:], chunks[0])):
+        assert (reply.text, reply.usage_metadata["output_tokens"]) == (expected.answer, len(expected.token_ids))
+
+
+def test_the_model_is_retrieved_by_any_name(client):
+    [listed] = client.models.list()
+    assert client.models.retrieve(listed.id) == client.models.retrieve("nvidia/LocateAnything-3B") == listed
+
+
+def test_a_marker_places_the_image(client, eager):
+    leading, later = (client.chat.completions.create(**body(prompt=f"{each}<image-1>{PROMPT}")) for each in ("", "A "))
+    plain = eager.predict(SAMPLE, PROMPT)
+    assert (leading.choices[0].message.content, leading.usage.prompt_tokens) == (
+        plain.answer,
+        plain.stats.prompt_tokens,
+    )
+    assert later.choices[0].message.content == eager.predict(SAMPLE, f"A <image-1>{PROMPT}").answer
+
+
 def test_logprobs(client, eager):
     expected = eager.predict(SAMPLE, PROMPT, alternatives=2).tokens
     tokens = client.chat.completions.create(**body(logprobs=True, top_logprobs=2)).choices[0].logprobs.content
@@ -141,6 +195,9 @@ REFUSED = {
     "presence_penalty=0.5 is not": {"presence_penalty": 0.5},
     "would lose them all": {"skip_special_tokens": True},
     "response_format=": {"response_format": {"type": "json_object"}},
+    "echo=true is not": {"echo": True},
+    "no beam search": {"use_beam_search": True},
+    "no image to put at <image-2>": {"messages": [user(image_part(), text_part("Find <image-2>."))]},
     "tile=224 is not": {"tile": 224},
     "region=": {"region": [0, 0, 50, 50]},
     "min_confidence=0.5": {"min_confidence": 0.5},

@@ -1,6 +1,8 @@
 """Every form of request, over HTTP, against what a local detector answers."""
 
 import json
+import re
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,13 +12,18 @@ from PIL import Image
 
 from la_neuron import Result, pages
 from la_neuron.core.settings import ServerOptions, Settings
+from la_neuron.core.stats import StopReason
 from la_neuron.serving.app import build_app
+from la_neuron.serving.openai_chat import ChatOptions
 from la_neuron.serving.openapi import OPERATIONS
 from la_neuron.serving.openapi_examples import REPLIES, REQUESTS
 from la_neuron.serving.replicas import ReplicaPlacement
+from la_neuron.serving.replies import served_result, whole_reply
+from la_neuron.serving.request_schemas import HuggingFaceParameters
+from la_neuron.serving.requests import InferenceRequest
 from la_neuron.serving.service import Service
 from tests.support.recorded import FIXTURES, SAMPLE, SHAPES
-from tests.support.running import encoded, lines, saved, wait_for
+from tests.support.running import encoded, grey, lines, saved, wait_for
 
 SMALL = FIXTURES / "images" / "01.png"
 JSON_LINES = {"content-type": "application/jsonlines"}
@@ -33,6 +40,7 @@ def test_the_routes_are_pinned():
         *("POST /invocations", "GET /ping", "POST /ping", "GET /execution-parameters", "GET /metrics"),
         *("GET /", "GET /page.js", "GET /page.css", "GET /docs", "GET /openapi.json"),
         *("GET /page.json", "GET /assets/{name}", "POST /v1/chat/completions", "GET /v1/models"),
+        *("GET /v1/models/{model:path}", "GET /health"),
     }
 
 
@@ -45,7 +53,7 @@ def test_the_openapi_document_is_valid_and_describes_every_key(server):
     assert bare == {"Stats", "TokenDetail"}  # dataclasses, each described as a whole
     assert document["paths"].keys() == OPERATIONS.keys()
     keyed = {path for path, methods in document["paths"].items() for each in methods.values() if "security" in each}
-    assert keyed == {"/invocations", "/v1/chat/completions", "/v1/models", "/metrics"}
+    assert keyed == {"/invocations", "/v1/chat/completions", "/v1/models", "/v1/models/{model}", "/metrics"}
 
 
 def test_the_openapi_examples_run_and_the_replies_are_as_described(server):
@@ -148,6 +156,81 @@ def test_the_hugging_face_shape(server, eager):
     assert {each["label"] for each in ask(candidate_labels=candidates)} == set(candidates)
 
 
+def test_a_hugging_face_answer_that_was_cut_off_is_an_error(server):
+    labels = ["circle", "ab " * 900]  # this makes the demo model loop
+    assert server.ask(SAMPLE, labels=labels).json()["stop_reason"] == "loop"
+    request = {"inputs": encoded(SAMPLE), "parameters": {"candidate_labels": labels}}
+    reply = server.http.post("/invocations", json=request)
+    assert (reply.status_code, reply.json()["type"]) == (422, "CutOffError") and "(loop)" in reply.json()["error"]
+    assert lines(server.http.post("/invocations", content=json.dumps(request), headers=JSON_LINES)) == [reply.json()]
+
+
+@pytest.mark.parametrize("reason", [each for each in get_args(StopReason) if each != "end"])
+def test_every_form_of_reply_tells_of_every_cut(reason):
+    events = [{"query": 0, "result": served_result(Result((), (9, 9), stop_reason=reason))}]
+    envelope = {"model": {"name": "a", "fingerprint": "b"}}
+
+    def reply(**form):
+        return whole_reply(InferenceRequest(b"", [], **form), events, envelope)
+
+    assert reply()["cut_off"] and reply(listed=True)["results"][0]["cut_off"]
+    assert reply(chat=ChatOptions([], False))["choices"][0]["finish_reason"] == "length"
+    assert reason in reply(hugging_face=HuggingFaceParameters(candidate_labels="a"))["error"]
+
+
+def test_a_form_is_answered_as_json_is(server):
+    def check(form, crops=(), query="", **fields):
+        files = [("image", SMALL.read_bytes()), *(("examples", each) for each in crops)]
+        reply, expected = server.http.post(f"/invocations?{query}", data=form, files=files), server.ask(SMALL, **fields)
+        got, wanted = (each.raise_for_status().json() for each in (reply, expected))
+        for one, other in zip(got.get("results", [got]), wanted.get("results", [wanted]), strict=True):
+            assert (one["token_ids"], one["classes"]) == (other["token_ids"], other["classes"])
+
+    for labels in ("square,é", ["square", "é"], '["square", "é"]'):
+        check({"labels": labels, "phrase": "", "max_new_tokens": 8}, labels=["square", "é"], max_new_tokens=8)
+    check({"max_new_tokens": 8}, query="labels=square&labels=circle", labels="square,circle", max_new_tokens=8)
+    queries = [{"labels": ["square"]}, {"task": "point", "phrase": "circle"}]
+    check({"queries": json.dumps(queries)}, queries=queries)
+    asked = {"examples": [encoded(grey()), encoded(grey(9))], "box": [0, 0, 50, 50], "max_new_tokens": 8}
+    check({"box": "0,0,50,50", "max_new_tokens": 8}, [grey(), grey(9)], **asked)
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ([("file", grey())], "a file named image"),
+        ([("image", (None, "a.png"))], "one file named image, and this has 0"),
+        ([("image", grey())] * 2, "this has 2"),
+        ([("image", grey()), ("seed", (None, "1")), ("seed", (None, "2"))], "'seed' is given 2 times"),
+        ([("image", grey()), ("lables", (None, "a"))], "did you mean 'labels'"),
+        ([("image", grey())], "does not say what to find"),
+        ([("labels", (None, "a"))] * 300, "over 200 parts"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_form_is_refused_by_its_cause(server, parts, words):
+    reply = server.http.post("/invocations", files=parts)
+    assert reply.status_code == 400 and words in reply.json()["error"]
+
+
+def test_health_is_ping(server):
+    assert server.http.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize("given", ["Root=1-5f84c7a5;a/b_c", "", "a b", "a" * 201, '"<a>"', "é"], ids=range(6))
+def test_a_callers_request_id_is_kept_if_it_is_plain(server, given):
+    kept = server.http.post("/invocations", headers={"x-request-id": given.encode()}).headers["x-request-id"]
+    assert kept == given if given.startswith("Root") else re.fullmatch("[0-9a-f]{32}", kept)
+    wait_for(lambda: kept in [each["id"] for each in server.logged("request")])
+
+
+def test_every_series_starts_at_zero():
+    read = Service(ReplicaPlacement([object], 1), ServerOptions()).metrics.registry.get_sample_value
+    for status in (*OPERATIONS["/invocations"]["responses"], "499"):
+        assert read("la_neuron_requests_total", {"status": status}) == 0
+    assert {read("la_neuron_results_total", {"stop_reason": each}) for each in get_args(StopReason)} == {0}
+
+
 def test_a_bad_line_takes_only_its_own_place(server):
     good = json.dumps({"image": encoded(SMALL), "labels": ["square"]})
     damaged = json.dumps({"image": encoded(SMALL.read_bytes()[:200]), "labels": ["square"], "id": 7})
@@ -191,7 +274,7 @@ def test_other_refusals_are_json_too(server):
         server.http.get("/invocations"),
         server.http.post("/invocations", files={"a": b"b"}),
     ]
-    assert [reply.json()["status"] for reply in replies] == [404, 404, 405, 415]
+    assert [reply.json()["status"] for reply in replies] == [404, 404, 405, 400]
 
 
 def test_a_label_that_names_a_file_is_only_a_label(server, tmp_path):

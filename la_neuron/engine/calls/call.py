@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Executor, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from la_neuron.core.base_call import BaseCall
@@ -20,6 +20,7 @@ from la_neuron.core.settings import Settings
 from la_neuron.engine.calls.pipeline import AnswerReader, Completion, SubPrompt, run_task
 from la_neuron.engine.checkpoint.demo import demo_notices
 from la_neuron.engine.decoding.sequence import Committed
+from la_neuron.engine.decoding.stops import Stops
 from la_neuron.engine.loop.engine import Engine
 from la_neuron.engine.loop.request import EngineRequest
 from la_neuron.engine.prompts import PromptBuilder
@@ -54,6 +55,7 @@ class Call(BaseCall):
         super().__init__()
         self.completions: list[Completion] = []  # one for each prompt, once the call is done
         self.on_text: Callable[[str], object] | None = None
+        self.stops: Stops | None = None
         self._tokens_told = 0
         self._engine, self._prompt_builder, self._pool = engine, prompt_builder, pool
         self._spec, self._settings, self._on_detection = spec, settings, on_detection
@@ -195,6 +197,8 @@ class Call(BaseCall):
         wording = self._spec.wording(sub_prompt.labels)
         prompt = self._prompt_builder.build(view, wording, exact, text_tokens)
         sequence = self._engine.new_sequence(prompt, self._settings, repeated_labels(wording))
+        if self.stops:
+            sequence.find_stop = partial(self.stops.end_in, self._engine.source.tokenizer.decode)
         streams = self._on_detection is not None or self.on_text is not None
         return EngineRequest(prompt, sequence, self, self._on_update, streams, self._deadline)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -65,6 +65,7 @@ class Sequence:
         self.steps: list[tuple[bool, int]] = []  # of the official loop: whether it was a window, and its tokens
         self.cached = 0  # the tokens before this have their keys and values in the cache; the rest are pending
         self.stop_reason: StopReason | None = None
+        self.find_stop: Callable[[list[int], int], int | None] | None = None  # see `Stops.end_in`
         self.stats = Stats(requests=1, prompt_tokens=len(prompt))
         self._prompt_length = len(prompt)
         self._cache_length = cache_length
@@ -245,6 +246,11 @@ class Sequence:
                 open_box.clear()
             self.answer.append(Committed(token, support, of_box, probability, alternatives))
         loop_start = self._guard.loop_start(tokens) if self._guard else None
+        if loop_start is None and self.find_stop:
+            length = self.find_stop(self.tokens[self._prompt_length :], len(self.answer) - len(tokens))
+            if length is not None:
+                del self.answer[length:], self.tokens[self._prompt_length + length :]
+                ends = True
         if loop_start is not None:
             del self.answer[loop_start:], self.tokens[self._prompt_length + loop_start :]
             self.stop_reason = "loop"
