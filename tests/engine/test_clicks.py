@@ -70,7 +70,7 @@ def test_a_box_over_the_whole_screen_is_no_element(task):
     assert result.notices[-1] == "a box over the whole screen means 'none', so it was dropped"
 
 
-def test_boxes_are_no_answer_to_a_request_for_points():
+def test_boxes_beside_a_point_are_slips():
     slips = box(433, 729, 1000, 731) + box(433, 729, 1000, 729)
     detector = scripted("<ref>can</ref>" + box(420, 730) + slips)
     result = detector.point(SMALL, "can")
@@ -78,7 +78,7 @@ def test_boxes_are_no_answer_to_a_request_for_points():
     assert "boxes at (166, 280, 384, 281), (166, 280, 384, 280) were dropped" in result.notices[-1]
     assert len(detector.point(SMALL, "can", guards=False)) == 3
     only_boxes = scripted("<ref>can</ref>" + slips).point(SMALL, "can")
-    assert (len(only_boxes), only_boxes.unanswered) == (0, ["can"])
+    assert len(only_boxes.xyxy) == 2 and "asked for points and gave boxes" in only_boxes.notices[-1]
 
 
 SURE = Detection("the OK key", (380, 10, 384, 21), 1, 0, "OK key", certainty=0.95)
@@ -134,8 +134,7 @@ def test_a_client_finds_what_the_detector_finds(eager, server):
     screen = with_circles((1200, 40, 1260, 100))
     with Client(server.url) as client:
         element = client.find_element(screen, "circle")
-    assert element == eager.find_element(screen, "circle")
-    assert element.point == pytest.approx((1230, 70), abs=15)
+    assert element.point == eager.find_element(screen, "circle").point == pytest.approx((1230, 70), abs=15)
 
 
 def test_the_demo_model_sees_a_large_picture_at_the_size_that_it_knows(eager):

@@ -228,7 +228,7 @@ def test_coordinates_are_the_upright_images_and_a_point_stays_inside_it(folder):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.new("RGB", (400, 200)).save(folder / "turned.jpg", exif=exif)
-    [outcome] = ask(CAT + box(1000, 500), folder, ("point_at", {"image": "turned.jpg", "phrase": "cat"}))
+    [outcome] = ask(CAT + box(1000, 500), folder, ("find_phrase", {"image": "turned.jpg", "phrase": "cat"}))
     found, point = reply(outcome)["detections"]
     assert (reply(outcome)["image_size"], found["box"], point["point"]) == ([200, 400], [20, 80, 60, 160], [199, 200])
 
@@ -269,7 +269,7 @@ def test_what_is_in_doubt_is_passed_on(folder, monkeypatch):
     answer = reply(*ask(script, folder, call, max_new_tokens=40, ask_again=False))
     assert answer["cut_off"] and "dog" in answer["unanswered"] and "dog" not in answer["counts"]
     assert answer["counts"]["ant"] == 0 and answer["counts"]["cat"] > len(answer["detections"]) == 2
-    for words in ("cut off at max_new_tokens", "smaller regions", "'cat' covers nearly all", "the 2 most confident"):
+    for words in ("cut off at max_new_tokens", "smaller regions", "means 'none': 'cat'", "the 2 most confident"):
         assert words in " ".join(answer["notices"])
 
 

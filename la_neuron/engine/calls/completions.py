@@ -85,12 +85,10 @@ class AnswerReader:
         new = []
         for detection, number in zip(found, self._parser.lists[known:], strict=True):
             placed = replace(detection, **classes[detection.spelling]).moved(*self._prompt.region[:2])
-            if self._is_stray(placed):
-                self._strays.append(placed)
-            elif (placed.label, placed.coordinates) not in self._given:
+            if (placed.label, placed.coordinates) not in self._given:
                 self._given.add((placed.label, placed.coordinates))
                 self._lists[placed] = number
-                new.append(placed)
+                (self._strays if self._is_stray(placed) else new).append(placed)
         return new
 
     def completion(self, request: EngineRequest) -> Completion:
@@ -99,15 +97,14 @@ class AnswerReader:
         assert sequence.stop_reason and request.ended_at
         detections, token_ids = self.read(sequence.answer), [each.token for each in sequence.answer]
         answered = {index for spelling in self._parser.answered for index in self._labels_meant(spelling)}
-        if not detections and not all(each.whole_image for each in self._strays):
-            answered = set()  # it saw something, but did not say where to point
+        detections = detections or [each for each in self._strays if not each.whole_image]  # better boxes than nothing
         detailed = [(e.token, e.probability, e.alternatives) for e in sequence.answer if e.probability is not None]
         return Completion(
             self._prompt,
             sequence.stop_reason,
             unanswered=[index for index in self._prompt.labels if index not in answered],
             detections=detections,
-            strays=self._strays,
+            strays=[each for each in self._strays if each not in detections],
             lists=self._lists,
             answer=self._tokenizer.decode(token_ids),
             token_ids=token_ids,

@@ -55,6 +55,8 @@ def answer_notices(result: Result, completions: list[Completion], task: Task) ->
     notices, strays = [], [each for completion in completions for each in completion.strays]
     if slips := [each for each in strays if not each.whole_image]:
         notices.append(f"the model was asked for points, so its boxes at {places(slips)} were dropped")
+    if task.points and len(result.xyxy):
+        notices.append("the model was asked for points and gave boxes, which are in xyxy and not in points")
     if any(each.whole_image for completion in completions[:1] for each in completion.strays):
         notices.append("a box over the whole screen means 'none', so it was dropped")
     if vast := [f"{each.label!r:.60}" for each in result if each.whole_image and not task.reads_text]:
