@@ -121,7 +121,8 @@ def test_small_targets_on_large_screens_are_hit(eager):
 
 
 def test_a_large_element_is_not_shattered_by_tiles(eager):
-    assert eager.find_element(with_circles((500, 200, 800, 480)), "circle").point == pytest.approx((650, 340), abs=30)
+    _, (scene, phrase, targets) = screens(2, side=300, copies=1, seed=7)
+    assert outcome(eager.find_element(scene.image, phrase).point, targets) == "hit"
 
 
 def test_neighbours_that_look_like_one_from_afar_are_ambiguous(eager):

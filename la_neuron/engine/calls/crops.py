@@ -44,7 +44,11 @@ class Crops:
         small = [each for own in seen.values() for each in own if not _is_inside(each, whole)]
         found = sorted(nms(whole + small, SAME_TARGET_IOU), key=lambda each: math.prod(_sides(each)))
         # A box around a smaller match is a rougher sight of it.
-        return [each for at, each in enumerate(found) if not any(_is_inside(other, [each]) for other in found[:at])]
+        found = [each for at, each in enumerate(found) if not any(_is_inside(other, [each]) for other in found[:at])]
+        for rival in (each for look in self.completions for each in look.detections):  # a twin that only a crop saw
+            if found and not _is_inside(rival, found) and not any(_is_inside(each, [rival]) for each in found):
+                found.append(rival)
+        return found
 
     def unanswered(self, found: list[Detection]) -> list[Completion]:
         """If all that was seen from afar was refuted, the looks disagree, so the thing is unknown and not absent."""
