@@ -82,7 +82,7 @@ class AnswerReader:
             self._parser.markup(self._tokenizer.decode([each.token]), each.support, each.sharpness)
         found = self._parser.detections[known:]
         classes = {spelling: self._class_fields(spelling) for spelling in {each.spelling for each in found}}
-        new = []
+        new: list[Detection] = []
         for detection, number in zip(found, self._parser.lists[known:], strict=True):
             placed = replace(detection, **classes[detection.spelling]).moved(*self._prompt.region[:2])
             if (placed.label, placed.coordinates) not in self._given:
