@@ -83,6 +83,52 @@ def test_millions_of_files_are_listed_as_they_are_needed_and_one_late_worker_is_
     assert "room for 1 workers with 1 CPU each, not 3" in run.stderr
 
 
+@pytest.fixture(scope="module")
+def ends(tmp_path_factory):
+    """With a home folder that cannot be written, where Ray would keep its token."""
+    command = [sys.executable, "-m", "tests.support.ray_nodes", tmp_path_factory.mktemp("nodes")]
+    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    environment["HOME"] = os.devnull
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+    assert run.returncode == 0, run.stderr
+    assert ".ping failed" not in run.stderr
+    return json.loads(run.stdout)  # which has none of Ray's reports, as results may go there
+
+
+@pytest.mark.parametrize("when", ["midway", "last chunk"])
+def test_a_job_outlives_a_node_of_six_workers_with_ten_more_waiting(ends, when):
+    assert ends[when] == [[number, "cpu", None] for number in range(64)]
+
+
+def test_workers_get_the_gpus_of_the_nodes_unasked(ends):
+    assert ends["GPU"] == [[number, "cuda", "0"] for number in range(64)]
+
+
+def test_what_always_fails_ends_the_run_with_its_cause(ends):
+    assert ends["no start"] == "a worker cannot start. Ray says: ImportError: libnrt.so.1 is missing"
+    assert re.match(r"4 workers died on 16 files, starting with \S*16.png. Ray says: .*exit", ends["deadly file"])
+
+
+def test_this_machines_gpus_are_used_unless_a_device_is_named(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    assert RayPool(demo.CHECKPOINT, 4, device="cpu")._resource == "CPU"
+    pool = RayPool(demo.CHECKPOINT, 4)
+    pool._ray = SimpleNamespace(nodes=lambda: [{"Alive": True, "Resources": {"CPU": 4, "GPU": 2}}])
+    with pytest.warns(LaNeuronWarning, match="starts only those"):
+        assert pool._worker_count(may_grow=False) == 2
+
+
+def test_a_refused_token_says_how_to_get_the_right_one(monkeypatch):
+    import ray
+
+    def refuse(*_, **__):
+        raise ray.exceptions.AuthenticationError("invalid token")
+
+    monkeypatch.setattr(ray, "init", refuse)
+    with pytest.raises(DeviceError, match="Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints"):
+        RayPool(demo.CHECKPOINT, 1, "head:6379")
+
+
 def test_a_cluster_that_has_only_its_head_needs_to_be_told_how_many_workers():
     def pool(workers):
         made = RayPool(demo.CHECKPOINT, 1)
@@ -105,6 +151,7 @@ def test_ray_reads_a_range_of_visible_cores_as_neuron_does(written, cores, monke
 
     read = []
     monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", written)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "unused")  # or a new one would stay set
     monkeypatch.setattr(
         ray, "init", lambda *_, **__: read.extend(manager.get_current_process_visible_accelerator_ids())
     )
