@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from la_neuron.core.errors import LaNeuronError, LaNeuronWarning
+from la_neuron.core.storage.s3 import using_profile
 from la_neuron.version import __version__
 
 # Each has a module of its name in `commands`.
@@ -56,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and (sys.stdout.errors == "strict" or sys.stdout.encoding == "ascii"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be in any script, and a terminal may not
     arguments = build_parser(argv[:1]).parse_args(argv)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), using_profile(*map(vars(arguments).get, ("profile", "aws_region"))):
         warnings.simplefilter("default", LaNeuronWarning)
         warnings.showwarning = _show_warning
         try:

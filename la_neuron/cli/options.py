@@ -35,8 +35,7 @@ QUERY_FLAGS = {
     "example": "examples",
 }
 ALIASES = {"generation_mode": ["--mode"]}
-ENDPOINT_FLAGS = ("aws_region", "profile", "requests_s3")
-SERVER_FLAGS = ("concurrency", "retry_seconds", *ENDPOINT_FLAGS)
+SERVER_FLAGS = ("concurrency", "retry_seconds", "requests_s3")
 COMPILER_FLAGS = [name for name in CompilerOptions.model_fields if name != "progress"]
 TYPES = {"integer": int, "number": float}
 
@@ -183,13 +182,14 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"how long to keep trying a busy or unreachable server (default {RETRY_SECONDS})",
     )
-    group.add_argument("--aws-region", help="the endpoint's AWS region; --region us-east-1 means the same")
-    group.add_argument("--profile", help="the AWS profile to call the endpoint with")
     group.add_argument(
         "--requests-s3",
         metavar="S3",
         help="the s3:// prefix for an asynchronous endpoint's requests (default: beside its replies)",
     )
+    group = parser.add_argument_group("for sagemaker://NAME and s3:// addresses")
+    group.add_argument("--aws-region", help="the AWS region; --region us-east-1 means the same")
+    group.add_argument("--profile", help="the AWS profile whose credentials to use")
 
 
 def _refuse_flags(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
@@ -200,15 +200,26 @@ def _refuse_flags(arguments: argparse.Namespace, names: Iterable[str], reason: s
 def open_client(arguments: argparse.Namespace) -> Client:
     here = [*model_options(arguments), "trace", "ray", "workers"]
     _refuse_flags(arguments, here, f"is for a model that runs here, and {arguments.model} is a server")
-    if not arguments.model.startswith(SAGEMAKER):
-        _refuse_flags(arguments, ENDPOINT_FLAGS, "is for sagemaker://NAME, not for a URL")
+    _refuse_idle_aws_flags(arguments)
     options = given(arguments, *SERVER_FLAGS)
+    if arguments.model.startswith(SAGEMAKER):
+        options |= given(arguments, "aws_region", "profile")
+    else:
+        _refuse_flags(arguments, ["requests_s3"], "is for sagemaker://NAME, not for a URL")
     renamed = {"region": options.pop("aws_region", None), "s3": options.pop("requests_s3", None)}
     return Client(arguments.model, **{"retry_seconds": RETRY_SECONDS, **renamed, **options})
 
 
 def refuse_server_flags(arguments: argparse.Namespace) -> None:
     _refuse_flags(arguments, SERVER_FLAGS, f"is for a server's URL or sagemaker://NAME, not for {arguments.model}")
+    _refuse_idle_aws_flags(arguments)
+
+
+def _refuse_idle_aws_flags(arguments: argparse.Namespace) -> None:
+    values = [each for value in vars(arguments).values() for each in (value if isinstance(value, list) else [value])]
+    if not any(isinstance(each, str) and each.startswith((SAGEMAKER, "s3://")) for each in values):
+        reason = "is for a command that names sagemaker://NAME or s3:// (a manifest's addresses follow AWS_PROFILE)"
+        _refuse_flags(arguments, ["aws_region", "profile"], reason)
 
 
 def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:

@@ -1,12 +1,14 @@
 import json
 
 import pytest
+from botocore.auth import SigV4Auth
 from moto import settings as moto_settings
 
 from la_neuron import InputError, StorageError, detect_dataset, export_results
 from la_neuron.datasets.formats.readers import read_truth
 from la_neuron.datasets.sources.listing import list_files
 from tests.support.folders import MIXED_LINES, read_records, summarised, write_grey, write_mixed_folder
+from tests.support.recorded import TINY
 from tests.support.s3 import count_calls
 
 DATA = "s3://photos/set"
@@ -42,6 +44,20 @@ def test_a_run_from_s3_to_s3_is_saved_as_it_goes_and_resumes(bucket, reader, mon
     downloads = count_calls(monkeypatch, "GetObject")
     assert detect_dataset(reader, DATA, "cat", out=out).already_done == 5
     assert {each["Key"] for each in downloads} == {"out/r.jsonl"}
+
+
+def test_the_profile_and_the_region_sign_every_request_of_a_command(bucket, cli, monkeypatch, tmp_path):
+    (tmp_path / "credentials").write_text("[prod]\naws_access_key_id = PROD\naws_secret_access_key = fake\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    scopes, scope = [], SigV4Auth.scope
+    monkeypatch.setattr(SigV4Auth, "scope", lambda *given: scopes.append(scope(*given)) or scopes[-1])
+    out, flags = "s3://photos/profile.jsonl", ("--profile", "prod", "--aws-region", "eu-west-1")
+    assert cli("detect", TINY, f"{DATA}/a/1.png", "--labels", "circle", "--out", out, *flags)[0] == 0
+    assert cli("eval", out, *flags)[0] == 0
+    assert {tuple(each.split("/")[:3:2]) for each in scopes} == {("PROD", "eu-west-1")}
+    assert cli("eval", out)[0] == 0 and "PROD" not in scopes[-1] and "eu-west-1" not in scopes[-1]
+    status, _, errors = cli("eval", out, "--profile", "prud")
+    assert status == 1 and "(prud) could not be found" in errors
 
 
 def test_globs_and_listings_of_many_pages(bucket, monkeypatch):

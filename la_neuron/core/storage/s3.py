@@ -32,7 +32,9 @@ PART_BYTES, PARTS_AT_ONCE = 16 * 2**20, 4  # of a large file
 MOST_PARTS = 10_000
 CONNECTIONS = 32 * PARTS_AT_ONCE  # a run reads up to 32 files at once
 READ_TRIES = 5  # botocore retries a request, but not a reply that breaks off
-CLIENT_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID")
+PROFILE = "_LA_NEURON_AWS_PROFILE"  # not AWS_PROFILE, which keys in the environment would override
+REGION = "AWS_DEFAULT_REGION"
+CLIENT_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", PROFILE, REGION)
 ANNOUNCED_BYTES = 10**8  # a download of this size takes long enough to be mentioned
 LEASE_SECONDS, RENEWAL_SECONDS = 60, 10
 ANYTHING = "anything"  # as `replaces`, for a write with no condition
@@ -58,6 +60,20 @@ def refuse_remote(path: str | os.PathLike[str] | None, flag: str) -> None:
         raise InputError(f"{flag} takes a file on this machine, not an S3 address such as {address}")
 
 
+@contextmanager
+def using_profile(profile: str | None, region: str | None) -> Iterator[None]:
+    """For every s3:// address in the block. It goes through the environment, so that child processes follow it."""
+    chosen = {name: value for name, value in ((PROFILE, profile), (REGION, region)) if value}
+    before = {name: os.environ[name] for name in chosen if name in os.environ}
+    os.environ.update(chosen)
+    try:
+        yield
+    finally:
+        for name in chosen:
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def s3() -> Any:
     """One client for all threads. A forked process makes its own, as it must not share connections or a held lock."""
     boto3 = require("boto3", "s3", "An s3:// address")
@@ -71,11 +87,12 @@ _locks: dict[int, threading.Lock] = {}
 @lru_cache(1)
 def _client(boto3: Any, *_cache_key: object) -> Any:
     from botocore.config import Config
+    from botocore.exceptions import ProfileNotFound
 
     config = Config(max_pool_connections=CONNECTIONS, connect_timeout=5, retries=dict(RETRIES))
     try:
-        return boto3.Session().client("s3", config=config)
-    except ValueError as cause:
+        return boto3.Session(profile_name=os.environ.get(PROFILE)).client("s3", config=config)
+    except (ValueError, ProfileNotFound) as cause:
         raise StorageError(f"cannot connect to S3: {cause}. Check AWS_ENDPOINT_URL and the AWS configuration") from None
 
 
