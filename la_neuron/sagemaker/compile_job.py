@@ -34,13 +34,14 @@ from la_neuron.engine.profiles import profile_text, shipped_profiles
 from la_neuron.sagemaker import images
 from la_neuron.sagemaker.artifacts import S3Artifact, partial_copy
 from la_neuron.sagemaker.aws import JOB_TAG, Aws, checked_role, tag_list, unique_name
-from la_neuron.sagemaker.controls import Controls
+from la_neuron.sagemaker.controls import Controls, has_local_disks
 from la_neuron.sagemaker.logs import JOB_GROUP, JobLog
 from la_neuron.sagemaker.waiting import or_else, polled
 
 DEFAULT_INSTANCE = "ml.r7i.4xlarge"  # 128 GiB of memory
 DEFAULT_HOURS, MAX_HOURS = 8, 216
 WORK_GB = 200  # beside the inputs: a download, the artifact and the compiler's files. An estimate
+LOCAL_DISKS_GB = 75  # the smallest. SageMaker mounts them whole in place of a volume, but refuses a larger size
 MAX_ARGUMENT = 256
 POLL_SECONDS = 10.0
 ENDED = ("Completed", "Failed", "Stopped")
@@ -279,11 +280,11 @@ def _arguments(flags: Mapping[str, Any]) -> list[str]:
 
 
 def _request(name: str, job: CompileJob, arguments: list[str], inputs: Mapping[str, _Input], out: S3Place) -> Reply:
-    controls = job.controls
+    controls, gigabytes = job.controls, WORK_GB + sum(each.size for each in inputs.values()) // 10**9
     cluster = {
         "InstanceCount": 1,
         "InstanceType": job.instance_type,
-        "VolumeSizeInGB": WORK_GB + sum(each.size for each in inputs.values()) // 10**9,
+        "VolumeSizeInGB": LOCAL_DISKS_GB if has_local_disks(job.instance_type) else gigabytes,
     }
     output = {"S3Uri": str(out), "LocalPath": OUTPUT, "S3UploadMode": "EndOfJob"}
     # Without the last slash, the prefix `model` would also bring `model-old`.

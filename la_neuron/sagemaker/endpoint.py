@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from la_neuron.core.aws import AwsError, Reply, checked_name
-from la_neuron.core.errors import LaNeuronWarning, SettingsError
+from la_neuron.core.errors import LaNeuronError, LaNeuronWarning, SettingsError
 from la_neuron.engine.checkpoint.demo import is_demo_model
 from la_neuron.engine.checkpoint.source import LICENCE_NOTICE, PathLike
 from la_neuron.engine.hardware import HOURS_PER_MONTH
 from la_neuron.sagemaker import images, revisions, scaling
-from la_neuron.sagemaker.artifacts import Deployable, S3Artifact, artifact_sdk, open_or_assume
+from la_neuron.sagemaker.artifacts import Deployable, artifact_sdk, open_or_assume
 from la_neuron.sagemaker.aws import OWNER_TAG, Aws, tag_list
 from la_neuron.sagemaker.controls import users_tags
 from la_neuron.sagemaker.logs import log_tail
@@ -94,6 +94,7 @@ def update(
     def undo() -> str:
         endpoint = settled(aws, name)
         if endpoint and endpoint["EndpointConfigName"] == revision.name:
+            _follow_slots(aws, current, recipe, artifact)
             return f"{name} was updated all the same, and now serves {revision.name}."
         if endpoint and endpoint["EndpointStatus"] != "InService":
             return f"{name} is {endpoint['EndpointStatus']}, so nothing was removed."
@@ -103,6 +104,7 @@ def update(
     with or_else(undo, f"See where it stands: la-neuron sagemaker status {name}"):
         revision.create(previous=current.name)
         _switch(aws, old, revision.name, recipe.instance_type)
+    _follow_slots(aws, current, recipe, artifact)
 
 
 def rollback(aws: Aws, name: str) -> None:
@@ -110,8 +112,10 @@ def rollback(aws: Aws, name: str) -> None:
     if current.previous is None:
         raise SettingsError(f"{name} serves its first revision, so there is nothing to roll back to")
     previous = Revision.read(aws, current.previous)
+    restored = previous.artifact(aws)
     aws.say(f"Rolling back from {current.name} to {previous.name}")
     _switch(aws, _with_live_tags(aws, current.recipe), previous.name, previous.recipe.instance_type)
+    _follow_slots(aws, current, previous.recipe, restored)
 
 
 def scale(aws: Aws, name: str, least: int | None = None, most: int | None = None) -> tuple[int, int]:
@@ -126,7 +130,7 @@ def scale(aws: Aws, name: str, least: int | None = None, most: int | None = None
     least = min(old_least, most) if least is None else least
     scaling.check_range(least, most, recipe.asynchronous)
     print(f"Price for {'up to ' if most > least else ''}{price(recipe, most)}.", flush=True)
-    slots = recipe.slots(S3Artifact.read(aws, revisions.place_in(revision.model)).manifest)
+    slots = recipe.slots(revision.artifact(aws).manifest)
     wanted = scaling.planned(name, least, most, recipe.asynchronous, slots)
     if current:
         scaling.change_range(aws, name, current, wanted, recipe.controls.tags)
@@ -238,6 +242,17 @@ def _switch(aws: Aws, old: Recipe, revision: str, instance_type: str) -> None:
     finally:
         if set_aside:
             _restore(aws, old, set_aside)
+
+
+def _follow_slots(aws: Aws, before: Revision, recipe: Recipe, artifact: Deployable) -> None:
+    """The instance type, the artifact and the replicas each change them. The endpoint has switched, whatever fails."""
+    try:
+        old, new = before.recipe.slots(before.artifact(aws).manifest), recipe.slots(artifact.manifest)
+        if old != new:
+            scaling.follow_slots(aws, recipe.name, old, new)
+    except LaNeuronError as error:
+        message = f"the autoscaling target of {recipe.name}, if it has one, was not adjusted to its slots: {error}"
+        warnings.warn(message, LaNeuronWarning, stacklevel=3)
 
 
 def _restore(aws: Aws, recipe: Recipe, set_aside: scaling.Scaling) -> None:

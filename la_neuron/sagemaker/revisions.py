@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from la_neuron.core.aws import Reply, S3Place
 from la_neuron.core.progress import progress_bar
 from la_neuron.engine.artifact.manifest import MANIFEST
-from la_neuron.sagemaker.artifacts import Deployable, content_name, send_file
+from la_neuron.sagemaker.artifacts import Deployable, S3Artifact, content_name, send_file
 from la_neuron.sagemaker.aws import KMS_KEY_TAG, OWNER_TAG, PREVIOUS_TAG, Aws, stem_of, tag_list, unique_name
 from la_neuron.sagemaker.controls import Controls, users_tags
 from la_neuron.sagemaker.recipe import Recipe
@@ -96,6 +96,9 @@ class Revision:
         config = aws.call("sagemaker", "describe_endpoint_config", EndpointConfigName=name)
         model = aws.call("sagemaker", "describe_model", ModelName=config["ProductionVariants"][0]["ModelName"])
         return cls(config, model, tags_of(aws, config["EndpointConfigArn"]))
+
+    def artifact(self, aws: Aws) -> S3Artifact:
+        return S3Artifact.read(aws, place_in(self.model))
 
     @property
     def name(self) -> str:

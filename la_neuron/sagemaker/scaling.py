@@ -111,6 +111,19 @@ def change_range(aws: Aws, endpoint: str, current: Scaling, wanted: Scaling, tag
     _register(aws, endpoint, wanted.least, wanted.most)
 
 
+def follow_slots(aws: Aws, endpoint: str, old: int, new: int) -> None:
+    """Moves the target value with an instance's slots, unless the endpoint's owner has chosen another."""
+    key = "TargetTrackingScalingPolicyConfiguration"
+    for policy in aws.listed(SERVICE, "describe_scaling_policies", "ScalingPolicies", **_variant(endpoint)):
+        if policy["PolicyName"] != TRACKING:
+            continue
+        if (target := policy[key]["TargetValue"]) == BUSY_SHARE * old:
+            moved = {name: policy[name] for name in ("PolicyName", "PolicyType")}
+            _put_policies(aws, endpoint, [moved | {key: policy[key] | {"TargetValue": BUSY_SHARE * new}}], {}, {})
+        else:
+            print(f"An instance now has {new} slots, not {old}. Your own autoscaling target, {target:g}, is kept.")
+
+
 def _register(aws: Aws, endpoint: str, least: int, most: int, **more: object) -> None:
     aws.change(SERVICE, "register_scalable_target", **_variant(endpoint), MinCapacity=least, MaxCapacity=most, **more)
 

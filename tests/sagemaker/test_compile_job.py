@@ -150,6 +150,7 @@ def test_the_controls_reach_the_job(compile_, processing, account, instance, vol
     request = processing.request
     assert request["NetworkConfig"] == {"EnableNetworkIsolation": True, "VpcConfig": VPC} and tags_in(request) == TAGS
     assert request["ProcessingResources"]["ClusterConfig"].get("VolumeKmsKeyId") == volume_key
+    assert request["ProcessingResources"]["ClusterConfig"]["VolumeSizeInGB"] == (200 if volume_key else 75)
     assert (
         {each["SSEKMSKeyId"] for each in account.sent("PutObject")}
         == {request["ProcessingOutputConfig"]["KmsKeyId"]}

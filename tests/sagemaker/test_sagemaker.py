@@ -221,6 +221,33 @@ def test_scale(sagemaker, account):
     assert sagemaker("update", weights="two")[0] == 0 and account.inventory()["scaling"] == [(6, 6)]
 
 
+@pytest.mark.parametrize("kind", [(), TO_ZERO])
+def test_the_autoscaling_target_follows_the_slots_unless_it_was_edited(sagemaker, account, kind):
+    scaling, key = account.own.client("application-autoscaling"), "TargetTrackingScalingPolicyConfiguration"
+
+    def tracking():
+        policies = scaling.describe_scaling_policies(ServiceNamespace="sagemaker")["ScalingPolicies"]
+        return next(each for each in policies if key in each)
+
+    def target_after(*command, status=0, **artifact):
+        assert sagemaker(*command, **artifact)[0] == status
+        return tracking()[key]["TargetValue"]
+
+    assert target_after("deploy", "--max-instances", 3, *kind) == 6
+    assert target_after("update", "--instance", "inf2.24xlarge", "--dry-run") == 6
+    assert target_after("update", "--instance", "inf2.24xlarge") == 36
+    assert target_after("update", tensor_parallel=4) == 18
+    assert target_after("update", "--env", "LA_NEURON_REPLICAS=2", tensor_parallel=4) == 12
+    assert target_after("rollback") == 18
+    account.failure = "no capacity"
+    assert target_after("update", "--instance", "inf2.48xlarge", status=1) == 18
+    account.failure, policy = None, tracking()
+    names = ("PolicyName", "PolicyType", "ServiceNamespace", "ResourceId", "ScalableDimension")
+    scaling.put_scaling_policy(**{name: policy[name] for name in names}, **{key: policy[key] | {"TargetValue": 5}})
+    assert "Your own autoscaling target, 5, is kept" in sagemaker("update", "--instance", "inf2.48xlarge")[1]
+    assert tracking()[key]["TargetValue"] == 5
+
+
 def test_an_update_at_zero_instances_starts_one(sagemaker, account):
     sagemaker("deploy", *TO_ZERO)
     sagemaker("update", weights="two")
