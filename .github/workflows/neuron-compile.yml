@@ -43,7 +43,7 @@ jobs:
         sdk: [2.28.0, 2.31.1]
         target: [inf2, trn2]  # trn1 gets the same graphs as inf2
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - name: Make room for PyTorch and the compiler
         run: |
           sudo rm -rf /usr/local/lib/android /usr/share/dotnet
@@ -68,7 +68,7 @@ jobs:
         run: sed 's/^/    /' report.txt >>"$GITHUB_STEP_SUMMARY"
       - name: Keep the compiler's logs
         if: always()  # a graph that the engine can do without fails no step
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           if-no-files-found: ignore
           name: logs-${{ matrix.sdk }}-${{ matrix.target }}
