@@ -124,6 +124,8 @@ class ExportKeywords(TypedDict, total=False):
     """for a COCO file or a table: do not look for the images (default False)"""
     track: bool
     """give each object an id across a video's frames, and count them (default False)"""
+    lost_seconds: float | None
+    """with --track: how long an object may hide and keep its id (default: 1, or three frames if longer)"""
     thresholds: str | Path | dict[str, Any] | None
     """the lowest confidence for each class: a file from `eval`, or cat=0.9,dog=0.8"""
     doubtful: int | None

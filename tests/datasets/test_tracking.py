@@ -104,6 +104,23 @@ def test_a_lost_object_is_waited_for_one_second_or_three_frames(stride, missed, 
     assert track(video(seen + [[]] * missed + seen, stride=stride))[0][-2:] == [[last]] * 2
 
 
+@pytest.mark.parametrize("held", [1.5, 600])
+@pytest.mark.parametrize("speed", [0, 10])
+def test_frames_that_are_held_do_not_end_a_track(held, speed):
+    times = np.cumsum([held if n in (4, 8) else 0.1 for n in range(12)]).tolist()
+    lines = [line("a.gif", at(speed * n, 50), frame=n, seconds=seconds) for n, seconds in enumerate(times)]
+    assert track(lines)[0] == [[1]] * 12
+
+
+@pytest.mark.parametrize(("missed", "seconds", "objects"), [(30, 3, 1), (31, 3, 2), (1, 0, 2), (0, 0, 1)])
+def test_how_long_an_object_may_hide_is_a_flag(cli, tmp_path, missed, seconds, objects):
+    seen = [[at(50, 50)]] * 2
+    results = save(tmp_path / "r.jsonl", video(seen + [[]] * missed + seen))
+    command = ("export", results, "--out", tmp_path / "b.csv", "--keep-missing", "--lost-seconds", seconds)
+    assert f"{objects} × 'cat'" in cli(*command, "--track")[1]
+    assert "--lost-seconds needs --track" in cli(*command)[2]
+
+
 def test_a_gap_in_the_frames_is_crossed_at_the_objects_speed():
     lines = video([[at(15 * n, 50)] for n in range(16)])
     assert track(lines[:6] + lines[13:])[0] == [[1]] * 9

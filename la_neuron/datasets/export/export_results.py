@@ -128,7 +128,9 @@ class _Export(Selection):
         items = (self._with_chosen_classes(self._filtered(each)) for each in items)
         if self.options.track:
             self.counts.clear()
-            items = tracked(items, self.counts.append, account if self.options.partial else None)
+            items = tracked(
+                items, self.counts.append, account if self.options.partial else None, self.options.lost_seconds
+            )
         if self.options.only_corrected:
             return (each for each in items if each.checked)
         return self._picked(items) if self.options.doubtful or self.options.sample else items

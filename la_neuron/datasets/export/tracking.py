@@ -1,6 +1,5 @@
 """Track ids across the frames of each video, and the count of distinct objects. The tracker is OC-SORT."""
 
-import math
 import pickle
 import tempfile
 from collections import Counter, defaultdict
@@ -18,14 +17,17 @@ from la_neuron.core.storage.files import failing_as
 from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.items import Item
 
-LOST_SECONDS = 1.0  # an object keeps its id if it is found again within this time,
-LOST_FRAMES = 3  # or after missing this many of the run's frames
+LOST_SECONDS = 1.0  # by default an object keeps its id if it is missing for no longer than this,
+LOST_FRAMES = 3  # or from no more than this many of the run's frames
 BOX_BUFFER = 0.5  # boxes are compared with this share added on each side, as a stride moves them far
 MIN_IOU = 0.1
-USUAL_RATE = 30  # frames a second: the unit of the tracker's `lost_track_buffer`
+USUAL_RATE = 30  # frames a second
+NEVER = 10**12
 
 
-def tracked(items: Iterable[Item], report: Callable[[str], None], partial: Account | None) -> Iterator[Item]:
+def tracked(
+    items: Iterable[Item], report: Callable[[str], None], partial: Account | None, lost_seconds: float | None = None
+) -> Iterator[Item]:
     """Ids count from 1, on through all the videos. One that lacks its end is refused, or noted in `partial`."""
     trackers = require("trackers", "track", "Tracking")
     total, videos = Counter[str](), 0
@@ -47,7 +49,7 @@ def tracked(items: Iterable[Item], report: Callable[[str], None], partial: Accou
                     cause = origins[-1].error or "its run did not finish"
                     raise InputError(f"{gap} ({cause}). To count the objects that far, give --partial")
                 partial.notes.append(f"{gap}, so its objects are counted only that far")
-            video = _Video(trackers, [each.seconds for each in origins if each.error is None])
+            video = _Video(trackers, [each.seconds for each in origins if each.error is None], lost_seconds)
             tracks = [video.update(each) for each in _spooled(spool, len(origins))]
             for item, own in zip(_spooled(spool, len(origins)), tracks, strict=True):
                 yield video.with_ids(item, own, total.total() + 1)
@@ -71,14 +73,14 @@ def _listed(counts: Counter[str]) -> str:
 class _Video:
     """A tracker for each class. Every frame goes through `update` before any goes through `with_ids`."""
 
-    def __init__(self, trackers: ModuleType, frames: list[float | None]) -> None:
+    def __init__(self, trackers: ModuleType, frames: list[float | None], lost_seconds: float | None) -> None:
         self.counts: Counter[str] = Counter()
         times = np.array(frames, float)
         if not (np.diff(times) > 1e-6).all() or np.isnan(times).any():  # an animation may give its frames no duration
             times = np.arange(len(frames)) / USUAL_RATE
         gap = float(np.median(np.diff(times))) if len(frames) > 1 else 1.0
         self._times = iter(times)
-        self._trackers: dict[str, _ClassTracker] = defaultdict(lambda: _ClassTracker(trackers, gap))
+        self._trackers: dict[str, _ClassTracker] = defaultdict(lambda: _ClassTracker(trackers, gap, lost_seconds))
         self._ids: dict[tuple[str, int], int] = {}  # by class and track
         self._seen_once = 0
 
@@ -119,29 +121,39 @@ def _boxes(detections: list[Detection], size: tuple[int, int]) -> np.ndarray:
 
 
 class _ClassTracker:
-    """The library numbers a track only from its second frame. This numbers it from its first."""
+    """Takes one frame at a time, usually `gap` seconds apart.
 
-    def __init__(self, trackers: ModuleType, gap: float) -> None:
+    The library numbers a track only from its second frame, and this from its first. The library also times a loss
+    from the last sighting, so that one long frame would end every track. This times it from the first miss.
+    """
+
+    def __init__(self, trackers: ModuleType, gap: float, lost_seconds: float | None) -> None:
+        self._patience = (LOST_SECONDS, LOST_FRAMES) if lost_seconds is None else (lost_seconds, 0)
         self.lengths: list[int] = []  # in frames, by track
         self._detections = require("supervision", "track", "Tracking").Detections
         self._tracker = trackers.OCSORTTracker(
-            lost_track_buffer=math.ceil(USUAL_RATE * max(LOST_SECONDS, (LOST_FRAMES + 1.5) * gap)),
+            lost_track_buffer=NEVER,
             frame_rate=1 / gap,
             minimum_consecutive_frames=1,
             minimum_iou_threshold=MIN_IOU,
             iou=trackers.BIoU(BOX_BUFFER),
         )
         self._live: dict[Any, int] = {}  # the track of each of the library's tracklets
+        self._missed_since: dict[Any, float] = {}  # of those that the last frame lacked
 
     @property
     def is_following(self) -> bool:
         return bool(self._live)
 
     def update(self, boxes: np.ndarray, seconds: float) -> list[int]:
+        self._tracker.tracks = [each for each in self._tracker.tracks if not self._is_lost(each, seconds)]
         # Without confidences every box counts: `min_confidence` has already chosen which to keep.
         given = self._detections(boxes, data={"index": np.arange(len(boxes))})
         found = self._tracker.update(given, timestamp=seconds)
         self._live = {each: self._live.get(each, -1) for each in self._tracker.tracks}
+        self._missed_since = {
+            each: self._missed_since.get(each, seconds) for each in self._live if each.time_since_update
+        }
         known = {each.tracker_id: track for each, track in self._live.items() if each.tracker_id != -1}
         started = (each for each, track in self._live.items() if track == -1)  # in the order of their boxes in `found`
         tracks = [0] * len(boxes)
@@ -152,3 +164,7 @@ class _ClassTracker:
             tracks[index] = known.get(id_, len(self.lengths) - 1)
             self.lengths[tracks[index]] += 1
         return tracks
+
+    def _is_lost(self, tracklet: Any, now: float) -> bool:
+        seconds, frames = self._patience
+        return tracklet.time_since_update > frames and round(now - self._missed_since[tracklet], 6) > seconds

@@ -47,6 +47,11 @@ class ExportOptions(FilterSettings):
     )
     keep_missing: bool = Field(default=False, description="for a COCO file or a table: do not look for the images")
     track: bool = Field(default=False, description="give each object an id across a video's frames, and count them")
+    lost_seconds: float | None = Field(
+        default=None,
+        ge=0,
+        description="with --track: how long an object may hide and keep its id (default: 1, or three frames if longer)",
+    )
     thresholds: str | Path | dict[str, Any] | None = Field(
         default=None, description="the lowest confidence for each class: a file from `eval`, or cat=0.9,dog=0.8"
     )
@@ -68,6 +73,8 @@ class ExportOptions(FilterSettings):
     def _can_be_met(self) -> "ExportOptions":
         if self.only_corrected and not self.corrections:
             raise ValueError("--only-corrected needs --corrections")
+        if self.lost_seconds is not None and not self.track:
+            raise ValueError("--lost-seconds needs --track")
         if sum(map(bool, (self.only_corrected, self.doubtful, self.sample))) > 1:
             raise ValueError("--doubtful, --sample and --only-corrected each pick other images, so give only one")
         if self.keep_whole_image and self.drop_whole_image:
