@@ -15,7 +15,6 @@ from itertools import islice
 from textwrap import shorten
 from typing import Any
 
-import torch
 from typing_extensions import Unpack
 
 from la_neuron.core.errors import DeviceError, LaNeuronError, LaNeuronWarning, SettingsError, StorageError, require
@@ -113,6 +112,8 @@ class RayPool(Runner):
 
     def _has_gpus(self) -> bool:
         if self._is_private():
+            import torch
+
             return torch.cuda.device_count() > 0
         with self._connected():
             return self._room("GPU", 1) > 0
