@@ -73,6 +73,8 @@ def lose_a_node(cluster, folder, after):
         lines.append(line)
         if len(lines) == after:
             cluster.remove_node(large, allow_graceful=False)
+            while sum(node["Alive"] for node in ray.nodes()) > 1:  # then calls fail at once, before the head can help
+                time.sleep(0.02)
             ray.util.remove_placement_group(occupant)
 
     return run(cluster, folder, lambda: (started / str(os.getpid())).touch(), hold, kill, workers=16, device="cpu")
