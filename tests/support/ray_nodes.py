@@ -4,8 +4,10 @@ import json
 import os
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
 import ray
 from ray.cluster_utils import Cluster
@@ -73,8 +75,6 @@ def lose_a_node(cluster, folder, after):
         lines.append(line)
         if len(lines) == after:
             cluster.remove_node(large, allow_graceful=False)
-            while sum(node["Alive"] for node in ray.nodes()) > 1:  # then calls fail at once, before the head can help
-                time.sleep(0.02)
             ray.util.remove_placement_group(occupant)
 
     return run(cluster, folder, lambda: (started / str(os.getpid())).touch(), hold, kill, workers=16, device="cpu")
@@ -91,9 +91,12 @@ if __name__ == "__main__":
     (folder / "files.txt").write_text("".join(f"{number}.png\n" for number in range(FILES)))
     with cluster_on_loopback(num_cpus=1, num_gpus=1, _system_config=HASTE) as cluster:
         ends["GPU"] = run(cluster, folder)
-        ray.init(cluster.address)
-        ends["midway"] = lose_a_node(cluster, folder, FILES // 2)
-        ends["last chunk"] = lose_a_node(cluster, folder, FILES - 1)
+        with redirect_stdout(StringIO()):  # between two jobs, this script's own Ray prints its reports
+            with patch.dict(os.environ, RAY_timeout_ms_task_wait_for_death_info="0"):  # calls to the dead fail at once
+                ray.init(cluster.address)
+            ends["midway"] = lose_a_node(cluster, folder, FILES // 2)
+            ends["last chunk"] = lose_a_node(cluster, folder, FILES - 1)
+            ray.shutdown()
         ends["no start"] = run(cluster, folder, on_start=lack_a_library)
         ends["deadly file"] = run(cluster, folder, on_file=lambda number: number == 20 and os._exit(1))
     print(json.dumps(ends))
