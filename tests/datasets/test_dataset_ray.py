@@ -104,6 +104,10 @@ def test_workers_get_the_gpus_of_the_nodes_unasked(ends):
     assert ends["GPU"] == [[number, "cuda", "0"] for number in range(64)]
 
 
+def test_a_clusters_drawings_are_made_where_the_command_runs(ends):
+    assert ends["drawings"] == 64
+
+
 def test_what_always_fails_ends_the_run_with_its_cause(ends):
     assert ends["no start"] == "a worker cannot start. Ray says: ImportError: libnrt.so.1 is missing"
     assert re.match(r"4 workers died on 16 files, starting with \S*16.png. Ray says: .*exit", ends["deadly file"])

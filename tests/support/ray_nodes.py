@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import ray
+from PIL import Image
 from ray.cluster_utils import Cluster
 
 from la_neuron import DeviceError, RayPool, Result, demo, detect_dataset
@@ -34,7 +35,7 @@ def cluster_on_loopback(**head):
             cluster.shutdown()
 
 
-def run(cluster, folder, on_start=lambda: None, on_file=lambda number: None, on_line=None, **options):
+def run(cluster, folder, on_start=lambda: None, on_file=lambda number: None, on_line=None, draw=None, **options):
     """Each line's file, device and visible cards, or the error."""
 
     class StandIn:
@@ -55,7 +56,7 @@ def run(cluster, folder, on_start=lambda: None, on_file=lambda number: None, on_
     out.unlink(missing_ok=True)
     try:
         pool = RayPool(demo.CHECKPOINT, address=cluster.address, **options)
-        detect_dataset(pool, folder / "files.txt", "cat", out=out, on_line=on_line)
+        detect_dataset(pool, folder / "files.txt", "cat", out=out, on_line=on_line, draw=draw)
     except DeviceError as error:
         return str(error)
     return sorted([int(Path(each["image"]).stem), *each["seen"]] for each in map(json.loads, out.open()))
@@ -87,10 +88,11 @@ def lack_a_library():
 if __name__ == "__main__":
     folder, ends = Path(sys.argv[1]), {}
     for number in range(FILES):
-        (folder / f"{number}.png").touch()
+        Image.new("RGB", (8, 8)).save(folder / f"{number}.png")
     (folder / "files.txt").write_text("".join(f"{number}.png\n" for number in range(FILES)))
     with cluster_on_loopback(num_cpus=1, num_gpus=1, _system_config=HASTE) as cluster:
-        ends["GPU"] = run(cluster, folder)
+        ends["GPU"] = run(cluster, folder, draw=folder / "drawn")  # the stand-ins draw nothing
+        ends["drawings"] = len(list(folder.glob("drawn/*.jpg")))
         with redirect_stdout(StringIO()):  # between two jobs, this script's own Ray prints its reports
             with patch.dict(os.environ, RAY_timeout_ms_task_wait_for_death_info="0"):  # calls to the dead fail at once
                 ray.init(cluster.address)

@@ -1,6 +1,6 @@
 """The same run on Ray, with one actor and its detector for each GPU or set of NeuronCores.
 
-Workers read the files and draw. Only the driver writes the results, so a lost worker costs no more than its chunks.
+Workers read the files. Only the driver writes the results, so a lost worker costs no more than its chunks.
 Chunks are made as workers ask for them. Ray Data would want them all first, which takes minutes for millions of files.
 """
 
@@ -10,8 +10,9 @@ import secrets
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from importlib import import_module
-from itertools import islice
+from itertools import groupby, islice
 from textwrap import shorten
 from typing import Any
 
@@ -23,6 +24,7 @@ from la_neuron.core.settings import AUTO
 from la_neuron.core.storage.locations import absolute
 from la_neuron.core.storage.s3 import s3_address
 from la_neuron.core.validation import counted
+from la_neuron.datasets.runs.drawings import draw_missing
 from la_neuron.datasets.runs.resume import PendingFile
 from la_neuron.datasets.runs.runner import Runner, RunSpec, detect_files
 from la_neuron.datasets.saved.result_file import Line
@@ -98,6 +100,18 @@ class RayPool(Runner):
         """Ray and the workers last only as long as `lines`."""
 
     def lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
+        if self._is_private() or not job.draw:
+            yield from self._lines(job, files, count)
+            return
+        # A cluster's worker would draw on its own disk, which the user never sees.
+        names: dict[str, str] = {}
+        named = (each for each in files if names.setdefault(each.file.path, each.name))
+        with closing(self._lines(replace(job, draw=None), named, count)) as lines:
+            for _, of_file in groupby(lines, lambda line: line.origin.path):
+                draw_missing(done := list(of_file), names.get, job.draw)
+                yield from done
+
+    def _lines(self, job: RunSpec, files: Iterable[PendingFile], count: int) -> Generator[Line, None, None]:
         may_grow = not self._is_private()
         with self._connected(), closing(_Dispatcher(self._ray, self._start_worker)) as dispatcher:
             workers = min(self._worker_count(may_grow), count)
