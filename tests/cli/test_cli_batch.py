@@ -28,7 +28,7 @@ def write_requests(path, *queries, image=SAMPLE):
 
 def test_a_line_for_each_request_in_order(batch, eager, tmp_path):
     requests, out = write_requests(tmp_path / "in.jsonl", "circle</c>square", "圆"), tmp_path / "out.jsonl"
-    out.write_text("overwritten")
+    out.write_text('{"image": "a.png", "query": "a", "raw_response": "", "stats": null}\n{"image": "cut sh')
     flags = ["--batch-size", 2, "--temperature", 0, "--top-p", -1, "--max-new-tokens", 40, "--out", out]
     status, printed, _ = batch("--requests", requests, "--image", SAMPLE, "--query", "diamond", *flags)
     lines = read_lines(out)
@@ -82,6 +82,21 @@ def test_mistakes_are_refused_before_anything_is_written(batch, tmp_path):
         assert status == 1
         assert message in errors
     assert requests.read_text() == before
+
+
+def test_only_a_batchs_own_output_is_overwritten(batch, eager, tmp_path):
+    out = tmp_path / "out.jsonl"
+    arguments = ["--image", "absent.png", "--query", "a", "--image", SAMPLE, "--query", "circle", "--out", out]
+    result = eager.detect(SAMPLE, ["circle"]).to_json().encode()
+    for content in (result, b'{"image": "a.png", "query": "a"}\n', b"\nnotes", b"[1]", SAMPLE.read_bytes()):
+        out.write_bytes(content)
+        status, _, errors = batch(*arguments)
+        assert status == 1 and f"{out}, which is not a batch's output" in errors
+        assert out.read_bytes() == content
+    out.write_bytes(b"")
+    for _ in range(2):
+        assert "1 of 2 requests failed" in batch(*arguments)[2]
+        assert [line["query"] for line in read_lines(out)] == ["a", "circle"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

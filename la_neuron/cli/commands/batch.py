@@ -17,7 +17,7 @@ from la_neuron.core.errors import InputError, LaNeuronError
 from la_neuron.core.progress import is_interactive, progress_bar
 from la_neuron.core.settings import DecodeSettings
 from la_neuron.core.storage.s3 import refuse_remote
-from la_neuron.core.storage.text import json_line
+from la_neuron.core.storage.text import json_line, json_object
 
 UNUSED_FLAGS = {  # each with the variable that the official script takes its default from
     "attn": "LA_FLASH_ATTN",
@@ -25,6 +25,8 @@ UNUSED_FLAGS = {  # each with the variable that the official script takes its de
     "scheduler": "LA_FLASH_HYBRID_SCHEDULER",
     "group_size": "LA_FLASH_HYBRID_GROUP_SIZE",
 }
+OUTPUT_KEYS = {"image", "query", "raw_response", "stats"}  # the official script's too
+LONGEST_LINE = 2**24  # bytes; another kind of file may be one huge line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cuda", help="for a checkpoint: a torch device (default cuda, or else cpu)")
     add_lora_flag(parser)
     parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="the file to write, which is overwritten (default: standard output)"
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="the file to write; only an earlier batch's output is overwritten (default: standard output)",
     )
     parser.add_argument(
         "--batch-size",
@@ -102,8 +107,22 @@ def _rows(arguments: argparse.Namespace) -> list[Row]:
 
 
 def _refuse_overwriting(out: Path, inputs: list[Any]) -> None:
-    if out.is_file() and any(each and os.path.isfile(each) and out.samefile(each) for each in inputs):  # noqa: PTH113
+    if not out.is_file():
+        return
+    if any(each and os.path.isfile(each) and out.samefile(each) for each in inputs):  # noqa: PTH113
         raise InputError(f"--out would overwrite the input {out}. Name another file")
+    if not _is_batch_output(out):
+        raise InputError(f"--out would overwrite {out}, which is not a batch's output. Name another file, or delete it")
+
+
+def _is_batch_output(path: Path) -> bool:
+    """By its first line, as a run that was stopped may leave half of its last line, or nothing."""
+    with path.open("rb") as file:
+        line = file.readline(LONGEST_LINE).decode(errors="replace")
+    try:
+        return not line or json_object(line, str(path)).keys() - {"error"} == OUTPUT_KEYS
+    except InputError:
+        return False
 
 
 def _opened(out: Path) -> IO[bytes]:
