@@ -17,6 +17,8 @@ import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
 from la_neuron import Result
+from la_neuron.core.images.reading import upright_rgb
+from la_neuron.core.queries.tasks import TASKS
 from la_neuron.serving.openapi_examples import CHAT_REQUESTS, REQUESTS
 from tests.support.recorded import SAMPLE, SHAPES
 from tests.support.running import encoded, saved, scripted_server
@@ -128,7 +130,7 @@ def test_the_sample_gets_boxes_and_rows_that_are_linked(page, server, eager, sho
     page.goto(url)
     expect(page.locator("#demo")).to_contain_text("only circle, square, triangle and diamond")
     expect(page.locator(".query input")).to_have_attribute("placeholder", "e.g. circle, square")
-    assert page.locator("option:enabled").all_text_contents() == ["Labels", "Phrase", "One thing", "Point"]
+    assert page.locator("option:enabled").all_text_contents() == ["Labels", "Phrase", "One thing", "Point", "To click"]
     shoot("empty")
     page.click("#sample")
     says(page, "4 found by")
@@ -218,6 +220,11 @@ def oriented(in_exif, in_xmp, compressed=False):
     return {"exif": exif, "xmp": xmp.encode(), "pnginfo": info}
 
 
+def shown_pixels(page):
+    shown = base64.b64decode(page.eval_on_selector("#picture", "canvas => canvas.toDataURL()").partition(",")[2])
+    return np.array(Image.open(io.BytesIO(shown)).convert("RGB"), int)
+
+
 def test_pictures_are_shown_upright(page, server, eager, shoot):
     page.goto(server.url)
     stored = Image.open(SAMPLE).convert("RGB").crop((60, 0, 400, 448))
@@ -226,9 +233,8 @@ def test_pictures_are_shown_upright(page, server, eager, shoot):
         content = saved(stored, kind, **oriented(in_exif, in_xmp), lossless=True, speed=10, subsampling="4:4:4")
         upload(page, content, name := f"{in_exif}-{in_xmp}.{kind}")
         expect(page.locator("#name")).to_contain_text(name)
-        shown = base64.b64decode(page.eval_on_selector("#picture", "canvas => canvas.toDataURL()").partition(",")[2])
         upright = np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(content))), int)
-        assert np.abs(np.array(Image.open(io.BytesIO(shown)).convert("RGB")) - upright).mean() < 1, name
+        assert np.abs(shown_pixels(page) - upright).mean() < 1, name
     fill(page, ("detect", ", ".join(SHAPES)))
     page.click("#find")
     says(page, "found by")
@@ -236,8 +242,60 @@ def test_pictures_are_shown_upright(page, server, eager, shoot):
     assert texts(page, "#found .warning") == []
     shoot("turned")
 
-    upload(page, saved(stored, "PNG", **oriented(None, 6, compressed=True)))  # only the server reads this
-    expect(page.locator("#found .warning").first).to_contain_text("the boxes are misplaced")
+
+def test_the_server_sees_what_is_shown_however_the_orientation_is_stored(page, server, tmp_path):
+    stored = Image.open(SAMPLE).convert("RGB")  # square, so no turn changes its size
+    exif = oriented(3, 1)["exif"].tobytes()
+    (as_hex := PngImagePlugin.PngInfo()).add_text(
+        "Raw profile type exif", f"\nexif\n{len(exif)}\n{exif.hex()}", zip=True
+    )
+    as_long = b"Exif\0\0MM\0*" + bytes.fromhex("00000008 0001 0112 0004 00000001 00000006 00000000")
+    cases = {
+        "camera.jpg": saved(stored, "JPEG", **oriented(6, 3)),
+        "long.jpg": saved(stored, "JPEG", exif=as_long),
+        "comment.jpg": saved(stored, "JPEG", comment='tiff:Orientation="3"'),
+        "trailer.jpg": saved(stored, "JPEG") + exif,
+        "hex.png": saved(stored, "PNG", pnginfo=as_hex),
+        "compressed.png": saved(stored, "PNG", **oriented(None, 6, compressed=True)),
+    }
+    page.add_init_script("const real = fetch; fetch = (url, how) => (how && (window.sent = how.body), real(url, how))")
+    read_sent = "async () => Array.from(new Uint8Array(await sent.arrayBuffer()), byte => byte.toString(16)).join()"
+    page.goto(server.url)
+    fill(page, ("detect", "circle"))
+    for name, content in cases.items():
+        upload(page, content, name)
+        expect(page.locator("#name")).to_contain_text(name)
+        says(page, "found by")
+        sent = bytes(int(byte, 16) for byte in page.evaluate(read_sent).split(","))
+        assert np.abs(shown_pixels(page) - upright_rgb(Image.open(io.BytesIO(sent)))[0]).mean() < 1, name
+    page.click("#copy")
+    expect(page.locator("#copied")).to_contain_text("Save the picture as compressed-shown.png")
+    name, content = download(page, "#save-picture")
+    (tmp_path / name).write_bytes(content)
+    name, content = download(page, "#save-json")
+    assert name == "compressed-shown.json" and repeatable(run_curl(page, tmp_path)) == repeatable(json.loads(content))
+
+
+def test_each_task_of_words_is_offered_and_saved_lists_stay_in_step(page, server, eager):
+    page.goto(server.url)
+    offered = page.eval_on_selector_all("option", "options => options.map(option => option.value)")
+    assert set(offered) == set(TASKS) - {"visual_prompt"}
+    fill(page, ("find_element", "square"))
+    page.click("#sample")
+    says(page, "1 found")
+    assert drawn_boxes(page, 448) == pytest.approx(eager.find_element(SAMPLE, "square").result.xyxy, abs=1)
+
+    points = {key: value for key, value in eager.point(SAMPLE, "circle").to_dict().items() if key.startswith("point")}
+    result = eager.detect(SAMPLE, ["circle"]).to_dict() | points
+    for prefix in ("", "point_"):
+        result |= {f"{prefix}confidence": [0.5, 0.99], f"{prefix}guessed": [False, True]}
+    body = f"{json.dumps({'query': 0, 'result': result})}\n{json.dumps({'done': True, 'model': {'name': 'a'}})}\n"
+    page.route("**/invocations*", lambda route: route.fulfill(content_type="application/x-ndjson", body=body))
+    page.click("#find")
+    says(page, "4 found")
+    page.fill("#slider", "1")
+    kept = Result.from_json(download(page, "#save-json")[1].decode())
+    assert [(each.is_point, each.guessed) for each in kept] == [(False, True), (True, True)]
 
 
 def test_choosing_dropping_and_choosing_the_same_file_again(page, server, tmp_path):
@@ -472,6 +530,11 @@ def test_the_api_browser_makes_a_call_with_a_key_behind_a_prefix(page, keyed, sh
     page.click(".execute")
     expect(page.locator(".live-responses-table")).to_contain_text('"labels": [ "square" ]')
     assert strays == []
+    command = page.inner_text(".curl-command pre").replace("/prefix/", "/")
+    assert KEY not in command
+    environment = {"PATH": os.environ["PATH"], "LA_NEURON_API_KEY": KEY}
+    reply = subprocess.run(["sh", "-c", command], env=environment, capture_output=True, check=True).stdout
+    assert json.loads(reply)["labels"] == ["square"]
     page.locator(".live-responses-table").scroll_into_view_if_needed()
     shoot("docs-tried")
     page.set_viewport_size(PHONE)

@@ -1,7 +1,7 @@
 // The page's state, and what each control does to it.
 import { addQuery, offerDemo, readQueries, suggestSample, writeQueries } from "./assets/queries.js";
 import { copy, curlCommand, save, saveDrawing, saveJson } from "./assets/exports.js";
-import { paintPicture, uprightBitmap } from "./assets/picture.js";
+import { paintPicture, readPicture } from "./assets/picture.js";
 import { ask } from "./assets/request.js";
 import { ResultsView } from "./assets/results.js";
 
@@ -10,7 +10,8 @@ const RETRY_MILLISECONDS = 1000;
 const LOADING = "The model is loading. This page will say when it is ready.";
 
 const element = (id) => document.getElementById(id);
-let picture = null; // its file and bytes, its upright size, and its source: the sample's `url`, or `isOnDisk`
+// Its `file` and `bytes`, what `readPicture` made of them, its upright `size`, and its `source`: a `url`, or `isOnDisk`.
+let picture = null;
 let latestChoice = null;
 let running = null;
 let view = null;
@@ -55,7 +56,7 @@ async function find() {
   element("stop").hidden = false;
   say("Looking…");
   try {
-    for await (const records of ask(picture.file, view.queries, element("key").value.trim(), request.signal)) {
+    for await (const records of ask(picture.sent, view.queries, element("key").value.trim(), request.signal)) {
       if (request !== running) return;
       records.forEach((record) => view.take(record));
       refresh();
@@ -87,11 +88,12 @@ async function show(chosen, source) {
   // A copy, as a browser will not send a file that has changed since it was chosen.
   const bytes = await chosen.arrayBuffer().catch(() => "");
   const file = new File([bytes], chosen.name);
-  const bitmap = await uprightBitmap(file).catch(() => null);
+  const { bitmap, ...files } = await readPicture(file).catch(() => ({}));
   if (chosen !== latestChoice) return;
   if (!bitmap) return say(`This browser cannot show ${file.name}. Choose a JPEG, PNG or WebP picture.`, "error");
   reset();
-  picture = { file, bytes, source, size: paintPicture(element("picture"), bitmap) };
+  picture = { file, bytes, source, ...files, size: paintPicture(element("picture"), bitmap) };
+  bitmap.pixels.close();
   element("stage").style.setProperty("--ratio", picture.size[0] / picture.size[1]);
   element("name").textContent = `${file.name}, ${picture.size.join(" × ")}`;
   element("stage").hidden = false;
@@ -139,8 +141,12 @@ async function trySample() {
   choose(new File([await response.blob()], "sample.png"), { url: SAMPLE });
 }
 
+// The file that the coordinates refer to.
+const answeredFile = () => picture.copy ?? picture.file;
+
 async function copyCommand() {
-  const { file, source: { url, isOnDisk } } = picture;
+  const file = answeredFile();
+  const { url, isOnDisk } = picture.copy ? {} : picture.source;
   const needsSaving = !url && !isOnDisk; // what is pasted or dropped may come from another page, or a screenshot
   element("save-picture").hidden = !needsSaving;
   element("curl").value = curlCommand({ file, url }, view.queries, lowestConfidence(), !element("key-row").hidden);
@@ -173,9 +179,9 @@ const clicks = {
   stop: () => running.abort(),
   choose: () => element("file").click(),
   sample: trySample,
-  "save-json": () => saveJson(picture.file, view, lowestConfidence()),
+  "save-json": () => saveJson(answeredFile(), view, lowestConfidence()),
   "save-drawing": () => saveDrawing(picture, element("picture"), view.shown),
-  "save-picture": () => save(picture.file, picture.file.name),
+  "save-picture": () => save(answeredFile(), answeredFile().name),
   copy: copyCommand,
   docs: remember,
 };

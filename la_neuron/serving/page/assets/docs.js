@@ -34,13 +34,26 @@ const examplesThatRun = () => ({
   },
 });
 
+// Swagger UI quotes each word of a command, which would keep the shell from filling this in, unless it starts with "-".
+const KEY_OPTION = '-H "Authorization: Bearer $LA_NEURON_API_KEY"';
+
+const curlWithoutKey = () => ({
+  wrapComponents: {
+    curl: (Original, { React, Im }) => (props) => {
+      const headers = props.request.get("headers").filterNot((_, name) => /^authorization$/i.test(name));
+      const curlOptions = Im.List(headers.size < props.request.get("headers").size ? [KEY_OPTION] : []);
+      return React.createElement(Original, { ...props, request: props.request.merge({ headers, curlOptions }) });
+    },
+  },
+});
+
 SwaggerUIBundle({
   dom_id: "#browser",
   url: new URL("openapi.json", location.origin + location.pathname).href,
   deepLinking: true,
   defaultModelsExpandDepth: 0, // or each click draws every schema again
   validatorUrl: null, // by default, another site
-  plugins: [examplesThatRun],
+  plugins: [examplesThatRun, curlWithoutKey],
   // It does not know that a reply in JSON Lines is text.
   responseInterceptor: async (reply) => {
     if (reply.data instanceof Blob) reply.data = reply.text = await reply.data.text();

@@ -1,15 +1,14 @@
 // What can be taken away: the JSON, the drawing and the request. Each leaves out what the slider hides.
+import { stem } from "./picture.js";
 import { confidenceText } from "./results.js";
 
 // A result's parallel lists, by the one that holds their confidences.
 const LISTS = {
-  confidence: ["xyxy", "labels", "class_id", "spellings", "whole_image", "certainty"],
-  point_confidence: ["points", "point_labels", "point_class_id", "point_spellings", "point_certainty"],
+  confidence: ["xyxy", "labels", "class_id", "spellings", "whole_image", "certainty", "guessed"],
+  point_confidence: ["points", "point_labels", "point_class_id", "point_spellings", "point_certainty", "point_guessed"],
 };
 const SMALLEST_SIDE = 320; // a smaller picture is enlarged, or its captions would hide it
 const LONGEST_CAPTION = 40;
-
-const stem = (file) => file.name.replace(/\.\w+$/, "");
 
 export function save(blob, download) {
   const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download });

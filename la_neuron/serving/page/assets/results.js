@@ -7,7 +7,6 @@ const COLOURS = ["#1f5fd6", "#c2185b", "#00796b", "#b45309", "#6d28d9", "#4d7c0f
 const UNMATCHED_COLOUR = "#757575";
 const UNMATCHED = "The grey boxes are unmatched: the model gave them a label that you did not ask for. They are not counted.";
 const MOST_CAPTIONS = 25; // more would hide the picture and each other, so then only the active box has one
-const TURNED = "This browser turns the picture differently from the server, so the boxes are misplaced. Save it as a PNG first.";
 
 const marks = document.getElementById("marks");
 
@@ -104,7 +103,6 @@ export class ResultsView {
     );
     if (added.every((item) => item.isUnmatched)) this.sections[query].firstChild.after(create("p", "", "Nothing was found."));
     if (added.some((item) => item.isUnmatched)) this.#warn(query, UNMATCHED);
-    if (String(result.image_size) !== String(this.#size)) this.#warn(query, TURNED);
     for (const notice of result.notices) this.#warn(query, sentence(notice));
   }
 
