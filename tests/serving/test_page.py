@@ -557,6 +557,9 @@ def test_each_example_of_the_api_browser_runs_after_any_other_kind(page, server)
             page.select_option(".opblock-section-request-body .examples-select select", name)
             assert execute()[0].post_data_json == names[name]
 
+    # Colouring each command and reply would take a fifth of this test's time.
+    plain = "{ const start = SwaggerUIBundle; SwaggerUIBundle = how => start({ ...how, syntaxHighlight: false }); }"
+    page.route("**/docs.js", lambda route: route.fulfill(response=(real := route.fetch()), body=plain + real.text()))
     page.goto(f"{server.url}/docs")
     page.click("[data-path='/invocations']")
     page.click(".try-out__btn")
