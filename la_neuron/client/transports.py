@@ -74,7 +74,8 @@ def _proxy_for(url: httpx.URL) -> str | None:
 
 def _parsed(url: str) -> httpx.URL:
     with suppress(httpx.InvalidURL, ValueError):  # their messages may quote a piece of a password
-        if re.fullmatch(r"https?://[!-~]+", url) and (parsed := httpx.URL(url)).host:
+        is_split = re.match(r"https?://[^/?#@]*:[^/?#@]*[/?#][^=]*@", url)  # "ann:12/34@host" is not the host ann
+        if re.fullmatch(r"https?://[!-~]+", url) and not is_split and (parsed := httpx.URL(url)).host:
             return parsed
     hint = ". In a password, percent-encode any space, /, ? or #" if "@" in url else ""
     raise SettingsError(

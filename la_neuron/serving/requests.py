@@ -14,6 +14,7 @@ from la_neuron.core.images.reading import opened
 from la_neuron.core.images.sizing import Size, size_of
 from la_neuron.core.protocol import TooLargeError
 from la_neuron.core.queries.tasks import (
+    TASKS,
     TaskSpec,
     implied_task,
     parse_query,
@@ -36,6 +37,7 @@ from la_neuron.serving.request_schemas import (
     RequestFields,
 )
 
+USUAL_TILE = 896  # what the default profile sees unscaled
 TILE_BYTES_PER_PIXEL = 7  # the crop, and the model's copy of it
 MAX_CALLS_AT_ONCE = 4
 
@@ -97,10 +99,16 @@ def image_size(image: bytes, name: str = "the image") -> Size:
 
 def cost_of(request: InferenceRequest, size: Size, slots: int, pages: int = 1) -> Cost:
     """From headers alone. `size` is the image's, or the largest page's."""
-    prompts = pages * sum(prompt_count(_searched(size, each), each.spec, each.settings) for each in request.queries)
+    prompts = pages * sum(prompt_count(_searched(size, each), each.spec, _tiled(each)) for each in request.queries)
     pictures = BYTES_PER_PIXEL * size[0] * size[1] * min(pages, MAX_CALLS_AT_ONCE)
     calls = sorted([_own_bytes(query, size, slots) for query in request.queries] * min(pages, MAX_CALLS_AT_ONCE))
     return Cost(prompts, pictures + sum(calls[-MAX_CALLS_AT_ONCE:]))
+
+
+def _tiled(query: Query) -> Settings:
+    """A task that looks closer chooses its tile only as it runs."""
+    chooses = TASKS[query.spec.task].looks_closer and not query.settings.tile
+    return query.settings.model_copy(update={"tile": USUAL_TILE}) if chooses else query.settings
 
 
 def _searched(size: Size, query: Query) -> Size:
@@ -117,7 +125,7 @@ def _own_bytes(query: Query, size: Size, slots: int) -> int:
     if query.settings.region:
         size = _searched(size, query)
         held += TILE_BYTES_PER_PIXEL * size[0] * size[1]
-    if tile := query.settings.tile:
+    if tile := _tiled(query).tile:
         tiles = min(tile_count(size, tile, query.settings.tile_overlap), PROMPTS_AHEAD_PER_SLOT * slots)
         held += TILE_BYTES_PER_PIXEL * tiles * min(tile, size[0]) * min(tile, size[1])
     return held

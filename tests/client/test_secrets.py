@@ -30,7 +30,14 @@ def test_what_is_hidden(given, shown):
 
 
 @pytest.mark.parametrize(
-    "url", ["http://ann:hunter2/x@host", "http://ann:hunter2 x@host", "ftp://ann:hunter2@host", "ann:hunter2@host"]
+    "url",
+    [
+        "http://ann:hunter2/x@host",
+        "http://ann:12/hunter2@host",
+        "http://ann:hunter2 x@host",
+        "ftp://ann:hunter2@host",
+        "ann:hunter2@host",
+    ],
 )
 def test_a_malformed_url_is_not_quoted(url):
     with pytest.raises(LaNeuronError, match=r"\*\*\*@host") as raised:

@@ -107,5 +107,5 @@ def test_a_streamed_detection_keeps_the_keys_that_released_clients_and_servers_k
     released = {"label": "owl", "coordinates": [1, 2, 3, 4], "confidence": 0.9}
     released |= {"class_id": None, "spelling": "owls", "whole_image": False}
     line = json.loads(json.dumps(detection_record(replace(OWL, track_id=3))))
-    assert line == {"detection": released, "certainty": 0.5} and detection_from(line) == OWL
+    assert line == {"detection": released, "certainty": 0.5, "guessed": False} and detection_from(line) == OWL
     assert detection_from({"detection": released}) == replace(OWL, certainty=None)

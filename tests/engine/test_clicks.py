@@ -7,7 +7,12 @@ from PIL import Image, ImageDraw
 
 from la_neuron import Detection, NeuronDetector, Result, SettingsError
 from la_neuron.client import Client
+from la_neuron.core.images.picture import Picture
+from la_neuron.core.queries.tasks import parse_query, parse_settings
 from la_neuron.core.results.element import element_in
+from la_neuron.engine.calls.completions import Completion
+from la_neuron.engine.calls.pipeline import run_task
+from la_neuron.serving.requests import Body, cost_of, parse_request
 from scripts.measure_elements import outcome, screens
 from scripts.scenes import COLOURS
 from tests.support.recorded import SAMPLE, TINY
@@ -67,7 +72,7 @@ def test_a_close_look_with_no_answer_refutes_nothing_and_confirms_nothing():
 def test_a_box_over_the_whole_screen_is_no_element(task):
     [result] = scripted("<ref>OK</ref>" + box(0, 0, 950, 1000)).stream(SMALL, "OK", task)
     assert (len(result), result.unanswered) == (0, [])
-    assert result.notices[-1] == "a box over the whole screen means 'none', so it was dropped"
+    assert result.notices[-1] == "a box over all that was searched is no place to click, so it was dropped"
 
 
 def test_boxes_beside_a_point_are_slips():
@@ -93,7 +98,8 @@ OTHER = replace(SURE, coordinates=(0, 0, 9, 9))
         ([SURE, OTHER], {}, "ambiguous"),
         ([SURE, replace(OTHER, certainty=0.4)], {}, "unsure"),
         ([replace(SURE, certainty=0.8)], {}, "unsure"),
-        ([replace(SURE, spelling="Cancel")], {}, "unsure"),
+        *(([replace(SURE, spelling=each, guessed=True)], {}, "unsure") for each in ("Cancel", "OK", "the 0K key")),
+        ([replace(SURE, spelling="key", guessed=True)], {}, "found"),
         ([replace(SURE, whole_image=True)], {}, "unsure"),
         ([SURE], {"stop_reason": "deadline"}, "unsure"),
         ([], {"unanswered": ["the OK key"]}, "unsure"),
@@ -103,6 +109,60 @@ def test_only_one_sure_match_of_a_whole_answer_has_a_point(found, fields, status
     element = element_in(Result(tuple(found), SMALL.size, **fields))
     assert (element.status, bool(element)) == (status, status == "found")
     assert element.point == ((382, 16) if element else None)
+
+
+def found_among(afar, near, **settings):
+    """On a 1080p screen, by a model that sees `afar` in the whole of it, and `near` in any part that holds them."""
+
+    def seen(prompt):
+        boxes = afar if prompt.size == screen.size else [each for each in near if holds(prompt.region, each)]
+        found = [
+            Detection("OK", each, 0.4 if each == FAINT else 1, 0, "OK", certainty=0.4 if each == FAINT else 1)
+            for each in boxes
+        ]
+        return Completion(prompt, "end", [], found, shrunk_to=(448, 252) if max(prompt.size) > 448 else None)
+
+    def holds(region, inner):
+        return region[0] <= inner[0] and region[1] <= inner[1] and inner[2] <= region[2] and inner[3] <= region[3]
+
+    screen = Picture(Image.new("RGB", (1920, 1080)))
+    pipeline = run_task(screen, parse_query("find_element", "OK"), parse_settings("find_element", settings), 448)
+    with pytest.raises(StopIteration) as end:
+        prompts = next(pipeline)
+        while True:
+            prompts = pipeline.send(list(map(seen, prompts)))
+    return element_in(end.value.value)
+
+
+LEFT, RIGHT, FAINT = (610, 310, 670, 370), (1230, 630, 1290, 690), (100, 100, 160, 160)
+
+
+@pytest.mark.parametrize(
+    ("afar", "near", "status", "point"),
+    [
+        ([(600, 300, 1300, 700)], [LEFT, RIGHT], "ambiguous", None),
+        ([(600, 300, 1300, 700)], [LEFT], "found", (640, 340)),
+        ([LEFT], [], "unsure", None),
+        ([], [LEFT, FAINT], "unsure", None),
+        ([], [], "absent", None),
+    ],
+)
+def test_the_close_looks_decide_between_what_was_seen_from_afar_and_in_tiles(afar, near, status, point):
+    element = found_among(afar, near, min_confidence=0.5)
+    assert (element.status, element.point) == (status, point)
+
+
+def test_an_element_that_fills_its_region_is_not_called_absent():
+    detector = scripted("<ref>OK</ref>" + box(0, 0, 1000, 1000))
+    assert [detector.find_element(SMALL, "OK", region=each).status for each in (None, (9, 9, 99, 69))] == [
+        "absent",
+        "unsure",
+    ]
+
+
+def test_a_server_counts_the_tiles_that_it_will_search():
+    request = parse_request(Body(SAMPLE.read_bytes()), "task=find_element&phrase=OK")
+    assert [cost_of(request, size, slots=8).prompts for size in ((640, 480), (1920, 1080))] == [1, 7]
 
 
 def test_a_screen_that_was_not_scaled_takes_one_prompt(eager):

@@ -37,9 +37,10 @@ def element_in(result: Result, min_certainty: float = MIN_CERTAINTY) -> Element:
 
 
 def _is_sure(match: Detection, min_certainty: float) -> bool:
-    """A shortened phrase will do, but under other words the model has found another thing."""
-    is_named = matching_phrases(match.spelling, [match.label])
-    return bool(is_named) and not match.whole_image and (match.certainty or 0) >= min_certainty
+    """The end of a phrase names the same thing, as in "the red circle". "Save" is not "Save As", nor is a near miss."""
+    spelling, phrase = match.spelling.casefold(), match.label.casefold()
+    is_named = not match.guessed or (phrase.endswith(f" {spelling}") and bool(matching_phrases(spelling, [phrase])))
+    return is_named and not match.whole_image and (match.certainty or 0) >= min_certainty
 
 
 def pixel_at(detection: Detection, image_size: tuple[int, int]) -> tuple[int, int]:

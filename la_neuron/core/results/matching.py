@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
-ALIKE_WHEN_ALONE = 0.6  # a garbled word can hardly mean anything but the only label asked
+ALIKE_WHEN_ALONE = 0.6  # a long, garbled word most likely means the only label asked
 ALIKE_AMONG_OTHERS = 0.8
 CLEAR_LEAD = 0.1
 SHORTEST_GARBLED = 7  # shorter words that differ by a letter are other words: horse, house
@@ -20,6 +20,7 @@ NEGATIONS = {
 LINKS = {
     *("with", "wearing", "holding", "carrying", "riding", "who", "that", "which"),
     *("on", "in", "at", "by", "near", "next", "beside", "behind", "above", "below", "under"),
+    *("of", "to", "from", "inside", "over"),
 }
 _HAN = "\u3400-\u9fff"
 
@@ -33,11 +34,11 @@ def repeated_phrases(spelling: str, phrases: Sequence[str]) -> list[int]:
     """Those that it matches with no guess. An answer with no label at all is about whatever was asked."""
     if not spelling.strip():
         return list(range(len(phrases)))
-    for simplify in (str.strip, _without_case_or_stop, _letters, _without_article, _singular):
+    for simplify in (str.strip, _without_case_or_stop, _letters, _without_article):
         plain = simplify(spelling)
         if plain and (same := [index for index, phrase in enumerate(phrases) if simplify(phrase) == plain]):
             return same
-    return []
+    return [index for index, phrase in enumerate(phrases) if _same_noun(*map(_without_article, (spelling, phrase)))]
 
 
 def _guessed_phrases(spelling: str, phrases: Sequence[str]) -> list[int]:
@@ -56,8 +57,8 @@ def _without_case_or_stop(text: str) -> str:
 
 
 def _is_letter(character: str) -> bool:
-    """Marks count as letters: many scripts write their vowels with them."""
-    return unicodedata.category(character)[0] in "LMN"
+    """Marks count, as many scripts write their vowels with them, and so do symbols: "+" names a button."""
+    return unicodedata.category(character)[0] in "LMNS"
 
 
 def _letters(text: str) -> str:
@@ -68,8 +69,11 @@ def _without_article(text: str) -> str:
     return _letters(re.sub(r"^(the|an?) ", "", _without_case_or_stop(text)))
 
 
-def _singular(text: str) -> str:
-    return re.sub(r"(?<=.[sxzho])es$|(?<=..[^s])s$", "", _without_article(text), count=1)
+def _same_noun(first: str, second: str) -> bool:
+    """Whether one is the other's regular plural."""
+    one, many = sorted((first, second), key=len)
+    plural = re.sub("(?<=[^aeiou])y$", "ie", re.sub("(?<=[sxzh])$", "e", one)) + "s"
+    return len(one) > 2 and many in (plural, f"{one}s", re.sub("o$", "oes", one))
 
 
 def _words(text: str) -> list[str]:
@@ -113,7 +117,7 @@ def _likeness(spelling: str, phrase: str) -> float:
 
 def _may_be_garbled(first: str, second: str) -> bool:
     is_long = min(len(first), len(second)) >= SHORTEST_GARBLED
-    return _singular(first) == _singular(second) or (is_long and _ratio(first, second) >= ALIKE_WHEN_ALONE)
+    return _same_noun(first, second) or (is_long and _ratio(first, second) >= ALIKE_WHEN_ALONE)
 
 
 def _ratio(first: str, second: str) -> float:

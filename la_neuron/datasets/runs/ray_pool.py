@@ -105,8 +105,13 @@ class RayPool(Runner):
             return
         # A cluster's worker would draw on its own disk, which the user never sees.
         names: dict[str, str] = {}
-        named = (each for each in files if names.setdefault(each.file.path, each.name))
-        with closing(self._lines(replace(job, draw=None), named, count)) as lines:
+
+        def named() -> Iterator[PendingFile]:
+            for each in files:
+                names[each.file.path] = each.name
+                yield each
+
+        with closing(self._lines(replace(job, draw=None), named(), count)) as lines:
             for _, of_file in groupby(lines, lambda line: line.origin.path):
                 draw_missing(done := list(of_file), names.get, job.draw)
                 yield from done

@@ -146,7 +146,7 @@ class Scoring:
         reached = {each.name or "": each.precision_at_threshold or 0 for each in classes if each.detections}
         if short := [name for name, share in reached.items() if not share or share < (precision or 0)]:
             goal = f"a precision of {precision:g}" if precision else "a right box"
-            remedy = "Each gets the one with the best precision, or one above its scored boxes if all are wrong"
+            remedy = "Each gets the one with the best precision, or if all are wrong one above them, or 1"
             self._account.notes.append(f"no threshold gives {goal} for {listed(short)}. {remedy}")
         total = ClassScores.of(None, rates, np.array(aps), None, kept)
         return RunScores(self._account.images, classes, total, self._account)

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from la_neuron.core.images.sizing import Region
-from la_neuron.core.results.boxes import Detection, as_boxes, coincides, nms
+from la_neuron.core.results.boxes import Detection, as_boxes, coincides, intersections, nms
 from la_neuron.engine.calls.completions import Completion, Pipeline, SubPrompt
 from la_neuron.engine.calls.notices import places
 from la_neuron.engine.calls.tiling import region_around
@@ -12,6 +12,7 @@ from la_neuron.engine.calls.tiling import region_around
 MOST_CHECKED = 32  # detections, each of which costs a prompt
 CONTEXT = 3  # a crop is at least this many times as large as its box, as a box that fills a view reads as "none"
 SAME_TARGET_IOU = 0.5
+FILLED = 0.5  # of a box's area
 
 
 class Crops:
@@ -31,16 +32,9 @@ class Crops:
 
     def elements(self, in_tiles: list[Detection], from_afar: list[Detection]) -> Pipeline[list[Detection]]:
         """Every match that a crop confirms, once."""
-        # Tiles can shatter a large element. If two looks agree on it, what the tiles saw inside is a part of it.
-        large = [each for each in from_afar if CONTEXT * min(_sides(each)) >= self._side][:MOST_CHECKED]
-        looks = zip(large, (yield from self._look_at(large)), strict=True)
-        whole = [
-            each
-            for first, look in looks
-            for each in look.detections
-            if coincides(each, as_boxes([first]), SAME_TARGET_IOU).any()
-        ]
-        seen = yield from self._checked([each for each in in_tiles if not _is_inside(each, whole)])
+        whole = yield from self._shattered(in_tiles, from_afar)
+        missed = [each for each in from_afar if not any(_is_inside(other, [each]) for other in in_tiles)]
+        seen = yield from self._checked([each for each in in_tiles + missed if not _is_inside(each, whole)])
         small = [each for own in seen.values() for each in own if not _is_inside(each, whole)]
         found = sorted(nms(whole + small, SAME_TARGET_IOU), key=lambda each: math.prod(_sides(each)))
         # A box around a smaller match is a rougher sight of it.
@@ -60,6 +54,24 @@ class Crops:
         refuted = f"a closer look found nothing at {places(self._refuted)}, so that was dropped"
         unchecked = f"only {MOST_CHECKED} detections got a closer look, and {self._unchecked:,} did not. Use a region"
         return [refuted] * bool(self._refuted) + [unchecked] * bool(self._unchecked)
+
+    def _shattered(self, in_tiles: list[Detection], from_afar: list[Detection]) -> Pipeline[list[Detection]]:
+        """Large elements that the tiles saw as several. Their pieces fill them, and a crop shows them as one again."""
+        pieces = as_boxes(each for each in in_tiles if each not in from_afar)
+        large = [
+            each
+            for each in from_afar[:MOST_CHECKED]
+            if CONTEXT * min(_sides(each)) >= self._side
+            and intersections(as_boxes([each]), pieces).sum() >= FILLED * math.prod(_sides(each))
+            and self._around(each) != self._overview.region  # that would only repeat the first look
+        ]
+        looks = zip(large, (yield from self._look_at(large)), strict=True)
+        return [
+            each
+            for first, look in looks
+            for each in look.detections
+            if coincides(each, as_boxes([first]), SAME_TARGET_IOU).any()
+        ]
 
     def _checked(self, rough: list[Detection]) -> Pipeline[dict[Detection, list[Detection]]]:
         """What each turns out to be. One that is refuted is left out, and one that got no answer stays as it is."""

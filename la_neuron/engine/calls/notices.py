@@ -58,7 +58,7 @@ def answer_notices(result: Result, completions: list[Completion], task: Task) ->
     if task.points and len(result.xyxy):
         notices.append("the model was asked for points and gave boxes, which are in xyxy and not in points")
     if any(each.whole_image for completion in completions[:1] for each in completion.strays):
-        notices.append("a box over the whole screen means 'none', so it was dropped")
+        notices.append("a box over all that was searched is no place to click, so it was dropped")
     if vast := [f"{each.label!r:.60}" for each in result if each.whole_image and not task.reads_text]:
         notices.append(f"a box covers nearly all that was searched, which often means 'none': {_some(vast)}")
     if guesses := [f"{each.spelling!r:.60} for {each.label!r:.60}" for each in result if each.guessed]:

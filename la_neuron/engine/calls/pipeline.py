@@ -52,8 +52,11 @@ def run_task(picture: Picture, spec: TaskSpec, settings: Settings, unscaled_side
     elif settings.refine and is_scaled:
         found = yield from crops.refined(found)
     completions, unanswered = completions + crops.completions, unanswered + crops.unanswered(found)
+    if task.on_screen and settings.region and completions[0].strays and not found:  # an element can fill a region
+        unanswered.append(replace(completions[0], unanswered=overviews[0].labels))
     result = _result(picture, spec, without_repeats(found), completions, unanswered)
-    result = result.filter(settings.min_confidence, None, settings.drop_whole_image, settings.dedupe_iou)
+    if not task.looks_closer:  # a doubtful match is what keeps an agent from a wrong click
+        result = result.filter(settings.min_confidence, None, settings.drop_whole_image, settings.dedupe_iou)
     return replace(result, notices=result.notices + crops.notices + answer_notices(result, completions, task))
 
 

@@ -91,7 +91,13 @@ def test_an_old_card_or_a_broken_triton_runs_plain_pytorch_and_says_why(cards, m
         assert (placed.device, placed.is_tuned, placed.limits.slots) == ("cuda:0", False, 8)
 
 
-def test_the_card_is_the_default_and_the_command_says_so(cards, cli):
+@pytest.fixture
+def as_a_real_model(monkeypatch):
+    """The demo model's own limit would hide the device's."""
+    monkeypatch.setattr("la_neuron.engine.backends.placement.is_demo_model", lambda _: False)
+
+
+def test_the_card_is_the_default_and_the_command_says_so(cards, cli, as_a_real_model):
     flags = ["--labels", "circle", "--temperature", "0"]
     status, out, errors = cli("detect", TINY, SAMPLE, *flags)
     assert (status, out.count("circle")) == (0, 2)
@@ -216,7 +222,7 @@ def test_replicas_on_one_card_share_its_memory_or_are_refused(cards, monkeypatch
     assert replicas(3, monkeypatch) == [{"device": "cpu"}] * 3
 
 
-def test_rays_workers_take_a_gpu_only_when_asked_and_the_driver_needs_none():
+def test_rays_workers_take_a_gpu_when_asked_though_the_driver_has_none(as_a_real_model):
     on_cpus, on_gpus = RayPool(TINY, 2), RayPool(TINY, device="cuda")
     assert (on_cpus.variant(None).max_patches, on_gpus.variant(None).max_patches) == (4096, 25_600)
     assert (on_cpus._planned["device"], on_gpus._planned["device"], on_gpus._resource) == ("cpu", "cuda", "GPU")
