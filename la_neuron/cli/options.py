@@ -96,7 +96,8 @@ def add_query_flags(parser: argparse.ArgumentParser) -> None:
         help="read the classes from a list of names, a YOLO data.yaml or a COCO file",
     )
     query.add_argument(
-        "--phrase", help="a description of what to find, for the task point and those that begin with ground_"
+        "--phrase",
+        help="a description of what to find, for the tasks point, find_element and those that begin with ground_",
     )
     query.add_argument("--prompt", help="a whole prompt that you word yourself")
     query.add_argument(

@@ -210,7 +210,7 @@ async def _take_turns(
                 raise DeadlineError("the deadline passed before this query was begun. Send it in a request of its own")
             query = work.request.queries[place["query"]]
             result = await _answer(detector, work, query, await picture, partial(report, place))
-            emit({"result": served_result(result)} | place)
+            emit({"result": served_result(result, query.spec.task)} | place)
         except Exception as error:
             emit(_reported(error) | place)
 

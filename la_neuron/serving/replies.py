@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
 from la_neuron.core.protocol import CutOffError, DeadlineError, Record, error_record
+from la_neuron.core.results.element import element_in
 from la_neuron.core.results.record import ResultRecord
 from la_neuron.core.results.result import Result
 from la_neuron.serving.openai_chat import completion
@@ -48,6 +49,9 @@ class ServedResult(ResultRecord):
     """What was found, as parallel lists."""
 
     cut_off: bool = Field(description="Whether the answer ended early, so that boxes may be missing.")
+    element: dict[str, Any] | None = Field(
+        default=None, description="For the task `find_element`: its `status`, `point` and `reason`."
+    )
 
 
 class Reply(Envelope, ServedResult):
@@ -83,9 +87,13 @@ class ExecutionParameters(BaseModel):
     MaxPayloadInMB: int = Field(description="The largest request.")
 
 
-def served_result(result: Result) -> Record:
+def served_result(result: Result, task: str = "detect") -> Record:
     """The record of a `ServedResult`."""
-    return result.to_dict() | {"cut_off": result.cut_off}
+    record = result.to_dict() | {"cut_off": result.cut_off}
+    if task == "find_element":
+        element = element_in(result)
+        record["element"] = {"status": element.status, "point": element.point, "reason": element.reason}
+    return record
 
 
 def stream_end(envelope: Record) -> bytes:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import httpx
 import pytest
 from PIL import Image, ImageDraw
 
@@ -107,7 +108,7 @@ OTHER = replace(SURE, coordinates=(0, 0, 9, 9))
 )
 def test_only_one_sure_match_of_a_whole_answer_has_a_point(found, fields, status):
     element = element_in(Result(tuple(found), SMALL.size, **fields))
-    assert (element.status, bool(element)) == (status, status == "found")
+    assert (element.status, bool(element), bool(element.reason)) == (status, status == "found", status == "unsure")
     assert element.point == ((382, 16) if element else None)
 
 
@@ -196,6 +197,17 @@ def test_a_client_finds_what_the_detector_finds(eager, server):
     with Client(server.url) as client:
         element = client.find_element(screen, "circle")
     assert element.point == eager.find_element(screen, "circle").point == pytest.approx((1230, 70), abs=15)
+
+
+def test_plain_http_and_the_command_give_the_status_too(eager, server, cli):
+    point = eager.find_element(SAMPLE, "square").point
+    reply = httpx.post(f"{server.url}/invocations?task=find_element&phrase=square", content=SAMPLE.read_bytes())
+    assert reply.json()["element"] == {"status": "found", "point": list(point), "reason": ""}
+    printed = [
+        cli("detect", server.url, SAMPLE, "--task", "find_element", "--phrase", each)[1]
+        for each in ("square", "circle")
+    ]
+    assert f"sample.png: found at {point}\n" in printed[0] and "sample.png: ambiguous\n" in printed[1]
 
 
 def test_the_demo_model_sees_a_large_picture_at_the_size_that_it_knows(eager):

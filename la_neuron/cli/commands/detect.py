@@ -23,6 +23,8 @@ from la_neuron.cli.options import (
 from la_neuron.cli.tables import printable, result_table
 from la_neuron.core.errors import NoticeWarning
 from la_neuron.core.progress import is_interactive
+from la_neuron.core.results.element import element_in
+from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Paging
 from la_neuron.core.validation import counted, listed
 from la_neuron.datasets.runs.run import Summary, detect_dataset
@@ -75,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     task, query = given_query(arguments)
-    report = _Report(arguments.out)
+    report = _Report(arguments.out, task)
     # The report gives each result's notices with its file's name.
     warnings.filterwarnings("ignore", category=NoticeWarning)
     with ExitStack() as stack:
@@ -97,8 +99,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 class _Report:
-    def __init__(self, out: str | None) -> None:
-        self._out = out
+    def __init__(self, out: str | None, task: str) -> None:
+        self._out, self._task = out, task
         self._tables = 0
         self._notices: Counter[str] = Counter()
 
@@ -114,7 +116,8 @@ class _Report:
                 self._aside(f"warning: {line.origin.title}: {notice}")
         self._tables += 1
         if self._out is None or (self._out != STANDARD_OUTPUT and self._tables <= TABLES_BESIDE_A_FILE):
-            _say(f"{printable(line.origin.title)}\n{result_table(line.result)}\n", sys.stdout)
+            title = line.origin.title + (_verdict(line.result) if self._task == "find_element" else "")
+            _say(f"{printable(title)}\n{result_table(line.result)}\n", sys.stdout)
 
     def finish(self, summary: Summary, draw: str | None) -> None:
         for kind, count in self._notices.items():
@@ -136,6 +139,12 @@ class _Report:
 
     def _aside(self, text: str) -> None:
         _say(printable(text), sys.stderr)
+
+
+def _verdict(result: Result) -> str:
+    element = element_in(result)
+    detail = f" at {element.point}" if element else element.reason and f", as {element.reason}"
+    return f": {element.status}{detail}"
 
 
 def _say(text: str, stream: TextIO) -> None:

@@ -19,6 +19,7 @@ class Element:
     status: Status
     point: tuple[int, int] | None  # x and y in the screen's pixels, only if it was found
     result: Result  # every match, with the notices
+    reason: str = ""  # why it is unsure
 
     def __bool__(self) -> bool:
         return self.status == "found"
@@ -26,21 +27,26 @@ class Element:
 
 def element_in(result: Result, min_certainty: float = MIN_CERTAINTY) -> Element:
     """Of a result of the task `find_element`."""
-    sure = [each for each in result if _is_sure(each, min_certainty)]
-    if len(sure) > 1:
+    doubts = [doubt for each in result if (doubt := _doubt_of(each, min_certainty))]
+    if len(result) - len(doubts) > 1:
         return Element("ambiguous", None, result)
-    if result.cut_off or result.unanswered or len(sure) < len(result):
-        return Element("unsure", None, result)
-    if not sure:
+    if result.cut_off or result.unanswered:
+        doubts.append("the answer was cut off" if result.cut_off else "a look gave no answer, or two looks disagree")
+    if doubts:
+        return Element("unsure", None, result, doubts[0])
+    if not result:
         return Element("absent", None, result)
-    return Element("found", pixel_at(sure[0], result.image_size), result)
+    return Element("found", pixel_at(result[0], result.image_size), result)
 
 
-def _is_sure(match: Detection, min_certainty: float) -> bool:
+def _doubt_of(match: Detection, min_certainty: float) -> str | None:
     """The end of a phrase names the same thing, as in "the red circle". "Save" is not "Save As", nor is a near miss."""
     spelling, phrase = match.spelling.casefold(), match.label.casefold()
-    is_named = not match.guessed or (phrase.endswith(f" {spelling}") and bool(matching_phrases(spelling, [phrase])))
-    return is_named and not match.whole_image and (match.certainty or 0) >= min_certainty
+    if match.guessed and not (phrase.endswith(f" {spelling}") and matching_phrases(spelling, [phrase])):
+        return f"the model called a match {match.spelling!r:.60}"
+    if match.whole_image:
+        return "a match covers nearly the whole screen"
+    return f"a match has a certainty below {min_certainty:g}" if (match.certainty or 0) < min_certainty else None
 
 
 def pixel_at(detection: Detection, image_size: tuple[int, int]) -> tuple[int, int]:

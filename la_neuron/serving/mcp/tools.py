@@ -175,6 +175,7 @@ class Tools:
         if task == "find_element":
             element = element_in(result)
             reply.status, reply.point = element.status, element.point
+            reply.notices += [element.reason] if element.reason else []
         drawing = None
         if draw:
             drawing, notices = await asyncio.to_thread(draw_window, result, picture, window)
