@@ -115,6 +115,11 @@ class UrlTransport(Transport):
             is_away = self._was_reached and isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)
             kind = UnavailableError if is_away else ServerError
             raise kind(f"cannot reach {self._name}: {cause}. Is `la-neuron serve` running there?") from None
+        if reply.status_code == 404 and "/v1/" in self._url.path:  # not refused sooner, as a proxy's prefix may be /v1
+            raise SettingsError(
+                f"there is no route /invocations under {self._name}. "
+                "Leave out /v1 and what follows it, which only OpenAI's clients need"
+            )
         raise error_of(reply)
 
     def _lines(self, reply: httpx.Response) -> Lines:

@@ -51,7 +51,7 @@ class TooLargeError(InputError):
 
 
 class CutOffError(InputError):
-    """A guard or a cap cut the answer off, and the reply's form has no way to say so."""
+    """The answer was cut off or left a label unanswered, and the reply's form has no way to say so."""
 
 
 # Other images would not meet these, and this one would meet them again.
@@ -69,6 +69,7 @@ _STATUSES = {
     InputError: 400,
 }
 ERROR_STATUSES = sorted(_STATUSES.values())
+_BY_STATUS = {401: UnauthorizedError, 403: UnauthorizedError, 413: TooLargeError, 429: BusyError, 503: UnavailableError}
 _BY_NAME = {
     kind.__name__: kind
     for kind in (*vars(errors).values(), *_STATUSES, ServerError)
@@ -85,7 +86,7 @@ def error_record(error: Exception) -> Record:
 
 def error_from(record: Record) -> LaNeuronError:
     """A proxy's refusal names no type, so its status decides."""
-    by_status = {429: BusyError, 503: UnavailableError, 413: TooLargeError}.get(record.get("status", 0), ServerError)
+    by_status = _BY_STATUS.get(record.get("status", 0), ServerError)
     return _BY_NAME.get(str(record.get("type")), by_status)(record["error"])
 
 

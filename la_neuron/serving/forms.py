@@ -4,7 +4,7 @@ import base64
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
@@ -22,10 +22,13 @@ MAX_TEXT_BYTES = 2**20  # of one value
 JSON_KEYS = ("labels", "queries", "box")
 
 
-def read_query_string(query: str | bytes) -> dict[str, Any]:
+def read_query_string(query: str | bytes, only: Container[str] | None = None) -> dict[str, Any]:
+    """Keys that are not in `only` are passed over, however they are written."""
+    text = query if isinstance(query, str) else query.decode(errors="surrogateescape")
+    pairs = parse_qsl(text, keep_blank_values=True, errors="surrogateescape")
+    pairs = [pair for pair in pairs if only is None or pair[0] in only]
     try:
-        text = query if isinstance(query, str) else query.decode()
-        pairs = parse_qsl(text, keep_blank_values=True, errors="strict")
+        "".join(map("".join, pairs)).encode()
     except ValueError:
         raise InputError("the parameters are not percent-encoded UTF-8. Write them like labels=cat,dog") from None
     return _keys(pairs)

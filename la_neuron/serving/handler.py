@@ -133,7 +133,7 @@ class InvocationHandler(Response):
     async def _answer(self, body: bytes) -> None:
         service, content_type = self._service, self._request.headers.get("content-type", "")
         if (kind := media_type(content_type)) in JSON_LINES_TYPES and not self._is_chat:
-            requests = await asyncio.to_thread(parse_lines, body)
+            requests = await asyncio.to_thread(parse_lines, body, self._request.scope["query_string"])
             replies = await service.reply_to_lines(self._ticket, requests, self._arrived)
             await self._respond(200, kind, await asyncio.to_thread(b"".join, map(ascii_line, replies)))
             return
@@ -159,10 +159,12 @@ class InvocationHandler(Response):
     def _parse(self, body: bytes, content_type: str) -> InferenceRequest:
         read = read_body(body, content_type, self._is_chat)
         self._is_chat = read.is_chat
-        headers = self._request.headers
-        given = self._request.scope["query_string"] or headers.get(CUSTOM_ATTRIBUTES, "").encode("latin-1")
+        headers, given = self._request.headers, self._request.scope["query_string"]
+        if isinstance(read.content, bytes):  # beside JSON, custom attributes are the caller's own, such as a trace id
+            given = given or headers.get(CUSTOM_ATTRIBUTES, "").encode("latin-1")
+            given = given if given or read.form else self._service.options.default_query
         stream = any(STREAM_TYPE in headers.get(name, "") for name in ("accept", "x-amzn-sagemaker-accept"))
-        return parse_request(read, given if given or read.form else self._service.options.default_query, stream)
+        return parse_request(read, given, stream)
 
     async def _stream(self, request: InferenceRequest, events: AsyncGenerator[Record, None], envelope: Record) -> bytes:
         """Sends the events, and returns what ends the stream."""

@@ -133,9 +133,13 @@ class ChatPart(_Content):
         return self
 
 
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
 class ChatMessage(_Content):
     role: str = Field(description=f"user; or system or developer, if it says only {SYSTEM_PROMPT!r}")
-    content: Annotated[list[ChatPart], _OrText(lambda text: [{"type": "text", "text": text}])] = Field(
+    content: Annotated[list[Annotated[ChatPart, _OrText(_text_part)]], _OrText(lambda text: [text])] = Field(
         default=[], max_length=MAX_PARTS, description="One image and the prompt."
     )
 

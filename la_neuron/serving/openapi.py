@@ -55,7 +55,7 @@ ERRORS = {
             UnauthorizedError("the API key is missing or wrong"),
             ForbiddenError("the server has no key, and the Origin or the Host is another site's"),
             TooLargeError("the request is past a limit"),
-            CutOffError("the answer to a Hugging Face request was cut off"),
+            CutOffError("the answer to a Hugging Face request was cut off, or leaves a label unanswered"),
             BusyError("the server is full. Nothing was run, so send it again after Retry-After"),
             ReplicaLostError("the replica died, or a pass failed. The request may be the cause"),
             UnavailableError("the model is loading, stalled or dead. Nothing was run, so send it again"),
@@ -114,9 +114,9 @@ OPERATIONS: dict[str, Record] = {
         ),
         "security": KEY_IF_SET,
         "parameters": [
-            _parameter("labels", "Beside a raw image: what to find, such as `circle,square`."),
-            _parameter("phrase", "Beside a raw image: a description, in place of labels."),
-            _parameter("task", "Beside a raw image. Left out, it follows from the other keys.", enum=list(TASKS)),
+            _parameter("labels", "If the body does not say: what to find, such as `circle,square`."),
+            _parameter("phrase", "A description, in place of labels."),
+            _parameter("task", "Left out, it follows from the other keys.", enum=list(TASKS)),
         ],
         "requestBody": {
             "required": True,

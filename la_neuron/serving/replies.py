@@ -13,6 +13,7 @@ from typing_extensions import TypedDict
 from la_neuron.core.protocol import CutOffError, DeadlineError, Record, error_record
 from la_neuron.core.results.record import ResultRecord
 from la_neuron.core.results.result import Result
+from la_neuron.core.validation import listed
 from la_neuron.serving.openai_chat import completion
 from la_neuron.serving.request_schemas import HuggingFaceParameters
 from la_neuron.serving.requests import InferenceRequest
@@ -130,6 +131,12 @@ def _hugging_face(result: Record, wanted: HuggingFaceParameters) -> WholeReply:
             'Ask for fewer labels, or send {"image": ..., "labels": ...} to get the boxes so far'
         )
         return error_record((DeadlineError if result["stop_reason"] == "deadline" else CutOffError)(message))
+    if result["unanswered"]:
+        message = (
+            f"the model gave no answer for {listed(result['unanswered'])}, which the Hugging Face reply has no way to "
+            'say. Reword those labels, or send {"image": ..., "labels": ...} to get the boxes that were found'
+        )
+        return error_record(CutOffError(message))
     found = [
         HuggingFaceDetection(label=label, score=score, box=dict(zip(CORNERS, map(round, box), strict=True)))
         for label, score, box in zip(result["labels"], result["confidence"], result["xyxy"], strict=True)

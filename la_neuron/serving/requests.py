@@ -23,7 +23,7 @@ from la_neuron.core.queries.tasks import (
     with_output_type,
 )
 from la_neuron.core.settings import DEFAULT_DPI, Settings
-from la_neuron.core.validation import validated
+from la_neuron.core.validation import Schema, listed, validated
 from la_neuron.engine.calls.call import PROMPTS_AHEAD_PER_SLOT
 from la_neuron.engine.calls.pipeline import prompt_count
 from la_neuron.engine.calls.tiling import tile_count
@@ -46,8 +46,13 @@ MAX_LINES = 10_000
 MAX_JSON_VALUES = 500_000  # parsing holds the interpreter, and /ping with it
 MAX_KEYS = 100  # each unknown one costs a search for what was meant
 MAX_LABEL_TEXT = 500_000
+MAX_REPEATED_TEXT = 10_000_000  # of a query string's keys, over all the lines
 
 QUERY_KEYS = ("labels", "prompt", "phrase", "examples", "box")
+# Any other key is a proxy's or a gateway's, such as a token or api-version. Some of them route by `model`.
+_KEYS_BESIDE_JSON = {
+    key for schema in (RequestFields, HuggingFaceParameters, ChatRequest) for key in schema.model_fields
+} - {"model"}
 _LOCATION = re.compile(r"\w+://|[^\n]{0,4096}\.\w{2,5}\Z")
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
 
@@ -152,29 +157,34 @@ def read_body(body: bytes, content_type: str, is_chat: bool = False) -> Body:
         return Body(image, form=form)
     if media_type(content_type) == "application/json" or _JSON_START.match(body):
         _refuse_intricate(body)
-        return _json_body(body)
+        data = _parsed(body)
+        return Body(data, is_chat="messages" in data)
     return Body(body)
 
 
 def parse_request(body: Body, parameters: str | bytes = "", stream: bool = False) -> InferenceRequest:
-    """`parameters` is a query string, for a raw image or a form."""
+    """`parameters` is a query string, whose keys count as the body's own."""
     if isinstance(body.content, bytes):
-        fields = validated(RequestFields, read_query_string(parameters) | body.form, InputError, "the parameters")
-        request = _request(body.content, fields)
+        keys = _joined(body.form, read_query_string(parameters))
+        request = _request(body.content, validated(RequestFields, keys, InputError, "the parameters"))
     else:
-        request = _chat_request(body.content) if body.is_chat else _json_request(body.content)
+        request = _object_request(body.content, body.is_chat, read_query_string(parameters, _KEYS_BESIDE_JSON))
     return replace(request, stream=True) if stream and not (request.hugging_face or request.chat) else request
 
 
-def parse_lines(body: bytes) -> list[InferenceRequest | LaNeuronError]:
-    """A bad line gives its error in its place."""
+def parse_lines(body: bytes, parameters: str | bytes = "") -> list[InferenceRequest | LaNeuronError]:
+    """A bad line gives its error in its place. The keys of the query string go to every line."""
     if body.count(b"\n") > MAX_LINES:
         raise TooLargeError(f"the request has over {MAX_LINES:,} lines. Split it")
     _refuse_intricate(body)
+    beside = read_query_string(parameters, _KEYS_BESIDE_JSON)
+    if len(str(beside)) * body.count(b"\n") > MAX_REPEATED_TEXT:
+        raise TooLargeError("the query string is too long to repeat for so many lines. Split the request")
     requests: list[InferenceRequest | LaNeuronError] = []
     for line in filter(bytes.strip, body.split(b"\n")):
         try:
-            request = parse_request(_json_body(line))
+            data = _parsed(line)
+            request = _object_request(data, "messages" in data, beside)
             if request.stream:
                 raise InputError("a line of JSON Lines cannot be streamed. Send it as a request of its own")
             requests.append(request)
@@ -190,11 +200,6 @@ def _refuse_intricate(body: bytes) -> None:
         raise TooLargeError(f"the request holds over {MAX_JSON_VALUES:,} JSON values. Split it")
 
 
-def _json_body(text: bytes) -> Body:
-    data = _parsed(text)
-    return Body(data, is_chat="messages" in data)
-
-
 def _parsed(text: bytes, example: str = '{"image": "<base64>", "labels": ["cat"]}') -> dict[str, Any]:
     try:
         data = json.loads(text)
@@ -208,10 +213,30 @@ def _parsed(text: bytes, example: str = '{"image": "<base64>", "labels": ["cat"]
     return data
 
 
-def _json_request(data: dict[str, Any]) -> InferenceRequest:
+def _joined(own: dict[str, Any], beside: dict[str, Any]) -> dict[str, Any]:
+    if twice := [key for key in beside if key in own]:
+        raise InputError(f"the body and the query string both give {listed(twice)}. Give each key once")
+    return own | beside
+
+
+def _object_request(data: dict[str, Any], is_chat: bool, beside: dict[str, Any]) -> InferenceRequest:
+    """A key of `RequestFields` that this kind of request cannot take is refused, as it would be in the body."""
+
+    def joined(own: dict[str, Any], schema: type[Schema]) -> dict[str, Any]:
+        known = RequestFields.model_fields | schema.model_fields
+        return _joined(own, {key: value for key, value in beside.items() if key in known})
+
+    if is_chat:
+        return _chat_request(joined(data, ChatRequest))
     if "inputs" not in data:
-        fields = validated(Invocation, data, InputError, "the request")
+        fields = validated(Invocation, joined(data, Invocation), InputError, "the request")
         return _request(_decoded(fields.image, "image"), fields)
+    if beside and isinstance(own := data.get("parameters", {}), dict):
+        data = data | {"parameters": joined(own, HuggingFaceParameters)}
+    return _hugging_face_request(data)
+
+
+def _hugging_face_request(data: dict[str, Any]) -> InferenceRequest:
     asked = validated(HuggingFaceInvocation, data, InputError, "the Hugging Face request")
     wanted = asked.parameters
     query = _query(QueryFields(task="detect", labels=wanted.candidate_labels, min_confidence=wanted.threshold), {})

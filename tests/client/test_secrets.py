@@ -6,8 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from la_neuron import LaNeuronError
+from la_neuron import LaNeuronError, pages
 from la_neuron.client import Client
+from la_neuron.core.images.picture import as_picture
 from la_neuron.core.urls import without_secrets
 from tests.support.recorded import SAMPLE
 
@@ -69,3 +70,13 @@ def test_the_password_is_sent_and_never_shown_or_saved(server, cli, tmp_path, ca
     assert saved[0] == 0 and all(status == 1 and "***@127.0.0.1" in errors for status, _, errors in failed)
     assert seen == {("/prefix/invocations", "Basic YW5uOmh1bnRlcjJA")}
     assert "hunter2" not in f"{saved}{failed}{Client(url)!r}{caplog.text}{(tmp_path / 'a.jsonl').read_text()}"
+
+
+@pytest.mark.parametrize("name", ["http://bob:s3cret@host/la", "bob:s3cret@host/la", "bob:s3cret@host/la?a=b"])
+def test_an_address_given_as_an_image_is_not_quoted(cli, name):
+    status, printed, errors = cli("detect", SAMPLE, name, "--labels", "circle")
+    assert status == 1 and "***@host/la" in errors and "s3cret" not in printed + errors
+    for read in (lambda: as_picture(name).size, lambda: list(pages(name))):
+        with pytest.raises(LaNeuronError, match=r"\*\*\*@host/la") as raised:
+            read()
+        assert "s3cret" not in str(raised.value)

@@ -232,3 +232,18 @@ def test_no_confidence_is_shown_as_more_than_it_is():
     rows = result_table(Result(tuple(at(0, 0, confidence=value) for value in shown), SIZE)).splitlines()[1:]
     assert [row.split()[1] for row in rows] == list(shown.values())
     assert len({row.index(".") for row in rows}) == 1
+
+
+def test_a_copy_of_a_video_has_the_same_ids_and_counts_once(tmp_path):
+    lines = [
+        Line(each.origin.model_copy(update={"sha256": digit * 64}), each.result)
+        for name, digit in (("a.mp4", "1"), ("b.mp4", "2"), ("copy.mp4", "1"))
+        for each in video([[at(50, 50)]] * 2, name)
+    ]
+    results = save(tmp_path / "r.jsonl", lines)
+    for name in ("b.json", "b.csv"):
+        counts = []
+        export_results(results, tmp_path / name, track=True, keep_missing=True, on_count=counts.append, on_account=id)
+        assert counts[-1] == "distinct objects in all the videos: 2 × 'cat'"
+    rows = csv.DictReader((tmp_path / "b.csv").read_text().splitlines())
+    assert {row["image"]: row["track_id"] for row in rows} == {"a.mp4": "1", "copy.mp4": "1", "b.mp4": "2"}

@@ -246,3 +246,10 @@ def test_through_sagemaker_and_in_json_lines(front, server, eager):
 
 def test_cors_is_off_by_default(server):
     assert "access-control-allow-origin" not in server.http.get("/v1/models", headers={"origin": "null"}).headers
+
+
+def test_a_plain_string_is_a_part_of_text(client):
+    plain, usual = (
+        client.chat.completions.create(model="a", messages=[user(image_part(), part)]) for part in (PROMPT, text_part())
+    )
+    assert (plain.choices, plain.usage) == (usual.choices, usual.usage)

@@ -294,3 +294,49 @@ def test_the_log_is_json_without_the_request(server):
     entries = wait_for(lambda: last in server.log and [json.loads(line) for line in server.log.splitlines()])
     assert [(entry["status"], entry.get("error")) for entry in entries[-2:]] == [(200, None), (400, "InputError")]
     assert "private" not in server.log and encoded(SMALL)[:12] not in server.log
+
+
+def test_a_hugging_face_label_with_no_answer_is_not_called_absent():
+    events = [{"query": 0, "result": served_result(Result((), (9, 9), classes=["cat", "dog"], unanswered=["dog"]))}]
+    request = InferenceRequest(b"", [], hugging_face=HuggingFaceParameters(candidate_labels="cat,dog"))
+    reply = whole_reply(request, events, {})
+    assert (reply["status"], reply["type"]) == (422, "CutOffError") and "no answer for 'dog'," in reply["error"]
+
+
+def test_the_query_string_applies_to_every_body_and_no_key_may_be_in_both(server):
+    def post(query, **body):
+        return server.http.post(f"/invocations?{query}", **body)
+
+    asked = {"image": encoded(SMALL), "labels": "square"}
+    for body in (
+        {"json": asked},
+        {"content": json.dumps(asked), "headers": JSON_LINES},
+        {"data": {"labels": "square"}, "files": {"image": SMALL.read_bytes()}},
+    ):
+        reply = post("max_new_tokens=1&id=a", **body).json()
+        assert (reply["id"], reply["cut_off"]) == ("a", True)
+        refusal = post("labels=circle", **body).json()
+        assert refusal["status"] == 400 and "both give 'labels'" in refusal["error"]
+    parts = [{"type": "image_url", "image_url": f"data:image/png;base64,{encoded(SMALL)}"}, "Point to: circle."]
+    chat = {"messages": [{"role": "user", "content": parts}], "model": "a", "seed": 1}
+    assert len(post("n=2&max_tokens=1&model=a&api-version=1", json=chat).json()["choices"]) == 2
+    assert "both give 'seed'" in post("seed=2", json=chat).json()["error"]["message"]
+    hugging_face = {"inputs": encoded(SAMPLE), "parameters": {"candidate_labels": SHAPES}}
+    assert len(post("top_k=1&token=a", json=hugging_face).raise_for_status().json()) == 1
+    assert "region" in post("region=0,0,99,99", json=hugging_face).json()["error"]
+    assert post(f"labels={'a' * 2000}", content="{}\n" * 9000, headers=JSON_LINES).status_code == 413
+
+
+def test_what_others_put_beside_json_is_passed_over(server):
+    asked = {"image": encoded(SMALL), "labels": "square", "max_new_tokens": 1}
+    attributes = {"x-amzn-sagemaker-custom-attributes": "trace=1&labels=circle"}
+    for query in ("", "?api-version=1&token=%ff&token=b&n=1"):
+        assert server.http.post(f"/invocations{query}", json=asked, headers=attributes).json()["classes"] == ["square"]
+    assert "not percent-encoded" in server.http.post("/invocations?id=%ff", json=asked).json()["error"]
+
+
+def test_only_the_logged_routes_have_a_request_id(server):
+    assert all("x-request-id" in server.http.post(path).headers for path in ("/invocations", "/v1/chat/completions"))
+    others = [server.http.get(path) for path in ("/v1/models", "/health", "/nowhere", "/invocations")]
+    others.append(server.http.post("/invocations", headers={"origin": "https://other.example"}))
+    assert [each.status_code for each in others if "x-request-id" not in each.headers] == [200, 200, 404, 405, 403]

@@ -34,6 +34,7 @@ from la_neuron.core.images.stills import is_animated, read_still
 from la_neuron.core.images.tiffs import TiffReader, page_size
 from la_neuron.core.images.videos import read_frame, timed_frames
 from la_neuron.core.settings import DEFAULT_DPI, Paging
+from la_neuron.core.urls import without_secrets
 from la_neuron.core.validation import validated
 
 POINTS_PER_INCH = 72
@@ -115,7 +116,7 @@ def _worded(name: str) -> Iterator[None]:
     except LaNeuronError:
         raise
     except (FileNotFoundError, IsADirectoryError, PermissionError) as cause:
-        raise ImageError(f"cannot open {name}: {cause.strerror}") from None
+        raise ImageError(f"cannot open {without_secrets(name)}: {cause.strerror}") from None
     except Exception as cause:  # PDFium and FFmpeg have many errors with no common base
         if "password" in str(cause):
             raise ImageError(f"{name} is locked with a password. Save a copy without one") from None

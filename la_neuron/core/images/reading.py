@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin
 from la_neuron.core.errors import ImageError, LaNeuronError, require
 from la_neuron.core.images.containers import HEIF_BRANDS, SNIFFED_BYTES, kind_of
 from la_neuron.core.images.depth import eight_bit
+from la_neuron.core.urls import without_secrets
 
 MAX_PIXELS = 210_000_000  # above the largest phone cameras' 200 megapixels
 # Pillow knows more, but some of those start other programs.
@@ -102,7 +103,7 @@ def open_file(source: EncodedSource, name: str) -> IO[bytes]:
     except (OSError, ValueError) as cause:
         is_address = str(source).startswith(("http:", "https:", "s3:", "data:"))
         reason = "it is not a local path. Pass its bytes" if is_address else getattr(cause, "strerror", cause)
-        raise ImageError(f"cannot open the image {name}: {reason}") from None
+        raise ImageError(f"cannot open the image {without_secrets(name)}: {reason}") from None
 
 
 def read_header(file: IO[bytes], name: str) -> Image.Image:

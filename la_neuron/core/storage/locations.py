@@ -20,6 +20,7 @@ from la_neuron.core.errors import ImageError, InputError, LaNeuronError, Storage
 from la_neuron.core.storage.files import failing_as, sha256_of
 from la_neuron.core.storage.s3 import get_bytes, get_file, head, is_remote, listing, s3_objects
 from la_neuron.core.storage.text import decode_text
+from la_neuron.core.urls import without_secrets
 
 FAULTS_OF_ONE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 FAULTS_OF_ONE_OBJECT = {  # credentials that are wrong or have expired get other codes
@@ -42,7 +43,8 @@ def absolute(location: Location) -> str:
     if is_remote(location):
         return location
     if location.partition("://")[0].isalnum() and "://" in location:
-        raise InputError(f"{location!r:.200} is neither a local path nor an s3:// address. Download it first")
+        shown = without_secrets(location)
+        raise InputError(f"{shown!r:.200} is neither a local path nor an s3:// address. Download it first")
     if "\0" in location:
         raise InputError(f"{location!r:.200} is not a path")
     path = Path(os.path.expanduser(location)).absolute()  # noqa: PTH111  (pathlib's raises on a file named ~x)

@@ -81,6 +81,8 @@ def export_results(
                 f"files that were deleted are back: {len(restored):,} (the first: {restored[0]})"
             )
     account = selection.account
+    if account.guessed:
+        account.notes.append(f"boxes that went in with a class guessed from the model's words: {account.guessed:,}")
     if chosen.track and not writer.has_track_ids:
         account.notes.append(f"the format {format} has no place for track ids")
     if "val_share" in options and not writer.for_training:

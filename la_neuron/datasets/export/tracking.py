@@ -30,7 +30,8 @@ def tracked(
 ) -> Iterator[Item]:
     """Ids count from 1, on through all the videos. One that lacks its end is refused, or noted in `partial`."""
     trackers = require("trackers", "track", "Tracking")
-    total, videos = Counter[str](), 0
+    total = Counter[str]()
+    first_ids: dict[str, int] = {}  # by contents, as a copy of a video shows the same objects
     for _, group in groupby(items, lambda each: (each.origin.path, each.origin.sha256)):
         of_file = iter(group)
         first = next(of_file)
@@ -49,15 +50,18 @@ def tracked(
                     cause = origins[-1].error or "its run did not finish"
                     raise InputError(f"{gap} ({cause}). To count the objects that far, give --partial")
                 partial.notes.append(f"{gap}, so its objects are counted only that far")
+            contents = first.origin.sha256 or first.origin.path
+            is_copy, first_id = contents in first_ids, first_ids.setdefault(contents, total.total() + 1)
             video = _Video(trackers, [each.seconds for each in origins if each.error is None], lost_seconds)
             tracks = [video.update(each) for each in _spooled(spool, len(origins))]
             for item, own in zip(_spooled(spool, len(origins)), tracks, strict=True):
-                yield video.with_ids(item, own, total.total() + 1)
-        total, videos = total + video.counts, videos + 1
+                yield video.with_ids(item, own, first_id)
+        if not is_copy:
+            total += video.counts
         report(video.summary(first.origin.image))
-    if not videos:
+    if not first_ids:
         raise InputError("--track follows objects through a video, but these results hold no frame of one")
-    if videos > 1:
+    if len(first_ids) > 1:
         report(f"distinct objects in all the videos: {_listed(total)}")
 
 

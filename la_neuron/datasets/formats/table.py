@@ -25,7 +25,7 @@ PARQUET_TYPES = (
     dict.fromkeys((*COLUMNS, "certainty", "path", "sha256"), "string")
     | dict.fromkeys(("page", "frame", "width", "height", "class_id", "track_id"), "int64")
     | dict.fromkeys(("seconds", "confidence", "certainty", *CORNERS), "double")
-    | {"whole_image": "bool"}
+    | dict.fromkeys(("whole_image", "guessed"), "bool")
 )
 ROW_GROUP = 50_000
 
@@ -87,6 +87,7 @@ def _rows(item: Item, class_ids: dict[str, int]) -> Iterator[dict[str, Any]]:
             "whole_image": bool(each.whole_image),
             "confidence": each.confidence,
             "certainty": each.certainty,
+            "guessed": each.guessed,
         }
         yield shared | dict(zip(CORNERS, each.coordinates, strict=False)) | found
 

@@ -17,6 +17,7 @@ from la_neuron.core.signatures import takes
 from la_neuron.core.storage.files import failing_as, same_file
 from la_neuron.core.storage.locations import Location, absolute
 from la_neuron.core.storage.s3 import is_remote
+from la_neuron.core.urls import without_secrets
 from la_neuron.datasets.runs.drawings import draw_missing, refuse_drawing_over
 from la_neuron.datasets.runs.planning import mark_done, new_plan
 from la_neuron.datasets.runs.resume import ResumeIndex, drop_extended, drop_outdated, recorded_variant, resume
@@ -120,7 +121,7 @@ def _list_inputs(index: ResumeIndex, locations: list[str]) -> None:
         files = ((file, name_hash(file, location)) for file in list_files(location))
         keep_order = is_manifest(location)
         if not index.add_input(files, keep_order, is_sorted=keep_order or is_remote(location)):
-            raise InputError(f"found no image, PDF or video in {location}")
+            raise InputError(f"found no image, PDF or video in {without_secrets(location)}")
     index.keep_wanted()
 
 

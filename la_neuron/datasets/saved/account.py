@@ -21,6 +21,7 @@ class Account:
     left_out: Counter[str] = field(default_factory=Counter)  # by reason
     advice: dict[str, str] = field(default_factory=dict)  # by reason
     notes: list[str] = field(default_factory=list)
+    guessed: int = 0  # boxes that went in, whose class is a guess
 
     def add(self, item: Item) -> None:
         sources, by_class = list(dict.fromkeys(each.source for each in item.verdicts.counts)), item.verdicts.by_class
@@ -30,6 +31,7 @@ class Account:
             self.boxes_by_source.update(
                 by_class[name].source if name and name in by_class else sources[-1] for name, _ in item.found
             )
+        self.guessed += sum(each.guessed for _, each in item.found)
         self.left_out += item.left_out
 
     def leave_out(self, reason: str, advice: str = "", count: int = 1) -> None:

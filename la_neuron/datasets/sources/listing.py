@@ -17,6 +17,7 @@ from la_neuron.core.storage.locations import DRAWING_SUFFIXES, absolute, is_file
 from la_neuron.core.storage.publishing import LEDGER
 from la_neuron.core.storage.s3 import is_remote, s3_objects
 from la_neuron.core.storage.text import WRAPPING, json_lines, text_lines
+from la_neuron.core.urls import without_secrets
 from la_neuron.datasets.sources.inventory import inventory_objects, is_inventory
 
 IMAGE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .apng .webp .tif .tiff .bmp .gif .avif .heic .heif .jp2 .ppm .pgm .pbm"
@@ -55,7 +56,7 @@ def list_files(location: str) -> Iterator[Listed]:
         return _without_exports(_folder_files(location, path, frozenset()), path)
     if WILDCARD.search(location):
         return _without_exports(_glob_files(location), path)
-    raise InputError(f"there is no file or folder {location}")
+    raise InputError(f"there is no file or folder {without_secrets(location)}")
 
 
 def _without_exports(files: Iterator[Listed], location: str) -> Iterator[Listed]:
