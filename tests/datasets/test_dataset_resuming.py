@@ -158,7 +158,7 @@ def test_a_changed_run_is_refused(reader, out, tmp_path, change, message):
     [
         (TINY, ["--dtype", "bfloat16"], "dtype was float32 and is now bfloat16"),
         (TINY, ["--quantize", "int8"], "quantize was None and is now int8"),
-        (TINY, ["--max-patches", 256], "max_patches was 4096 and is now 256"),
+        (TINY, ["--max-patches", 256], "max_patches was 1024 and is now 256"),
         (FIXTURES / "stored/artifact-2-cpu", [], r"layers was (2, 3) and is now (1, 1)"),
     ],
 )

@@ -1,6 +1,7 @@
 """`la-neuron mcp URL`. The client is connected in this process, as tests/serving/test_mcp.py covers stdio."""
 
 import asyncio
+import json
 import signal
 
 from mcp import Client
@@ -29,5 +30,5 @@ def test_a_server_answers_in_a_stream_that_cancelling_can_close(cli, server, eag
     monkeypatch.setattr(UrlTransport, "send", lambda *given: streamed.append(given[2]) or send(*given))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     assert cli("mcp", server.url, "--folder", SAMPLE.parent)[0] == 0
-    boxes = [each["box"] for each in replies[0].structured_content["detections"]]
+    boxes = [each["box"] for each in json.loads(replies[0].content[0].text)["detections"]]
     assert boxes == eager.detect(SAMPLE, ["circle"]).xyxy.round().tolist() != [] and any(streamed)

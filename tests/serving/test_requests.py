@@ -82,6 +82,7 @@ def test_the_openapi_examples_run_and_the_replies_are_as_described(server):
     real, shown = server.http.post("/invocations", json=REQUESTS["Labels"]).json(), REPLIES["One query"]
     assert (real.keys(), real["token_ids"]) == (shown.keys(), shown["token_ids"])
     assert components["schemas"]["Reply"]["properties"].keys() ^ real.keys() == {
+        "element",
         "id",
         "category_ids",
         "spare_categories",
