@@ -61,6 +61,7 @@ def add_flags(parser: argparse._ActionsContainer, schema: type[BaseModel], *name
         details = SWITCH if kind == "boolean" else {"type": TYPES.get(kind), "metavar": "N" if kind in TYPES else None}
         details = {"action": "append", "metavar": "FILE"} if kind == "array" else details
         details = {"action": _RegionFlag, "metavar": "X1,Y1,X2,Y2"} if name == "region" else details
+        details = {"metavar": "TIME"} if name in ("start", "end") else details
         flags = [f"--{name.replace('_', '-')}", *ALIASES.get(name, [])]
         parser.add_argument(*flags, help=field["description"] + shown, **details)
 

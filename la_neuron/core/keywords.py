@@ -56,6 +56,14 @@ class PagingKeywords(TypedDict, total=False):
     """the resolution at which a PDF's pages are rendered (default 150)"""
     stride: int
     """take every Nth frame of a video (default 1)"""
+    pages: str | int | Collection[int] | None
+    """take only these pages of a PDF or a TIFF, such as 1-3,7,10-"""
+    start: float | str | None
+    """take a video's frames from this time on, in seconds or as 1:30 or 0:01:30.5"""
+    end: float | str | None
+    """take only the frames before this time"""
+    fps: float | None
+    """take this many frames for each second of a video, or all if it has fewer"""
 
 
 class EngineKeywords(TypedDict, total=False):

@@ -3,16 +3,19 @@
 import math
 import re
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
 
 from la_neuron.core.errors import SettingsError
+from la_neuron.core.ranges import as_seconds, page_spans, spelt_pages
 from la_neuron.core.validation import Schema, validated
 
 COLDEST = 1e-6  # any colder temperature would overflow float32, and draws the best token just as surely
 SMALLEST_TILE = 28  # one image token
 DEFAULT_DPI = 150
+RANGE_FIELDS = ("pages", "start", "end", "fps")  # those of `Paging` that a resumed run may widen
 
 MIB = 2**20
 AUTO = "auto"  # the device
@@ -25,6 +28,7 @@ BATCH_OPTIONS = {"deadline": 570, "max_prompts": 10**6}
 ASYNCHRONOUS_OPTIONS = BATCH_OPTIONS | {"deadline": 870}
 
 Seconds = Annotated[float, Field(gt=0)]
+Time = Annotated[float, Field(ge=0), BeforeValidator(as_seconds)]
 Count = Annotated[int, Field(ge=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -121,6 +125,44 @@ class Paging(Schema):
         default=DEFAULT_DPI, ge=1, le=2400, description="the resolution at which a PDF's pages are rendered"
     )
     stride: Count = Field(default=1, description="take every Nth frame of a video")
+    pages: Annotated[str | None, BeforeValidator(spelt_pages)] = Field(
+        default=None, description="take only these pages of a PDF or a TIFF, such as 1-3,7,10-"
+    )
+    start: Annotated[Time | None, AfterValidator(lambda seconds: seconds or None)] = Field(
+        default=None, description="take a video's frames from this time on, in seconds or as 1:30 or 0:01:30.5"
+    )
+    end: Time | None = Field(default=None, description="take only the frames before this time")
+    fps: Annotated[float, Field(gt=0)] | None = Field(
+        default=None, description="take this many frames for each second of a video, or all if it has fewer"
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> "Paging":
+        if self.fps and self.stride > 1:
+            raise ValueError("give fps or stride, not both")
+        if self.end is not None and self.end <= (self.start or 0):
+            raise ValueError(f"end ({self.end:g} s) should be later than start ({self.start or 0:g} s)")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: Any) -> dict[str, Any]:
+        """Version 0.2 refuses keys that it does not know, and saved plans hold a hash of these."""
+        return {name: value for name, value in dump(self).items() if value is not None}
+
+    def range_in_words(self, *names: str) -> str:
+        """As flags. Empty if the files are taken whole."""
+        values = {name: value for name in names or RANGE_FIELDS if (value := getattr(self, name))}
+        return " ".join(f"--{name} {str(value).removesuffix('.0')}" for name, value in values.items())
+
+    def covers(self, other: "Paging") -> bool:
+        """Whether its range has every page and frame of the other's."""
+        own = page_spans(self.pages)
+        return (
+            all(any(a <= first and last <= b for a, b in own) for first, last in page_spans(other.pages))
+            and (self.start or 0) <= (other.start or 0)
+            and (self.end or math.inf) >= (other.end or math.inf)
+            and (not self.fps or (bool(other.fps) and Fraction(str(self.fps)) % Fraction(str(other.fps)) == 0))
+        )
 
 
 class EngineOptions(Schema):

@@ -13,6 +13,9 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 # These fields take more than they store.
 GIVEN_AS = {
     "region": "Collection[float] | None",  # no iterator, as a batch reads it for each image
+    "pages": "str | int | Collection[int] | None",
+    "start": "float | str | None",
+    "end": "float | str | None",
     "corrections": "str | Path | Sequence[str | Path]",
 }
 

@@ -61,7 +61,7 @@ def resume_from(path):
         index = ResumeIndex(database, Shard(), None)
         index.add_input(((file, 0) for file in list_files(str(SAMPLE))), keep_order=False, is_sorted=False)
         resume(output, index, run, progress=False)
-        drop_outdated(output, index)
+        drop_outdated(output, index, Paging())
 
 
 def read_labels(path):

@@ -107,7 +107,8 @@ class _Report:
     def show(self, line: Line) -> None:
         if line.result is None:
             error, image = line.origin.error or "", line.origin.image
-            self._aside(f"error: {error if image.rpartition('/')[2] in error else f'{line.origin.title}: {error}'}")
+            kind = "warning" if line.origin.is_out_of_range else "error"
+            self._aside(f"{kind}: {error if image.rpartition('/')[2] in error else f'{line.origin.title}: {error}'}")
             return
         for notice in line.result.notices:
             kind = " ".join(notice.split()[:5])
@@ -128,7 +129,9 @@ class _Report:
         parts += [f"{summary.unmatched:,} unmatched and not counted"] if summary.unmatched else []
         parts += [f"{counted(summary.already_done, 'file')} already done"] if summary.already_done else []
         parts += [f"{summary.errors:,} failed"] if summary.errors else []
+        parts += [f"{counted(summary.out_of_range, 'file')} with nothing in the range"] if summary.out_of_range else []
         parts += [] if summary.files else ["None of the files falls to this shard"]
+        parts = parts or ["The wider range adds no page or frame"]
         places = [f" Results: {self._out}"] if self._out not in (None, STANDARD_OUTPUT) else []
         places += [f" Drawings: {draw}"] if draw else []
         if self._out not in (None, STANDARD_OUTPUT) and self._tables > TABLES_BESIDE_A_FILE:

@@ -5,11 +5,12 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, starmap
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,13 +34,19 @@ from la_neuron.core.images.sizing import Size
 from la_neuron.core.images.stills import is_animated, read_still
 from la_neuron.core.images.tiffs import TiffReader, page_size
 from la_neuron.core.images.videos import read_frame, timed_frames
+from la_neuron.core.ranges import page_spans
 from la_neuron.core.settings import DEFAULT_DPI, Paging
 from la_neuron.core.urls import without_secrets
-from la_neuron.core.validation import validated
+from la_neuron.core.validation import counted, validated
 
 POINTS_PER_INCH = 72
+TIME_SLACK = Fraction(1, 1000)  # many containers round their times to a millisecond
 
 _pdfium = threading.RLock()  # it allows one call at a time, even on different documents
+
+
+class EmptyRangeError(ImageError):
+    """The file is sound, but has none of the chosen pages or frames."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +70,26 @@ class Page:
 
 
 def pages(
-    source: EncodedSource, *, dpi: float = DEFAULT_DPI, stride: int = 1, name: str | None = None
+    source: EncodedSource,
+    *,
+    dpi: float = DEFAULT_DPI,
+    stride: int = 1,
+    pages: str | int | Collection[int] | None = None,
+    start: float | str | None = None,
+    end: float | str | None = None,
+    fps: float | None = None,
+    name: str | None = None,
 ) -> Generator[Image.Image, None, None]:
     """Lazily, as upright RGB images, each page of a PDF or TIFF, or every `stride`th frame of a video or animation.
 
     `source` is a path or bytes; a plain image gives itself. Each image's `info` holds `page` (from 1), or `frame`
     (from 0) and `seconds`. `name` is what errors call the source.
+
+    `pages` chooses pages, such as "1-3,7,10-". `start` and `end` choose a video's frames by seconds or by a time such
+    as "1:30", and `fps` takes so many for each second. A file with nothing in that range gives a warning.
     """
-    paging = validated(Paging, {"dpi": dpi, "stride": stride}, SettingsError, "settings")
+    given = {"dpi": dpi, "stride": stride, "pages": pages, "start": start, "end": end, "fps": fps}
+    paging = validated(Paging, given, SettingsError, "settings")
     if isinstance(source, str | os.PathLike):
         return _rendered(Path(source).expanduser(), paging, name or str(source)[:500])
     if isinstance(source, bytes | bytearray | memoryview):
@@ -79,13 +98,16 @@ def pages(
 
 
 def _rendered(source: Path | bytes, paging: Paging, name: str) -> Generator[Image.Image, None, None]:
-    with open_pages(source, paging, name) as parts:
-        for part in parts:
-            image, notices = part.read()
-            for notice in notices:
-                warnings.warn(notice, NoticeWarning, stacklevel=2)
-            image.info.update(part.place.items())
-            yield image
+    try:
+        with open_pages(source, paging, name) as parts:
+            for part in parts:
+                image, notices = part.read()
+                for notice in notices:
+                    warnings.warn(notice, NoticeWarning, stacklevel=2)
+                image.info.update(part.place.items())
+                yield image
+    except EmptyRangeError as error:
+        warnings.warn(str(error), NoticeWarning, stacklevel=2)
 
 
 @contextmanager
@@ -99,14 +121,41 @@ def open_pages(source: Path | bytes, paging: Paging, name: str) -> Iterator[Iter
             file.seek(0)
         if kind == "pdf":
             with _open_pdf(file, name) as document:
-                yield _pdf_pages(document, paging.dpi, name)
+                yield _pdf_pages(document, paging, name)
         elif kind == "tiff":
-            yield _tiff_pages(file, name)
+            yield _tiff_pages(file, paging, name)
         elif kind == "image":
-            yield _image_pages(source, file, paging.stride, name)
+            yield _image_pages(source, file, paging, name)
         else:
-            with closing(_video_frames(file, kind, paging.stride, name)) as frames:
+            with closing(_video_frames(file, kind, paging, name)) as frames:
                 yield frames
+
+
+def _chosen_pages(every: Iterable[Any], paging: Paging, name: str) -> Iterator[tuple[int, Any]]:
+    """With their numbers. It asks for none past the last that is chosen."""
+    spans, number = page_spans(paging.pages), 0
+    for number, page in enumerate(every, 1):
+        if any(first <= number <= last for first, last in spans):
+            yield number, page
+        if number == spans[-1][1]:
+            return
+    if number < spans[0][0]:
+        raise EmptyRangeError(f"{name} has {counted(number, 'page')}, and none in {paging.range_in_words('pages')}")
+
+
+def _chosen_frames(
+    every: Iterable[tuple[int, float, Any]], paging: Paging, name: str
+) -> Iterator[tuple[dict[str, Any], Any]]:
+    """With their places. `fps` takes the first of each interval, and those count from 0 s whatever the start."""
+    rate, interval, seconds, is_empty = Fraction(str(paging.fps or 0)), None, 0.0, True
+    for number, seconds, frame in every:
+        before, interval = interval, math.floor((Fraction(seconds) + TIME_SLACK) * rate) if rate else number
+        if interval != before and number % paging.stride == 0 and (not paging.start or seconds >= paging.start):
+            is_empty = False
+            yield {"frame": number, "seconds": seconds}, frame
+    if is_empty:
+        chosen = paging.range_in_words("start", "end", "fps")
+        raise EmptyRangeError(f"{name} has no frame to take with {chosen}. The last one read is at {seconds:g} s")
 
 
 @contextmanager
@@ -137,14 +186,14 @@ def _open_pdf(file: IO[bytes], name: str) -> Iterator[Any]:
             document.close()
 
 
-def _pdf_pages(document: Any, dpi: float, name: str) -> Iterator[Page]:
-    scale = dpi / POINTS_PER_INCH * (1 - 1e-7)  # sides are rounded up, and 1650.0000001 should stay 1650
+def _pdf_pages(document: Any, paging: Paging, name: str) -> Iterator[Page]:
+    scale = paging.dpi / POINTS_PER_INCH * (1 - 1e-7)  # sides are rounded up, and 1650.0000001 should stay 1650
     with _pdfium:
         total = len(document)
-    for index in range(total):
+    for number, index in _chosen_pages(range(total), paging, name):
         size = _pdf_page_size(document, index, scale)
-        read = partial(_read_pdf_page, document, index, scale, dpi, f"page {index + 1} of {name}")
-        yield Page({"page": index + 1}, size, read)
+        read = partial(_read_pdf_page, document, index, scale, paging.dpi, f"page {number} of {name}")
+        yield Page({"page": number}, size, read)
 
 
 def _pdf_page_size(document: Any, index: int, scale: float) -> Size:
@@ -168,7 +217,7 @@ def _read_pdf_page(document: Any, index: int, scale: float, dpi: float, name: st
             return Decoded(bitmap.to_pil().convert("RGB"), [])
 
 
-def _tiff_pages(file: IO[bytes], name: str) -> Iterator[Page]:
+def _tiff_pages(file: IO[bytes], paging: Paging, name: str) -> Iterator[Page]:
     reader = TiffReader(file, name)
 
     def numbered(number: int, page: Any) -> Page:
@@ -179,25 +228,28 @@ def _tiff_pages(file: IO[bytes], name: str) -> Iterator[Page]:
     try:
         second = next(found, None)
     except ImageError:
-        yield numbered(1, first)
+        if page_spans(paging.pages)[0][0] == 1:
+            yield numbered(1, first)
         raise
     if second is None:
         yield Page({}, page_size(first), partial(reader.read, first, name))
     else:
-        yield from map(numbered, count(1), chain([first, second], found))
+        yield from starmap(numbered, _chosen_pages(chain([first, second], found), paging, name))
 
 
-def _image_pages(source: Path | bytes, file: IO[bytes], stride: int, name: str) -> Iterator[Page]:
+def _image_pages(source: Path | bytes, file: IO[bytes], paging: Paging, name: str) -> Iterator[Page]:
     with decoding(name):
         image = read_header(file, name)
     if is_animated(image):
         with decoding(name):
-            yield from _animation_frames(read_header(file, name), stride, name)
+            frames = _animation_frames(read_header(file, name), paging.end, name)
+            for place, frame in _chosen_frames(frames, paging, name):
+                yield Page(place, frame.size, upright_rgb(frame).detached().detached)
     else:
         yield Page({}, image.size, lambda: read_still(source, name).detached(), source)
 
 
-def _animation_frames(image: Any, stride: int, name: str) -> Iterator[Page]:
+def _animation_frames(image: Any, end: float | None, name: str) -> Iterator[tuple[int, float, Any]]:
     """Each is drawn over the one before it, so each is decoded in its turn."""
     if is_deep_colour_png(image):
         raise ImageError(f"{name} is an animation in 16-bit colour, which cannot be read. Save it as a TIFF or a video")
@@ -205,6 +257,9 @@ def _animation_frames(image: Any, stride: int, name: str) -> Iterator[Page]:
     stored = count() if image.format == "GIF" else chain([main], range(main), range(main + 1, image.n_frames))
     milliseconds = 0.0
     for number, index in enumerate(stored):
+        seconds = round(milliseconds / 1000, 6)
+        if end and seconds >= end:
+            return
         try:
             image.seek(index)
         except EOFError:
@@ -213,18 +268,15 @@ def _animation_frames(image: Any, stride: int, name: str) -> Iterator[Page]:
             raise
         refuse_oversized(image.size, name)
         image.load()
-        if number % stride == 0:
-            place = {"frame": number, "seconds": round(milliseconds / 1000, 6)}
-            yield Page(place, image.size, upright_rgb(image).detached().detached)
+        yield number, seconds, image
         milliseconds += image.info.get("duration") or 0
 
 
-def _video_frames(file: IO[bytes], container: str, stride: int, name: str) -> Generator[Page, None, None]:
-    with _worded(name), closing(timed_frames(file, container, name)) as frames:
-        for index, (frame, seconds) in enumerate(frames):
-            if index % stride == 0:
-                place = {"frame": index, "seconds": round(seconds, 6)}
-                yield Page(place, (frame.width, frame.height), partial(_read_frame, frame, f"frame {index} of {name}"))
+def _video_frames(file: IO[bytes], container: str, paging: Paging, name: str) -> Generator[Page, None, None]:
+    with _worded(name), closing(timed_frames(file, container, name, paging.start, paging.end)) as frames:
+        for place, frame in _chosen_frames(frames, paging, name):
+            read = partial(_read_frame, frame, f"frame {place['frame']} of {name}")
+            yield Page(place, (frame.width, frame.height), read)
 
 
 def _read_frame(frame: Any, name: str) -> Decoded:

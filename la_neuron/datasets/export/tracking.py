@@ -58,7 +58,8 @@ def tracked(
                 yield video.with_ids(item, own, first_id)
         if not is_copy:
             total += video.counts
-        report(video.summary(first.origin.image))
+        chosen = first.origin.range_in_words
+        report(video.summary(first.origin.image + f" (only {chosen})" * bool(chosen)))
     if not first_ids:
         raise InputError("--track follows objects through a video, but these results hold no frame of one")
     if len(first_ids) > 1:

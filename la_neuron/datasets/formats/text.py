@@ -6,11 +6,12 @@ from itertools import groupby
 from pathlib import Path
 
 from la_neuron.core.errors import InputError
+from la_neuron.core.ranges import page_spans
 from la_neuron.core.results.reading_order import one_line, reading_order
 from la_neuron.datasets.formats.selection import Selection
 from la_neuron.datasets.saved.account import FAILED
 from la_neuron.datasets.saved.items import Item, Verdicts
-from la_neuron.datasets.saved.result_file import part_number
+from la_neuron.datasets.saved.result_file import Origin, part_number
 
 HEADING = "Model-read with la-neuron\n"
 CUT_OFF = "pages whose answer was cut off"
@@ -25,11 +26,15 @@ def write_text(selection: Selection, out: Path) -> None:
     pages: list[_Page] = []
     for _, items in groupby(selection.items(account), lambda each: (each.origin.path, each.origin.sha256)):
         of_file = {}
+        ranges: dict[str, Origin] = {}
         for item in items:
             if item.failed or text_class in item.verdicts.by_class:
                 of_file[part_number(item.origin.place)] = _page(item, text_class, selection)
+                ranges[item.origin.range_in_words] = item.origin
             else:
                 account.leave_out("results of tasks other than detect_text")
+        if ranges and "" not in ranges:
+            pages += [_Page(one_line(each.image), f"[only a part was read: {words}]") for words, each in ranges.items()]
         pages += of_file.values() if selection.options.picks_images or not of_file else _with_missing(of_file)
     if not account.images and (failed := next((page for page in pages if page.fault == FAILED), None)):
         raise InputError(f"{name} has no page that was read. {failed.title}: {failed.text}")
@@ -49,6 +54,7 @@ class _Page:
     file: str = ""
     is_numbered: bool = False  # a page of a document, and not an image or a frame
     ends_file: bool = True
+    chosen: str | None = None  # the pages that its run took
 
 
 def _page(item: Item, text_class: str, selection: Selection) -> _Page:
@@ -67,16 +73,19 @@ def _page(item: Item, text_class: str, selection: Selection) -> _Page:
             text, fault = f"{text}\n[cut off ({result.stop_reason}), so text may be missing]".lstrip(), CUT_OFF
         elif not text:
             text, fault = "[no text found]", EMPTY
-    return _Page(one_line(origin.title), text, fault, one_line(origin.image), bool(origin.page), origin.ends_file)
+    title, file = one_line(origin.title), one_line(origin.image)
+    return _Page(title, text, fault, file, bool(origin.page), origin.ends_file, origin.paging.pages)
 
 
 def _with_missing(pages: dict[int, _Page]) -> Iterator[_Page]:
     """One file's pages in order, with a note wherever an unfinished run has left some out."""
     expected = 1
     for number, page in sorted(pages.items()):
-        if page.is_numbered and number > expected:
-            span = f"page {expected}" if number == expected + 1 else f"pages {expected} to {number - 1}"
-            yield _Page(f"{page.file}, {span}", "[not in the results]", MISSING)
+        for first, last in page_spans(page.chosen) if page.is_numbered else ():
+            first, last = max(first, expected), min(last, number - 1)
+            if first <= last:
+                span = f"page {first}" if first == last else f"pages {first} to {last}"
+                yield _Page(f"{page.file}, {span}", "[not in the results]", MISSING)
         yield page
         expected = number + 1
     if page.is_numbered and not page.ends_file:

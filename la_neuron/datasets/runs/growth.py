@@ -41,6 +41,10 @@ class Run:
             changes.append("the labels in another order" if is_reordered else f"other labels or another prompt{hint}")
         elif saved.variant and any(saved.ids.get(each) != ids.get(each) for each in saved.classes):
             changes.append("other ids for the classes")
+        if not self.identity.paging.covers(paging := saved.identity.paging):
+            now = self.identity.paging.range_in_words()
+            was = paging.range_in_words() or "every page and frame"
+            changes.append(f"{was}, some of which {now} leaves out (a range can be widened but not narrowed)")
         if changes:
             raise InputError(
                 f"{name} was made with {' and '.join(changes)}. "

@@ -11,6 +11,7 @@ from itertools import chain, islice
 from la_neuron.core.errors import InputError, LaNeuronWarning
 from la_neuron.core.progress import progress_bar
 from la_neuron.core.results.record import Variant
+from la_neuron.core.settings import Paging
 from la_neuron.core.storage.locations import HEADS_AT_ONCE, common_folder, etag_of, is_gone
 from la_neuron.datasets.runs.growth import Run
 from la_neuron.datasets.saved.images import hash_or_blank
@@ -23,7 +24,7 @@ from la_neuron.datasets.saved.index import (
     from_blob,
     to_blob,
 )
-from la_neuron.datasets.saved.result_file import Change, Changes, Line, Output, part_number
+from la_neuron.datasets.saved.result_file import Change, Changes, Line, Output, Plan, part_number
 from la_neuron.datasets.sources.listing import Listed
 from la_neuron.datasets.sources.shards import Shard
 
@@ -33,9 +34,12 @@ TABLES = """
                          path, real UNIQUE, folder_and_name, name, is_local, shard, name_hash);
     CREATE TABLE others (path PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE extended (real, part, PRIMARY KEY (real, part)) WITHOUT ROWID;
+    CREATE TABLE ends (real, part, parts, PRIMARY KEY (real, part)) WITHOUT ROWID;
     CREATE INDEX lines_of_a_plan ON lines (plan);
     ALTER TABLE saved ADD owner INTEGER;
     ALTER TABLE saved ADD is_orphan DEFAULT 0;
+    ALTER TABLE saved ADD may_have_more DEFAULT 0;
+    ALTER TABLE lines ADD is_narrower DEFAULT 0;
     CREATE UNIQUE INDEX saved_by_owner ON saved (owner);
     CREATE INDEX listed_by_path ON listed (path);
 """
@@ -48,19 +52,20 @@ UNCLAIMED = "FROM listed WHERE NOT EXISTS (SELECT 1 FROM saved WHERE owner = lis
 GROWING = """EXISTS (
     SELECT max(number), kept FROM lines WHERE lines.saved = saved.id AND NOT failed GROUP BY part HAVING kept NOT NULL
 )"""
-UNFINISHED = f"FROM listed LEFT JOIN saved ON owner = listed.id WHERE NOT {IS_FINISHED} OR {GROWING}"
+UNFINISHED = f"FROM listed LEFT JOIN saved ON owner = listed.id WHERE NOT {IS_FINISHED} OR may_have_more OR {GROWING}"
 # A line is dropped if its file has changed, if it is an error that will be tried again, or if a later line repeats it.
 DROPPED = """
     is_stale
     OR failed AND (owner IS NOT NULL OR saved.real IN (SELECT real FROM listed))
+        AND (saved.parts IS NOT 0 OR may_have_more)
     OR owner IS NOT NULL AND lines.number < (
         SELECT max(number) FROM lines AS same WHERE (same.saved, same.part, same.failed) = (lines.saved, lines.part, 0)
     )
 """
 CHANGES = f"""
-    SELECT number, ({DROPPED}) AS is_dropped, image, listed.path, listed.etag
+    SELECT number, ({DROPPED}) AS is_dropped, CASE WHEN is_narrower THEN question END, image, listed.path, listed.etag
     FROM lines JOIN saved ON saved.id = lines.saved LEFT JOIN listed ON listed.id = owner
-    WHERE is_dropped OR listed.real != saved.real ORDER BY number
+    WHERE is_dropped OR listed.real != saved.real OR is_narrower AND owner NOT NULL ORDER BY number
 """
 
 
@@ -70,6 +75,7 @@ class PendingFile:
     name: str  # its path from the folder that all the run's files share
     done: frozenset[int] = frozenset()  # the pages or frames that have their line
     earlier: Mapping[int, Line] = field(default_factory=dict)  # the lines of those that lack a class
+    has_end: bool = False  # a line says how many it has
 
 
 class ResumeIndex(LineIndex):
@@ -192,10 +198,20 @@ class ResumeIndex(LineIndex):
                 if file and (self._sha256(file) or self.one("SELECT min(failed) FROM lines WHERE saved = ?", saved)):
                     self.execute("UPDATE saved SET is_stale = 1 WHERE id = ?", (saved,))
 
-    def changes(self) -> Iterator[Change]:
-        """In the order of the lines."""
-        for number, is_dropped, *home in self.execute(CHANGES):
-            yield Change(number, None if is_dropped else _listed(*home)._asdict())
+    def mark_narrower(self, number: int, line: Line) -> None:
+        """The line's range is only a part of this run's."""
+        self.execute("UPDATE lines SET is_narrower = 1 WHERE number = ?", (number,))
+        if line.origin.place or line.origin.is_out_of_range:
+            its_file = "id = (SELECT saved FROM lines WHERE number = ?)"
+            self.execute(f"UPDATE saved SET may_have_more = 1 WHERE {its_file}", (number,))
+
+    def changes(self, paging: Paging) -> Iterator[Change]:
+        """In the order of the lines. One of a narrower range joins this run's, in which it no longer ends its file."""
+        for number, is_dropped, narrower, *home in self.execute(CHANGES):
+            keys = None if is_dropped else _listed(*home)._asdict()
+            if keys and narrower is not None and (identity := self.questions[narrower].identity):
+                keys |= {"run": identity.model_copy(update={"paging": paging}).model_dump(), "parts": None}
+            yield Change(number, keys)
 
     def changed_file(self) -> str | None:
         """One whose result is dropped because it now has other bytes."""
@@ -212,12 +228,20 @@ class ResumeIndex(LineIndex):
         return listed and from_blob(listed).removeprefix(self.root)
 
     def pending(self) -> Iterator[PendingFile]:
-        query = f"SELECT saved.id, image, listed.path, listed.etag {UNFINISHED} ORDER BY {ORDER}"
+        has_end = "saved.parts NOT NULL AND NOT may_have_more"
+        query = f"SELECT saved.id, {has_end}, image, listed.path, listed.etag {UNFINISHED} ORDER BY {ORDER}"
         answered = "SELECT part, kept FROM lines WHERE saved = ? AND NOT failed"
-        for saved, *row in self.execute(query):
+        for saved, ends, *row in self.execute(query):
             file, lines = _listed(*row), dict(self.execute(answered, (saved,)))
             earlier = {part: pickle.loads(kept) for part, kept in lines.items() if kept}
-            yield PendingFile(file, file.path.removeprefix(self.root), frozenset(lines.keys() - earlier), earlier)
+            done = frozenset(lines.keys() - earlier)
+            yield PendingFile(file, file.path.removeprefix(self.root), done, earlier, bool(ends))
+
+    def add_end(self, line: Line) -> None:
+        self.execute("INSERT OR REPLACE INTO ends VALUES (?, ?, ?)", (*self._place_of(line), line.origin.parts))
+
+    def parts_ending_at(self, line: Line) -> int | None:
+        return self.one("SELECT parts FROM ends WHERE (real, part) = (?, ?)", *self._place_of(line))
 
     def add_extended(self, line: Line) -> None:
         self.execute("INSERT OR IGNORE INTO extended VALUES (?, ?)", self._place_of(line))
@@ -263,6 +287,8 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> list
             _refuse_mixed_variants(index.questions, output.name)
             lacking[question] = run.lacking(index.questions[question], output.name)
         index.add_line(line, question, line if lacking[question] else None, number=number)
+        if line.origin.paging != run.identity.paging:
+            index.mark_narrower(number, line)
     with progress_bar(None, "Checking finished files", progress and number > 0) as bar:
         index.match_saved(bar.update)
     if changed := index.changed_file():
@@ -272,9 +298,9 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> list
     return list(dict.fromkeys(name for (question,) in index.execute(asked) for name in lacking[question]))
 
 
-def drop_outdated(output: Output, index: ResumeIndex) -> None:
+def drop_outdated(output: Output, index: ResumeIndex, paging: Paging) -> None:
     """The output then has no line that this run will write again, and its lines say where their files now are."""
-    output.amend(Changes(index.changes()))
+    output.amend(Changes(index.changes(paging)))
     index.execute(f"DELETE FROM lines WHERE number IN (SELECT number FROM ({CHANGES}) WHERE is_dropped)")
 
 
@@ -304,6 +330,14 @@ def _refuse_mixed_variants(questions: list[Question], name: str) -> None:
             f"{name} has lines from two variants of the model ({change}), as shards began at the same time on "
             "different devices. Finish each with the --shard that it began with"
         )
+
+
+def mark_ends(output: Output, index: ResumeIndex, plan: Plan) -> None:
+    """Where a narrower range had already done a file's last page or frame, that line now ends it, under this plan."""
+    if index.one("SELECT 1 FROM ends"):
+        ends = ((number, index.parts_ending_at(line)) for number, line in output.saved_lines())
+        stamp = {"run_plan": plan.model_dump()}
+        output.amend(Changes(Change(number, {"parts": parts} | stamp) for number, parts in ends if parts))
 
 
 def drop_extended(output: Output, index: ResumeIndex, run: Run) -> None:

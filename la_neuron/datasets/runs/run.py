@@ -20,8 +20,15 @@ from la_neuron.core.storage.s3 import is_remote
 from la_neuron.core.urls import without_secrets
 from la_neuron.datasets.runs.drawings import draw_missing, refuse_drawing_over
 from la_neuron.datasets.runs.planning import mark_done, new_plan
-from la_neuron.datasets.runs.resume import ResumeIndex, drop_extended, drop_outdated, recorded_variant, resume
-from la_neuron.datasets.runs.runner import DetectorLike, as_runner, parse_run
+from la_neuron.datasets.runs.resume import (
+    ResumeIndex,
+    drop_extended,
+    drop_outdated,
+    mark_ends,
+    recorded_variant,
+    resume,
+)
+from la_neuron.datasets.runs.runner import ALREADY_DONE, DetectorLike, as_runner, parse_run
 from la_neuron.datasets.saved.index import temporary_database
 from la_neuron.datasets.saved.result_file import STANDARD_OUTPUT, Line, Output, open_result_file
 from la_neuron.datasets.saved.result_folder import is_result_folder, open_result_folder
@@ -42,6 +49,7 @@ class Summary:
     detections: int = 0  # in those lines
     unmatched: int = 0  # of those detections
     added_classes: list[str] = field(default_factory=list)  # all that finished images were asked about
+    out_of_range: int = 0  # files with none of the chosen pages or frames
 
 
 @takes(Settings, Paging)
@@ -63,7 +71,8 @@ def detect_dataset(
 
     `inputs` are files, folders, globs and manifests, local or s3://. What `out` already has is not done again, and
     if `query` adds classes, finished images are asked only about those. A bad file gets an error line. `settings` are
-    those of any call, with `dpi` for PDFs and `stride` for frames.
+    those of any call, and those of `pages()`, such as `dpi`, `pages`, `start`, `end` and `fps`. A run that widens
+    the range of pages or frames keeps what `out` has.
 
     `out` is a file, or if it ends in a slash, a folder of parts, which suits large jobs. `shard=(i, n)` does the i-th
     of n shares of the files, counting from 0, and `limit` only the first so many files.
@@ -87,7 +96,7 @@ def detect_dataset(
             added = resume(output, index, run, shown) if run and can_resume else []
             plan = new_plan(index, run, locations) if run else None
             if can_resume:
-                drop_outdated(output, index)
+                drop_outdated(output, index, spec.paging)
                 if spec.draw:
                     draw_missing((line for _, line in output.saved_lines()), index.name_of, spec.draw)
             files, left = index.counts()
@@ -100,6 +109,10 @@ def detect_dataset(
             lines = runner.lines(spec, index.pending(), left)
             with closing(lines), _file_bar(shown, left) as bar:
                 for line in lines:
+                    if line.origin.error == ALREADY_DONE:
+                        index.add_end(line)
+                        bar.update()
+                        continue
                     if output and run:
                         output.append(run.stamped(line, plan, output.place if can_resume else None))
                     if added and line.result is not None:
@@ -109,6 +122,8 @@ def detect_dataset(
                     bar.update(line.origin.ends_file)
                     if on_line:
                         on_line(line)
+            if plan and can_resume:
+                mark_ends(output, index, plan)
             if run and added:
                 drop_extended(output, index, run)
     return summary
@@ -159,7 +174,9 @@ def _file_bar(shown: bool, total: int) -> Any:
 
 
 def _count(line: Line, summary: Summary) -> None:
-    if line.result is None:
+    if line.origin.is_out_of_range:
+        summary.out_of_range += 1
+    elif line.result is None:
         summary.errors += 1
     else:
         summary.results += 1

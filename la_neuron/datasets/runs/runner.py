@@ -21,7 +21,7 @@ from la_neuron.core.errors import (
     RequestCancelledError,
     SettingsError,
 )
-from la_neuron.core.images.pages import Page, open_pages
+from la_neuron.core.images.pages import EmptyRangeError, Page, open_pages
 from la_neuron.core.images.picture import Picture
 from la_neuron.core.protocol import ServerError
 from la_neuron.core.queries.tasks import TASKS, TaskSpec, parse_query, parse_settings
@@ -47,6 +47,8 @@ PICTURES_PER_SLOT = 2  # each may be held decoded, and a phone photo takes 190 M
 FILES_AHEAD, MOST_FILES_AHEAD = 8, 32
 VIDEOS = tuple(VIDEO_SUFFIXES.split())
 FAULTS_OF_THE_RUN = (PromptError, RequestCancelledError)  # every other file would meet them too
+# The error of a line that is never saved. It says that a file ends at a page or frame which has its line.
+ALREADY_DONE = "already done"
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class RunSpec:
 
 
 def parse_run(task: str, query: Any, settings: Mapping[str, Any], draw: Location | None = None) -> RunSpec:
-    """Refuses everything that can be refused without a model. `settings` may hold `dpi` and `stride`."""
+    """Refuses everything that can be refused without a model. `settings` may hold those of `Paging`."""
     parsed = parse_query(task, query)
     paging = {name: value for name, value in settings.items() if name in Paging.model_fields}
     decoding = {name: value for name, value in settings.items() if name not in paging}
@@ -259,11 +261,15 @@ def _work_in(pending: PendingFile, paging: Paging) -> Generator[_Work, None, Non
             origin["sha256"] = sha256 = content_hash(copy)
             with open_pages(copy, paging, pending.file.image) as parts:
                 for count, (part, is_last) in enumerate(_marking_last(parts), 1):
+                    total = {"parts": count} if is_last and part.place else {}
                     if part_number(part.place) not in pending.done:
-                        total = {"parts": count} if is_last and part.place else {}
                         work = _Work(pending.name, origin | part.place | total, _picture(part, pending.file.image))
                         earlier = pending.earlier.get(part_number(part.place))
                         yield replace(work, earlier=earlier) if earlier and earlier.origin.sha256 == sha256 else work
+                    elif total and not pending.has_end:
+                        yield _Work(pending.name, origin | part.place | total, ImageError(ALREADY_DONE))
+    except EmptyRangeError as error:
+        yield _Work(pending.name, origin | {"parts": 0}, error)
     except (ImageError, MissingPackageError) as error:
         yield _Work(pending.name, origin, error)
 

@@ -79,6 +79,8 @@ class Dataset:
     def add_run(self, name: str, parts: list[Part]) -> None:
         index, asked = self._index, dict[int, None]()
         of_shards: dict[int, Shard] = {}
+        ranges: dict[str, None] = {}
+        out_of_range, first = 0, ""
         with fetched(parts) as saved:
             for _, part, line in saved.lines(warn=self.notes.append):
                 question = index.question_of(line)
@@ -87,6 +89,12 @@ class Dataset:
                     of_shards.setdefault(question, part.shard)
                 index.add_line(line, question, _lean(line), len(self._runs))
                 self._survey(line, question)
+                ranges.setdefault(line.origin.range_in_words)
+                if line.origin.is_out_of_range:
+                    out_of_range, first = out_of_range + 1, first or line.origin.image
+        self.notes += [f"{name} covers only a part of its files: {each}" for each in ranges if each]
+        if out_of_range:
+            self.notes.append(f"files with nothing in the range of {name}: {out_of_range:,} (the first: {first})")
         shards = [part.shard for part in parts if part.shard]
         present = {each.number for each in shards if each.total == shards[-1].total}
         if shards and len(present) < shards[-1].total and not index.has_plan(len(self._runs)):
@@ -253,6 +261,8 @@ class Dataset:
                 if line.result is not None:
                     lines.pop((run, question), None)
                     lines[run, question], origin = (line.result, line.origin), line.origin
+                elif line.origin.is_out_of_range:
+                    continue
                 elif origin is None or image_id(line.origin) != image_id(origin):
                     failures[image_id(line.origin)] = line.origin
             if origin:

@@ -1,5 +1,6 @@
 """Saved results, and the images behind them: found again by their bytes, wherever the data set now is."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -60,13 +61,15 @@ def with_sources(
     items: Iterable[Saved], moved_to: Location | None, on_missing: Callable[[ImageError], None] | None = None
 ) -> Iterator[Source[Saved]]:
     """With `on_missing`, an image that is gone or has changed is reported there and passed over."""
-    for (*_, dpi), group in groupby(items, lambda each: (each.origin.path, each.origin.sha256, _dpi(each.origin))):
+    files = groupby(items, lambda each: (each.origin.path, each.origin.sha256, each.origin.paging.dpi))
+    for (*_, dpi), group in files:
         wanted = {part_number(each.origin.place): each for each in group}
         origin = next(iter(wanted.values())).origin
+        paging = Paging(dpi=dpi, start=min(each.origin.paging.start or 0 for each in wanted.values()))
         try:
-            with file_of(origin, moved_to) as (_, file), open_pages(file, Paging(dpi=dpi), origin.image) as parts:
+            with file_of(origin, moved_to) as (_, file), open_pages(file, paging, origin.image) as parts:
                 for part in parts:
-                    if part_number(part.place) in wanted:
+                    if (item := wanted.get(part_number(part.place))) and _is_at(item.origin, part):
                         yield Source(wanted.pop(part_number(part.place)), file, part)
                     if not wanted:
                         break
@@ -79,8 +82,9 @@ def with_sources(
                 on_missing(error)
 
 
-def _dpi(origin: Origin) -> float:
-    return (origin.run.paging if origin.run else Paging()).dpi
+def _is_at(origin: Origin, part: Page) -> bool:
+    """A late start counts frames that it does not decode, so after damage its numbers may be those of other frames."""
+    return origin.run_plan is None or math.isclose(origin.seconds or 0, part.place.get("seconds", 0), abs_tol=1e-3)
 
 
 @contextmanager

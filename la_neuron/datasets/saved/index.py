@@ -14,6 +14,7 @@ from typing import Any
 
 from la_neuron.core.errors import StorageError
 from la_neuron.core.results.record import Variant
+from la_neuron.core.settings import RANGE_FIELDS
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.datasets.saved.result_file import Line, Plan, RunIdentity, part_number
 
@@ -57,7 +58,8 @@ class Question:
         if before and now:
             changes += [f"another task ({before.task})"] if before.task != now.task else []
             changes += ["other weights"] if before.weights != now.weights else []
-            if settings := changed_values(*(each.settings | dict(each.paging) for each in (before, now))):
+            values = (each.settings | each.paging.model_dump(exclude={*RANGE_FIELDS}) for each in (before, now))
+            if settings := changed_values(*values):
                 changes.append(f"other settings ({settings})")
         if self.variant and later.variant and self.variant != later.variant:
             changes.append(f"another variant of the model ({changed_values(dict(self.variant), dict(later.variant))})")
@@ -123,8 +125,8 @@ class LineIndex:
                 "kept": kept and pickle.dumps(kept),
             },
         )
-        if origin.ends_file and not failed:
-            self.execute("UPDATE saved SET parts = ? WHERE id = ?", (origin.parts or 1, saved))
+        if (origin.ends_file and not failed) or origin.is_out_of_range:
+            self.execute("UPDATE saved SET parts = ? WHERE id = ?", (0 if failed else origin.parts or 1, saved))
 
     def names(self, path: str) -> dict[str, Any]:
         folder, _, name = path.rpartition("/")

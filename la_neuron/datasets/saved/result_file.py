@@ -105,6 +105,21 @@ class Origin(Schema):
     def ends_file(self) -> bool:
         return self.parts is not None or not self.place
 
+    @property
+    def is_out_of_range(self) -> bool:
+        """The file has none of the chosen pages or frames, as `error` says. That is no failure, and is not retried."""
+        return self.parts == 0
+
+    @property
+    def paging(self) -> Paging:
+        return self.run.paging if self.run else Paging()
+
+    @property
+    def range_in_words(self) -> str:
+        """The flags that chose among this file's pages or frames, if any did."""
+        names = ("pages",) if self.page else ("start", "end", "fps")
+        return self.paging.range_in_words(*names) if self.place else ""
+
 
 def part_number(place: dict[str, Any]) -> int:
     return place.get("page", place.get("frame", 0))
@@ -185,7 +200,7 @@ class Changes:
 def amended(text: str, keys: dict[str, Any]) -> bytes:
     """It keeps whatever its user has added."""
     record = json.loads(text) | keys
-    return json_line({key: value for key, value in record.items() if (key, value) != ("etag", None)})
+    return json_line({key: value for key, value in record.items() if value is not None or key not in ("etag", "parts")})
 
 
 def whole_lines(path: Path, name: str, warn: Callable[[str], None] | None = None) -> Iterator[tuple[int, str]]:
