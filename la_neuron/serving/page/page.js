@@ -1,12 +1,14 @@
 // The page's state, and what each control does to it.
 import { addQuery, offerDemo, readQueries, suggestSample, writeQueries } from "./assets/queries.js";
+import { openCamera, takeFrame, videoSize, watch } from "./assets/camera.js";
 import { copy, curlCommand, save, saveDrawing, saveJson } from "./assets/exports.js";
 import { paintPicture, readPicture } from "./assets/picture.js";
-import { ask } from "./assets/request.js";
+import { ask, withoutFind } from "./assets/request.js";
 import { ResultsView } from "./assets/results.js";
 
 const SAMPLE = "assets/sample.png";
 const RETRY_MILLISECONDS = 1000;
+const LIVE = "The camera is on.";
 const LOADING = "The model is loading. This page will say when it is ready.";
 
 const element = (id) => document.getElementById(id);
@@ -15,6 +17,7 @@ let picture = null;
 let latestChoice = null;
 let running = null;
 let view = null;
+let camera = null; // from the click on: its `control`, whether it `isLive` yet, and its `last` answer
 
 function say(text, kind = "") {
   Object.assign(element("status"), { textContent: text, className: kind });
@@ -33,7 +36,8 @@ function refresh() {
   element("lowest").textContent = lowest;
   element("shown").textContent = `${count} of ${view.found.length} shown`;
   element("slider").ariaValueText = String(lowest);
-  element("save-json").disabled = element("save-drawing").disabled = !view.envelope;
+  element("copy").disabled = Boolean(camera?.isLive);
+  element("save-json").disabled = element("save-drawing").disabled = !view.envelope || element("copy").disabled;
   element("results").hidden = false;
   element("command").hidden = true; // it held another threshold
 }
@@ -48,6 +52,7 @@ function reset() {
 }
 
 async function find() {
+  if (camera?.isLive) return; // each frame gets the queries as they stand
   reset();
   if (!picture) return say("Choose a picture first, or try the sample.", "error");
   const request = (running = new AbortController());
@@ -91,14 +96,88 @@ async function show(chosen, source) {
   const { bitmap, ...files } = await readPicture(file).catch(() => ({}));
   if (chosen !== latestChoice) return;
   if (!bitmap) return say(`This browser cannot show ${file.name}. Choose a JPEG, PNG or WebP picture.`, "error");
+  releaseCamera();
   reset();
   picture = { file, bytes, source, ...files, size: paintPicture(element("picture"), bitmap) };
   bitmap.pixels.close();
-  element("stage").style.setProperty("--ratio", picture.size[0] / picture.size[1]);
   element("name").textContent = `${file.name}, ${picture.size.join(" × ")}`;
+  setStage(picture.size, false);
+  return true;
+}
+
+function setStage([width, height], isLive) {
+  element("stage").style.setProperty("--ratio", width / height);
   element("stage").hidden = false;
   element("hint").hidden = true;
-  return true;
+  element("picture").hidden = element("name").hidden = isLive;
+  element("video").hidden = element("rate").hidden = !isLive;
+}
+
+function showAnswer({ queries, records }, size, earlier = view) {
+  view = new ResultsView(queries, size, earlier);
+  records.forEach((record) => view.take(record));
+  refresh();
+}
+
+async function startCamera() {
+  const own = (camera = { control: new AbortController() });
+  const { signal } = own.control;
+  element("camera").textContent = "Stop the camera";
+  say("Waiting for the camera…");
+  try {
+    await openCamera(signal, () => stopCamera("The camera was disconnected."));
+  } catch (error) {
+    if (signal.aborted) return;
+    releaseCamera();
+    return say(error.message, "error");
+  }
+  if (signal.aborted) return;
+  reset();
+  latestChoice = null;
+  own.isLive = true;
+  setStage(videoSize(), true);
+  showLive(LIVE);
+  for await (const { error, ...answer } of watch(liveQuestion, signal)) {
+    if (error?.needsKey) element("key-row").hidden = false;
+    if (error) showLive(`${withoutFind(error.message)} The camera keeps trying.`, "warning");
+    else showLive(LIVE, "", (own.last = answer));
+  }
+}
+
+function liveQuestion() {
+  if (element("form").checkValidity()) return { queries: readQueries(), key: element("key").value.trim() };
+  showLive("The camera is on. Now say what to find.");
+  return null;
+}
+
+// Without an answer there are no boxes, as old ones would lie on a scene that has moved on.
+function showLive(text, kind, answer) {
+  if (element("status").textContent !== text) say(text, kind); // or it would be read out for each frame
+  showAnswer(answer ?? { queries: [], records: [] }, answer?.size);
+  const milliseconds = answer && Math.round(answer.milliseconds).toLocaleString("en");
+  element("rate").textContent = answer ? `Live, ${milliseconds} ms from frame to boxes` : "Live, no answer yet";
+}
+
+function releaseCamera() {
+  camera?.control.abort();
+  camera = null;
+  element("camera").textContent = "Use the camera";
+}
+
+// The last frame that was answered becomes the picture, or else the one that is shown.
+async function stopCamera(reason) {
+  const { isLive, last } = camera;
+  const isAnswered = last && JSON.stringify(last.queries) === JSON.stringify(readQueries());
+  const frame = isLive && (isAnswered ? last.frame : takeFrame());
+  releaseCamera();
+  if (!frame) return say("");
+  const earlier = view;
+  if (!(await show(await frame, {}))) return;
+  if (isAnswered) showAnswer(last, picture.size, earlier);
+  const found = isAnswered ? ` ${view.found.length} found in its last frame.` : "";
+  say((reason ?? "The camera is off.") + found, reason ? "warning" : "");
+  remember();
+  if (!isAnswered && !reason && element("form").checkValidity()) find();
 }
 
 async function choose(chosen, source = {}) {
@@ -115,7 +194,7 @@ function remember() {
     queries: readQueries(),
     nines: element("slider").value,
     kept: picture && { bytes: picture.bytes, name: picture.file.name, source: picture.source },
-    answer: view?.envelope && { queries: view.queries, records: view.records, status: [textContent, className] },
+    answer: !camera?.isLive && view?.envelope && { queries: view.queries, records: view.records, status: [textContent, className] },
   };
   try {
     history.replaceState(state, "");
@@ -128,9 +207,7 @@ async function restore({ queries, nines, kept, answer }) {
   writeQueries(queries);
   element("slider").value = nines;
   if (!kept || !(await show(new File([kept.bytes], kept.name), kept.source)) || !answer) return;
-  view = new ResultsView(answer.queries, picture.size);
-  answer.records.forEach((record) => view.take(record));
-  refresh();
+  showAnswer(answer, picture.size);
   say(...answer.status);
 }
 
@@ -179,6 +256,7 @@ const clicks = {
   stop: () => running.abort(),
   choose: () => element("file").click(),
   sample: trySample,
+  camera: () => (camera ? stopCamera() : startCamera()),
   "save-json": () => saveJson(answeredFile(), view, lowestConfidence()),
   "save-drawing": () => saveDrawing(picture, element("picture"), view.shown),
   "save-picture": () => save(answeredFile(), answeredFile().name),
@@ -195,6 +273,12 @@ element("file").addEventListener("change", ({ target }) => {
   choose(target.files[0], { isOnDisk: true });
   target.value = ""; // or choosing the same file again would be no change
 });
+element("video").addEventListener("resize", () => {
+  if (!camera?.isLive) return;
+  setStage(videoSize(), true); // as when a phone is turned
+  element("marks").replaceChildren();
+});
+window.addEventListener("pagehide", () => camera && stopCamera("The camera was turned off when you left."));
 document.addEventListener("paste", (event) => choose(event.clipboardData.files[0]));
 for (const type of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(type, (event) => {

@@ -14,7 +14,7 @@ export async function* ask(file, queries, key, signal) {
       ? [`invocations?${new URLSearchParams({ ...fields[0], stream: true })}`, file]
       : ["invocations", JSON.stringify({ queries: fields, stream: true, image: await dataUrl(file) })];
   const response = await fetch(address, { method: "POST", body, headers, signal }).catch(() => fail(UNREACHABLE));
-  if (!response.ok) throw await refusal(response, key);
+  if (!response.ok) throw Object.assign(await refusal(response, key), { retrySeconds: Number(response.headers.get("retry-after")) });
   if (!/json/.test(response.headers.get("content-type"))) fail(NOT_OURS);
   for await (const records of lines(response)) {
     const failure = records.find((record) => record.error && record.query === undefined);
@@ -30,6 +30,9 @@ export function sentence(message) {
   const text = message.replace(/^query (\d+)/, (_, index) => `query ${Number(index) + 1}`);
   return text[0].toUpperCase() + text.slice(1) + (/[.?]$/.test(text) ? "" : ".");
 }
+
+// For a request that is repeated without the user.
+export const withoutFind = (message) => message.replace(", and press Find again.", ".");
 
 function fail(message) {
   throw new Error(message);

@@ -25,10 +25,12 @@ export class ResultsView {
   envelope = null; // what the reply says besides its results, once it is whole
   hasWarnings = false;
   #size;
-  #colours = new Map();
+  #colours;
   #pinned = null;
 
-  constructor(queries, size) {
+  // Each label keeps the colour that it had in an `earlier` view.
+  constructor(queries, size, earlier) {
+    this.#colours = earlier?.#colours ?? new Map();
     this.#size = size;
     this.queries = queries;
     this.outcomes = queries.map(() => null); // each a result or an error
@@ -37,6 +39,7 @@ export class ResultsView {
       section.append(create("h2", "", title));
       return section;
     });
+    marks.replaceChildren();
     document.getElementById("found").replaceChildren(...this.sections);
   }
 
