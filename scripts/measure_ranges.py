@@ -8,9 +8,9 @@ from typing import Any
 
 import av
 import numpy as np
-import pypdfium2
 
 from la_neuron import pages
+from la_neuron.core.errors import require
 
 RATE, CLIP_SECONDS = 30, 10
 
@@ -41,7 +41,7 @@ def write_repeated(clip: Path, path: Path, seconds: int) -> Path:
 
 
 def write_pdf(path: Path, count: int) -> Path:
-    with pypdfium2.PdfDocument.new() as document:
+    with require("pypdfium2", "media", "Writing a PDF").PdfDocument.new() as document:
         for _ in range(count):
             document.new_page(595, 842).close()
         document.save(path)

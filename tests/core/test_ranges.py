@@ -90,6 +90,11 @@ def test_frames_are_chosen_by_time(name, tmp_path):
         assert numbers(path, start="1:00") == []
 
 
+def test_an_avi_with_b_frames_has_its_times_in_order(tmp_path):
+    path = write_timed(tmp_path / "a.avi", range(40))
+    assert [each.info["seconds"] for each in pages(path)] == [round(at / 30, 6) for at in range(40)]
+
+
 def test_a_still_image_is_in_every_range():
     assert len(list(pages(SAMPLE, pages="5", start=60, fps=1))) == 1
 

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from fractions import Fraction
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
@@ -36,7 +37,7 @@ class _Entry(NamedTuple):
     packet: int
     pts: int
     frame: int
-    origin: float  # the time of the video's first frame
+    origin: Fraction  # the time of the video's first frame
 
 
 def timed_frames(
@@ -51,7 +52,7 @@ def timed_frames(
     skipped, _, count, origin = entry or (0, 0, 0, None)
     is_damaged = False
     with _open_stream(file, container, name) as stream:
-        rate = stream.guessed_rate or 25
+        rate, time = stream.guessed_rate or Fraction(25), Fraction(0)
         for packet in islice(stream.container.demux(stream), skipped, None):
             try:
                 frames = packet.decode()
@@ -60,9 +61,11 @@ def timed_frames(
             for frame in frames:
                 if entry and frame.pts is not None and frame.pts < entry.pts:  # stored after it, but shown before
                     continue
-                time = float(count / rate) if frame.time is None else frame.time
+                # AVI stores no times of showing, and FFmpeg's guesses at them are out of order if there are B-frames.
+                stamp = frame.dts if container == "avi" else frame.pts
+                time = time + 1 / rate if stamp is None else stamp * stream.time_base
                 origin = time if origin is None else origin
-                seconds = round(time - origin, 6)
+                seconds = round(float(time - origin), 6)
                 if end and seconds >= end:
                     if is_damaged:
                         raise ImageError(f"{name} is damaged: frames may be missing before {end:g} s")
@@ -101,7 +104,8 @@ def _entry_before(start: float, file: IO[bytes], container: str, name: str) -> _
     with _open_stream(file, container, name) as stream, suppress(av.FFmpegError):
         if stream.codec_context.codec.canonical_name not in COUNTABLE_CODECS:
             return None
-        stamps, decoded, key, place = [], [], None, 0
+        decoded: list[int] = []
+        stamps, key, place = [], None, 0
         for number, packet in enumerate(stream.container.demux(stream)):
             if not packet.size:
                 break
@@ -123,8 +127,7 @@ def _entry_before(start: float, file: IO[bytes], container: str, name: str) -> _
         stream.codec_context.flush_buffers()
         # Some key frames only begin a gradual refresh, and give no picture by themselves.
         if [(each.pts, each.is_corrupt) for each in (*key.decode(), *stream.decode(None))] == [(key.pts, False)]:
-            origin = float(decoded[0]) * stream.time_base.numerator / stream.time_base.denominator
-            return _Entry(place, key.pts, shown.index(key.pts), origin)
+            return _Entry(place, key.pts, shown.index(key.pts), decoded[0] * stream.time_base)
     return None
 
 

@@ -155,7 +155,7 @@ function showLive(text, kind, answer) {
   if (element("status").textContent !== text) say(text, kind); // or it would be read out for each frame
   showAnswer(answer ?? { queries: [], records: [] }, answer?.size);
   const milliseconds = answer && Math.round(answer.milliseconds).toLocaleString("en");
-  element("rate").textContent = answer ? `Live, ${milliseconds} ms from frame to boxes` : "Live, no answer yet";
+  element("rate").textContent = answer ? `Delay: ${milliseconds} ms` : "No answer yet";
 }
 
 function releaseCamera() {
