@@ -18,6 +18,7 @@ from .core.errors import (
     RequestCancelledError as RequestCancelledError,
     SettingsError as SettingsError,
     StorageError as StorageError,
+    StreamError as StreamError,
 )
 from .core.images.pages import pages as pages
 from .core.images.picture import EncodedImage as EncodedImage

@@ -23,6 +23,7 @@ from la_neuron.cli.main import main
 from la_neuron.client import client
 from tests.support import speed
 from tests.support.account import mocked_account
+from tests.support.camera import running_camera
 from tests.support.folders import grey_reader
 from tests.support.front import front_of
 from tests.support.recorded import SHARED, TINY
@@ -170,6 +171,12 @@ def account(monkeypatch):
     """It fails the test if any request breaks the service's model, or is missing from the documented policy."""
     with mocked_account(monkeypatch) as mocked:
         yield mocked
+
+
+@pytest.fixture
+def camera():
+    with running_camera() as running:
+        yield running
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ COMMANDS = {
     "compile": "compile a checkpoint ahead of time into an artifact, a folder of graphs and weights",
     "plan": "show a bucket profile's graphs, memory and estimated cost, without compiling",
     "tune": "write the bucket profile that suits a sample of your images",
-    "detect": "find things in images, folders, PDFs and videos",
+    "detect": "find things in images, folders, PDFs, videos and live streams",
     "batch": "run requests with the flags and JSON Lines of the official batch_infer.py",
     "export": "turn saved results into training sets, tasks for review, tables, text or video",
     "eval": "score saved results or a model against labelled images",

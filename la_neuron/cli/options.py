@@ -194,27 +194,27 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--profile", help="the AWS profile whose credentials to use")
 
 
-def _refuse_flags(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
+def refuse_flags(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
     if found := [name for name, value in given(arguments, *names).items() if value is not False]:
         raise SettingsError(f"--{found[0].replace('_', '-')} {reason}. Leave it out")
 
 
 def open_client(arguments: argparse.Namespace) -> Client:
     here = [*model_options(arguments), "trace", "ray", "workers"]
-    _refuse_flags(arguments, here, f"is for a model that runs here, and {without_secrets(arguments.model)} is a server")
+    refuse_flags(arguments, here, f"is for a model that runs here, and {without_secrets(arguments.model)} is a server")
     _refuse_idle_aws_flags(arguments)
     options = given(arguments, *SERVER_FLAGS)
     if arguments.model.startswith(SAGEMAKER):
         options |= given(arguments, "aws_region", "profile")
     else:
-        _refuse_flags(arguments, ["requests_s3"], "is for sagemaker://NAME, not for a URL")
+        refuse_flags(arguments, ["requests_s3"], "is for sagemaker://NAME, not for a URL")
     renamed = {"region": options.pop("aws_region", None), "s3": options.pop("requests_s3", None)}
     return Client(arguments.model, **{"retry_seconds": RETRY_SECONDS, **renamed, **options})
 
 
 def refuse_server_flags(arguments: argparse.Namespace) -> None:
     model = without_secrets(arguments.model)
-    _refuse_flags(arguments, SERVER_FLAGS, f"is for a server's URL or sagemaker://NAME, not for {model}")
+    refuse_flags(arguments, SERVER_FLAGS, f"is for a server's URL or sagemaker://NAME, not for {model}")
     _refuse_idle_aws_flags(arguments)
 
 
@@ -222,7 +222,7 @@ def _refuse_idle_aws_flags(arguments: argparse.Namespace) -> None:
     values = [each for value in vars(arguments).values() for each in (value if isinstance(value, list) else [value])]
     if not any(isinstance(each, str) and each.startswith((SAGEMAKER, "s3://")) for each in values):
         reason = "is for a command that names sagemaker://NAME or s3:// (a manifest's addresses follow AWS_PROFILE)"
-        _refuse_flags(arguments, ["aws_region", "profile"], reason)
+        refuse_flags(arguments, ["aws_region", "profile"], reason)
 
 
 def local_runner(arguments: argparse.Namespace, stack: ExitStack) -> Runner:

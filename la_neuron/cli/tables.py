@@ -24,16 +24,17 @@ def result_table(result: Result) -> str:
     if not result.detections:
         return "nothing found"
     confidences = ["" if each.confidence is None else confidence_text(each.confidence) for each in result]
-    width = max(map(len, confidences))
+    width, has_tracks = max(map(len, confidences)), any(each.track_id for each in result)
     rows = [
         [
             label_text(each, result.classes),
             confidence.ljust(width),  # the decimal points line up
             *[*(f"{value:.0f}" for value in each.coordinates), "", ""][:4],
+            *([f"#{each.track_id}" if each.track_id else ""] if has_tracks else []),
         ]
         for each, confidence in zip(result, confidences, strict=True)
     ]
-    return table(["label", "confidence", "x1", "y1", "x2", "y2"], rows)
+    return table(["label", "confidence", "x1", "y1", "x2", "y2", *["track"] * has_tracks], rows)
 
 
 def print_account(account: Account) -> None:

@@ -1,4 +1,4 @@
-"""The calls that `NeuronDetector` and `Client` share: submitting, streaming, async and batches."""
+"""The calls that `NeuronDetector` and `Client` share: submitting, streaming, live video, async and batches."""
 
 import os
 import queue
@@ -17,6 +17,9 @@ from la_neuron.core.base_call import BaseCall, Outcome, in_order, warn_notices
 from la_neuron.core.errors import InputError, LaNeuronError, SettingsError
 from la_neuron.core.images.picture import EncodedImage, ImageLike, Picture, TensorLike, as_picture
 from la_neuron.core.keywords import SettingsKeywords
+from la_neuron.core.live.feed import Feed
+from la_neuron.core.live.sources import parse_source
+from la_neuron.core.live.watching import Pace, watched
 from la_neuron.core.progress import is_interactive, progress_bar
 from la_neuron.core.queries.labels import LabelsLike
 from la_neuron.core.queries.tasks import TaskSpec, parse_query, parse_settings
@@ -26,6 +29,7 @@ from la_neuron.core.settings import Settings
 from la_neuron.core.signatures import takes
 from la_neuron.core.stats import Stats
 from la_neuron.core.task_methods import CallKeywords, OnDetection, TaskMethods
+from la_neuron.core.validation import validated
 
 Asked = tuple[TaskSpec, Settings]
 
@@ -182,6 +186,27 @@ class BaseDetector(TaskMethods, Generic[CallT]):
 
     def _start_stream(self, call: CallT) -> None:
         call.start()
+
+    @takes(Settings)
+    def watch(
+        self,
+        source: str | int | os.PathLike[str],
+        labels: Any = None,
+        task: str = "detect",
+        *,
+        fps: float | None = None,
+        end: float | None = None,
+        **settings: Unpack[SettingsKeywords],
+    ) -> Generator[Result, None, None]:
+        """Results with track ids, each for the newest frame of an RTSP or HTTP stream, or of the camera of that number.
+
+        For another `task`, `labels` is its query. It gives at most `fps` results a second, reconnects after a break,
+        and stops `end` seconds after its first frame, or when it is closed.
+        """
+        spec = parse_query(task, labels)
+        parse_settings(spec.task, settings)
+        pace = validated(Pace, {"fps": fps, "end": end}, SettingsError, "settings")
+        return watched(Feed(parse_source(source)), lambda frame: self.run(frame, spec, spec.task, **settings), pace)
 
     @overload
     def run_many(

@@ -43,6 +43,10 @@ class StorageError(LaNeuronError):
     """The disk, the network or the credentials failed. What was written before still counts."""
 
 
+class StreamError(LaNeuronError):
+    """A stream or a camera cannot be opened, or no longer lets us in."""
+
+
 class CompileError(LaNeuronError):
     """A graph could not be traced or compiled."""
 

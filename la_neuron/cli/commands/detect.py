@@ -4,8 +4,9 @@ import argparse
 import sys
 import warnings
 from collections import Counter
-from contextlib import ExitStack
-from typing import TextIO
+from contextlib import ExitStack, closing, suppress
+from itertools import islice
+from typing import Any, TextIO
 
 from tqdm.auto import tqdm
 
@@ -19,15 +20,24 @@ from la_neuron.cli.options import (
     given,
     given_query,
     given_settings,
+    open_client,
+    open_detector,
+    refuse_flags,
+    refuse_server_flags,
 )
 from la_neuron.cli.tables import printable, result_table
-from la_neuron.core.errors import NoticeWarning
+from la_neuron.client.client import is_server
+from la_neuron.core.errors import InputError, NoticeWarning, SettingsError
+from la_neuron.core.live.sources import is_live, parse_source
+from la_neuron.core.live.watching import Pace
 from la_neuron.core.progress import is_interactive
 from la_neuron.core.results.element import element_in
 from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Paging
-from la_neuron.core.validation import counted, listed
+from la_neuron.core.validation import counted, listed, validated
+from la_neuron.datasets.runs.recording import recorded
 from la_neuron.datasets.runs.run import Summary, detect_dataset
+from la_neuron.datasets.runs.runner import parse_run
 from la_neuron.datasets.saved.result_file import STANDARD_OUTPUT, Line
 
 SOME_FILES_FAILED = 3
@@ -41,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "images",
         metavar="IMAGE",
         nargs="+",
-        help="an image, PDF, video, folder, glob, manifest or S3 Inventory, local or s3://",
+        help="an image, PDF, video, folder, glob, manifest or S3 Inventory, local or s3://; "
+        "or one live source: an rtsp:// or http:// stream, or a camera's number",
     )
     add_query_flags(parser)
     group = parser.add_argument_group("input and output")
@@ -50,7 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="save results to a JSON Lines file or a FOLDER/, local or s3://, and resume what it has; - prints them",
     )
-    group.add_argument("--limit", type=int, metavar="N", help="process only the first N files, for a trial")
+    group.add_argument(
+        "--limit", type=int, metavar="N", help="process only the first N files, for a trial; or N frames of a stream"
+    )
     group.add_argument(
         "--shard",
         metavar="I/N",
@@ -80,6 +93,9 @@ def run(arguments: argparse.Namespace) -> int:
     report = _Report(arguments.out, task)
     # The report gives each result's notices with its file's name.
     warnings.filterwarnings("ignore", category=NoticeWarning)
+    if any(map(is_live, arguments.images)):
+        report.finish(_watch(arguments, task, query, report), arguments.draw, "frame")
+        return 0
     with ExitStack() as stack:
         summary = detect_dataset(
             dataset_runner(arguments, stack),
@@ -96,6 +112,31 @@ def run(arguments: argparse.Namespace) -> int:
         )
     report.finish(summary, arguments.draw)
     return SOME_FILES_FAILED if summary.errors else 0
+
+
+def _watch(arguments: argparse.Namespace, task: str, query: Any, report: "_Report") -> Summary:
+    source = parse_source(next(filter(is_live, arguments.images)))
+    if len(arguments.images) > 1:
+        raise InputError(f"{source.name} is a live source, which must be the only input. If it is a file, download it")
+    for_files = ["shard", "ray", "workers", *(name for name in Paging.model_fields if name not in Pace.model_fields)]
+    refuse_flags(arguments, [*for_files, "concurrency"], f"is for files, and {source.name} is a live source")
+    if not is_server(arguments.model):
+        refuse_server_flags(arguments)
+    if arguments.limit is not None and not 0 < arguments.limit <= sys.maxsize:
+        raise SettingsError(f"limit should be a whole number of at least 1, not {arguments.limit}")
+    spec = parse_run(task, query, given_settings(arguments) | given(arguments, *Pace.model_fields), arguments.draw)
+    pace = validated(Pace, spec.paging.model_dump(include={*Pace.model_fields}), SettingsError, "settings")
+    opened = open_client if is_server(arguments.model) else open_detector
+    summary = Summary(files=1, already_done=0)
+    lines = recorded(lambda: opened(arguments), source, spec, pace, arguments.out)
+    with suppress(KeyboardInterrupt), closing(lines):  # Ctrl-C is how a stream usually ends
+        for line in islice(lines, arguments.limit):
+            assert line.result is not None
+            summary.results += 1
+            summary.detections += len(line.result)
+            summary.unmatched += line.result.unmatched
+            report.show(line)
+    return summary
 
 
 class _Report:
@@ -119,12 +160,12 @@ class _Report:
             title = line.origin.title + (_verdict(line.result) if self._task == "find_element" else "")
             _say(f"{printable(title)}\n{result_table(line.result)}\n", sys.stdout)
 
-    def finish(self, summary: Summary, draw: str | None) -> None:
+    def finish(self, summary: Summary, draw: str | None, unit: str = "image") -> None:
         for kind, count in self._notices.items():
             if count > NOTICES_OF_A_KIND:
                 self._aside(f"warning: {count:,} results in all have the notice '{kind} ...'")
         found = summary.detections - summary.unmatched
-        parts = [f"{found:,} found in {counted(summary.results, 'image')}"] if summary.results else []
+        parts = [f"{found:,} found in {counted(summary.results, unit)}"] if summary.results else []
         parts += [f"{summary.unmatched:,} unmatched and not counted"] if summary.unmatched else []
         parts += [f"{counted(summary.already_done, 'file')} already done"] if summary.already_done else []
         parts += [f"{summary.errors:,} failed"] if summary.errors else []
@@ -135,7 +176,7 @@ class _Report:
             self._aside(f"Only the first {TABLES_BESIDE_A_FILE} results are printed above.")
         if summary.added_classes:
             self._aside(f"Finished images were asked only about {listed(summary.added_classes)}.")
-        self._aside(f"{', '.join(parts)}.{'.'.join(places)}")
+        self._aside(f"{', '.join(parts) or 'Stopped before the first result'}.{'.'.join(places)}")
 
     def _aside(self, text: str) -> None:
         _say(printable(text), sys.stderr)

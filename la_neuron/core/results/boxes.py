@@ -23,7 +23,7 @@ class Detection:
     spelling: str = ""  # the label as the model wrote it
     whole_image: bool = False  # the model often gives such a box when it should have said None
     certainty: float | None = None  # ranks boxes for review. docs/reference/detecting.md defines it
-    track_id: int | None = None  # only in an export with `track`
+    track_id: int | None = None  # only from `watch`, and in an export with `track`
     guessed: bool = False  # it has a class, though its spelling is not that class's phrase
 
     @property

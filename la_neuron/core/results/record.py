@@ -24,6 +24,7 @@ _BOX_LISTS = {
     "whole_image": "whole_image",
     "certainty": "certainty",
     "guessed": "guessed",
+    "track_id": "track_id",
 }
 _POINT_LISTS = {
     "coordinates": "points",
@@ -33,12 +34,15 @@ _POINT_LISTS = {
     "spelling": "point_spellings",
     "certainty": "point_certainty",
     "guessed": "point_guessed",
+    "track_id": "point_track_id",
 }
 _AS_THEY_ARE = ("answer", "token_ids", "stop_reason", "classes", "unanswered", "notices")
 _IDS = ("category_ids", "spare_categories")  # written only where the user gave ids
+_MOMENT = ("frame", "seconds", "timestamp")  # written only for a frame
 
 _Side = Annotated[int, Field(gt=0, lt=2**31)]
 _Id = Annotated[int, Field(ge=0, lt=2**31)]
+_Count = Annotated[int, Field(ge=0, lt=2**53)]
 Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -79,12 +83,18 @@ class ResultRecord(Schema):
         default_factory=list, description="Whether each box's class is a guess from other words than were asked."
     )
     point_guessed: list[bool] = Field(default_factory=list, description="Whether each point's class is such a guess.")
+    track_id: list[_Count | None] = Field(default_factory=list, description="Each box's track, in live video.")
+    point_track_id: list[_Count | None] = Field(default_factory=list, description="Each point's track.")
+    frame: _Count | None = Field(default=None, description="The number of a video's or a stream's frame, from 0.")
+    seconds: float | None = Field(default=None, description="That frame's time since frame 0.")
+    timestamp: float | None = Field(default=None, description="When a stream's frame arrived, in seconds since 1970.")
 
     def columns(self, lists: dict[str, str]) -> dict[str, list[Any]]:
         """The lists by field of `Detection`."""
         columns = {name: getattr(self, key) for name, key in lists.items()}
         # Earlier releases lack these, and a program written for them leaves them stale when it adds or drops a box.
-        stale = [name for name in ("certainty", "guessed") if len(columns[name]) != len(columns["coordinates"])]
+        later = ("certainty", "guessed", "track_id")
+        stale = [name for name in later if len(columns[name]) != len(columns["coordinates"])]
         return {name: column for name, column in columns.items() if name not in stale}
 
     @model_validator(mode="after")
@@ -106,6 +116,9 @@ def to_record(fields: dict[str, Any]) -> dict[str, Any]:
         found = [each for each in fields["detections"] if each.is_point == points]
         record |= {key: [getattr(each, name) for each in found] for name, key in lists.items()}
         record[lists["coordinates"]] = [list(each.coordinates) for each in found]
+        if all(each.track_id is None for each in found):
+            del record[lists["track_id"]]
+    record |= {name: fields[name] for name in _MOMENT if fields[name] is not None}
     record |= {name: fields[name] for name in _AS_THEY_ARE} | {name: fields[name] for name in _IDS if fields[name]}
     return record | {"tokens": [asdict(token) for token in fields["tokens"]], "stats": fields["stats"].to_dict()}
 
@@ -120,7 +133,7 @@ def from_record(data: object) -> dict[str, Any]:
         for columns in (record.columns(_BOX_LISTS), record.columns(_POINT_LISTS))
         for values in zip(*columns.values(), strict=True)
     ]
-    same = (*_AS_THEY_ARE, *_IDS, "image_size", "tokens", "stats")
+    same = (*_AS_THEY_ARE, *_IDS, *_MOMENT, "image_size", "tokens", "stats")
     return {"detections": tuple(detections), **{name: getattr(record, name) for name in same}}
 
 

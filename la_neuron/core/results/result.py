@@ -56,6 +56,9 @@ class Result:
     preview: Image.Image | Callable[[], Image.Image | Path] | None = field(default=None, compare=False)
     category_ids: list[int] = field(default_factory=list)  # the user's own id for each of `classes`, if they gave ids
     spare_categories: dict[int, str] = field(default_factory=dict)  # their other ids: placeholders and repeated names
+    frame: int | None = field(default=None, compare=False)  # of a video or a stream, from 0. Skipped ones count
+    seconds: float | None = field(default=None, compare=False)  # since frame 0
+    timestamp: float | None = field(default=None, compare=False)  # when a stream's frame arrived, as `time.time()`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "detections", tuple(sorted(self.detections, key=lambda each: each.is_point)))
@@ -238,10 +241,12 @@ class Result:
             message = f"supervision.Detections holds boxes, so the points ({len(self._points)}) are left out"
             warnings.warn(f"{message}. They are in result.points", LaNeuronWarning, stacklevel=2)
         ids = numbered([*self.classes, *self.labels], self.category_ids, self.spare_categories)
+        tracks = [box.track_id for box in self._boxes]
         return supervision.Detections(
             xyxy=self.xyxy,
             confidence=None if np.isnan(self.confidence).any() else self.confidence,
             class_id=np.array([ids[label] for label in self.labels], int),
+            tracker_id=None if None in tracks or (not tracks and self.timestamp is None) else np.array(tracks, int),
             data={"class_name": np.array(self.labels, str)},
         )
 

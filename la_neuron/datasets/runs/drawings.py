@@ -20,13 +20,13 @@ def refuse_drawing_over(path: str, folder: Path) -> None:
         raise InputError(f"a drawing could replace the input {path}. Draw into another folder")
 
 
-def drawn(origin: Origin, result: Result, image: ImageLike, name: str) -> tuple[Path, bytes]:
+def drawn(origin: Origin, result: Result, image: ImageLike | None, name: str) -> tuple[Path, bytes]:
     """The drawing's path in its folder, and its bytes."""
     path = _path(origin, result, name)
     return path, encoded(result.draw(image), "JPEG" if path.suffix == ".jpg" else "PNG", comment=_stamp(origin, result))
 
 
-def save_drawing(line: Line, image: ImageLike, folder: Path, name: str) -> None:
+def save_drawing(line: Line, image: ImageLike | None, folder: Path, name: str) -> None:
     assert line.result is not None
     path, data = drawn(line.origin, line.result, image, name)
     with exclusive(folder / path, wait=True), replacing(folder / path) as temporary:

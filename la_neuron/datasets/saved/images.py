@@ -86,6 +86,8 @@ def _dpi(origin: Origin) -> float:
 @contextmanager
 def file_of(origin: Origin, moved_to: Location | None) -> Iterator[tuple[str, Path]]:
     """Where a file with the result's bytes is, and where it can be read."""
+    if origin.stream:
+        raise ImageError(f"{origin.stream} is live, and its frames were not kept. Export a .csv or a .parquet file")
     names = origin.path.split("/")
     under_root = [f"{moved_to}/{'/'.join(names[start:])}" for start in range(1, len(names))] if moved_to else []
     error = ImageError(f"cannot find {origin.image}. {where_to_look(moved_to)}")

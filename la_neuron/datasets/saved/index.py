@@ -123,7 +123,7 @@ class LineIndex:
                 "kept": kept and pickle.dumps(kept),
             },
         )
-        if origin.ends_file and not failed:
+        if (origin.ends_file or origin.stream) and not failed:
             self.execute("UPDATE saved SET parts = ? WHERE id = ?", (origin.parts or 1, saved))
 
     def names(self, path: str) -> dict[str, Any]:

@@ -81,6 +81,7 @@ class Origin(Schema):
     path: _Text
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
     etag: str | None = None
+    stream: _Text | None = None  # the live source that it is a frame of. Such frames are not kept, and have no last
     page: _Count | None = None
     frame: _Count | None = None
     seconds: Annotated[float, Field(gt=-1e9, lt=1e9)] | None = None
