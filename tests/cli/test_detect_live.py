@@ -98,7 +98,7 @@ def test_no_server_or_manifest_opens_a_stream(server, camera, cli, tmp_path, sch
     for kind in ("image_url", "video_url"):
         message = {"role": "user", "content": [{"type": kind, kind: {"url": url}}, {"type": "text", "text": "cat"}]}
         assert server.http.post("/v1/chat/completions", json={"messages": [message]}).status_code == 400
-    [outcome] = ask(CAT, tmp_path, ("detect_objects", {"image": url, "labels": ["cat"]}))
+    [outcome] = ask(CAT, tmp_path, ("find_objects", {"image": url, "labels": ["cat"]}))
     assert "opens no URL" in refusal(outcome)
     (tmp_path / "list.txt").write_text(url)
     status, _, errors = cli("detect", demo.CHECKPOINT, "list.txt", "--labels", "cat")

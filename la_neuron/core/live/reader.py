@@ -4,6 +4,7 @@ It is a process because no thread can be stopped while FFmpeg waits for a stalle
 which quotes passwords, and FFmpeg's crashes away from the caller.
 """
 
+import errno
 import math
 import os
 import pickle
@@ -26,6 +27,9 @@ PLAYLISTS = ("hls", "dash")
 PLAYING_SPEED = 1.1  # of a playlist's segments, which come whole. Above 1, so that a delay shrinks
 MOST_PACKETS = 1000  # that wait for the decoder, in a stream with no key frames
 IS_A_FILE = "it is a file or a recording, and not a live stream. Download it first"
+NO_CONNECTION = (  # FFmpeg has one code for all of these
+    "no connection could be made. Check the host's name, and for TLS its certificate, which SSL_CERT_FILE may hold"
+)
 
 
 class Frame(NamedTuple):
@@ -100,6 +104,8 @@ class _Reader:
                 outcome = Break("access is denied. Check the user and the password, and percent-encode them", True)
             except Exception as error:
                 outcome = Break(getattr(error, "strerror", None) or type(error).__name__)
+                if self._source.format is None and getattr(error, "errno", None) == errno.EIO:
+                    outcome = Break(NO_CONNECTION)
             with self._changed:
                 self._break = outcome
                 self._changed.notify_all()

@@ -15,7 +15,7 @@ from la_neuron.core.storage.publishing import Draft
 from la_neuron.core.validation import listed
 from la_neuron.datasets.saved.account import FAILED, UNMATCHED, Account
 from la_neuron.datasets.saved.dataset import MISSING, Dataset
-from la_neuron.datasets.saved.images import Source, where_to_look, with_sources
+from la_neuron.datasets.saved.images import Source, not_kept, where_to_look, with_sources
 from la_neuron.datasets.saved.items import Item
 
 DESCRIPTION = "Model-labelled with la-neuron"
@@ -146,6 +146,8 @@ class Selection(ABC):
 
     def _fault(self, item: Item, with_points: bool) -> tuple[str, str] | None:
         keep, result = self.options, item.result
+        if item.origin.stream:
+            return MISSING, not_kept(item.origin)
         if result.cut_off and not keep.keep_cut_off:
             return "images whose answer was cut off", "--keep-cut-off lets them in"
         if result.unanswered and not keep.keep_unanswered:

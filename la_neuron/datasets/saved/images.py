@@ -87,7 +87,7 @@ def _dpi(origin: Origin) -> float:
 def file_of(origin: Origin, moved_to: Location | None) -> Iterator[tuple[str, Path]]:
     """Where a file with the result's bytes is, and where it can be read."""
     if origin.stream:
-        raise ImageError(f"{origin.stream} is live, and its frames were not kept. Export a .csv or a .parquet file")
+        raise ImageError(not_kept(origin))
     names = origin.path.split("/")
     under_root = [f"{moved_to}/{'/'.join(names[start:])}" for start in range(1, len(names))] if moved_to else []
     error = ImageError(f"cannot find {origin.image}. {where_to_look(moved_to)}")
@@ -101,6 +101,10 @@ def file_of(origin: Origin, moved_to: Location | None) -> Iterator[tuple[str, Pa
         if candidate == origin.path or candidate != absolute(origin.image):  # the current folder may be any
             error = ChangedImageError(f"{candidate} has changed since its result was saved. Resume the run")
     raise error
+
+
+def not_kept(origin: Origin) -> str:
+    return f"{origin.stream} is live, and its frames were not kept. Export a .csv or a .parquet file"
 
 
 def where_to_look(moved_to: Location | None) -> str:
