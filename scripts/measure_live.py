@@ -10,6 +10,7 @@ import os
 import socket
 import threading
 import time
+import warnings
 from itertools import count
 from typing import Any
 from unittest.mock import patch
@@ -41,7 +42,10 @@ def send(url: str) -> None:
         scene[:BIT_SIDE] = 255 * bits.repeat(BIT_SIDE)[:, None]
         frame = av.VideoFrame.from_ndarray(scene, "rgb24")
         frame.pts = number
-        video.mux(stream.encode(frame))
+        try:
+            video.mux(stream.encode(frame))
+        except OSError:  # the viewer has left
+            return
 
 
 def made_at(frame: Picture) -> float:
@@ -60,32 +64,44 @@ def main() -> None:
         multiprocessing.get_context("spawn").Process(target=send, args=[url], daemon=True) for _ in "12"
     )
     source.start()
-    detector = la_neuron.NeuronDetector.open(la_neuron.demo.CHECKPOINT)
+    warnings.simplefilter("ignore", la_neuron.NoticeWarning)
+    # The usual cache would still be filling at the end, which would hide a leak.
+    detector = la_neuron.NeuronDetector.open(la_neuron.demo.CHECKPOINT, feature_cache_bytes=2**20)
     searched: dict[str, float] = {}
 
     def slowed(frame: Picture, *query: Any, run: Any = detector.run) -> la_neuron.Result:
         began = time.monotonic()
         result = run(frame, *query)
         time.sleep(max(0, began + DETECTION_SECONDS - time.monotonic()))
-        searched.update(made=made_at(frame), took=time.monotonic() - began)
+        searched.update(began=began, made=made_at(frame), took=time.monotonic() - began)
         return result
 
     time.sleep(BREAK_SECONDS)  # for the source to start
     threading.Timer(arguments.seconds / 2, source.kill).start()
     threading.Timer(arguments.seconds / 2 + BREAK_SECONDS, restarted.start).start()
-    rows, ids, this = [], set(), psutil.Process()
+    rows, this = [], psutil.Process()
     with detector, patch.object(detector, "run", slowed):
         for result in detector.watch(url, "circle,square", end=arguments.seconds):
             age = time.monotonic() - searched["made"]
             readers = [each for each in this.children() if "live.reader" in " ".join(_command(each))]
             memory = this.memory_info().rss, sum(each.memory_info().rss for each in readers)
-            rows.append((result.seconds, age, searched["took"], *memory, os.getloadavg()[0]))
-            ids |= {each.track_id for each in result}
-    seconds, ages, took, own, reader, load = np.array(rows, float).T
-    print(f"{len(rows)} results in {seconds[-1]:.0f} s, {len(ids)} track ids, mean load {load.mean():.1f}")
+            rows.append(
+                (
+                    result.seconds,
+                    age,
+                    searched["took"],
+                    searched["began"] - searched["made"],
+                    *memory,
+                    os.getloadavg()[0],
+                )
+            )
+    seconds, ages, took, waited, own, reader, load = np.array(rows, float).T
+    print(f"{len(rows)} results in {seconds[-1]:.0f} s, mean load {load.mean():.1f}")
     print(f"a detection: median {1000 * np.median(took):.0f} ms, longest {1000 * took.max():.0f} ms")
     print(f"a result's age: median {1000 * np.median(ages):.0f} ms, oldest {1000 * ages.max():.0f} ms")
     print(f"at most {(ages / took).max():.2f} times its detection's time; over twice: {(ages > 2 * took).sum()}")
+    for at in np.flatnonzero(ages > 2 * took):
+        print(f"  result {at}: {ages[at]:.3f} s old, {waited[at]:.3f} before its detection and {took[at]:.3f} in it")
     print(f"the longest time between two results: {np.diff(seconds).max():.1f} s")
     for name, sizes in (("the caller", own), ("the reader", reader)):
         print(f"MiB of {name}, by quarter:", *(f"{np.median(each) / 2**20:.0f}" for each in np.array_split(sizes, 4)))

@@ -31,7 +31,8 @@ def recorded(
         if spec.draw:
             with failing_as(f"write drawings to {spec.draw}"):
                 spec.draw.mkdir(parents=True, exist_ok=True)
-        detector = stack.enter_context(open_detector())
+        detector = open_detector()
+        stack.callback(detector.close)
         runner = as_runner(detector)
         run = spec.as_run(runner.weights(), runner.variant(None)) if output else None
         results = watched(
