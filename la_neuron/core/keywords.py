@@ -126,6 +126,12 @@ class ExportKeywords(TypedDict, total=False):
     """give each object an id across a video's frames, and count them (default False)"""
     lost_seconds: float | None
     """with --track: how long an object may hide and keep its id (default: 1, or three frames if longer)"""
+    masks: bool
+    """give each object a mask, by SAM 2; yolo-seg and yolo-obb imply it (default False)"""
+    tighten: bool
+    """replace each of the model's boxes with the bounds of its mask (default False)"""
+    mask_model: str | Path
+    """the SAM 2 that makes masks: a hub id or a folder (default 'facebook/sam2.1-hiera-tiny')"""
     thresholds: str | Path | dict[str, Any] | None
     """the lowest confidence for each class: a file from `eval`, or cat=0.9,dog=0.8"""
     doubtful: int | None

@@ -8,7 +8,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from la_neuron import Evaluation, InputError, LaNeuronError, LaNeuronWarning, demo, score_predictions
-from la_neuron.datasets.formats.official_evaluation import Mask
+from la_neuron.core.results.masks import Mask
 from scripts.labelled_scenes import write_labelled_scenes
 from tests.support.folders import write_grey
 from tests.support.labelled import NEAR_A, A, B, C, f1, line, scored, write_lines

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from la_neuron.core.results.masks import Mask
+
 MAX_COORDINATE = 1000
 UNMATCHED_LABEL = "(unmatched)"  # what people and labelling tools are shown for a box of no class
 
@@ -25,6 +27,8 @@ class Detection:
     certainty: float | None = None  # ranks boxes for review. docs/reference/detecting.md defines it
     track_id: int | None = None  # only in an export with `track`
     guessed: bool = False  # it has a class, though its spelling is not that class's phrase
+    mask: Mask | None = None  # after `Result.masks`, or in an export
+    checked: bool = False  # a person drew it: only in an export with corrections
 
     @property
     def is_point(self) -> bool:
@@ -36,7 +40,8 @@ class Detection:
 
     def moved(self, right: float, down: float) -> "Detection":
         shifts = (right, down) * (len(self.coordinates) // 2)
-        return replace(self, coordinates=tuple(at + shift for at, shift in zip(self.coordinates, shifts, strict=True)))
+        coordinates = tuple(at + shift for at, shift in zip(self.coordinates, shifts, strict=True))
+        return replace(self, coordinates=coordinates, mask=None)
 
 
 @dataclass(frozen=True)
@@ -119,20 +124,20 @@ def nms(detections: list[Detection], threshold: float) -> list[Detection]:
 
 def without_repeats(detections: Iterable[Detection]) -> list[Detection]:
     """Of equal boxes with one label, the most confident stays, in the place of the first."""
-    best: dict[tuple[str, tuple[float, ...]], Detection] = {}
+    best: dict[Hashable, Detection] = {}
     for each in detections:
-        key = each.label, each.coordinates
+        key = each.label, each.coordinates, each.mask  # two objects that cross may have the same bounds
         best[key] = max(best.get(key, each), each, key=lambda rival: rival.confidence or 0)
     return list(best.values())
 
 
 def found_twice(lists: Mapping[Detection, Hashable], image_size: tuple[int, int]) -> set[Detection]:
-    """The less confident sightings of objects that are in several of a class's lists.
+    """The less confident sightings of objects that are in several of a class's lists. A person's is the surest.
 
     Within one list, overlapping boxes are different objects.
     """
     groups, twice = defaultdict(list), set()
-    for each in sorted(lists, key=lambda each: -(each.confidence or 0)):
+    for each in sorted(lists, key=lambda each: (not each.checked, -(each.confidence or 0))):
         groups[each.label, each.is_point].append(each)
     for (_, are_points), group in groups.items():
         if len({lists[each] for each in group}) > 1:

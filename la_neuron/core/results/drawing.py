@@ -1,4 +1,4 @@
-"""Draws boxes and points, in strokes that scale with the image and with captions that do not cover each other."""
+"""Draws boxes, points and masks, in strokes that scale with the image and with captions that keep apart."""
 
 import math
 import re
@@ -16,6 +16,7 @@ from la_neuron.core.images.picture import as_picture
 from la_neuron.core.images.sizing import Size
 from la_neuron.core.results.boxes import UNMATCHED_LABEL, Detection, is_unmatched
 from la_neuron.core.results.fonts import font_for
+from la_neuron.core.results.masks import Mask
 from la_neuron.core.validation import Schema
 
 # Dark enough for white letters.
@@ -29,6 +30,7 @@ MOST_DECIMALS = 6  # a float32 probability has few more
 MOST_COUNTS = 8  # classes in a video's corner
 CELL = 4  # pixels a side: captions keep apart on a grid this fine
 BRIGHT = 150  # of 255: a plate brighter than this gets black letters
+MASK_OPACITY = 128  # of 255
 
 _TOKENS = re.compile(r"<(?:\d{1,4}|/?(?:box|ref|c|img)|null|text_mask|switch|IMG_CONTEXT|\|\w+\|)>")
 
@@ -97,6 +99,9 @@ def draw(
     crowding = max(1.0, sum(len(whole) for whole, _ in captions) / ROOMY_LETTERS)
     unit = max(SMALLEST_UNIT, _unit(canvas) / crowding**0.5)
     stroke = options.line_width or round(2 * unit)
+    for each, colour in zip(detections, colours, strict=True):
+        if each.mask:
+            _tint(canvas, each.mask, colour)
     pen = ImageDraw.Draw(canvas)
     places = []
     for each, colour in zip(detections, colours, strict=True):
@@ -116,6 +121,12 @@ def draw(
             if plates.write(text, colours[index], places[index]):
                 break
     return canvas
+
+
+def _tint(canvas: Image.Image, mask: Mask, colour: Colour) -> None:
+    patch, left, top = mask.resized(canvas.size).patch()
+    if patch.size:
+        canvas.paste(colour, (left, top), Image.fromarray(patch * np.uint8(MASK_OPACITY)))
 
 
 def draw_counts(canvas: Image.Image, counts: Mapping[str, int]) -> None:

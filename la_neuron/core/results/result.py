@@ -7,6 +7,7 @@ import json
 import math
 import os
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,9 @@ from la_neuron.core.images.picture import ImageLike, Picture, as_picture
 from la_neuron.core.keywords import DrawKeywords
 from la_neuron.core.results.boxes import Detection, TokenDetail, is_unmatched, nms
 from la_neuron.core.results.drawing import DrawOptions, draw
+from la_neuron.core.results.masks import DEFAULT_SAM, Corners, Mask
+from la_neuron.core.results.sam import sam_identity
+from la_neuron.core.results.segmenting import prompt_for, segment
 from la_neuron.core.signatures import takes
 from la_neuron.core.stats import Stats, StopReason
 from la_neuron.core.storage.files import exclusive, replacing, same_file
@@ -162,14 +166,49 @@ class Result:
 
     def crops(self, image: ImageLike | None = None) -> list[Image.Image]:
         """What each box holds, at full resolution and in the order of `labels`. Points have none."""
-        picture = self._picture(image)
-        if image is None and picture.size != self.image_size:
-            raise InputError("this result no longer has its image at full size. Pass the image: result.crops(image)")
+        picture = self._full_picture(image, "crops")
         sides = np.array(picture.size)
         corners = self.xyxy.reshape(-1, 2, 2) * (sides / self.image_size)
         starts = corners.min(axis=1).round().clip(0, sides - 1)
         ends = corners.max(axis=1).round().clip(starts + 1, sides)
         return [picture.upright.crop(tuple(box)) for box in np.hstack([starts, ends]).astype(int).tolist()]
+
+    def masks(self, image: ImageLike | None = None, model: str | os.PathLike[str] = DEFAULT_SAM) -> list[np.ndarray]:
+        """Each box's and point's mask by SAM 2: booleans [height, width] at full resolution, in the result's order.
+
+        The detections keep them, so drawings, `to_supervision` and results that are then cut from this one have them.
+        """
+        identity = sam_identity(model)
+        kept = [each.mask for each in self if each.mask and each.mask.made_from and each.mask.made_from[0] == identity]
+        if self.detections and (image is not None or sum(each.size == self.image_size for each in kept) < len(self)):
+            self._add_masks(self._full_picture(image, "masks").upright, model, identity)
+        return [each.mask.pixels() for each in self if each.mask]
+
+    def _add_masks(self, image: Image.Image, model: str | os.PathLike[str], identity: str) -> None:
+        made_from, scales = (identity, zlib.crc32(image.tobytes())), np.divide(image.size, self.image_size)
+        prompts = [
+            prompt_for(tuple((np.reshape(each.coordinates, (-1, 2)) * scales).flat), image.size) for each in self
+        ]
+        masks: dict[Corners, Mask] = {
+            prompt: each.mask
+            for prompt, each in zip(prompts, self, strict=True)
+            if each.mask and each.mask.made_from == made_from
+        }
+        empty = 0
+        for batch in segment(image, [each for each in prompts if each not in masks], model):
+            for prompt, mask in batch.items():
+                empty += not mask.area
+                filled = mask if mask.area or len(prompt) == 2 else Mask.from_box(prompt, image.size)
+                masks[prompt] = replace(filled, made_from=made_from)
+        masked = tuple(replace(each, mask=masks[prompt]) for prompt, each in zip(prompts, self, strict=True))
+        object.__setattr__(self, "detections", masked)
+        for cached in ("_boxes", "_points"):
+            vars(self).pop(cached, None)
+        if empty:
+            message = f"SAM found no object for {empty:,} of the detections"
+            warnings.warn(
+                f"{message}. Such a box is its own mask, and a point's is empty", LaNeuronWarning, stacklevel=3
+            )
 
     @takes(DrawOptions)
     def save(
@@ -209,6 +248,14 @@ class Result:
             raise InputError("this result does not know its image, so pass the image too")
         return Picture(self.preview() if callable(self.preview) else original_of(self.preview) or self.preview)
 
+    def _full_picture(self, image: ImageLike | None, method: str) -> Picture:
+        picture = self._picture(image)
+        if image is None and picture.size != self.image_size:
+            raise InputError(
+                f"this result no longer has its image at full size. Pass the image: result.{method}(image)"
+            )
+        return picture
+
     def to_dict(self) -> dict[str, Any]:
         from la_neuron.core.results.record import to_record  # late, as its schema is slow to build
 
@@ -238,8 +285,10 @@ class Result:
             message = f"supervision.Detections holds boxes, so the points ({len(self._points)}) are left out"
             warnings.warn(f"{message}. They are in result.points", LaNeuronWarning, stacklevel=2)
         ids = numbered([*self.classes, *self.labels], self.category_ids, self.spare_categories)
+        masks = [box.mask.resized(self.image_size).pixels() for box in self._boxes if box.mask]
         return supervision.Detections(
             xyxy=self.xyxy,
+            mask=np.array(masks) if masks and len(masks) == len(self._boxes) else None,
             confidence=None if np.isnan(self.confidence).any() else self.confidence,
             class_id=np.array([ids[label] for label in self.labels], int),
             data={"class_name": np.array(self.labels, str)},

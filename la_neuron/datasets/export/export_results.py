@@ -20,6 +20,7 @@ from la_neuron.core.storage.publishing import Draft, memory_of, publishing
 from la_neuron.core.validation import listed, suggestion, validated
 from la_neuron.datasets.export.classes import ChosenClasses, export_classes, runs_ids
 from la_neuron.datasets.export.corrections import add_corrections
+from la_neuron.datasets.export.masking import Masking
 from la_neuron.datasets.export.thresholds import read_thresholds
 from la_neuron.datasets.export.tracking import tracked
 from la_neuron.datasets.formats.readers import read_truth
@@ -64,6 +65,9 @@ def export_results(
     if any(same_file(absolute(file), target) for file in chosen.corrections):
         raise InputError(f"{out} holds the corrections. Choose another name")
     writer = WRITERS[format]
+    if "mask_model" in options and not (chosen.uses_sam or writer.needs_masks):
+        raise SettingsError("--mask-model needs --masks or --tighten")
+    chosen = chosen.model_copy(update={"masks": writer.needs_masks or (chosen.masks and writer.has_masks)})
     is_folder = writer.holds_images and suffix not in writer.suffixes
     with (
         open_dataset(sources, chosen.images, chosen.partial, looks=not chosen.keep_missing) as dataset,
@@ -85,6 +89,8 @@ def export_results(
         account.notes.append(f"boxes that went in with a class guessed from the model's words: {account.guessed:,}")
     if chosen.track and not writer.has_track_ids:
         account.notes.append(f"the format {format} has no place for track ids")
+    if options.get("masks") and not writer.has_masks:
+        account.notes.append(f"the format {format} has no place for masks")
     if "val_share" in options and not writer.for_training:
         account.notes.append(f"the format {format} has no validation split")
     if selection.for_review and writer.for_training:
@@ -106,7 +112,7 @@ class _Export(Selection):
         of_runs, earlier = list(dataset.classes), draft.memory.get("classes", {})
         categories = () if options.classes is None else parse_query("detect", options.classes).categories
         renamed = {each.name: each.phrases for each in categories if {*map(loose, each.phrases)} - {loose(each.name)}}
-        truths = [read_truth(file, runs_ids(dataset)) for file in options.corrections]
+        truths = [read_truth(file, runs_ids(dataset), writer.has_masks) for file in options.corrections]
         add_corrections(dataset, truths, renamed, [_memory_of_set(file).get("members") for file in options.corrections])
         self._chosen = ChosenClasses(categories, dataset) if categories else None
         for_review = writer.for_review or bool(options.doubtful or options.sample)
@@ -126,7 +132,11 @@ class _Export(Selection):
             self.account.notes.append(f"there is no threshold for {listed(lacking)}, so all those boxes are kept")
         return thresholds
 
-    def items(self, account: Account) -> Iterator[Item]:
+    def _with_masks(self, items: Iterator[Item], boxes_for_points: bool) -> Iterator[Item]:
+        becomes_box = self._is_pointed_at if boxes_for_points else lambda *_: False
+        return Masking(self.options, self.account, becomes_box).applied(items)
+
+    def _chosen_items(self, account: Account) -> Iterator[Item]:
         items = self.dataset.items(account, self._each_copy and not self.for_review)
         items = (self._with_chosen_classes(self._filtered(each)) for each in items)
         if self.options.track:

@@ -18,6 +18,7 @@ from pydantic import AfterValidator, AliasChoices, ConfigDict, Field
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.results.boxes import Detection
+from la_neuron.core.results.masks import Mask
 from la_neuron.core.results.record import Pixel
 from la_neuron.core.storage.files import failing_as
 from la_neuron.core.storage.locations import absolute, is_gone, part_suffix
@@ -25,9 +26,17 @@ from la_neuron.core.storage.s3 import is_remote
 from la_neuron.core.storage.text import decode_text
 from la_neuron.core.validation import Schema, validated
 from la_neuron.datasets.formats.folder import SPLITS, Splits, memory_key, new_folder
-from la_neuron.datasets.formats.official_evaluation import Mask
 from la_neuron.datasets.formats.selection import DESCRIPTION, Selection
-from la_neuron.datasets.formats.truth import NEVER_OPENED, TrueBox, TrueImage, TruthSet, bounds, turned_bounds
+from la_neuron.datasets.formats.truth import (
+    NEVER_OPENED,
+    TrueBox,
+    TrueImage,
+    TruthSet,
+    bounds,
+    mask_size,
+    outline,
+    turned,
+)
 from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.items import Item
 from la_neuron.datasets.saved.result_file import Origin
@@ -63,6 +72,7 @@ class _Annotation(NamedTuple):
     rotation: Pixel = 0
     has_outline: bool = False
     is_cvats: bool = False
+    segmentation: Any = None
 
 
 class _Category(_Record):
@@ -80,7 +90,7 @@ class CocoDocument(_Record):
         return any(image.neg_category_ids is not None for image in self.images)
 
 
-def read_json(path: Path, name: str) -> Any:
+def read_json(path: Path, name: str, with_masks: bool = False) -> Any:
     """Any tool's file. COCO's annotations become tuples as they are parsed, as their outlines are most of a file."""
 
     def lean(record: dict[str, Any]) -> object:
@@ -92,7 +102,8 @@ def read_json(path: Path, name: str) -> Any:
         cvats = record["attributes"] if isinstance(record.get("attributes"), dict) else {}
         text, rotation = record.get("text") or cvats.get("text", ""), cvats.get("rotation") or 0
         has_outline = bool(record.get("segmentation") or record.get("keypoints"))
-        return *ids, tuple(box), record.get("iscrowd") or 0, text, rotation, has_outline, "occluded" in cvats
+        kept = record.get("segmentation") if with_masks else None
+        return *ids, tuple(box), record.get("iscrowd") or 0, text, rotation, has_outline, "occluded" in cvats, kept
 
     with failing_as(f"read {name}"):
         try:
@@ -105,13 +116,13 @@ def read_json(path: Path, name: str) -> Any:
 
 def _box_of(record: dict[str, Any], subject: str) -> list[float]:
     """From numbers that are written as text or, where it has none, from its mask, polygons or keypoints."""
-    box, outline, points = record.get("bbox"), record.get("segmentation"), record.get("keypoints", [])
+    box, drawn, points = record.get("bbox"), record.get("segmentation"), record.get("keypoints", [])
     with suppress(TypeError, ValueError, OverflowError, LookupError):
-        if box in (None, [], [0] * 4) and (outline or points):
-            if isinstance(outline, dict):
-                corners = Mask.from_coco(outline).bounds()
-            elif outline:
-                corners = tuple(at for each in outline for at in (each if isinstance(each, list) else [each]))
+        if box in (None, [], [0] * 4) and (drawn or points):
+            if isinstance(drawn, dict):
+                corners = Mask.from_coco(drawn).bounds() or ()
+            elif drawn:
+                corners = tuple(at for each in drawn for at in (each if isinstance(each, list) else [each]))
             else:  # x, y and whether it is labelled
                 corners = tuple(at for n in range(0, len(points), 3) if points[n + 2] for at in points[n : n + 2])
             x1, y1, x2, y2 = bounds(corners * 2)
@@ -119,6 +130,14 @@ def _box_of(record: dict[str, Any], subject: str) -> list[float]:
         if isinstance(box, list) and len(box) == 4:
             return list(map(float, box))
     raise InputError(f"{subject} should be four numbers, x, y, width and height, not {box!r:.60}")
+
+
+def _mask_of(segmentation: Any) -> Mask | None:
+    if isinstance(segmentation, dict):
+        mask = Mask.from_coco(segmentation)
+        mask_size(mask.size)
+        return mask
+    return outline(*segmentation) if isinstance(segmentation[0], list) else outline(segmentation)
 
 
 def coco_document(data: object, name: str) -> CocoDocument:
@@ -148,7 +167,7 @@ def is_label_studios(data: Any) -> bool:
     return isinstance(info, dict) and info.get("contributor") == "Label Studio"
 
 
-def coco_truth(data: dict[str, Any], name: str) -> TruthSet:
+def coco_truth(data: dict[str, Any], name: str, with_masks: bool = False) -> TruthSet:
     """It empties `data` and the document as it goes, so that the annotations are never held twice."""
     document, is_converted = coco_document(data, name), is_label_studios(data)
     data.clear()
@@ -161,10 +180,13 @@ def coco_truth(data: dict[str, Any], name: str) -> TruthSet:
     document.annotations.reverse()
     while document.annotations:
         image_id, category_id, (x, y, width, height), is_crowd, text, rotation, *_ = found = document.annotations.pop()
-        place = turned_bounds((x, y, x + width, y + height), rotation)
+        corners = turned((x, y, x + width, y + height), rotation)
         text = text if isinstance(text, str) else ""
         is_crowd &= not is_lvis and not (found.is_cvats and found.has_outline)  # CVAT marks every mask so
-        images[image_id].boxes.append(TrueBox(names[category_id], place, is_crowd, text))
+        mask = None
+        if with_masks and not is_crowd:
+            mask = _mask_of(found.segmentation) if found.segmentation else outline(corners)
+        images[image_id].boxes.append(TrueBox(names[category_id], bounds(corners), is_crowd, text, mask=mask))
         images[image_id].is_upright &= not found.has_outline  # Label Studio scales those by the size as stored
     for each in document.images if is_lvis else []:
         image, absent = images[each.id], (names[id_] for id_ in each.neg_category_ids or [])
@@ -279,9 +301,9 @@ def _annotation(box: Detection, name: str | None) -> dict[str, Any]:
     x1, y1, x2, y2 = box.coordinates
     return {
         "bbox": [round(value, 4) for value in (x1, y1, x2 - x1, y2 - y1)],
-        "area": round((x2 - x1) * (y2 - y1), 4),
+        "area": round(box.mask.area if box.mask else (x2 - x1) * (y2 - y1), 4),
         "iscrowd": 0,
-        "segmentation": [],
+        "segmentation": box.mask.to_coco() if box.mask else [],
         **({} if box.confidence is None else {"score": box.confidence}),
         **({} if box.label == name else {"text": box.label}),
         **({} if box.track_id is None else {"track_id": box.track_id, "attributes": {"track_id": box.track_id}}),

@@ -1,24 +1,25 @@
 """Label Studio: reads its JSON exports, and writes its tasks. A damaged record raises whatever Python does."""
 
-import base64
 import io
 import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 from xml.etree import ElementTree
 
 import numpy as np
-from PIL import Image
 
+from la_neuron.core.results.masks import Mask
 from la_neuron.core.storage.locations import part_suffix
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.datasets.formats.folder import new_folder
 from la_neuron.datasets.formats.selection import Selection
 from la_neuron.datasets.formats.truth import (
+    MOST_MASK_PIXELS,
     NO_LABEL,
     Place,
     Size,
@@ -26,17 +27,19 @@ from la_neuron.datasets.formats.truth import (
     TrueImage,
     TruthSet,
     bounds,
+    ellipse,
     ellipse_bounds,
     loose,
+    outline,
+    png_pixels,
     stated_size,
-    turned_bounds,
+    turned,
     xml_safe,
 )
 from la_neuron.datasets.saved.doubt import faults_of, least_certainty
 from la_neuron.datasets.saved.items import Item
 
 PERCENT = 100
-MOST_MASK_PIXELS = 2**28
 
 LOCAL_FILES = "/data/local-files/?d="  # and then the path from Label Studio's document root, which is / by default
 MODEL_VERSION = "la-neuron"
@@ -47,7 +50,7 @@ def is_label_studio(data: object) -> bool:
     return all(isinstance(each, dict) and each.keys() & {"data", "annotation_id", "image"} for each in tasks)
 
 
-def label_studio_truth(tasks: Any, _name: str) -> TruthSet:
+def label_studio_truth(tasks: Any, _name: str, with_masks: bool = False) -> TruthSet:
     """From the export that it calls JSON, or from JSON-MIN. A task's predictions are never truth."""
     truth, lists = TruthSet(), dict[tuple[str, ...], list[TrueImage]]()
     for task in _latest_rows(tasks if isinstance(tasks, list) else [tasks]):
@@ -62,7 +65,8 @@ def label_studio_truth(tasks: Any, _name: str) -> TruthSet:
         offered = _offered(data.get("classes"))
         listing = lists.setdefault(offered, [])
         truth.predicted.update([] if offered else _predicted_labels(task))
-        if fault := "were skipped or have no submitted annotation" if regions is None else _add_boxes(image, regions):
+        unsubmitted = "were skipped or have no submitted annotation"
+        if fault := unsubmitted if regions is None else _add_boxes(image, regions, with_masks):
             truth.left_out[fault].append(name)
         else:
             truth.images.append(image)
@@ -100,18 +104,19 @@ def _labels(region: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(label for label in labels if isinstance(label, str)))
 
 
-def _add_boxes(image: TrueImage, regions: list[dict[str, Any]]) -> str | None:
+def _add_boxes(image: TrueImage, regions: list[dict[str, Any]], with_masks: bool) -> str | None:
     """Returns what is wrong, if not all of the regions can be read."""
     unlabelled, targets = set(), set()
     for region in regions:
         image.size = stated_size(region.get("original_width"), region.get("original_height")) or image.size
-        place, labels, text = _region_place(region, image.size or (1, 1)), _labels(region), region.get("text", [])
+        place, mask = _region_shape(region, image.size or (1, 1))
+        labels, text = _labels(region), region.get("text", [])
         is_shape = "original_width" in region or (labels and region.get("type") != "relation")
         if is_shape and place is None:
             return f"have a shape that cannot be read ({region.get('type', 'of no type')!s:.40})"
         if place and not (len(place) == 2 and region.get("parentID")):  # a keypoint is a part of its parent
             text = " ".join(text) if isinstance(text, list) else text
-            image.boxes += [TrueBox(label, place, text=text) for label in labels]
+            image.boxes += [TrueBox(label, place, text=text, mask=mask if with_masks else None) for label in labels]
             unlabelled |= set() if labels else {place}
             targets.add(region.get("to_name"))
     if unlabelled - {box.place for box in image.boxes}:  # JSON-MIN gives a shape and its label apart
@@ -144,24 +149,32 @@ def _regions(task: dict[str, Any]) -> list[dict[str, Any]] | None:
     return list(regions.values())
 
 
-def _region_place(region: dict[str, Any], size: Size) -> Place | None:
-    """As shares of the sides."""
+def _region_shape(region: dict[str, Any], size: Size) -> tuple[Place | None, Mask | None]:
+    """Its bounds and its mask. Bounds and polygons are shares of the sides."""
     if points := region.get("points") or [(each["x"], each["y"]) for each in region.get("vertices", [])]:
-        return bounds([at / PERCENT for point in points for at in point])
+        shares = [at / PERCENT for point in points for at in point]
+        return bounds(shares), outline(shares) if "points" in region or region.get("closed") else None
     if "rle" in region or "imageDataURL" in region:
-        return _mask_bounds(_brush(region["rle"], size) if "rle" in region else _bitmask(region["imageDataURL"]))
+        mask = Mask.from_pixels(
+            _brush(region["rle"], size) if "rle" in region else png_pixels(region["imageDataURL"], "A")
+        )
+        return _shares(mask.bounds() or (), mask.size) or None, mask
     if "x" not in region:
-        return None
+        return None, None
     keys = ("x", "y", "radiusX", "radiusY") if "radiusX" in region else ("x", "y", "width", "height")
     if keys[-1] not in region:
-        return bounds([_number(region, key) / PERCENT for key in "xy"])
+        return bounds([_number(region, key) / PERCENT for key in "xy"]), None
     x, y, across, down = (_number(region, key) * side for key, side in zip(keys, size * 2, strict=True))
     degrees = float(region.get("rotation") or 0)
     if "radiusX" in region:
-        box = ellipse_bounds(x, y, across, down, degrees)
+        box, corners = ellipse_bounds(x, y, across, down, degrees), ellipse(x, y, across, down, degrees)
     else:
-        box = turned_bounds((x, y, x + across, y + down), degrees, (x, y))
-    return tuple(at / side / PERCENT for at, side in zip(box, size * 2, strict=True))
+        box = bounds(corners := turned((x, y, x + across, y + down), degrees, (x, y)))
+    return _shares(box, size, PERCENT), outline(_shares(corners, size, PERCENT))
+
+
+def _shares(corners: Place, size: Size, unit: int = 1) -> Place:
+    return tuple(at / side / unit for at, side in zip(corners, cycle(size)))
 
 
 def _brush(rle: list[int], size: Size) -> np.ndarray:
@@ -183,20 +196,6 @@ def _brush(rle: list[int], size: Size) -> np.ndarray:
     return np.frombuffer(values, np.uint8)[3:count:4].reshape(int(size[1]), -1)
 
 
-def _bitmask(url: str) -> np.ndarray:
-    try:
-        with Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])), formats=["PNG"]) as image:
-            return np.asarray(image.getchannel("A"))
-    except (OSError, SyntaxError, Image.DecompressionBombError):
-        raise ValueError("a bitmask is no PNG image") from None
-
-
-def _mask_bounds(mask: np.ndarray) -> Place | None:
-    height, width = mask.shape
-    xs, ys = (np.flatnonzero(mask.any(axis)).tolist() for axis in (0, 1))
-    return (xs[0] / width, ys[0] / height, (xs[-1] + 1) / width, (ys[-1] + 1) / height) if xs else None
-
-
 def _number(region: dict[str, Any], key: str) -> float:
     try:
         return float(region[key])
@@ -209,7 +208,7 @@ def write_label_studio(selection: Selection, out: Path) -> None:
     local = LOCAL_FILES + quote(bytes(Path(images).resolve()).lstrip(b"/"))
     prefix = selection.options.image_url or (images if is_remote(images) else local)
     # A stray point among boxes is a broken box, and a second control for it would spoil Label Studio's COCO export.
-    is_pointing = selection.dataset.points > selection.dataset.boxes
+    is_pointing = selection.is_pointing
     with new_folder(out, selection, adds=True) as folder, (out / "tasks.json").open("w") as tasks:
         tasks.write("[")
         for count, source in enumerate(selection.with_sources(selection.for_training(selection.account, is_pointing))):

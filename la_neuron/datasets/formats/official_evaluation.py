@@ -2,25 +2,21 @@
 
 import re
 import warnings
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from la_neuron.core.errors import InputError, LaNeuronWarning
+from la_neuron.core.results.masks import Mask
 from la_neuron.core.results.record import Pixel
 from la_neuron.core.storage.locations import Location, absolute, first_line, local_copy
 from la_neuron.core.storage.text import json_lines, text_lines
 from la_neuron.core.validation import Schema, validated
-from la_neuron.datasets.formats.truth import Place, TrueBox, TrueImage, TruthSet, bounds
+from la_neuron.datasets.formats.truth import Place, TrueBox, TrueImage, TruthSet, bounds, outline
 from la_neuron.datasets.saved.result_folder import holds_results
 from la_neuron.datasets.sources.listing import JSON_LINES
-
-LONGEST_RUN_BITS = 60
 
 SCREENSPOT = "ScreenSpot-Pro"  # its lines name no data set
 GUI = "gui"
@@ -30,58 +26,6 @@ SOURCE_BY_PREFIX = {"pc": "Desktop", "mobile": "Mobile", "web": "Web"}  # of a s
 
 _Name = Annotated[str, StringConstraints(strip_whitespace=True)]
 OFFICIAL_KEY = re.compile(r'"(gt|gt_mask|instruction)"\s*:')
-
-
-@dataclass(frozen=True)
-class Mask:
-    coco: dict[str, Any]
-
-    @classmethod
-    def from_coco(cls, coco: dict[str, Any]) -> "Mask":
-        size, counts = coco.get("size"), coco.get("counts")
-        if not (_are_counts(size) and len(size or []) == 2 and (isinstance(counts, str) or _are_counts(counts))):
-            raise ValueError('a mask should be COCO RLE: {"size": [height, width], "counts": ...}')
-        mask = cls(coco)
-        runs, (height, width) = mask._runs(), coco["size"]
-        if not _are_counts(runs) or sum(runs) != height * width:
-            raise ValueError("the mask's counts do not add up to its size")
-        return mask
-
-    def contains(self, x: float, y: float) -> bool:
-        height, width = self.coco["size"]
-        column, row = int(x), int(y)
-        if not (0 <= column < width and 0 <= row < height):
-            return False
-        return bisect_right(list(accumulate(self._runs())), column * height + row) % 2 == 1
-
-    def bounds(self) -> Place:
-        height, ends, corners = self.coco["size"][0], list(accumulate(self._runs())), list[float]()
-        for start, end in zip(ends[0::2], ends[1::2], strict=False):
-            if end > start:
-                (left, top), (right, bottom) = divmod(start, height), divmod(end - 1, height)
-                corners += (left, top, left + 1, bottom + 1) if left == right else (left, 0, right + 1, height)
-        return bounds(corners)
-
-    def _runs(self) -> list[int]:
-        """Down each column in turn, outside and inside by turns."""
-        counts = self.coco["counts"]
-        if not isinstance(counts, str):
-            return counts
-        runs: list[int] = []
-        value = shift = 0
-        for code in (ord(letter) - 48 for letter in counts):  # five bits a letter, and one that says "more follows"
-            value, shift = value | (code & 31) << shift, shift + 5
-            if shift > LONGEST_RUN_BITS:
-                raise ValueError("the mask's counts are damaged")
-            if not code & 32:
-                value -= 1 << shift if code & 16 else 0
-                runs.append(value + (runs[-2] if len(runs) > 2 else 0))
-                value = shift = 0
-        return runs
-
-
-def _are_counts(values: object) -> bool:
-    return isinstance(values, list) and all(type(value) is int and value >= 0 for value in values)
 
 
 def _true_shape(shape: Any) -> Place | Mask:
@@ -169,7 +113,7 @@ class Case(Schema):
     def as_official_line(self) -> dict[str, Any]:
         """The keys that a line of predictions repeats, as the official metric scripts read them."""
         truth: Any = {
-            label: [shape.coco if isinstance(shape, Mask) else list(shape) for shape in shapes]
+            label: [shape.to_coco() if isinstance(shape, Mask) else list(shape) for shape in shapes]
             for label, shapes in self.gt.items()
         }
         if self.task_name == GUI and len(self.true_shapes) == 1 and isinstance(self.true_shapes[0], tuple):
@@ -257,7 +201,7 @@ def is_official(location: Location) -> bool:
     return str(location).lower().endswith(JSON_LINES) or bool(start.startswith("{") and OFFICIAL_KEY.search(start))
 
 
-def official_truth(location: Location) -> TruthSet:
+def official_truth(location: Location, with_masks: bool = False) -> TruthSet:
     if holds_results(location):
         raise InputError(f"{location} holds the model's results. To use them as truth, export them as COCO")
     images: dict[str, TrueImage] = {}
@@ -267,7 +211,11 @@ def official_truth(location: Location) -> TruthSet:
         if any(isinstance(shape, Mask) for shape in case.true_shapes):
             raise InputError(f"{location} has masks, which only `la-neuron eval MODEL {location}` scores")
         image = images.setdefault(case.image_path, TrueImage(case.image_path, [], judged=frozenset()))
-        image.boxes += [TrueBox(label, bounds(shape)) for label, shapes in case.gt.items() for shape in shapes]
+        image.boxes += [
+            TrueBox(label, bounds(shape), mask=outline(shape) if with_masks else None)
+            for label, shapes in case.gt.items()
+            for shape in shapes
+        ]
         asked = [*(case.categories or []), *case.gt]
         is_listed = case.categories is not None and image.judged is not None
         image.judged = frozenset([*(image.judged or []), *asked]) if is_listed else None

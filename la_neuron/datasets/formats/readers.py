@@ -35,7 +35,7 @@ OTHER_COCO_TASKS = re.compile(r"(captions|image_info|labels|panoptic|person_keyp
 class Reader(NamedTuple):
     suffix: str  # .json or .xml, which says how the file is parsed
     recognises: Callable[[Any], bool]  # given the parsed file
-    read: Callable[[Any, str], TruthSet]  # given that, and the file's name
+    read: Callable[[Any, str, bool], TruthSet]  # given that, the file's name, and whether masks are wanted
     is_per_image: bool = False  # then a folder of such files is one set
 
 
@@ -50,8 +50,8 @@ READERS = {
 KNOWN = f"{', '.join(READERS)}, YOLO or the official JSON Lines"
 
 
-def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -> TruthSet:
-    """`class_ids` name the classes of a YOLO set that has no file of names."""
+def read_truth(location: Location, class_ids: Mapping[str, int] | None = None, with_masks: bool = False) -> TruthSet:
+    """`class_ids` name the classes of a YOLO set that has no file of names. Masks are most of a set's memory."""
     where, name = absolute(location), str(location)
     names = {id_: label for label, id_ in (class_ids or {}).items()}
     suffix = Path(where).suffix.lower()
@@ -59,16 +59,17 @@ def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -
         raise InputError(f"{name} is a set of many files, which is not read from S3. Download the whole folder first")
     with failing_as(f"read {name}"):
         if Path(where).is_dir():
-            truth = _of_folder(Path(where), name, names)
+            truth = _of_folder(Path(where), name, names, with_masks)
         else:
             with local_copy(where, InputError) as copy:
                 if suffix == ".zip":
-                    truth = _of_zip(copy, name, names)
+                    truth = _of_zip(copy, name, names, with_masks)
                 elif suffix in YAML:
-                    truth = _whole({copy: yolo_truth(copy, names)})
+                    truth = _whole({copy: yolo_truth(copy, names, with_masks)})
+                elif is_official(location):
+                    truth = _whole({Path(where): official_truth(location, with_masks)})
                 else:
-                    part = official_truth(location) if is_official(location) else _of_file(copy, name)[0]
-                    truth = _whole({Path(where): part})
+                    truth = _whole({Path(where): _of_file(copy, name, with_masks)[0]})
         _add_contents(truth, [Path(where), *Path(where).parents[:FOLDERS_ABOVE]])
     truth.name = name
     truth.note_left_out()
@@ -82,17 +83,17 @@ def read_truth(location: Location, class_ids: Mapping[str, int] | None = None) -
     return truth
 
 
-def _of_file(path: Path, name: str) -> tuple[TruthSet, bool]:
+def _of_file(path: Path, name: str, with_masks: bool) -> tuple[TruthSet, bool]:
     """With whether it is one image's file. The set is empty if the file is in none of the formats."""
     suffix = Path(name).suffix.lower()
     if not (readers := [each for each in READERS.values() if each.suffix == suffix]):
         return TruthSet(), False
     try:
-        data = ElementTree.parse(path).getroot() if suffix == ".xml" else read_json(path, name)
+        data = ElementTree.parse(path).getroot() if suffix == ".xml" else read_json(path, name, with_masks)
         reader = next((each for each in readers if each.recognises(data)), None)
         if reader is None:
             return TruthSet(), False
-        return reader.read(data, absolute(name) if reader.is_per_image else name), reader.is_per_image
+        return reader.read(data, absolute(name) if reader.is_per_image else name, with_masks), reader.is_per_image
     except LaNeuronError:
         raise
     except DAMAGE as cause:
@@ -100,7 +101,7 @@ def _of_file(path: Path, name: str) -> tuple[TruthSet, bool]:
         raise InputError(f"cannot read the annotations in {name}: {reason:.200}") from None
 
 
-def _of_zip(path: Path, name: str, names: Mapping[int, str]) -> TruthSet:
+def _of_zip(path: Path, name: str, names: Mapping[int, str], with_masks: bool) -> TruthSet:
     with tempfile.TemporaryDirectory(prefix="la-neuron-") as temporary:
         folder = Path(temporary, *["unzipped"] * (FOLDERS_ABOVE + 1))  # so that nothing above it is a stranger's
         try:
@@ -116,7 +117,7 @@ def _of_zip(path: Path, name: str, names: Mapping[int, str]) -> TruthSet:
             for empty in images:
                 empty.parent.mkdir(parents=True, exist_ok=True)
                 empty.touch()  # in a YOLO set, an image with no label file is truth too
-            truth = _of_folder(folder, str(folder), names)
+            truth = _of_folder(folder, str(folder), names, with_masks)
         except (zipfile.BadZipFile, RuntimeError) as cause:
             raise InputError(f"cannot unzip {name}: {cause}") from None
         except InputError as cause:
@@ -130,19 +131,19 @@ def _of_zip(path: Path, name: str, names: Mapping[int, str]) -> TruthSet:
     return truth
 
 
-def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
+def _of_folder(folder: Path, name: str, names: Mapping[int, str], with_masks: bool) -> TruthSet:
     while len(inside := [*folder.glob("[!._]*"), *folder.glob("_*.*")]) == 1 and inside[0].is_dir():
         folder, name = inside[0], f"{name}/{inside[0].name}"  # as zips wrap their contents
     files = files_under(folder)
     if any(each.parts[-2:] == ("gt", "gt.txt") for each in files):
         raise InputError(f"{name} is in the MOT format, which is not read. Export it as 'CVAT for images' or COCO")
-    if description_in(folder) and (truth := yolo_truth(folder, names)).images:
+    if description_in(folder) and (truth := yolo_truth(folder, names, with_masks)).images:
         return _whole({folder / NO_FILE: truth})
     has_instances = any(each.name.startswith("instances_") for each in files)
     passed_over = [each for each in files if has_instances and OTHER_COCO_TASKS.fullmatch(each.name)]
     parts: dict[Path, TruthSet] = {}
     for file in (each for each in files if each.suffix.lower() in (".json", ".xml") and each not in passed_over):
-        part, is_per_image = _of_file(file, f"{name}/{file.relative_to(folder)}")
+        part, is_per_image = _of_file(file, f"{name}/{file.relative_to(folder)}", with_masks)
         if is_per_image:
             parts.setdefault(folder / NO_FILE, TruthSet()).images += part.images
         elif part.images or any(part.left_out.values()):
@@ -157,7 +158,7 @@ def _of_folder(folder: Path, name: str, names: Mapping[int, str]) -> TruthSet:
                 f"{name} has COCO's other tasks, which are not read: {listed(each.name for each in passed_over)}"
             )
         return truth
-    truth = yolo_truth(folder, names)
+    truth = yolo_truth(folder, names, with_masks)
     official = (each for each in folder.glob("*.jsonl") if OFFICIAL_KEY.search(first_line(each)))
     if not truth.images and (first := next(official, None)):
         raise InputError(f"{name} is a folder. For the official JSON Lines, give the file, such as {first.name}")

@@ -1,7 +1,7 @@
 """What every writer takes: an export's options, its classes, and its images with or without the faulty ones."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from la_neuron.core.errors import ImageError, InputError
 from la_neuron.core.results.boxes import UNMATCHED_LABEL
+from la_neuron.core.results.masks import DEFAULT_SAM
 from la_neuron.core.settings import FilterSettings
 from la_neuron.core.storage.publishing import Draft
 from la_neuron.core.validation import listed
@@ -52,6 +53,9 @@ class ExportOptions(FilterSettings):
         ge=0,
         description="with --track: how long an object may hide and keep its id (default: 1, or three frames if longer)",
     )
+    masks: bool = Field(default=False, description="give each object a mask, by SAM 2; yolo-seg and yolo-obb imply it")
+    tighten: bool = Field(default=False, description="replace each of the model's boxes with the bounds of its mask")
+    mask_model: str | Path = Field(default=DEFAULT_SAM, description="the SAM 2 that makes masks: a hub id or a folder")
     thresholds: str | Path | dict[str, Any] | None = Field(
         default=None, description="the lowest confidence for each class: a file from `eval`, or cat=0.9,dog=0.8"
     )
@@ -68,6 +72,10 @@ class ExportOptions(FilterSettings):
     @property
     def picks_images(self) -> bool:
         return bool(self.only_corrected or self.doubtful or self.sample)
+
+    @property
+    def uses_sam(self) -> bool:
+        return self.masks or self.tighten
 
     @model_validator(mode="after")
     def _can_be_met(self) -> "ExportOptions":
@@ -109,10 +117,28 @@ class Selection(ABC):
         self.dataset, self.options, self.classes, self.for_review = dataset, options, classes, for_review
         self.draft, self.out = draft, out
         self.account = Account(advice={UNMATCHED: "--keep-unmatched lets them in"}, notes=dataset.notes)
+        self.is_pointing = dataset.points > dataset.boxes
 
     @abstractmethod
+    def _chosen_items(self, account: Account) -> Iterator[Item]:
+        """Corrected, filtered and picked as the options say."""
+
+    @abstractmethod
+    def _with_masks(self, items: Iterator[Item], boxes_for_points: bool) -> Iterator[Item]:
+        """And with tightened boxes, as the options say."""
+
+    def _masked(self, items: Iterator[Item], account: Account, boxes_for_points: bool) -> Iterator[Item]:
+        """It comes last, as it is slow. A pass with another account only surveys the images, and does without."""
+        is_wanted = self.options.uses_sam and account is self.account
+        return self._with_masks(items, boxes_for_points) if is_wanted else items
+
+    def _is_pointed_at(self, item: Item, name: str | None) -> bool:
+        """Otherwise a point is a broken box, and may not be on the object."""
+        return self.is_pointing or self.classes.tasks.get(name or "") == "point" or item.verdicts.is_checked(name)
+
     def items(self, account: Account) -> Iterator[Item]:
-        """Corrected, filtered and picked as the options say. What is left out is counted in `account`."""
+        """What is left out is counted in `account`."""
+        return self._masked(self._chosen_items(account), account, self.options.tighten)
 
     def val_share(self, usual: float = 0) -> float:
         """Unless it is given, it is that of the earlier export."""
@@ -126,7 +152,10 @@ class Selection(ABC):
         return self.classes.tasks.get(name or "") == "detect_text"
 
     def results(self, account: Account) -> Iterator[Item]:
-        for item in self.items(account):
+        return self._masked(self._present(account), account, self.options.tighten)
+
+    def _present(self, account: Account) -> Iterator[Item]:
+        for item in self._chosen_items(account):
             if item.failed:
                 account.leave_out(FAILED, f"the first: {item.origin.error}")
             elif item.file is None and self.dataset.has_images:
@@ -138,11 +167,28 @@ class Selection(ABC):
 
     def for_training(self, account: Account, with_points: bool = False) -> Iterator[Item]:
         """Only images in which every class is known. Each of their boxes has a class in `classes.ids`."""
-        for item in self.results(account):
-            if fault := None if self.for_review else self._fault(item, with_points):
+        if with_points or not self.options.uses_sam:
+            return self._masked(self._trainable(self._present(account), account, with_points), account, False)
+        items = self._trainable(self._present(account), account, True, self._has_stray_point)
+        # A point that SAM gave no box is a fault still.
+        return self._trainable(self._masked(items, account, True), account, False) if account is self.account else items
+
+    def _has_stray_point(self, item: Item) -> bool:
+        return any(each.is_point and not self._is_pointed_at(item, name) for name, each in item.found if name)
+
+    def _trainable(
+        self,
+        items: Iterator[Item],
+        account: Account,
+        with_points: bool,
+        unless: Callable[[Item], bool] = lambda _: False,
+    ) -> Iterator[Item]:
+        for item in items:
+            keeps_points = with_points and (self.for_review or not unless(item))
+            if fault := None if self.for_review else self._fault(item, keeps_points):
                 account.leave_out(*fault)
             else:
-                yield self._with_training_boxes(item, with_points)
+                yield self._with_training_boxes(item, keeps_points)
 
     def _fault(self, item: Item, with_points: bool) -> tuple[str, str] | None:
         keep, result = self.options, item.result

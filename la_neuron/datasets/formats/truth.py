@@ -1,16 +1,25 @@
 """What every reader returns: ground truth in one form, whichever tool wrote it."""
 
+import base64
+import io
 import math
 import re
 import unicodedata
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from PIL import Image
+
+from la_neuron.core.results.masks import Mask
+
+MOST_MASK_PIXELS = 2**28
+ELLIPSE_CORNERS = 64
 SOURCES = "sources.jsonl"  # in a folder export: the map from its files back to their originals
 NO_LABEL = "have a shape with no label"
 NEVER_OPENED = "have no box, which in Label Studio's COCO and YOLO may mean that nobody opened them (its JSON tells)"
@@ -44,6 +53,7 @@ class TrueBox(NamedTuple):
     is_crowd: bool = False
     text: str = ""  # what it says, where the class is text
     area: float | None = None  # width times height as written, where IoU must round as it does in the official code
+    mask: Mask | None = None  # read only for corrections. Polygons are in the units of `place`: see `mask_on`
 
 
 @dataclass(slots=True)
@@ -68,6 +78,13 @@ class TrueImage:
         return [
             each._replace(place=tuple(map(math.prod, zip(each.place, scales, strict=False)))) for each in self.boxes
         ]
+
+    def mask_on(self, box: TrueBox, size: tuple[int, int]) -> Mask | None:
+        if box.mask is None:
+            return None
+        drawn_on: Any = (1, 1) if self.is_relative else self.size or size
+        mask = (replace(box.mask, size=drawn_on) if box.mask.polygons else box.mask).resized(size)
+        return replace(mask, size=size) if mask.area else None
 
 
 @dataclass
@@ -103,15 +120,47 @@ def bounds(corners: Sequence[float]) -> Place:
     return tuple(corners) if len(corners) == 2 else (min(xs), min(ys), max(xs), max(ys))
 
 
-def turned_bounds(box: Iterable[float], degrees: float, pivot: Sequence[float] | None = None) -> Place:
-    """Turned about its centre, unless a pivot is given."""
+def outline(*polygons: Sequence[float]) -> Mask | None:
+    """Of those that have three corners or more."""
+    drawn = tuple(tuple(map(float, each)) for each in polygons if len(each) >= 6)
+    for each in drawn:
+        bounds(each)  # which refuses what is no shape
+    return Mask((1, 1), polygons=drawn) if drawn else None
+
+
+def mask_size(size: Size | None) -> tuple[int, int]:
+    """Of an image with a mask of pixels, which will be unpacked."""
+    if size is None or not 1 <= int(size[0]) * int(size[1]) <= MOST_MASK_PIXELS:
+        raise ValueError(f"a mask needs the size of its image, of at most {MOST_MASK_PIXELS:,} pixels")
+    return int(size[0]), int(size[1])
+
+
+def png_pixels(encoded: str, channel: str = "L") -> np.ndarray:
+    """Of a mask in base64, alone or in a data URL."""
+    try:
+        with Image.open(io.BytesIO(base64.b64decode(encoded.rpartition(",")[2])), formats=["PNG"]) as image:
+            return np.asarray(image.convert("L") if channel == "L" else image.getchannel(channel))
+    except (OSError, SyntaxError, Image.DecompressionBombError):
+        raise ValueError("a bitmask is no PNG image") from None
+
+
+def turned(box: Iterable[float], degrees: float, pivot: Sequence[float] | None = None) -> Place:
+    """Its corners, turned about its centre unless a pivot is given. An upright box stays a box, and has no outline."""
     x1, y1, x2, y2 = box
-    pivot = pivot or ((x1 + x2) / 2, (y1 + y2) / 2)
     if not degrees:
-        return bounds((x1, y1, x2, y2))
+        return x1, y1, x2, y2
+    return _turned([(x1, y1), (x2, y1), (x2, y2), (x1, y2)], degrees, pivot or ((x1 + x2) / 2, (y1 + y2) / 2))
+
+
+def ellipse(x: float, y: float, across: float, down: float, degrees: float) -> Place:
+    angles = (math.tau * step / ELLIPSE_CORNERS for step in range(ELLIPSE_CORNERS))
+    return _turned([(x + across * math.cos(each), y + down * math.sin(each)) for each in angles], degrees, (x, y))
+
+
+def _turned(corners: list[tuple[float, float]], degrees: float, pivot: Sequence[float]) -> Place:
     turn, centre = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees))), complex(*pivot)
-    corners = [(complex(x, y) - centre) * turn + centre for x in (x1, x2) for y in (y1, y2)]
-    return bounds([at for corner in corners for at in (corner.real, corner.imag)])
+    moved = ((complex(*each) - centre) * turn + centre for each in corners)
+    return tuple(at for corner in moved for at in (corner.real, corner.imag))
 
 
 def ellipse_bounds(x: float, y: float, across: float, down: float, degrees: float) -> Place:

@@ -3,23 +3,25 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.queries.class_files import class_names, read_yaml
+from la_neuron.core.results.boxes import Detection
 from la_neuron.core.storage.locations import first_line
 from la_neuron.core.storage.text import WRAPPING, text_lines
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.coco import is_label_studios, read_json
 from la_neuron.datasets.formats.folder import SPLITS, Splits, new_folder
 from la_neuron.datasets.formats.selection import Classes, Selection
-from la_neuron.datasets.formats.truth import NEVER_OPENED, TrueBox, TrueImage, TruthSet, bounds
+from la_neuron.datasets.formats.truth import NEVER_OPENED, TrueBox, TrueImage, TruthSet, bounds, outline
 from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.items import Item
 from la_neuron.datasets.sources.listing import MEDIA_SUFFIXES
@@ -34,8 +36,10 @@ LARGEST_SHARE = 2  # a box may jut out of its image, but one in pixels is far la
 UNUSED = "unused"  # names an id between two classes' ids, as YOLO allows no gap
 MAX_YOLO_ID = 100_000
 
+Outliner = Callable[[Detection, tuple[int, int]], np.ndarray]
 
-def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
+
+def yolo_truth(path: Path, fallback_names: Mapping[int, str], with_masks: bool = False) -> TruthSet:
     """`path` is the set's YAML, or a folder of the set. With no file of names, the ids mean `fallback_names`."""
     truth, folder = TruthSet(), path if path.is_dir() else path.parent
     description = description_in(folder) if path.is_dir() else path
@@ -60,7 +64,7 @@ def yolo_truth(path: Path, fallback_names: Mapping[int, str]) -> TruthSet:
     about = (names_file.parent if names_file else folder) / "notes.json"
     is_converted = about.is_file() and is_label_studios(read_json(about, str(about)))
     for file, image in files.items():
-        boxes = list(_boxes(file, names, has_keypoints)) if file.exists() else []
+        boxes = list(_boxes(file, names, has_keypoints, with_masks)) if file.exists() else []
         if boxes or not is_converted:
             truth.images.append(TrueImage(str(image), boxes, is_relative=True))
         else:
@@ -201,7 +205,7 @@ def _holds_boxes(file: Path) -> bool:
     return True
 
 
-def _boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> Iterator[TrueBox]:
+def _boxes(file: Path, names: Mapping[int, str], has_keypoints: bool, with_masks: bool) -> Iterator[TrueBox]:
     for number, line in enumerate(text_lines(file, str(file)), 1):
         if not (words := WRAPPING.sub("", line).split()) or line.startswith("#"):
             continue
@@ -220,7 +224,7 @@ def _boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> Iterato
         if not class_id.is_integer() or int(class_id) not in names:
             known = f"The classes have the ids {min(names)} to {max(names)}" if names else "Give the set's data.yaml"
             raise InputError(f"{where} has the class id {words[0]:.20}, which has no name. {known}")
-        yield TrueBox(names[int(class_id)], (x1, y1, x2, y2))
+        yield TrueBox(names[int(class_id)], (x1, y1, x2, y2), mask=outline(values) if with_masks else None)
 
 
 def _are_keypoints(values: list[float]) -> bool:
@@ -229,7 +233,8 @@ def _are_keypoints(values: list[float]) -> bool:
     return not len(values) % 3 and flags <= {0, 1, 2} and (2 in flags or len(values) % 2 == 1 or not any(values))
 
 
-def write_yolo(selection: Selection, out: Path) -> None:
+def write_yolo(selection: Selection, out: Path, corners_of: Outliner | None = None) -> None:
+    """With `corners_of`, a line has those corners in place of a box."""
     counts: Counter[str] = Counter()
     classes = _yolo_names(selection)
     splits = Splits(selection, selection.val_share(selection.options.val_share), selection.for_training(Account()))
@@ -239,7 +244,8 @@ def write_yolo(selection: Selection, out: Path) -> None:
         for source in selection.with_sources(selection.for_training(selection.account)):
             split = splits.of(source.item.origin)
             stem = folder.save_image(source, f"images/{split}").stem
-            (out / "labels" / split / f"{stem}.txt").write_text("".join(_label_lines(source.item, selection.classes)))
+            lines = _label_lines(source.item, selection.classes, corners_of)
+            (out / "labels" / split / f"{stem}.txt").write_text("".join(lines))
             counts[split] += 1
     if not classes:
         raise InputError(f"{selection.dataset.name} has no classes, so there is nothing to train on")
@@ -260,9 +266,10 @@ def _yolo_names(selection: Selection) -> list[str]:
     return [names.get(id_, UNUSED) for id_ in range(max(names, default=-1) + 1)]
 
 
-def _label_lines(item: Item, classes: Classes) -> Iterator[str]:
+def _label_lines(item: Item, classes: Classes, corners_of: Outliner | None) -> Iterator[str]:
     width, height = item.size
     for name, box in item.found:
         x1, y1, x2, y2 = box.coordinates
-        shares = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
+        shares = [(x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height]
+        shares = (corners_of(box, item.size) / item.size).ravel().tolist() if corners_of else shares
         yield f"{classes.id_of(name)} {' '.join(f'{share:.6f}' for share in shares)}\n"

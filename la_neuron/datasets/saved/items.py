@@ -88,10 +88,12 @@ class Answer(NamedTuple):
         if size == self.size:
             return self.found
         scales = [new / old for new, old in zip(size * 2, self.size * 2, strict=True)]
-        return [
-            (name, replace(each, coordinates=tuple(at * by for at, by in zip(each.coordinates, scales, strict=False))))
-            for name, each in self.found
-        ]
+
+        def scaled(each: Detection) -> Detection:
+            coordinates = tuple(at * by for at, by in zip(each.coordinates, scales, strict=False))
+            return replace(each, coordinates=coordinates, mask=each.mask and each.mask.resized(size))
+
+        return [(name, scaled(each)) for name, each in self.found]
 
 
 @dataclass(frozen=True)

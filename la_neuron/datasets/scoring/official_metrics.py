@@ -10,8 +10,9 @@ import shapely
 
 from la_neuron.core.errors import InputError, LaNeuronWarning
 from la_neuron.core.results.boxes import iou
+from la_neuron.core.results.masks import Mask
 from la_neuron.core.storage.locations import Location
-from la_neuron.datasets.formats.official_evaluation import GUI, REFERRING, Case, Mask, by_set, is_pointing, read_cases
+from la_neuron.datasets.formats.official_evaluation import GUI, REFERRING, Case, by_set, is_pointing, read_cases
 from la_neuron.datasets.formats.truth import Place
 from la_neuron.datasets.scoring.official_coco_metrics import THRESHOLDS, AnnotationFile, coco_figures, harmonic_mean
 
