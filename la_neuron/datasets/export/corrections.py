@@ -79,7 +79,6 @@ def _answer(
         name = next(iter(classes_of(box.label)), None)
         text = box.text or ("" if box.label == TEXT_CLASS else box.label)
         is_text = dataset.classes.get(name or "") == "detect_text"
-        found.append(
-            (name, Detection(text if is_text else name or box.label, box.place, mask=image.mask_on(box, size)))
-        )
+        label = text if is_text else name or box.label
+        found.append((name, Detection(label, box.place, mask=image.mask_on(box, size), checked=True)))
     return Answer(size, Verdicts([], by_class), found)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import groupby
 
@@ -11,12 +11,14 @@ from la_neuron.core.progress import is_interactive, progress_bar
 from la_neuron.core.results.boxes import Detection
 from la_neuron.core.results.masks import Corners, Mask
 from la_neuron.core.results.segmenting import overlap, prompt_for, segment
+from la_neuron.core.storage.locations import content_hash
 from la_neuron.datasets.export.mask_cache import MaskCache
 from la_neuron.datasets.formats.selection import ExportOptions
 from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.dataset import MISSING
-from la_neuron.datasets.saved.images import hash_or_blank, with_sources
+from la_neuron.datasets.saved.images import file_of, with_sources
 from la_neuron.datasets.saved.items import ImageId, Item, image_id
+from la_neuron.datasets.saved.result_file import Origin
 
 TIGHTEN_IOU = 0.5  # a mask whose bounds overlap its box by less may be of a part, or of another object
 FILLED = "boxes in which SAM found no object, so that the whole box is their mask"
@@ -36,8 +38,7 @@ class Masking:
         with closing(MaskCache(model)) as cache, progress_bar(None, "Masks", is_interactive()) as bar:
             for _, group in groupby(items, lambda each: (each.origin.path, each.origin.sha256)):
                 of_file, errors = list(group), list[ImageError]()
-                # The oldest results have no hash, and their path may hold another image by now.
-                sha256 = of_file[0].origin.sha256 or hash_or_blank(of_file[0].file or of_file[0].origin.path)
+                sha256 = self._hash(of_file[0].origin) if any(each.found for each in of_file) else ""
                 lacking = (each for each in of_file if self._look_up(each, sha256, cache)[1])
                 for source in with_sources(lacking, self._options.images, errors.append):
                     item = source.item
@@ -59,6 +60,13 @@ class Masking:
                         yield replace(item, found=found)
         account.notes += [f"{why}: {count:,} (the first: {self._first[why]})" for why, count in self._faults.items()]
 
+    def _hash(self, origin: Origin) -> str:
+        """The oldest results have none, and their path may hold another image by now."""
+        if origin.sha256 is None:
+            with suppress(ImageError), file_of(origin, self._options.images) as (_, file):
+                return content_hash(file)
+        return origin.sha256 or ""
+
     def _look_up(self, item: Item, sha256: str, cache: MaskCache) -> tuple[dict[Corners, Mask], list[Corners]]:
         """The masks that it needs: those that the cache has, and the prompts of the others."""
         prompts = [prompt_for(each.coordinates, item.size) for name, each in item.found if self._asks(item, name, each)]
@@ -71,7 +79,7 @@ class Masking:
     def _moves(self, item: Item, name: str | None, each: Detection) -> bool:
         if each.is_point:
             return self._becomes_box(item, name)
-        return self._options.tighten and not item.verdicts.is_checked(name)
+        return self._options.tighten and not each.checked
 
     def _with_mask(self, item: Item, name: str | None, each: Detection, masks: dict[Corners, Mask]) -> Detection:
         if not self._asks(item, name, each):

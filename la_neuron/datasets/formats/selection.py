@@ -167,28 +167,27 @@ class Selection(ABC):
 
     def for_training(self, account: Account, with_points: bool = False) -> Iterator[Item]:
         """Only images in which every class is known. Each of their boxes has a class in `classes.ids`."""
+        items = self._present(account)
         if with_points or not self.options.uses_sam:
-            return self._masked(self._trainable(self._present(account), account, with_points), account, False)
-        items = self._trainable(self._present(account), account, True, self._has_stray_point)
-        # A point that SAM gave no box is a fault still.
-        return self._trainable(self._masked(items, account, True), account, False) if account is self.account else items
+            return self._masked(self._trainable(items, account, lambda _: with_points), account, False)
+        items = self._trainable(items, account, self._may_become_boxes)
+        if account is not self.account:
+            return items
+        return self._trainable(self._with_masks(items, True), account, lambda _: False)  # SAM may give a point no box
 
-    def _has_stray_point(self, item: Item) -> bool:
-        return any(each.is_point and not self._is_pointed_at(item, name) for name, each in item.found if name)
+    def _may_become_boxes(self, item: Item) -> bool:
+        return self.for_review or all(
+            self._is_pointed_at(item, name) for name, each in item.found if name and each.is_point
+        )
 
     def _trainable(
-        self,
-        items: Iterator[Item],
-        account: Account,
-        with_points: bool,
-        unless: Callable[[Item], bool] = lambda _: False,
+        self, items: Iterator[Item], account: Account, keeps_points: Callable[[Item], bool]
     ) -> Iterator[Item]:
         for item in items:
-            keeps_points = with_points and (self.for_review or not unless(item))
-            if fault := None if self.for_review else self._fault(item, keeps_points):
+            if fault := None if self.for_review else self._fault(item, keeps_points(item)):
                 account.leave_out(*fault)
             else:
-                yield self._with_training_boxes(item, keeps_points)
+                yield self._with_training_boxes(item, keeps_points(item))
 
     def _fault(self, item: Item, with_points: bool) -> tuple[str, str] | None:
         keep, result = self.options, item.result
