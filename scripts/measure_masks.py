@@ -17,6 +17,7 @@ from la_neuron import Detection, NeuronDetector, Result, demo, detect_dataset, e
 from la_neuron.core.results import segmenting
 from la_neuron.core.results.boxes import iou
 from la_neuron.core.results.masks import DEFAULT_SAM, Mask
+from la_neuron.datasets.export import mask_cache
 from scripts.labelled_scenes import MOST_SHAPES, SIDES
 from scripts.scenes import KINDS, Scene, Shape, draw_scene, make_scene
 
@@ -48,7 +49,7 @@ def measure_scenes(folder: Path, count: int, model: str) -> None:
     for number, scene in enumerate(scenes):
         scene.image.save(images / f"{number}.png")
     with NeuronDetector.from_checkpoint(demo.CHECKPOINT) as detector:
-        detect_dataset(detector, images, results, KINDS)
+        detect_dataset(detector, images, KINDS, out=results)
     documents = []
     for tighten in (False, True):
         start, out = time.perf_counter(), folder / f"{tighten}.json"
@@ -98,9 +99,5 @@ if __name__ == "__main__":
     if arguments.small:
         measure_small(arguments.mask_model)
     else:
-        with (
-            tempfile.TemporaryDirectory() as temporary,
-            patch("la_neuron.datasets.export.mask_cache.cache_folder") as cache,
-        ):
-            cache.return_value = Path(temporary)
-            measure_scenes(Path(temporary), arguments.scenes, arguments.mask_model)
+        with tempfile.TemporaryDirectory() as folder, patch.object(mask_cache, "cache_folder", lambda: Path(folder)):
+            measure_scenes(Path(folder), arguments.scenes, arguments.mask_model)

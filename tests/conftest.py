@@ -21,12 +21,14 @@ os.environ.update(
 from la_neuron import NeuronDetector, compile_model
 from la_neuron.cli.main import main
 from la_neuron.client import client
+from la_neuron.core.results import segmenting
 from tests.support import speed
 from tests.support.account import mocked_account
 from tests.support.folders import grey_reader
 from tests.support.front import front_of
 from tests.support.recorded import SHARED, TINY
 from tests.support.running import started
+from tests.support.sam import DarkSam
 
 # What `make quick` leaves out: tests that compile graphs or start servers, beside those that are marked by hand.
 SLOW_FIXTURES = {"needs_xla", "thin_twin", "server", "account", "killed", "browser"}
@@ -65,6 +67,13 @@ def frozen_heap():
 def eager():
     with NeuronDetector.from_checkpoint(TINY) as detector:
         yield detector
+
+
+@pytest.fixture
+def sam(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(segmenting, "load_sam", (stand_in := DarkSam()).load)
+    return stand_in
 
 
 @pytest.fixture(scope="module")
