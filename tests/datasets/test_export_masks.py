@@ -107,9 +107,10 @@ def test_points_become_boxes_but_a_broken_box_does_not(sam, tmp_path):
     assert "points in place of boxes: 1" in exported(run, masks=True)[1] and sam.prompts == 3
 
 
-def test_a_point_with_no_mask_keeps_its_image_out_of_a_training_set(sam, tmp_path, monkeypatch):
+@pytest.mark.parametrize("logit", [-1.0, 1.0], ids=["nothing", "background"])
+def test_a_point_with_no_mask_keeps_its_image_out_of_a_training_set(sam, tmp_path, monkeypatch, logit):
     run = write_run(tmp_path, [cat((25.0, 20.0))], [])
-    monkeypatch.setattr(sam, "encode", lambda _: -np.ones((256, 256)))
+    monkeypatch.setattr(sam, "encode", lambda _: np.full((256, 256), logit))
     assert "points in place of boxes: 1" in exported(run, masks=True)[1]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from PIL import Image
 
-from la_neuron.core.results.boxes import iou
+from la_neuron.core.results.boxes import WHOLE_IMAGE_SHARE, iou
 from la_neuron.core.results.masks import Corners, Mask
 from la_neuron.core.results.sam import load_sam
 
@@ -86,7 +86,9 @@ def _mask(logits: np.ndarray, prompt: Corners, shares: list[float], view: View, 
         (end - start).tolist(), Image.Resampling.BILINEAR, (*(start / cell), *np.minimum(end / cell, grid))
     )
     mask = Mask.from_patch(np.asarray(scaled) > 0, view[0] + start[0], view[1] + start[1], size)
-    return mask if len(prompt) == 2 or overlap(mask, prompt) >= LEAST_IOU else nothing
+    if len(prompt) == 2:  # one that misses its object gets the background
+        return mask if overlap(mask, (0, 0, *size)) < WHOLE_IMAGE_SHARE else nothing
+    return mask if overlap(mask, prompt) >= LEAST_IOU else nothing
 
 
 def _without_specks(cells: np.ndarray) -> np.ndarray:
