@@ -7,10 +7,11 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from la_neuron.core.errors import LaNeuronError, LaNeuronWarning
 from la_neuron.core.storage.s3 import using_profile
+from la_neuron.core.urls import without_secrets
 from la_neuron.version import __version__
 
 # Each has a module of its name in `commands`.
@@ -33,9 +34,26 @@ COMMANDS = {
 INTERRUPTED = 130
 
 
+class _Parser(argparse.ArgumentParser):
+    """Its errors quote the arguments, which may hold a password."""
+
+    _given: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._given = args or ()
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        values = (each.partition("=")[2] if each.startswith("-") else each for each in self._given)
+        for value in sorted(values, key=len, reverse=True):
+            shown = without_secrets(value)
+            message = message.replace(repr(value), repr(shown)).replace(value, shown)
+        super().error(message)
+
+
 def build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     """Only the named commands are imported and get their arguments."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="la-neuron",
         description="Name things, get their boxes: LocateAnything-3B on Inferentia2, Trainium, GPUs and CPUs.",
         epilog="Start with `la-neuron demo`. `la-neuron COMMAND --help` describes a command's flags.",

@@ -5,6 +5,8 @@ import re
 HIDDEN = "***"
 # People leave /, ?, # and @ unescaped in passwords, so once one may have begun, it runs to the last @.
 _CREDENTIALS = re.compile(r"(?:[^/?#]*[:@].*|[^/?#]*)@", re.DOTALL)
+_PASSWORD_IN_PATH = re.compile(r"(?:password|passwd|pass|pwd|token)=(.*)", re.IGNORECASE | re.DOTALL)  # some cameras'
+_HOST = re.compile(r"(?:\[[^/]*\]|[^/?#:@]*)(?::[0-9]+)?/")
 
 
 def without_secrets(location: str) -> str:
@@ -14,6 +16,10 @@ def without_secrets(location: str) -> str:
         return location
     start = scheme[0] if scheme else ""
     rest = location.removeprefix(start)
+    if password := _PASSWORD_IN_PATH.search(rest):
+        if "@" in password[1] and not _HOST.match(rest):  # what comes before may be the start of a user's password
+            return start + HIDDEN
+        rest = rest[: password.start(1)] + HIDDEN
     if credentials := _CREDENTIALS.match(rest):
         if re.search(r"\?.*=", credentials[0]):  # that @ may be in the query, and then so is what follows it
             return start + HIDDEN

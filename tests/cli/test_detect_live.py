@@ -38,17 +38,17 @@ def test_two_runs_into_one_file_are_both_exported(watch, cli, camera, tmp_path, 
     status, _, summary = watch("--out", out)
     assert status == 0 and "2 found in 2 frames." in summary
     records = read_records(out)
-    assert [each["track_id"] for each in records] == [[1]] * 3 + [[2]] * 2
-    assert {each["stream"] for each in records} == {f"http://***@{camera.address}/live?***"}
+    assert [each["live_track_id"] for each in records] == [[1]] * 3 + [[2]] * 2
+    assert {each["live_source"] for each in records} == {f"http://***@{camera.address}/live?***"}
     assert PASSWORD not in "".join([printed, errors, out.read_text(), *drawings])
-    assert [each.result.timestamp for each in read_results(out)] == [each["timestamp"] for each in records]
+    assert [each.result.timestamp for each in read_results(out)] == [each["live_arrival"] for each in records]
 
     for flags in ([], ["--track"]):
         status, printed, errors = cli("export", out, "--out", "r.csv", *flags)
         assert status == 0 and "warning" not in errors and printed.count("1 × 'cat'") == 2 * len(flags)
         rows = csv.DictReader((tmp_path / "r.csv").read_text().splitlines())
         assert [(row["image"], int(row["frame"]), [int(row["track_id"])]) for row in rows] == [
-            (each["image"], each["frame"], each["track_id"]) for each in records
+            (each["image"], each["frame"], each["live_track_id"]) for each in records
         ]
     for flags in (["v.mp4"], ["c.json"], *(["set", "--format", each] for each in ("yolo", "images", "label-studio"))):
         status, _, errors = cli("export", out, "--out", *flags)
@@ -104,3 +104,25 @@ def test_no_server_or_manifest_opens_a_stream(server, camera, cli, tmp_path, sch
     status, _, errors = cli("detect", demo.CHECKPOINT, "list.txt", "--labels", "cat")
     assert status == 1 and "neither a local path" in errors and PASSWORD not in errors
     assert camera.connections == 0
+
+
+def test_ctrl_c_before_the_first_result(watch, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(NeuronDetector, "open", interrupt)
+    assert watch() == (0, "", "Stopped before the first result.\n")
+
+
+def test_fps_and_end_cap_a_stream_and_are_no_part_of_a_file(watch, cli, tmp_path):
+    assert watch("--fps", 2, "--end", 1.2, "--limit", 6, "--out", "r.jsonl")[0] == 0
+    seconds = [each["seconds"] for each in read_records(tmp_path / "r.jsonl")]
+    assert len(seconds) <= 3 and max(seconds) <= 1.2
+    status, printed, errors = cli("export", "r.jsonl", "--track", "--out", "r.csv")
+    assert status == 0 and "distinct objects" in printed and "--fps" not in printed + errors
+
+
+def test_masks_need_the_frames(watch, cli, sam):
+    watch("--limit", 1, "--out", "r.jsonl")
+    status, _, errors = cli("export", "r.jsonl", "--tighten", "--out", "r.csv")
+    assert status == 1 and "masks need the frames" in errors and "not kept" in errors and "a .csv" not in errors

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from la_neuron import LaNeuronError, pages
+from la_neuron import LaNeuronError, detect_dataset, pages
 from la_neuron.client import Client
 from la_neuron.core.images.picture import as_picture
 from la_neuron.core.urls import without_secrets
@@ -21,7 +21,11 @@ from tests.support.recorded import SAMPLE
         ("rtsp://ann:p@ss/w#o?rd@[::1]:554/live", "rtsp://***@[::1]:554/live"),
         ("http://ann:12/34@host", "http://***@host"),
         ("https://host/a.m3u8?token=hunter2&b", "https://host/a.m3u8?***"),
-        ("https://host:80/a?token=hun@ter2", "https://***"),
+        ("https://host:80/a?sig=hun@ter2", "https://***"),
+        ("https://host:80/a?token=hun@ter2", "https://host:80/a?***"),
+        ("rtsp://host:554/user=admin&password=Ab@Secret1&channel=1", "rtsp://host:554/user=admin&password=***"),
+        ("rtsp://ann:hunter2@host/user=ann_pwd=hunter2", "rtsp://***@host/user=ann_pwd=***"),
+        ("rtsp://ann:hunter2pass=x@host/live", "rtsp://***"),
         ("ann:hunter2@host:80", "***@host:80"),
         *((each, each) for each in ("http://host:80/a", "s3://bucket/a@b", "org/name@main", "a@b?", r"C:\a@b")),
     ],
@@ -80,3 +84,24 @@ def test_an_address_given_as_an_image_is_not_quoted(cli, name):
         with pytest.raises(LaNeuronError, match=r"\*\*\*@host/la") as raised:
             read()
         assert "s3cret" not in str(raised.value)
+
+
+def test_a_password_in_the_path_is_not_quoted(reader):
+    url = "http://host/user=admin&password=s3cret&channel=1"
+    for read in (
+        lambda: detect_dataset(reader, url, "cat", out=None),
+        lambda: reader.detect(url, "cat"),
+        lambda: list(pages(url)),
+    ):
+        with pytest.raises(LaNeuronError, match=r"password=\*\*\*") as raised:
+            read()
+        assert "s3cret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("url", ["http://ann:s3cret@host/a", "rtsp://host/password=a \\s3cret"])
+@pytest.mark.parametrize(
+    "line", ["{}", "detect m a --labels cat {}", "detect m a --limit {}", "detect m a --limit={}", "plan m --no={}"]
+)
+def test_a_mistaken_command_line_is_not_quoted(cli, line, url):
+    status, _, errors = cli(*(each.format(url) for each in line.split()))
+    assert status == 2 and "***" in errors and "s3cret" not in errors

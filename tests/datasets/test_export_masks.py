@@ -15,14 +15,14 @@ from label_studio_sdk.converter.brush import mask2rle
 from PIL import Image
 from pycocotools.coco import COCO
 
-from la_neuron import Detection, InputError, SettingsError, StorageError, export_results
+from la_neuron import Detection, InputError, SettingsError, StorageError, detect_dataset, export_results, read_results
 from la_neuron.core.results.masks import Mask
 from la_neuron.core.storage.files import sha256_of
 from la_neuron.core.storage.text import json_line
 from la_neuron.datasets.formats.outlines import polygon_of, rotated_box_of
 from la_neuron.datasets.formats.readers import read_truth
 from la_neuron.datasets.saved.result_file import Line, Origin
-from tests.support.media import write_pages
+from tests.support.media import write_pages, write_video_that_loses_frames
 from tests.support.sam import BLANK, ELL, LOOSE, SIZE, TIGHT, picture
 from tests.support.saved import found, write_coco
 
@@ -301,3 +301,44 @@ def test_a_damaged_outline_is_refused(tmp_path, segmentation):
     fixes = write_coco(tmp_path / "fixes.json", {"0.png": [("cat", TIGHT, {"segmentation": segmentation})]})
     with pytest.raises(InputError, match=r"cannot read the annotations in .*fixes\.json"):
         exported(write_run(tmp_path, [cat()]), corrections=fixes)
+
+
+def test_a_frame_of_the_same_number_and_another_time_has_its_own_mask(sam, tmp_path, reader):
+    frames = [picture(np.roll(ELL, 4 * (number % 10), axis=1)) for number in range(54)]
+    path = write_video_that_loses_frames(tmp_path / "v.mp4", frames)
+
+    def left_edge(**paging):
+        detect_dataset(reader, path, "cat", out=(run := tmp_path / f"{len(paging)}.jsonl"), stride=50, **paging)
+        [line] = [each for each in read_results(run) if each.origin.frame == 50]
+        run.write_bytes(json_line(Line(line.origin, found(cat((10.0, 5.0, 80.0, 55.0)), image_size=SIZE)).to_dict()))
+        return Mask.from_coco(annotations(run, masks=True, partial=True)[0]["segmentation"]).bounds()[0]
+
+    assert [left_edge(start=5), left_edge()] == [20, 28]
+
+
+@pytest.mark.parametrize("box", [[90, 10, 30, 20], [40, 8, 45, 45], [18, 9, 14, 43]], ids=["far", "moved", "shrunk"])
+def test_a_box_that_was_corrected_without_its_outline_loses_that(sam, tmp_path, box):
+    run = write_run(tmp_path, [cat()])
+    own, _ = exported(run, "own.json", masks=True)
+    document = json.loads(own.read_text())
+    document["annotations"][0]["bbox"] = box
+    (fixes := tmp_path / "fixes.json").write_text(json.dumps(document))
+    assert [each["segmentation"] for each in annotations(run, corrections=fixes)] == [[]]
+    assert [each["bbox"] for each in annotations(run, corrections=fixes, masks=True)] == [box] and sam.prompts == 2
+
+
+@pytest.mark.parametrize("box", [LOOSE, (0.0, 0.0, 120.0, 64.0), (28.0, 18.0, 52.0, 42.0), BLANK])
+def test_any_mask_of_sams_fits_its_own_box(sam, tmp_path, box):
+    run = write_run(tmp_path, [cat(box)])
+    [first] = annotations(run, name="own.json", masks=True)
+    assert [each["segmentation"] for each in annotations(run, corrections=tmp_path / "own.json")] == [
+        first["segmentation"]
+    ]
+
+
+def test_a_persons_point_becomes_a_box_only_where_no_point_fits(sam, tmp_path):
+    run, (name, text) = write_run(tmp_path, [cat()]), in_labelme("point", [[12.5, 10]])
+    (fixes := tmp_path / name).write_text(text)
+    [row] = csv.DictReader(exported(run, "a.csv", corrections=fixes, tighten=True)[0].read_text().splitlines())
+    assert [row[key] for key in ("x1", "y1", "x2", "y2")] == ["25.0", "20.0", "", ""]
+    assert [each["bbox"] for each in annotations(run, corrections=fixes, tighten=True)] == [[20, 10, 40, 40]]

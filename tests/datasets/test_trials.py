@@ -8,14 +8,14 @@ import av
 import pytest
 from PIL import Image
 
-from la_neuron import ImageError, InputError, detect_dataset, export_results, read_results
+from la_neuron import ImageError, InputError, NeuronDetector, demo, detect_dataset, export_results, read_results
 from la_neuron.cli.tools.tune import sample_sizes
 from la_neuron.core.settings import Paging
 from la_neuron.datasets.runs import runner
 from la_neuron.datasets.saved.result_file import RunIdentity, short_hash
 from tests.datasets.test_growing import stop_after
-from tests.support.folders import read_records, write_grey
-from tests.support.media import grey_index, greys, write_pages, write_video
+from tests.support.folders import grey_reader, read_records, write_grey
+from tests.support.media import grey_index, greys, write_pages, write_video, write_video_that_loses_frames
 from tests.support.recorded import TINY
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -176,3 +176,44 @@ def test_text_says_which_pages_were_read_and_misses_only_those(run):
 def test_tune_samples_only_the_range():
     write_pages(Path("a.pdf"), [Image.new("RGB", (side, side)) for side in (50, 100, 150)])
     assert sample_sizes(["a.pdf"], Paging(pages="2")) == [(100, 100)]
+
+
+@pytest.mark.parametrize(("out", "labels"), [("r.jsonl", "cat"), ("parts/", "cat"), ("r.jsonl", "cat,dog")])
+def test_widening_past_damage_never_doubles_or_skips_a_frame(run, out, labels):
+    def times(out):
+        return sorted((each.origin.seconds, each.origin.frame) for each in read_results(out) if each.result is not None)
+
+    video = write_video_that_loses_frames(Path("v.mp4"), greys(1) * 56)
+    run(out, inputs=video, start=5, end=5.3)
+    assert run(out, inputs=video, start=4.8, end=5.4).results == 3
+    run(out, labels, video, end=5.4)
+    assert len(dict(times(out))) == len(times(out))
+    assert "at 4.8 s, as an earlier --start passed over damage" in "".join(exported(out)[0][-1].values())
+    run("fresh.jsonl", labels, video, end=5.4)
+    assert run(out, labels, video, end=5.4).results == 52 and times(out) == times("fresh.jsonl")
+    assert run(out, labels, video, end=5.4).results == 0
+
+
+def test_a_saved_frame_of_another_time_is_not_taken_as_done(run):
+    video = write_video_that_loses_frames(Path("v.mp4"), greys(1) * 56)
+    run(inputs=video, start=5, end=5.1, stride=10)
+    run(inputs=video, stride=10)
+    assert "does not match its saved lines at 5.2 s" in read_records(Path("r.jsonl"))[-1]["error"]
+
+
+def test_a_wider_range_with_nothing_new_says_so(run, cli, monkeypatch):
+    monkeypatch.setattr(NeuronDetector, "open", lambda *_, **__: grey_reader())
+    command = ("detect", demo.CHECKPOINT, "data/thin.pdf", "--labels", "cat", "--out", "r.jsonl")
+    cli(*command, "--pages", "1-2")
+    assert "The wider range adds no page or frame." in cli(*command)[2]
+
+
+@pytest.mark.parametrize("value", [True, 1700000000, "2025-01-01T10:00:00"])
+def test_common_names_are_left_to_the_users_keys(run, value):
+    own = dict.fromkeys(("timestamp", "track_id", "stream", "guessed", "point_guessed", "point_track_id"), value)
+    run(inputs="data/a.png")
+    Path("r.jsonl").write_text(json.dumps(read_records(Path("r.jsonl"))[0] | own) + "\n")
+    assert export_results("r.jsonl", "set.json") == 1
+    run(labels="cat,dog", inputs="data/a.png")
+    [record] = read_records(Path("r.jsonl"))
+    assert record["classes"] == ["cat", "dog"] and own.items() <= record.items()

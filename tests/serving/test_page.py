@@ -288,7 +288,7 @@ def test_each_task_of_words_is_offered_and_saved_lists_stay_in_step(page, server
     points = {key: value for key, value in eager.point(SAMPLE, "circle").to_dict().items() if key.startswith("point")}
     result = eager.detect(SAMPLE, ["circle"]).to_dict() | points
     for prefix in ("", "point_"):
-        result |= {f"{prefix}confidence": [0.5, 0.99], f"{prefix}guessed": [False, True]}
+        result |= {f"{prefix}confidence": [0.5, 0.99], f"{prefix}class_is_guessed": [False, True]}
     body = f"{json.dumps({'query': 0, 'result': result})}\n{json.dumps({'done': True, 'model': {'name': 'a'}})}\n"
     page.route("**/invocations*", lambda route: route.fulfill(content_type="application/x-ndjson", body=body))
     page.click("#find")

@@ -11,6 +11,25 @@ def write_pages(path, images, **options):
     return path
 
 
+def write_video_that_loses_frames(path, images):
+    """Ten frames a second, of which those at 2.5 and 2.6 s cannot be decoded."""
+    import av
+
+    with av.open(str(path), "w") as video:
+        stream = video.add_stream("libx264", rate=10, options={"g": "10", "bf": "0", "sc_threshold": "0"})
+        stream.width, stream.height = images[0].size
+        for image in images:
+            video.mux(stream.encode(av.VideoFrame.from_image(image)))
+        video.mux(stream.encode())
+    with av.open(str(path)) as video:
+        starts = [packet.pos for packet in video.demux(video=0)][25:27]
+    with path.open("r+b") as file:
+        for start in starts:
+            file.seek(start)
+            file.write(b"\x7f\xff\xff\xff")
+    return path
+
+
 def write_video(path, images, rate=10, degrees=0, mirrored=False, codec="mpeg4"):
     """A player turns it by `degrees` anticlockwise, then mirrors it."""
     import av

@@ -94,7 +94,9 @@ def run(arguments: argparse.Namespace) -> int:
     # The report gives each result's notices with its file's name.
     warnings.filterwarnings("ignore", category=NoticeWarning)
     if any(map(is_live, arguments.images)):
-        report.finish(_watch(arguments, task, query, report), arguments.draw, "frame")
+        report.finish(
+            _watch(arguments, task, query, report), arguments.draw, "frame", "Stopped before the first result"
+        )
         return 0
     with ExitStack() as stack:
         summary = detect_dataset(
@@ -110,7 +112,7 @@ def run(arguments: argparse.Namespace) -> int:
             on_line=report.show,
             **given_settings(arguments) | given(arguments, *Paging.model_fields),
         )
-    report.finish(summary, arguments.draw)
+    report.finish(summary, arguments.draw, "image", "The wider range adds no page or frame")
     return SOME_FILES_FAILED if summary.errors else 0
 
 
@@ -161,7 +163,7 @@ class _Report:
             title = line.origin.title + (_verdict(line.result) if self._task == "find_element" else "")
             _say(f"{printable(title)}\n{result_table(line.result)}\n", sys.stdout)
 
-    def finish(self, summary: Summary, draw: str | None, unit: str = "image") -> None:
+    def finish(self, summary: Summary, draw: str | None, unit: str, if_nothing: str) -> None:
         for kind, count in self._notices.items():
             if count > NOTICES_OF_A_KIND:
                 self._aside(f"warning: {count:,} results in all have the notice '{kind} ...'")
@@ -172,14 +174,13 @@ class _Report:
         parts += [f"{summary.errors:,} failed"] if summary.errors else []
         parts += [f"{counted(summary.out_of_range, 'file')} with nothing in the range"] if summary.out_of_range else []
         parts += [] if summary.files else ["None of the files falls to this shard"]
-        parts = parts or ["The wider range adds no page or frame"]
         places = [f" Results: {self._out}"] if self._out not in (None, STANDARD_OUTPUT) else []
         places += [f" Drawings: {draw}"] if draw else []
         if self._out not in (None, STANDARD_OUTPUT) and self._tables > TABLES_BESIDE_A_FILE:
             self._aside(f"Only the first {TABLES_BESIDE_A_FILE} results are printed above.")
         if summary.added_classes:
             self._aside(f"Finished images were asked only about {listed(summary.added_classes)}.")
-        self._aside(f"{', '.join(parts) or 'Stopped before the first result'}.{'.'.join(places)}")
+        self._aside(f"{', '.join(parts) or if_nothing}.{'.'.join(places)}")
 
     def _aside(self, text: str) -> None:
         _say(printable(text), sys.stderr)

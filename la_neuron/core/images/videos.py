@@ -25,6 +25,7 @@ VIDEO_TURNS = {
 }
 # What sensors write, often with fewer bits than the format has. Other deep video is for display, and FFmpeg scales it.
 RAW_FORMATS = ("gray9", "gray1", "grayf32", "rgb48", "bgr48", "rgba64", "bgra64", "gbrp16", "gbrap16", "gbrpf32")
+PIXEL_LIMIT = {"max_pixels": str(MAX_PIXELS)}
 DAMAGED_FRAME = "this frame is damaged, and the decoder made up a part of it"
 # Where a packet is one frame and carries its time, so that frames can be counted without being decoded.
 COUNTABLE_CONTAINERS, COUNTABLE_CODECS = ("mov", "matroska"), ("h264", "hevc", "vp9", "av1")
@@ -79,14 +80,18 @@ def timed_frames(
         raise ImageError(f"{name} is damaged or cut short: frames may be missing beyond the {count:,} that were read")
 
 
-@contextmanager
-def _open_stream(file: IO[bytes], container: str, name: str) -> Iterator[Any]:
+def open_video(source: IO[bytes] | str, container: str | None, **options: str) -> Any:
+    """The limit also holds for the frames that FFmpeg decodes to learn about the stream."""
     av = require("av", "media", "Reading a video")
-    limit = {"max_pixels": str(MAX_PIXELS)}  # also for the frames that FFmpeg decodes to learn about the stream
     # Before version 19, PyAV refuses a video whose tags are not UTF-8, unless it is told not to.
     lenient = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    return av.open(source, "r", container, options=PIXEL_LIMIT | options, **lenient)
+
+
+@contextmanager
+def _open_stream(file: IO[bytes], container: str, name: str) -> Iterator[Any]:
     file.seek(0)
-    with av.open(file, "r", container, options=limit, **lenient) as video:
+    with open_video(file, container) as video:
         stream = video.streams.best("video")
         if stream is None:
             raise ImageError(f"{name} holds no video")
@@ -94,7 +99,7 @@ def _open_stream(file: IO[bytes], container: str, name: str) -> Iterator[Any]:
             stream = max(video.streams.video, key=lambda each: each.frames)
         codec = stream.codec_context
         refuse_oversized((codec.width or 1, codec.height or 1), name)
-        codec.options = limit
+        codec.options = dict(PIXEL_LIMIT)
         yield stream
 
 

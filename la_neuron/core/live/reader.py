@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from la_neuron.core.images.reading import MAX_PIXELS, Decoded
-from la_neuron.core.images.videos import read_frame
+from la_neuron.core.images.reading import Decoded
+from la_neuron.core.images.videos import PIXEL_LIMIT, open_video, read_frame
 from la_neuron.core.live.sources import Source
 
 SETTLING_SECONDS = 0.3  # what comes this soon after connecting is a backlog, or else a whole file
@@ -113,10 +113,8 @@ class _Reader:
         threading.Thread(target=run, daemon=True).start()
 
     def _receive(self) -> Break:
-        av, source, limit = self._av, self._source, {"max_pixels": str(MAX_PIXELS)}
-        # Before version 19, PyAV refuses a video whose tags are not UTF-8, unless it is told not to.
-        lenient = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
-        video = av.open(source.location, "r", source.format, options=limit | source.options, **lenient)
+        av, source = self._av, self._source
+        video = open_video(source.location, source.format, **source.options)
         self._is_playlist = video.format.name in PLAYLISTS
         length = video.duration if self._is_playlist or video.format.name == "rtsp" else video.size
         if (length or 0) > 0:
@@ -125,7 +123,7 @@ class _Reader:
             return Break("it holds no video that FFmpeg can decode")
         for other in video.streams:  # or all of a playlist's variants are downloaded
             other.discard = av.stream.Discard.default if other.index == stream.index else av.stream.Discard.all
-        stream.codec_context.options = limit
+        stream.codec_context.options = dict(PIXEL_LIMIT)
         self._live_from = time.monotonic() + SETTLING_SECONDS
         self._start(self._decode, stream.codec_context)
         packets = _packets(video, stream)

@@ -6,11 +6,10 @@ import sys
 from dataclasses import dataclass, field
 
 from la_neuron.core.errors import InputError
-from la_neuron.core.urls import HIDDEN, without_secrets
+from la_neuron.core.urls import without_secrets
 
 _URL = re.compile(r"(rtsps?|https?)(://.*)", re.IGNORECASE | re.DOTALL)
 _CAMERA = re.compile(r"[0-9]{1,3}|/dev/video[0-9]+|/dev/v4l/.+|video=.+")
-_PASSWORD_IN_PATH = re.compile(r"((?:password|passwd|pass|pwd|token)=).*", re.IGNORECASE | re.DOTALL)  # some cameras'
 PROTOCOLS = "http,https,httpproxy,tcp,tls,crypto"  # not `file`, which a playlist could name
 
 
@@ -35,13 +34,10 @@ def parse_source(source: object) -> Source:
     if _CAMERA.fullmatch(text):
         return _camera(text)
     raise InputError(
-        f"{_shown(text)!r:.200} is not a live source. Give an rtsp://, rtsps://, http:// or https:// address, or a "
-        "camera's number. For a file, whose frames should not be skipped, use pages() or detect_dataset()"
+        f"{without_secrets(text)!r:.200} is not a live source. Give an rtsp://, rtsps://, http:// or https:// "
+        "address, or a camera's number. For a file, whose frames should not be skipped, use pages() or "
+        "detect_dataset()"
     )
-
-
-def _shown(location: str) -> str:
-    return _PASSWORD_IN_PATH.sub(rf"\1{HIDDEN}", without_secrets(location))
 
 
 def _stream(scheme: str, rest: str) -> Source:
@@ -56,7 +52,7 @@ def _stream(scheme: str, rest: str) -> Source:
         "live_start_index": "-1",  # HLS's newest segment
         "analyzeduration": "500000",  # microseconds
     }
-    return Source(_shown(scheme + rest), scheme + rest, None, options)
+    return Source(without_secrets(scheme + rest), scheme + rest, None, options)
 
 
 def _camera(text: str) -> Source:

@@ -23,8 +23,8 @@ _BOX_LISTS = {
     "spelling": "spellings",
     "whole_image": "whole_image",
     "certainty": "certainty",
-    "guessed": "guessed",
-    "track_id": "track_id",
+    "guessed": "class_is_guessed",
+    "track_id": "live_track_id",
 }
 _POINT_LISTS = {
     "coordinates": "points",
@@ -33,12 +33,12 @@ _POINT_LISTS = {
     "class_id": "point_class_id",
     "spelling": "point_spellings",
     "certainty": "point_certainty",
-    "guessed": "point_guessed",
-    "track_id": "point_track_id",
+    "guessed": "point_class_is_guessed",
+    "track_id": "point_live_track_id",
 }
 _AS_THEY_ARE = ("answer", "token_ids", "stop_reason", "classes", "unanswered", "notices")
 _IDS = ("category_ids", "spare_categories")  # written only where the user gave ids
-_MOMENT = ("frame", "seconds", "timestamp")  # written only for a frame
+_MOMENT = {"frame": "frame", "seconds": "seconds", "timestamp": "live_arrival"}  # written only for a frame
 
 _Side = Annotated[int, Field(gt=0, lt=2**31)]
 _Id = Annotated[int, Field(ge=0, lt=2**31)]
@@ -48,7 +48,7 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class ResultRecord(Schema):
-    model_config = ConfigDict(extra="ignore")  # files and servers add keys of their own
+    model_config = ConfigDict(extra="ignore")  # users add keys of their own, so a new one of ours needs a rare name
 
     format_version: Literal[1] = Field(description="The version of this format.")
     image_size: tuple[_Side, _Side] = Field(description="The upright original's width and height, in pixels.")
@@ -79,15 +79,15 @@ class ResultRecord(Schema):
         default_factory=list, description="Each box's score for review, which also judges its edges by its size."
     )
     point_certainty: list[_Share | None] = Field(default_factory=list, description="Each point's score for review.")
-    guessed: list[bool] = Field(
+    class_is_guessed: list[bool] = Field(
         default_factory=list, description="Whether each box's class is a guess from other words than were asked."
     )
-    point_guessed: list[bool] = Field(default_factory=list, description="Whether each point's class is such a guess.")
-    track_id: list[_Count | None] = Field(default_factory=list, description="Each box's track, in live video.")
-    point_track_id: list[_Count | None] = Field(default_factory=list, description="Each point's track.")
+    point_class_is_guessed: list[bool] = Field(default_factory=list, description="The same for each point's class.")
+    live_track_id: list[_Count | None] = Field(default_factory=list, description="Each box's track, in live video.")
+    point_live_track_id: list[_Count | None] = Field(default_factory=list, description="Each point's track.")
     frame: _Count | None = Field(default=None, description="The number of a video's or a stream's frame, from 0.")
     seconds: float | None = Field(default=None, description="That frame's time since frame 0.")
-    timestamp: float | None = Field(default=None, description="When a stream's frame arrived, in seconds since 1970.")
+    live_arrival: float | None = Field(default=None, description="When a live frame arrived, in seconds since 1970.")
 
     def columns(self, lists: dict[str, str]) -> dict[str, list[Any]]:
         """The lists by field of `Detection`."""
@@ -118,7 +118,7 @@ def to_record(fields: dict[str, Any]) -> dict[str, Any]:
         record[lists["coordinates"]] = [list(each.coordinates) for each in found]
         if all(each.track_id is None for each in found):
             del record[lists["track_id"]]
-    record |= {name: fields[name] for name in _MOMENT if fields[name] is not None}
+    record |= {key: fields[name] for name, key in _MOMENT.items() if fields[name] is not None}
     record |= {name: fields[name] for name in _AS_THEY_ARE} | {name: fields[name] for name in _IDS if fields[name]}
     return record | {"tokens": [asdict(token) for token in fields["tokens"]], "stats": fields["stats"].to_dict()}
 
@@ -133,8 +133,9 @@ def from_record(data: object) -> dict[str, Any]:
         for columns in (record.columns(_BOX_LISTS), record.columns(_POINT_LISTS))
         for values in zip(*columns.values(), strict=True)
     ]
-    same = (*_AS_THEY_ARE, *_IDS, *_MOMENT, "image_size", "tokens", "stats")
-    return {"detections": tuple(detections), **{name: getattr(record, name) for name in same}}
+    same = (*_AS_THEY_ARE, *_IDS, "image_size", "tokens", "stats")
+    keys = {name: name for name in same} | _MOMENT
+    return {"detections": tuple(detections), **{name: getattr(record, key) for name, key in keys.items()}}
 
 
 class Variant(Schema):

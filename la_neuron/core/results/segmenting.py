@@ -20,6 +20,7 @@ LARGE_IMAGE = 2 * VIEW_SIDE
 SMALL_BOX = 1 / 32  # of the image's longer side
 
 REACH = 0.25  # of a box's sides: how far its mask may jut out
+ROUNDING = 3 / 256  # of the image's sides: how much further it may get on SAM's grid
 SPECK = 0.02  # of the largest piece's area. A stray speck would stretch the mask's bounds
 LEAST_IOU = 0.1  # between a box and its mask's bounds
 
@@ -52,6 +53,13 @@ def segment(
 def overlap(mask: Mask, box: Corners) -> float:
     """The IoU of its bounds with the box."""
     return float(iou(np.array([mask.bounds() or (0, 0, 0, 0)], float), np.array([box], float))[0, 0])
+
+
+def fits(mask: Mask, box: Corners) -> bool:
+    """Whether it lies as near to the box as those that `segment` gives."""
+    corners, bounds = np.reshape(box, (2, 2)), np.reshape(mask.bounds() or box, (2, 2))
+    reach = REACH * (corners[1] - corners[0]) + ROUNDING * np.array(mask.size)
+    return overlap(mask, box) >= LEAST_IOU and bool(((bounds - corners) * [[-1], [1]] <= reach).all())
 
 
 def _view(prompt: Corners, size: tuple[int, int]) -> View:

@@ -6,6 +6,7 @@ from itertools import filterfalse
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.results.boxes import UNMATCHED_LABEL, Detection
+from la_neuron.core.results.segmenting import fits
 from la_neuron.core.validation import listed
 from la_neuron.datasets.formats.pairing import ImageRef, pair
 from la_neuron.datasets.formats.truth import TrueImage, TruthSet, class_finder, loose
@@ -80,5 +81,8 @@ def _answer(
         text = box.text or ("" if box.label == TEXT_CLASS else box.label)
         is_text = dataset.classes.get(name or "") == "detect_text"
         label = text if is_text else name or box.label
-        found.append((name, Detection(label, box.place, mask=image.mask_on(box, size), checked=True)))
+        mask = image.mask_on(box, size)
+        if mask and len(box.place) == 4 and not fits(mask, box.place):  # the box was corrected, and its outline was not
+            mask = None
+        found.append((name, Detection(label, box.place, mask=mask, checked=True)))
     return Answer(size, Verdicts([], by_class), found)

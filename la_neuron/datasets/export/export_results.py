@@ -24,7 +24,7 @@ from la_neuron.datasets.export.masking import Masking
 from la_neuron.datasets.export.thresholds import read_thresholds
 from la_neuron.datasets.export.tracking import tracked
 from la_neuron.datasets.formats.readers import read_truth
-from la_neuron.datasets.formats.selection import ExportOptions, Selection
+from la_neuron.datasets.formats.selection import ExportOptions, PointRule, Selection
 from la_neuron.datasets.formats.truth import loose
 from la_neuron.datasets.formats.writers import WRITERS, Writer
 from la_neuron.datasets.formats.yolo import YAML
@@ -132,9 +132,8 @@ class _Export(Selection):
             self.account.notes.append(f"there is no threshold for {listed(lacking)}, so all those boxes are kept")
         return thresholds
 
-    def _with_masks(self, items: Iterator[Item], boxes_for_points: bool) -> Iterator[Item]:
-        becomes_box = self._is_pointed_at if boxes_for_points else lambda *_: False
-        return Masking(self.options, self.account, becomes_box).applied(items)
+    def _with_masks(self, items: Iterator[Item], becomes_box: PointRule) -> Iterator[Item]:
+        return Masking(self.options, self.account, becomes_box).applied(items) if self.options.uses_sam else items
 
     def _chosen_items(self, account: Account) -> Iterator[Item]:
         items = self.dataset.items(account, self._each_copy and not self.for_review)

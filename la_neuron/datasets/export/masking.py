@@ -1,7 +1,7 @@
 """Gives an export's objects their masks, and tightens their boxes. What a person drew stays as it is."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import groupby
@@ -13,7 +13,7 @@ from la_neuron.core.results.masks import Corners, Mask
 from la_neuron.core.results.segmenting import overlap, prompt_for, segment
 from la_neuron.core.storage.locations import content_hash
 from la_neuron.datasets.export.mask_cache import MaskCache
-from la_neuron.datasets.formats.selection import ExportOptions
+from la_neuron.datasets.formats.selection import ExportOptions, PointRule
 from la_neuron.datasets.saved.account import Account
 from la_neuron.datasets.saved.dataset import MISSING
 from la_neuron.datasets.saved.images import file_of, with_sources
@@ -23,11 +23,11 @@ from la_neuron.datasets.saved.result_file import Origin
 TIGHTEN_IOU = 0.5  # a mask whose bounds overlap its box by less may be of a part, or of another object
 FILLED = "boxes in which SAM found no object, so that the whole box is their mask"
 UNMOVED = "boxes that are not tightened, as SAM's mask does not fit them"
+NOT_KEPT = "which were not kept. Export without --masks and --tighten"
 
 
 class Masking:
-    def __init__(self, options: ExportOptions, account: Account, becomes_box: Callable[[Item, str | None], bool]):
-        """`becomes_box` says whether an image's points of a class do."""
+    def __init__(self, options: ExportOptions, account: Account, becomes_box: PointRule):
         self._options, self._account, self._becomes_box = options, account, becomes_box
         self._faults: Counter[str] = Counter()
         self._first: dict[str, str] = {}  # the image with each fault
@@ -53,7 +53,9 @@ class Masking:
                         bar.update(len(batch))
                 for item in of_file:
                     masks, absent = self._look_up(item, sha256, cache)
-                    if absent:
+                    if absent and item.origin.stream:
+                        account.leave_out(MISSING, f"masks need the frames of {item.origin.stream}, {NOT_KEPT}")
+                    elif absent:
                         account.leave_out(MISSING, f"the first: {errors[0]}" if errors else "")
                     else:
                         found = [(name, self._with_mask(item, name, each, masks)) for name, each in item.found]
@@ -78,7 +80,7 @@ class Masking:
 
     def _moves(self, item: Item, name: str | None, each: Detection) -> bool:
         if each.is_point:
-            return self._becomes_box(item, name)
+            return self._becomes_box(item, name, each)
         return self._options.tighten and not each.checked
 
     def _with_mask(self, item: Item, name: str | None, each: Detection, masks: dict[Corners, Mask]) -> Detection:
@@ -102,4 +104,5 @@ class Masking:
 
 
 def _image(item: Item, sha256: str) -> ImageId:
-    return sha256, image_id(item.origin)[1]
+    """After damage, a frame's number depends on where the reading began, and its time does not."""
+    return sha256, f"{image_id(item.origin)[1]} at {item.origin.seconds}"

@@ -204,7 +204,7 @@ def write_coco(selection: Selection, out: Path) -> None:
             raise InputError("one COCO file cannot hold a validation split. With --val-share, export to a folder")
         _write_originals(selection, out)
     elif val_share:
-        splits = Splits(selection, val_share, selection.for_training(Account()))
+        splits = Splits(selection, val_share, selection.candidates(Account()))
         _write_folder(selection, out, {split: _subset(split) for split in SPLITS}, splits.of)
     else:
         _write_folder(selection, out, {"": ("images", "annotations.json")})

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,10 +43,10 @@ def write_locateanything(selection: Selection, out: Path) -> None:
     # The trainer has no validation, and corrected images are dear, so none is held out unasked.
     val_share, notes = selection.val_share(), selection.account.notes
     _check_classes(selection, holds_out=val_share > 0)
-    splits = Splits(selection, val_share, _teachable(selection, Account()))
+    splits = Splits(selection, val_share, _teachable(selection, selection.candidates, Account()))
     counts: Counter[str] = Counter()
     with new_folder(out, selection) as folder, (out / TRAIN).open("wb") as train, (out / VAL).open("wb") as val:
-        for source in selection.with_sources(_teachable(selection, selection.account)):
+        for source in selection.with_sources(_teachable(selection, selection.for_training, selection.account)):
             item = source.item
             image, split = folder.save_image(source).as_posix(), splits.of(item.origin)
             if split == "val":
@@ -91,9 +91,9 @@ def _check_classes(selection: Selection, holds_out: bool) -> None:
         selection.account.notes.append(BY_NAME)
 
 
-def _teachable(selection: Selection, account: Account) -> Iterator[Item]:
+def _teachable(selection: Selection, items: Callable[..., Iterator[Item]], account: Account) -> Iterator[Item]:
     # Points are let through for every task: a class whose point was dropped would be taught as absent.
-    for item in selection.for_training(account, with_points=True):
+    for item in items(account, with_points=True):
         texts = [each.label for name, each in item.found if selection.reads_text(name)]
         if any(map(RESERVED_SPELLING.search, texts)):
             account.leave_out("images whose text spells one of the trainer's tokens")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from la_neuron.core.errors import ImageError, InputError
-from la_neuron.core.results.boxes import UNMATCHED_LABEL
+from la_neuron.core.results.boxes import UNMATCHED_LABEL, Detection
 from la_neuron.core.results.masks import DEFAULT_SAM
 from la_neuron.core.settings import FilterSettings
 from la_neuron.core.storage.publishing import Draft
@@ -21,6 +21,7 @@ from la_neuron.datasets.saved.items import Item
 
 DESCRIPTION = "Model-labelled with la-neuron"
 Picked = Annotated[int, Field(ge=1)] | None
+PointRule = Callable[[Item, str | None, Detection], bool]  # whether an image's point of a class becomes a box
 
 
 def _as_list(files: object) -> object:
@@ -124,13 +125,12 @@ class Selection(ABC):
         """Corrected, filtered and picked as the options say."""
 
     @abstractmethod
-    def _with_masks(self, items: Iterator[Item], boxes_for_points: bool) -> Iterator[Item]:
-        """And with tightened boxes, as the options say."""
+    def _with_masks(self, items: Iterator[Item], becomes_box: PointRule) -> Iterator[Item]:
+        """And with tightened boxes, if the options ask for either. It comes last, as it is slow."""
 
-    def _masked(self, items: Iterator[Item], account: Account, boxes_for_points: bool) -> Iterator[Item]:
-        """It comes last, as it is slow. A pass with another account only surveys the images, and does without."""
-        is_wanted = self.options.uses_sam and account is self.account
-        return self._with_masks(items, boxes_for_points) if is_wanted else items
+    def _is_tightened(self, item: Item, name: str | None, point: Detection) -> bool:
+        """In a format that can hold a point, so a person's stays one."""
+        return self.options.tighten and not point.checked and self._is_pointed_at(item, name)
 
     def _is_pointed_at(self, item: Item, name: str | None) -> bool:
         """Otherwise a point is a broken box, and may not be on the object."""
@@ -138,7 +138,7 @@ class Selection(ABC):
 
     def items(self, account: Account) -> Iterator[Item]:
         """What is left out is counted in `account`."""
-        return self._masked(self._chosen_items(account), account, self.options.tighten)
+        return self._with_masks(self._chosen_items(account), self._is_tightened)
 
     def val_share(self, usual: float = 0) -> float:
         """Unless it is given, it is that of the earlier export."""
@@ -152,7 +152,7 @@ class Selection(ABC):
         return self.classes.tasks.get(name or "") == "detect_text"
 
     def results(self, account: Account) -> Iterator[Item]:
-        return self._masked(self._present(account), account, self.options.tighten)
+        return self._with_masks(self._present(account), self._is_tightened)
 
     def _present(self, account: Account) -> Iterator[Item]:
         for item in self._chosen_items(account):
@@ -167,13 +167,16 @@ class Selection(ABC):
 
     def for_training(self, account: Account, with_points: bool = False) -> Iterator[Item]:
         """Only images in which every class is known. Each of their boxes has a class in `classes.ids`."""
-        items = self._present(account)
+        items = self.candidates(account, with_points)
         if with_points or not self.options.uses_sam:
-            return self._masked(self._trainable(items, account, lambda _: with_points), account, False)
-        items = self._trainable(items, account, self._may_become_boxes)
-        if account is not self.account:
-            return items
-        return self._trainable(self._with_masks(items, True), account, lambda _: False)  # SAM may give a point no box
+            return self._with_masks(items, lambda *_: False)
+        items = self._with_masks(items, lambda item, name, _: self._is_pointed_at(item, name))
+        return self._trainable(items, account, lambda _: False)  # SAM may give a point no box
+
+    def candidates(self, account: Account, with_points: bool = False) -> Iterator[Item]:
+        """Those of `for_training` before SAM has seen them, which is enough to plan a split."""
+        keeps_points = self._may_become_boxes if self.options.uses_sam and not with_points else lambda _: with_points
+        return self._trainable(self._present(account), account, keeps_points)
 
     def _may_become_boxes(self, item: Item) -> bool:
         return self.for_review or all(

@@ -237,7 +237,7 @@ def write_yolo(selection: Selection, out: Path, corners_of: Outliner | None = No
     """With `corners_of`, a line has those corners in place of a box."""
     counts: Counter[str] = Counter()
     classes = _yolo_names(selection)
-    splits = Splits(selection, selection.val_share(selection.options.val_share), selection.for_training(Account()))
+    splits = Splits(selection, selection.val_share(selection.options.val_share), selection.candidates(Account()))
     for kind, split in product(("images", "labels"), SPLITS):
         (out / kind / split).mkdir(parents=True)
     with new_folder(out, selection) as folder:

@@ -43,7 +43,7 @@ def recorded(
             # Each run is a video of its own in a data set, named for the time of its first frame.
             began = began or f"{datetime.fromtimestamp(result.timestamp or 0, timezone.utc):%Y%m%dT%H%M%S.%fZ}"
             name = f"{source.name} at {began}"
-            origin = Origin(image=name, path=name, stream=source.name, frame=result.frame, seconds=result.seconds)
+            origin = Origin(image=name, path=name, live_source=source.name, frame=result.frame, seconds=result.seconds)
             line = Line(origin, result)
             if spec.draw:
                 save_drawing(line, None, spec.draw, began)

@@ -67,6 +67,11 @@ CHANGES = f"""
     FROM lines JOIN saved ON saved.id = lines.saved LEFT JOIN listed ON listed.id = owner
     WHERE is_dropped OR listed.real != saved.real OR is_narrower AND owner NOT NULL ORDER BY number
 """
+# How an error ends after which none of its video's lines can be kept.
+RENUMBERED = (
+    "as an earlier --start passed over damage and so numbered the frames otherwise. "
+    "Run the same command again, which searches this video afresh"
+)
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class PendingFile:
     done: frozenset[int] = frozenset()  # the pages or frames that have their line
     earlier: Mapping[int, Line] = field(default_factory=dict)  # the lines of those that lack a class
     has_end: bool = False  # a line says how many it has
+    seconds: Mapping[int, float] = field(default_factory=dict)  # of the frames that have a line
 
 
 class ResumeIndex(LineIndex):
@@ -205,6 +211,10 @@ class ResumeIndex(LineIndex):
             its_file = "id = (SELECT saved FROM lines WHERE number = ?)"
             self.execute(f"UPDATE saved SET may_have_more = 1 WHERE {its_file}", (number,))
 
+    def mark_renumbered(self, number: int) -> None:
+        its_file = "id = (SELECT saved FROM lines WHERE number = ?)"
+        self.execute(f"UPDATE saved SET is_stale = 1 WHERE owner NOT NULL AND {its_file}", (number,))
+
     def changes(self, paging: Paging) -> Iterator[Change]:
         """In the order of the lines. One of a narrower range joins this run's, in which it no longer ends its file."""
         for number, is_dropped, narrower, *home in self.execute(CHANGES):
@@ -231,11 +241,12 @@ class ResumeIndex(LineIndex):
         has_end = "saved.parts NOT NULL AND NOT may_have_more"
         query = f"SELECT saved.id, {has_end}, image, listed.path, listed.etag {UNFINISHED} ORDER BY {ORDER}"
         answered = "SELECT part, kept FROM lines WHERE saved = ? AND NOT failed"
+        timed = "SELECT part, seconds FROM lines WHERE saved = ? AND NOT failed AND seconds NOT NULL"
         for saved, ends, *row in self.execute(query):
             file, lines = _listed(*row), dict(self.execute(answered, (saved,)))
             earlier = {part: pickle.loads(kept) for part, kept in lines.items() if kept}
-            done = frozenset(lines.keys() - earlier)
-            yield PendingFile(file, file.path.removeprefix(self.root), done, earlier, bool(ends))
+            done, seconds = frozenset(lines.keys() - earlier), dict(self.execute(timed, (saved,)))
+            yield PendingFile(file, file.path.removeprefix(self.root), done, earlier, bool(ends), seconds)
 
     def add_end(self, line: Line) -> None:
         self.execute("INSERT OR REPLACE INTO ends VALUES (?, ?, ?)", (*self._place_of(line), line.origin.parts))
@@ -281,7 +292,7 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> list
         run.lacking(Question.of(line), output.name)
     _follow_copied_project(output, index, run)
     lacking: dict[int, list[str]] = {}  # by question
-    number = 0
+    number, renumbered = 0, []
     for number, line in output.saved_lines():
         if (question := index.question_of(line)) not in lacking:
             _refuse_mixed_variants(index.questions, output.name)
@@ -289,11 +300,15 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> list
         index.add_line(line, question, line if lacking[question] else None, number=number)
         if line.origin.paging != run.identity.paging:
             index.mark_narrower(number, line)
+        if (line.origin.error or "").endswith(RENUMBERED):
+            renumbered.append(number)
     with progress_bar(None, "Checking finished files", progress and number > 0) as bar:
         index.match_saved(bar.update)
     if changed := index.changed_file():
         message = f"files that have changed since their lines were written, such as {changed!r}, are done again"
         warnings.warn(message, LaNeuronWarning, stacklevel=2)
+    for number in renumbered:
+        index.mark_renumbered(number)
     asked = f"SELECT DISTINCT question FROM lines JOIN saved ON saved.id = lines.saved WHERE owner AND NOT ({DROPPED})"
     return list(dict.fromkeys(name for (question,) in index.execute(asked) for name in lacking[question]))
 

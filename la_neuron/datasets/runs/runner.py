@@ -33,7 +33,7 @@ from la_neuron.core.threads import chain_ahead
 from la_neuron.core.validation import validated
 from la_neuron.datasets.runs.drawings import save_drawing
 from la_neuron.datasets.runs.growth import Run, extended, lacking_from
-from la_neuron.datasets.runs.resume import PendingFile
+from la_neuron.datasets.runs.resume import RENUMBERED, PendingFile
 from la_neuron.datasets.runs.server_job import RETRY_SECONDS, Job
 from la_neuron.datasets.saved.result_file import HASH_LETTERS, Line, Origin, RunIdentity, part_number, short_hash
 from la_neuron.datasets.sources.listing import VIDEO_SUFFIXES
@@ -260,7 +260,7 @@ def _work_in(pending: PendingFile, paging: Paging) -> Generator[_Work, None, Non
         with local_copy(pending.file.path) as copy:
             origin["sha256"] = sha256 = content_hash(copy)
             with open_pages(copy, paging, pending.file.image) as parts:
-                for count, (part, is_last) in enumerate(_marking_last(parts), 1):
+                for count, (part, is_last) in enumerate(_marking_last(_numbered_as_saved(parts, pending)), 1):
                     total = {"parts": count} if is_last and part.place else {}
                     if part_number(part.place) not in pending.done:
                         work = _Work(pending.name, origin | part.place | total, _picture(part, pending.file.image))
@@ -272,6 +272,17 @@ def _work_in(pending: PendingFile, paging: Paging) -> Generator[_Work, None, Non
         yield _Work(pending.name, origin | {"parts": 0}, error)
     except (ImageError, MissingPackageError) as error:
         yield _Work(pending.name, origin, error)
+
+
+def _numbered_as_saved(parts: Iterator[Page], pending: PendingFile) -> Iterator[Page]:
+    """A late start also counts the frames that damage has lost, so it may have saved a frame under a higher number."""
+    numbers = {seconds: number for number, seconds in pending.seconds.items()}
+    for part in parts:
+        number, seconds = part_number(part.place), part.place.get("seconds", 0)
+        saved = pending.seconds.get(number)
+        if numbers.get(seconds, number) > number if saved is None else saved != seconds:
+            raise ImageError(f"{pending.file.image} does not match its saved lines at {seconds:g} s, {RENUMBERED}")
+        yield part
 
 
 def _marking_last(parts: Iterator[Page]) -> Iterator[tuple[Page, bool]]:

@@ -27,7 +27,8 @@ TABLES = """
     PRAGMA cache_size = -1000;
     CREATE TABLE saved (id INTEGER PRIMARY KEY, run, sha256, etag, parts, path, real, folder_and_name, name, is_local,
                         started, is_stale DEFAULT 0, UNIQUE (real, sha256, run));
-    CREATE TABLE lines (number INTEGER PRIMARY KEY, saved INTEGER, part, failed, question, classes, plan, kept);
+    CREATE TABLE lines (number INTEGER PRIMARY KEY, saved INTEGER, part, seconds, failed, question, classes, plan,
+                        kept);
     CREATE INDEX lines_of_a_file ON lines (saved, part);
 """
 ANSWERED_PARTS = "SELECT count(DISTINCT part) FROM lines WHERE lines.saved = saved.id AND NOT failed"
@@ -119,6 +120,7 @@ class LineIndex:
             "lines",
             row
             | {
+                "seconds": origin.seconds if origin.run_plan else None,  # older lines may be timed otherwise
                 "question": question,
                 "classes": len(self.questions[question].classes),
                 "plan": plan,

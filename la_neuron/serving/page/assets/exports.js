@@ -4,8 +4,10 @@ import { confidenceText } from "./results.js";
 
 // A result's parallel lists, by the one that holds their confidences.
 const LISTS = {
-  confidence: ["xyxy", "labels", "class_id", "spellings", "whole_image", "certainty", "guessed"],
-  point_confidence: ["points", "point_labels", "point_class_id", "point_spellings", "point_certainty", "point_guessed"],
+  confidence: ["xyxy", "labels", "class_id", "spellings", "whole_image", "certainty", "class_is_guessed"],
+  point_confidence: [
+    "points", "point_labels", "point_class_id", "point_spellings", "point_certainty", "point_class_is_guessed",
+  ],
 };
 const SMALLEST_SIDE = 320; // a smaller picture is enlarged, or its captions would hide it
 const LONGEST_CAPTION = 40;
