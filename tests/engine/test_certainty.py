@@ -84,9 +84,9 @@ def test_a_parsed_answer_has_none():
     assert [each.certainty for each in result] == [None, None] and np.isnan(result.certainty).all()
 
 
-def test_it_is_saved_and_a_track_id_is_not():
+def test_it_is_saved_as_a_track_id_is():
     result = Result((replace(OWL, track_id=3), replace(OWL, certainty=None), ELK), (9, 9))
-    assert list(Result.from_json(result.to_json())) == [OWL, replace(OWL, certainty=None), ELK]
+    assert list(Result.from_json(result.to_json())) == [replace(OWL, track_id=3), replace(OWL, certainty=None), ELK]
     with pytest.raises(InputError, match="point_certainty"):
         Result.from_dict(result.to_dict() | {"point_certainty": [1.5]})
 
