@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -37,6 +38,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
     speed.prepare_graphs_quickly()
 
 
