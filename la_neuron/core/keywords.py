@@ -61,7 +61,7 @@ class PagingKeywords(TypedDict, total=False):
     start: float | str | None
     """take a video's frames from this time on, in seconds or as 1:30 or 0:01:30.5"""
     end: float | str | None
-    """take only the frames before this time"""
+    """take only the frames before this time; stop a stream then"""
     fps: float | None
     """take this many frames for each second of a video, or all if it has fewer"""
 

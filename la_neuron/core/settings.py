@@ -131,7 +131,7 @@ class Paging(Schema):
     start: Annotated[Time | None, AfterValidator(lambda seconds: seconds or None)] = Field(
         default=None, description="take a video's frames from this time on, in seconds or as 1:30 or 0:01:30.5"
     )
-    end: Time | None = Field(default=None, description="take only the frames before this time")
+    end: Time | None = Field(default=None, description="take only the frames before this time; stop a stream then")
     fps: Annotated[float, Field(gt=0)] | None = Field(
         default=None, description="take this many frames for each second of a video, or all if it has fewer"
     )

@@ -61,6 +61,13 @@ def test_two_runs_into_one_file_are_both_exported(watch, cli, camera, tmp_path, 
     assert cli("export", out, "--out", "r.parquet")[2].splitlines()[-1].endswith("6 images, 6 boxes")
 
 
+def test_files_do_not_go_into_a_streams_output(watch, cli, tmp_path):
+    assert watch("--limit", 1, "--out", "r.jsonl")[0] == 0
+    before = (tmp_path / "r.jsonl").read_bytes()
+    status, _, errors = cli("detect", demo.CHECKPOINT, demo.SAMPLE_PICTURE, "--labels", "cat", "--out", "r.jsonl")
+    assert status == 1 and "holds the results of a stream" in errors and (tmp_path / "r.jsonl").read_bytes() == before
+
+
 def test_lines_go_to_the_standard_output(watch):
     status, printed, _ = watch("--limit", 1, "--out", "-")
     assert status == 0 and json.loads(printed)["frame"] == 0

@@ -168,3 +168,8 @@ def test_what_is_no_whole_sam_is_refused(tiny, tmp_path):
     assert sam_identity(folder) != before
     with pytest.raises(CheckpointError, match=r"cannot load .* as SAM 2"):
         load_sam(tmp_path / "absent")
+
+
+def test_a_missing_folder_is_not_taken_for_a_hub_id():
+    with pytest.raises(CheckpointError, match="there is no such folder"):
+        load_sam("./no-such-sam")

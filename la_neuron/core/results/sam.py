@@ -1,6 +1,7 @@
 """SAM 2 through transformers: from an image and its prompts to the logits of their masks."""
 
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -45,6 +46,8 @@ def _loaded(model: str, identity: str) -> "Sam":
     verbosity = logs.get_verbosity()
     logs.set_verbosity_error()  # the published checkpoints hold a video model too, which it would report
     try:
+        if identity == model and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+            raise ValueError("there is no such folder")
         config, _ = transformers.Sam2Config.get_config_dict(name, revision=revision or None)
         if config.get("model_type") not in ("sam2", "sam2_video"):
             raise ValueError(f"its model_type is {config.get('model_type')!r}")
