@@ -54,18 +54,16 @@ def test_two_runs_into_one_file_are_both_exported(watch, cli, camera, tmp_path, 
         status, _, errors = cli("export", out, "--out", *flags)
         assert status == 1 and "its frames were not kept" in errors, flags
 
-    before = out.read_bytes()
-    cli("detect", demo.CHECKPOINT, write_grey(tmp_path / "1.png", 1), "--labels", "cat", "--out", out)
-    assert out.read_bytes().startswith(before)
-    assert "holds the results of files" in watch("--out", out)[2]
-    assert cli("export", out, "--out", "r.parquet")[2].splitlines()[-1].endswith("6 images, 6 boxes")
+    assert cli("export", out, "--out", "r.parquet")[2].splitlines()[-1].endswith("5 images, 5 boxes")
 
 
-def test_files_do_not_go_into_a_streams_output(watch, cli, tmp_path):
+def test_files_and_streams_do_not_share_an_output(watch, cli, tmp_path):
     assert watch("--limit", 1, "--out", "r.jsonl")[0] == 0
     before = (tmp_path / "r.jsonl").read_bytes()
     status, _, errors = cli("detect", demo.CHECKPOINT, demo.SAMPLE_PICTURE, "--labels", "cat", "--out", "r.jsonl")
     assert status == 1 and "holds the results of a stream" in errors and (tmp_path / "r.jsonl").read_bytes() == before
+    cli("detect", demo.CHECKPOINT, write_grey(tmp_path / "1.png", 1), "--labels", "cat", "--out", "files.jsonl")
+    assert "holds the results of files" in watch("--limit", 1, "--out", "files.jsonl")[2]
 
 
 def test_lines_go_to_the_standard_output(watch):
