@@ -36,7 +36,7 @@ from la_neuron.core.results.result import Result
 from la_neuron.core.settings import Paging
 from la_neuron.core.validation import counted, listed, validated
 from la_neuron.datasets.runs.recording import recorded
-from la_neuron.datasets.runs.run import Summary, detect_dataset
+from la_neuron.datasets.runs.run import Summary, check_limit, detect_dataset
 from la_neuron.datasets.runs.runner import parse_run
 from la_neuron.datasets.saved.result_file import STANDARD_OUTPUT, Line
 
@@ -124,8 +124,7 @@ def _watch(arguments: argparse.Namespace, task: str, query: Any, report: "_Repor
     refuse_flags(arguments, [*for_files, "concurrency"], f"is for files, and {source.name} is a live source")
     if not is_server(arguments.model):
         refuse_server_flags(arguments)
-    if arguments.limit is not None and not 0 < arguments.limit <= sys.maxsize:
-        raise SettingsError(f"limit should be a whole number of at least 1, not {arguments.limit}")
+    check_limit(arguments.limit)
     spec = parse_run(task, query, given_settings(arguments) | given(arguments, *Pace.model_fields), arguments.draw)
     pace = validated(Pace, spec.paging.model_dump(include={*Pace.model_fields}), SettingsError, "settings")
     opened = open_client if is_server(arguments.model) else open_detector
@@ -133,10 +132,7 @@ def _watch(arguments: argparse.Namespace, task: str, query: Any, report: "_Repor
     lines = recorded(lambda: opened(arguments), source, spec, pace, arguments.out)
     with suppress(KeyboardInterrupt), closing(lines):  # Ctrl-C is how a stream usually ends
         for line in islice(lines, arguments.limit):
-            assert line.result is not None
-            summary.results += 1
-            summary.detections += len(line.result)
-            summary.unmatched += line.result.unmatched
+            summary.add(line)
             report.show(line)
     return summary
 

@@ -9,7 +9,7 @@ from PIL import Image
 from la_neuron.core.errors import InputError
 from la_neuron.core.images.picture import ImageLike
 from la_neuron.core.results.result import Result
-from la_neuron.core.storage.files import exclusive, replacing
+from la_neuron.core.storage.files import exclusive, failing_as, replacing
 from la_neuron.core.storage.locations import DRAWING_SUFFIXES, LONGEST_JPEG_SIDE, encoded, part_suffix, safe_path
 from la_neuron.datasets.saved.images import with_sources
 from la_neuron.datasets.saved.result_file import Line, Origin
@@ -18,6 +18,12 @@ from la_neuron.datasets.saved.result_file import Line, Origin
 def refuse_drawing_over(path: str, folder: Path) -> None:
     if path.endswith(DRAWING_SUFFIXES) and Path(path).resolve().is_relative_to(folder.resolve()):
         raise InputError(f"a drawing could replace the input {path}. Draw into another folder")
+
+
+def prepare_folder(folder: Path | None) -> None:
+    if folder:
+        with failing_as(f"write drawings to {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
 
 
 def drawn(origin: Origin, result: Result, image: ImageLike | None, name: str) -> tuple[Path, bytes]:

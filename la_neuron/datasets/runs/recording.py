@@ -9,8 +9,7 @@ from la_neuron.core.errors import InputError, SettingsError
 from la_neuron.core.live.feed import Feed
 from la_neuron.core.live.sources import Source
 from la_neuron.core.live.watching import Pace, watched
-from la_neuron.core.storage.files import failing_as
-from la_neuron.datasets.runs.drawings import save_drawing
+from la_neuron.datasets.runs.drawings import prepare_folder, save_drawing
 from la_neuron.datasets.runs.runner import RunSpec, as_runner
 from la_neuron.datasets.saved.result_file import STANDARD_OUTPUT, Changes, Line, Origin, Output, open_result_file
 from la_neuron.datasets.saved.result_folder import is_result_folder
@@ -28,9 +27,7 @@ def recorded(
         output = None if out is None else stack.enter_context(open_result_file(out))
         first_id = _prepare(output) if isinstance(output, Output) else 1
         feed.take()
-        if spec.draw:
-            with failing_as(f"write drawings to {spec.draw}"):
-                spec.draw.mkdir(parents=True, exist_ok=True)
+        prepare_folder(spec.draw)
         detector = open_detector()
         stack.callback(detector.close)
         runner = as_runner(detector)

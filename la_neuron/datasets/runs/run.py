@@ -14,11 +14,11 @@ from la_neuron.core.keywords import PagingKeywords, SettingsKeywords
 from la_neuron.core.progress import is_interactive, progress_bar
 from la_neuron.core.settings import Paging, Settings
 from la_neuron.core.signatures import takes
-from la_neuron.core.storage.files import failing_as, same_file
+from la_neuron.core.storage.files import same_file
 from la_neuron.core.storage.locations import Location, absolute
 from la_neuron.core.storage.s3 import is_remote
 from la_neuron.core.urls import without_secrets
-from la_neuron.datasets.runs.drawings import draw_missing, refuse_drawing_over
+from la_neuron.datasets.runs.drawings import draw_missing, prepare_folder, refuse_drawing_over
 from la_neuron.datasets.runs.planning import mark_done, new_plan
 from la_neuron.datasets.runs.resume import (
     ResumeIndex,
@@ -51,6 +51,21 @@ class Summary:
     added_classes: list[str] = field(default_factory=list)  # all that finished images were asked about
     out_of_range: int = 0  # files with none of the chosen pages or frames
 
+    def add(self, line: Line) -> None:
+        if line.origin.is_out_of_range:
+            self.out_of_range += 1
+        elif line.result is None:
+            self.errors += 1
+        else:
+            self.results += 1
+            self.detections += len(line.result)
+            self.unmatched += line.result.unmatched
+
+
+def check_limit(limit: object) -> None:
+    if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**63):
+        raise SettingsError(f"limit should be a whole number of at least 1, not {limit!r}")
+
 
 @takes(Settings, Paging)
 def detect_dataset(
@@ -79,8 +94,7 @@ def detect_dataset(
     """
     spec = parse_run(task, query, settings, draw)
     share = Shard.parse(shard)
-    if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**63):
-        raise SettingsError(f"limit should be a whole number of at least 1, not {limit!r}")
+    check_limit(limit)
     runner = as_runner(detector)
     locations = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     shown = is_interactive() if progress is None else progress
@@ -91,7 +105,7 @@ def detect_dataset(
         with _open_output(out, share, is_shared=shard is not None) as output:
             variant = runner.variant(recorded_variant(output))
             run = spec.as_run(runner.weights(), variant) if output else None
-            _prepare_folder(spec.draw)
+            prepare_folder(spec.draw)
             can_resume = isinstance(output, Output)
             added = resume(output, index, run, shown) if run and can_resume else []
             plan = new_plan(index, run, locations) if run else None
@@ -117,7 +131,7 @@ def detect_dataset(
                         output.append(run.stamped(line, plan, output.place if can_resume else None))
                     if added and line.result is not None:
                         index.add_extended(line)
-                    _count(line, summary)
+                    summary.add(line)
                     bar.set_postfix_str(f"{summary.results} results, {summary.errors} errors", refresh=False)
                     bar.update(line.origin.ends_file)
                     if on_line:
@@ -161,24 +175,7 @@ def _refuse_overwriting(index: ResumeIndex, locations: list[str], out: Location 
         raise InputError(f"{out} is a folder that holds the inputs. Give the results a folder of their own")
 
 
-def _prepare_folder(folder: Path | None) -> None:
-    if folder:
-        with failing_as(f"write drawings to {folder}"):
-            folder.mkdir(parents=True, exist_ok=True)
-
-
 def _file_bar(shown: bool, total: int) -> Any:
     bar = progress_bar(None, "Detecting", shown, total)
     bar.miniters, bar.dynamic_miniters = 0, False  # or it would stand still through a long video
     return bar
-
-
-def _count(line: Line, summary: Summary) -> None:
-    if line.origin.is_out_of_range:
-        summary.out_of_range += 1
-    elif line.result is None:
-        summary.errors += 1
-    else:
-        summary.results += 1
-        summary.detections += len(line.result)
-        summary.unmatched += line.result.unmatched
