@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from la_neuron.core.errors import InputError
 from la_neuron.core.results.boxes import Detection, TokenDetail
@@ -83,11 +84,12 @@ class ResultRecord(Schema):
         default_factory=list, description="Whether each box's class is a guess from other words than were asked."
     )
     point_class_is_guessed: list[bool] = Field(default_factory=list, description="The same for each point's class.")
-    live_track_id: list[_Count | None] = Field(default_factory=list, description="Each box's track, in live video.")
-    point_live_track_id: list[_Count | None] = Field(default_factory=list, description="Each point's track.")
-    frame: _Count | None = Field(default=None, description="The number of a video's or a stream's frame, from 0.")
-    seconds: float | None = Field(default=None, description="That frame's time since frame 0.")
-    live_arrival: float | None = Field(default=None, description="When a live frame arrived, in seconds since 1970.")
+    # Only a live frame has these. No server sends them, so they stay out of its OpenAPI document.
+    live_track_id: SkipJsonSchema[list[_Count | None]] = Field(default_factory=list)
+    point_live_track_id: SkipJsonSchema[list[_Count | None]] = Field(default_factory=list)
+    frame: SkipJsonSchema[_Count | None] = None
+    seconds: SkipJsonSchema[float | None] = None
+    live_arrival: SkipJsonSchema[float | None] = None
 
     def columns(self, lists: dict[str, str]) -> dict[str, list[Any]]:
         """The lists by field of `Detection`."""
