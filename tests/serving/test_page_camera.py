@@ -136,17 +136,20 @@ def test_it_asks_one_at_a_time_pauses_when_hidden_and_outlasts_faults(ready):
 
 def test_boxes_fit_after_the_camera_is_turned(ready):
     ready.evaluate("""() => {
-        const canvas = (window.scene = Object.assign(document.createElement("canvas"), {width: 336, height: 224}));
-        const pen = canvas.getContext("2d");
-        setInterval(() => {
+        const canvas = document.createElement("canvas"), pen = canvas.getContext("2d");
+        const paint = () => {
             Object.assign(pen, {fillStyle: "white"}).fillRect(0, 0, 336, 336);
             Object.assign(pen, {fillStyle: "#28aa3c"}).fillRect(100, 120, 70, 70);
-        }, 50);
+        };
+        // A new size blanks the canvas, and the demo model sees squares in a black frame.
+        window.turn = (width, height) => paint(Object.assign(canvas, {width, height}));
+        turn(336, 224);
+        setInterval(paint, 50);
         window.grant = async () => canvas.captureStream();
     }""")
     ready.click("#camera")
     live_box(ready, "square")
-    ready.evaluate("() => { Object.assign(scene, {width: 224, height: 336}) }")
+    ready.evaluate("turn(224, 336)")
     until(ready, lambda: (box := ready.locator("#video").bounding_box())["height"] > box["width"])
     assert live_box(ready, "square") * ([224, 336] * 2) == pytest.approx([100, 120, 170, 190], abs=8)
 
