@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from la_neuron import ClassCounts, ClassScores, EncodedImage, RunCounts, RunScores, TokenDetail
 from la_neuron.cli.main import COMMANDS, build_parser
 from la_neuron.core.base_call import BaseCall
+from la_neuron.core.results.record import ResultRecord
 from la_neuron.core.settings import EngineOptions, ServerOptions, Settings
 from la_neuron.core.stats import Stats
 from la_neuron.datasets.formats.selection import ExportOptions
@@ -94,6 +95,7 @@ def interface():
             lines.add(f"{kind.__name__}.{name}" + ("" if field.is_required() else f"={field.default!r}"))
     lines |= {f"{kind.__name__}.{field.name}" for kind in RETURNED for field in dataclasses.fields(kind)}
     lines |= {f"profile {name}" for name in shipped_profiles()}
+    lines |= {f"JSON key {key}" for key in ResultRecord.model_fields}
     app = build_app(Service(ReplicaPlacement([], 1), ServerOptions()))
     for schema in app.openapi()["components"]["schemas"].values():
         lines |= {f"JSON key {key}" for key in schema.get("properties", {})}
