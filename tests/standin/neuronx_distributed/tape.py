@@ -1,6 +1,7 @@
 """One trace of a module as a list of operations, which replays without the module on any number of ranks."""
 
 from dataclasses import dataclass, field
+from functools import cache, partial
 from operator import attrgetter
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from neuronx_distributed.collectives import ACROSS_RANKS
 
 VALUE_DEPENDENT = ("aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal")
+PRODUCTS = ("aten.mm.default", "aten.bmm.default", "aten.addmm.default")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Tape:
                 for values in ranks:
                     values[results[0]] = shared
                 continue
-            operation = attrgetter(name)(torch.ops)
+            operation = _operation(name)
             for values in ranks:
                 try:
                     made = operation(*[_filled(each, values) for each in args], **kwargs)
@@ -53,6 +55,19 @@ class Tape:
         if any(tensor.isnan().any() for tensor in outputs[0]):
             raise RuntimeError("Failed to execute the model status=1003 message=Execution completed with NaN")
         return outputs
+
+
+@cache
+def _operation(name):
+    operation = attrgetter(name)(torch.ops)
+    return partial(_in_float32, operation) if name in PRODUCTS else operation
+
+
+def _in_float32(product, *factors, **options):
+    """As a NeuronCore sums it. Many processors are also far slower in bfloat16."""
+    if {each.dtype for each in factors} != {torch.bfloat16}:
+        return product(*factors, **options)
+    return product(*(each.float() for each in factors), **options).bfloat16()
 
 
 def _filled(argument, values):
@@ -78,7 +93,7 @@ class _Recorder(TorchDispatchMode):
         if func._schema.is_mutable and id(args[0]) in self.held:
             raise RuntimeError(f"{func} changes a buffer or a parameter in place")
         recorded = tree_map_only(torch.Tensor, lambda tensor: self.values.get(id(tensor), tensor), list(args))
-        made = func(*args, **(kwargs or {}))
+        made = (_operation(str(func)) if str(func) in PRODUCTS else func)(*args, **(kwargs or {}))
         results = [self.name(tensor) for tensor in tree_leaves(made)]
         self.operations.append((str(func), recorded, kwargs or {}, results))
         self.sources.update(
