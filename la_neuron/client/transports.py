@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from functools import cache
-from http.cookiejar import CookieJar, DefaultCookiePolicy
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
@@ -17,10 +16,12 @@ from la_neuron.core.errors import LaNeuronError, SettingsError
 from la_neuron.core.protocol import ServerError, UnavailableError, error_from
 from la_neuron.core.settings import MIB, ServerOptions, checked_api_key
 from la_neuron.core.urls import without_secrets
+from la_neuron.version import __version__
 
 CONNECT_SECONDS = 30
 KEEP_ALIVE_SECONDS = 30  # well under the server's 75 and a load balancer's 60, so neither closes one that is in use
 SILENCE_SECONDS = 3600  # the server's deadline is what ends a request; this is for a server that has vanished
+PATIENCE = {"timeout": httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS).as_dict()}
 
 Lines = Generator[str, None, None]
 Pause = Callable[[float], None]  # it raises if the call is cancelled meanwhile
@@ -55,15 +56,15 @@ def error_of(reply: httpx.Response) -> LaNeuronError:
 
 
 @cache
-def _connections(process: int, proxy: str | None) -> httpx.Client:
-    """One pool of kept-alive connections for each process, so that a `Client` can be pickled and forked."""
-    return httpx.Client(
+def _connections(process: int, proxy: str | None) -> httpx.HTTPTransport:
+    """One pool of kept-alive connections for each process, so that a `Client` can be pickled and forked.
+
+    An `httpx.Client` would log each URL with its secrets, and share its cookies among all of ours.
+    """
+    return httpx.HTTPTransport(
         verify=ssl.create_default_context(),
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS),
-        timeout=httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
-        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # every `Client` would share them
         proxy=proxy,
-        trust_env=False,  # httpx cannot parse some common values of NO_PROXY, so urllib reads the variables
     )
 
 
@@ -91,10 +92,10 @@ class UrlTransport(Transport):
         given = _parsed(url)
         path, mark, query = given.raw_path.partition(b"?")
         route = path.rstrip(b"/").removesuffix(b"/invocations") + b"/invocations" + mark + query
-        self._url = given.copy_with(userinfo=b"", raw_path=route)  # httpx logs each URL, with any password
+        self._url = given.copy_with(userinfo=b"", raw_path=route)
         self._name = without_secrets(url)
         self._was_reached = False
-        self._headers = {"content-type": "application/json"}
+        self._headers = {"content-type": "application/json", "user-agent": f"la-neuron/{__version__}"}
         if api_key:
             self._headers["authorization"] = f"Bearer {checked_api_key(api_key)}"
         if given.userinfo:
@@ -103,8 +104,8 @@ class UrlTransport(Transport):
 
     def send(self, body: bytes, stream: bool, pause: Pause) -> Lines:
         try:
-            http = _connections(os.getpid(), _proxy_for(self._url))
-            reply = http.send(http.build_request("POST", self._url, content=body, headers=self._headers), stream=True)
+            request = httpx.Request("POST", self._url, content=body, headers=self._headers, extensions=PATIENCE)
+            reply = _connections(os.getpid(), _proxy_for(self._url)).handle_request(request)
             self._was_reached = True
             if reply.is_success:
                 return self._lines(reply)

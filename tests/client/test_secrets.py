@@ -65,14 +65,14 @@ def test_the_password_is_sent_and_never_shown_or_saved(server, cli, tmp_path, ca
     caplog.set_level(logging.DEBUG)
     with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
         threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://ann:hunter2%40@127.0.0.1:{proxy.server_port}/prefix/"
+        url = f"http://ann:hunter2%40@127.0.0.1:{proxy.server_port}/prefix/?token=hunter2"
         detect = ("detect", url, SAMPLE, "--labels", "circle")
         saved = cli(*detect, "--out", tmp_path / "a.jsonl")
         is_up = False
         failed = [cli(*detect), cli(*detect, "--device", "cpu"), cli("eval", url), cli("plan", url)]
         proxy.shutdown()
     assert saved[0] == 0 and all(status == 1 and "***@127.0.0.1" in errors for status, _, errors in failed)
-    assert seen == {("/prefix/invocations", "Basic YW5uOmh1bnRlcjJA")}
+    assert seen == {("/prefix/invocations?token=hunter2", "Basic YW5uOmh1bnRlcjJA")}
     assert "hunter2" not in f"{saved}{failed}{Client(url)!r}{caplog.text}{(tmp_path / 'a.jsonl').read_text()}"
 
 
