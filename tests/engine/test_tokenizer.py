@@ -60,3 +60,11 @@ def test_added_tokens_that_would_get_other_ids_are_refused(tmp_path):
     edit_json(folder / "tokenizer_config.json", lambda config: config["added_tokens_decoder"].pop("500"))
     with pytest.raises(CheckpointError, match="does not get its id, 501"):
         read_tokenizer(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 1, 60, -1])
+def test_merges_that_break_off_at_the_end_of_a_line_are_refused(tmp_path, kept):
+    merges = shutil.copytree(TINY, tmp_path / "model") / "merges.txt"
+    merges.write_bytes(b"".join(merges.read_bytes().splitlines(keepends=True)[:kept]))
+    with pytest.raises(CheckpointError, match=r"merges\.txt is incomplete"):
+        read_tokenizer(merges.parent)

@@ -12,6 +12,7 @@ from la_neuron.engine.checkpoint.tensors import refuse_lfs_pointer
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+BYTE_TOKENS = 256
 TEXTS_REMEMBERED = 128  # every prompt of a run has the same template and labels
 
 
@@ -64,6 +65,11 @@ def read_tokenizer(folder: Path) -> Tokenizer:
             built = tokenizers.Tokenizer.from_file(str(whole))
         else:
             built = tokenizers.Tokenizer(models.BPE.from_file(*map(str, parts)))
+            # Each merge makes one token. Without some, it would load, and cut words into other tokens.
+            unmerged = BYTE_TOKENS + sum(built.token_to_id(each["content"]) is not None for each in added.values())
+            merges = parts[1].read_bytes().splitlines()
+            if unmerged + sum(not each.startswith(b"#version") for each in merges) < built.get_vocab_size():
+                raise ValueError("merges.txt is incomplete")
             built.normalizer, built.decoder = normalizers.NFC(), decoders.ByteLevel()
             words = pre_tokenizers.Split(Regex(WORDS), "isolated")
             as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
