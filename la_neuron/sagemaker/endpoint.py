@@ -24,6 +24,8 @@ POLL_SECONDS = 15.0
 PATIENCE_SECONDS = 3 * 3600  # beyond SageMaker's own limits on a start and its rollback
 SETTLED = ("InService", "Failed", "OutOfService", "UpdateRollbackFailed")
 
+WHERE_IT_STANDS = "See where it stands: la-neuron sagemaker status {}"
+
 
 def deploy(aws: Aws, artifact: Deployable | PathLike, recipe: Recipe, least: int, most: int) -> None:
     """A dry run needs no credentials: all that it asks AWS for is the manifest of an artifact in S3."""
@@ -101,7 +103,7 @@ def update(
         revision.discard()
         return f"{name} still serves {current.name}, and what this update made has been removed." if endpoint else ""
 
-    with or_else(undo, f"See where it stands: la-neuron sagemaker status {name}"):
+    with or_else(undo, WHERE_IT_STANDS.format(name)):
         revision.create(previous=current.name)
         _switch(aws, old, revision.name, recipe.instance_type)
     _follow_slots(aws, current, recipe, artifact)
@@ -114,7 +116,17 @@ def rollback(aws: Aws, name: str) -> None:
     previous = Revision.read(aws, current.previous)
     restored = previous.artifact(aws)
     aws.say(f"Rolling back from {current.name} to {previous.name}")
-    _switch(aws, _with_live_tags(aws, current.recipe), previous.name, previous.recipe.instance_type)
+
+    def finish() -> str:
+        """SageMaker goes on with a switch that it has begun."""
+        endpoint = settled(aws, name)
+        if not endpoint or endpoint["EndpointConfigName"] != previous.name:
+            return f"{name} was not rolled back."
+        _follow_slots(aws, current, previous.recipe, restored)
+        return f"{name} was rolled back all the same, and now serves {previous.name}."
+
+    with or_else(finish, WHERE_IT_STANDS.format(name)):
+        _switch(aws, _with_live_tags(aws, current.recipe), previous.name, previous.recipe.instance_type)
     _follow_slots(aws, current, previous.recipe, restored)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 import time
 from datetime import datetime, timezone
 
@@ -246,6 +247,18 @@ def test_the_autoscaling_target_follows_the_slots_unless_it_was_edited(sagemaker
     scaling.put_scaling_policy(**{name: policy[name] for name in names}, **{key: policy[key] | {"TargetValue": 5}})
     assert "Your own autoscaling target, 5, is kept" in sagemaker("update", "--instance", "inf2.48xlarge")[1]
     assert tracking()[key]["TargetValue"] == 5
+
+
+@pytest.mark.parametrize(("command", "target"), [(["rollback"], 6), (["update", "--instance", "inf2.48xlarge"], 72)])
+def test_a_switch_that_outlives_ctrl_c_gets_its_autoscaling_target(sagemaker, account, monkeypatch, command, target):
+    sagemaker("deploy", "--max-instances", 3)
+    sagemaker("update", "--instance", "inf2.24xlarge")
+    before = account.serving("finder")
+    monkeypatch.setattr(endpoint, "_await_revision", lambda *_: signal.raise_signal(signal.SIGINT))
+    status, said = sagemaker(*command)
+    assert status == 130 and account.serving("finder") != before
+    assert account.sent("PutScalingPolicy")[-1]["TargetTrackingScalingPolicyConfiguration"]["TargetValue"] == target
+    assert f"now serves {account.serving('finder')}" in said
 
 
 def test_an_update_at_zero_instances_starts_one(sagemaker, account):
