@@ -283,7 +283,13 @@ def test_each_task_of_words_is_offered_and_saved_lists_stay_in_step(page, server
     fill(page, ("find_element", "square"))
     page.click("#sample")
     says(page, "1 found")
-    assert drawn_boxes(page, 448) == pytest.approx(eager.find_element(SAMPLE, "square").result.xyxy, abs=1)
+    element = eager.find_element(SAMPLE, "square")
+    assert drawn_boxes(page, 448) == pytest.approx(element.result.xyxy, abs=1)
+    expect(page.locator("#found")).to_contain_text("Click at x {}, y {}.".format(*element.point))
+    fill(page, ("find_element", "circle"))
+    page.click("#sample")
+    says(page, "2 found")
+    expect(page.locator("#found .warning")).to_have_text("Several things match, so there is no safe click.")
 
     points = {key: value for key, value in eager.point(SAMPLE, "circle").to_dict().items() if key.startswith("point")}
     result = eager.detect(SAMPLE, ["circle"]).to_dict() | points

@@ -107,6 +107,13 @@ export class ResultsView {
     if (added.every((item) => item.isUnmatched)) this.sections[query].firstChild.after(create("p", "", "Nothing was found."));
     if (added.some((item) => item.isUnmatched)) this.#warn(query, UNMATCHED);
     for (const notice of result.notices) this.#warn(query, sentence(notice));
+    if (result.element) this.#tellClick(query, result.element);
+  }
+
+  #tellClick(query, { status, point, reason }) {
+    if (point) this.sections[query].firstChild.after(create("p", "", `Click at x ${point[0]}, y ${point[1]}.`));
+    if (status === "ambiguous") this.#warn(query, "Several things match, so there is no safe click.");
+    if (status === "unsure") this.#warn(query, `There is no safe click, as ${reason}.`);
   }
 
   #warn(query, text, kind = "warning") {
