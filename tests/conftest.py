@@ -94,12 +94,12 @@ def needs_xla():
 @pytest.fixture(scope="session")
 def artifact(needs_xla, tmp_path_factory):
     """The demo profile. Its graphs take over a minute to prepare, once in each process."""
+    speed.check_user("artifact")
     return compile_model(TINY, tmp_path_factory.mktemp("compiled") / "demo", progress=False)
 
 
 @pytest.fixture(scope="session")
 def compiled(artifact):
-    """A file that uses it belongs in `speed.DEMO_GRAPH_USERS`."""
     with speed.optimised_graphs():
         detector = NeuronDetector(artifact)
     with detector:
@@ -114,6 +114,7 @@ def detector(request):
 @pytest.fixture(scope="session")
 def thin_twin(tmp_path_factory):
     """The release's widths, vocabulary and tokenizer, computing what the demo model does."""
+    speed.check_user("thin_twin")
     widen = SHARED / "tools" / "widen.py"
     if not widen.exists():
         pytest.skip("needs the release's config and tokenizer, which the project may not hold")

@@ -13,7 +13,6 @@ from la_neuron.engine.profiles import Profile
 from tests.support.front import front_of
 from tests.support.recorded import FIXTURES, GENERATIONS, TINY
 from tests.support.running import encoded, lines, started, wait_for
-from tests.support.speed import optimised_graphs
 
 BUCKETS = Profile(patches=(1024,), context_rows=(320,), cache_length=(512,), answer_tokens=128, slots=4)
 CASES = GENERATIONS[::5]
@@ -38,7 +37,7 @@ def container(needs_xla, tmp_path_factory):
     for path in snapshot(model):
         path.chmod(0o555)
     before = snapshot(model)
-    with optimised_graphs(), started(folder, "la_neuron", "serve", model=model) as running:
+    with started(folder, "la_neuron", "serve", model=model) as running:
         yield running.ready()
     assert snapshot(model) == before  # root could have written all the same
 

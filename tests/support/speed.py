@@ -4,6 +4,7 @@ import os
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from botocore import loaders
@@ -11,9 +12,10 @@ from xdist.scheduler import LoadFileScheduling
 
 # Graphs are prepared in a quarter of the time and run three times as long, which suits a test that makes a few passes.
 UNOPTIMISED, XLAS_DEFAULT = (f"--xla_backend_optimization_level={level}" for level in (0, 3))
-# These load the demo profile's graphs, which XLA prepares once in each process.
-DEMO_GRAPH_USERS = {
-    f"test_{name}.py" for name in ("buckets", "docs", "engine", "errors", "lookahead", "performance", "recorded")
+# Each of these fixtures takes about a minute in each process, so the files that use one run on the same worker.
+USERS = {
+    "artifact": ("buckets", "decoder_inputs", "docs", "engine", "errors", "lookahead", "performance", "recorded"),
+    "thin_twin": ("cpu", "twin"),
 }
 
 
@@ -46,9 +48,18 @@ def shared_service_models():
         yield
 
 
+def shared_fixture_of(test):
+    name = Path(test.partition("::")[0]).stem.removeprefix("test_")
+    return next((fixture for fixture, users in USERS.items() if name in users), None)
+
+
+def check_user(fixture):
+    test = os.environ["PYTEST_CURRENT_TEST"]
+    assert shared_fixture_of(test) == fixture, f"add the file of {test} to speed.USERS, under {fixture}"
+
+
 class Scheduling(LoadFileScheduling):
-    """`--dist loadfile`, with all the users of the demo profile's graphs on one worker."""
+    """`--dist loadfile`, with all the users of a costly fixture on one worker."""
 
     def _split_scope(self, nodeid):
-        file = super()._split_scope(nodeid)
-        return "demo graphs" if file.rpartition("/")[2] in DEMO_GRAPH_USERS else file
+        return shared_fixture_of(nodeid) or super()._split_scope(nodeid)
