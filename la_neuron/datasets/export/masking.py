@@ -53,8 +53,8 @@ class Masking:
                         bar.update(len(batch))
                 for item in of_file:
                     masks, absent = self._look_up(item, sha256, cache)
-                    if absent and item.origin.stream:
-                        account.leave_out(MISSING, f"masks need the frames of {item.origin.stream}, {NOT_KEPT}")
+                    if absent and item.origin.live_source:
+                        account.leave_out(MISSING, f"masks need the frames of {item.origin.live_source}, {NOT_KEPT}")
                     elif absent:
                         account.leave_out(MISSING, f"the first: {errors[0]}" if errors else "")
                     else:

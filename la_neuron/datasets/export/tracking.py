@@ -39,7 +39,7 @@ def tracked(
             for item in chain([first], of_file):
                 origins.append(item.origin)
                 pickle.dump(item, spool)
-            if not any(each.parts or each.stream for each in origins):
+            if not any(each.parts or each.live_source for each in origins):
                 gap = f"{first.origin.image} has no results past {max(each.seconds or 0 for each in origins):g} s"
                 if partial is None:
                     cause = origins[-1].error or "its run did not finish"

@@ -194,7 +194,7 @@ class Selection(ABC):
 
     def _fault(self, item: Item, with_points: bool) -> tuple[str, str] | None:
         keep, result = self.options, item.result
-        if item.origin.stream:
+        if item.origin.live_source:
             return MISSING, not_kept(item.origin)
         if result.cut_off and not keep.keep_cut_off:
             return "images whose answer was cut off", "--keep-cut-off lets them in"

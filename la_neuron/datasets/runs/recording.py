@@ -53,7 +53,7 @@ def _prepare(output: Output) -> int:
     """Drops a line that a kill has torn, and returns the first track id that the file does not have."""
     last = 0
     for _, line in output.saved_lines():
-        if line.origin.stream is None:
+        if line.origin.live_source is None:
             raise InputError(f"{output.name} holds the results of files. Give the stream an output of its own")
         last = max([last, *(each.track_id or 0 for each in line.result or ())])
     output.amend(Changes([]))

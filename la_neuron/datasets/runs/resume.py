@@ -294,7 +294,7 @@ def resume(output: Output, index: ResumeIndex, run: Run, progress: bool) -> list
     lacking: dict[int, list[str]] = {}  # by question
     number, renumbered = 0, []
     for number, line in output.saved_lines():
-        if line.origin.stream:
+        if line.origin.live_source:
             raise InputError(f"{output.name} holds the results of a stream. Give the files an output of their own")
         if (question := index.question_of(line)) not in lacking:
             _refuse_mixed_variants(index.questions, output.name)

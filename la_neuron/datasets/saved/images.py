@@ -90,7 +90,7 @@ def _is_at(origin: Origin, part: Page) -> bool:
 @contextmanager
 def file_of(origin: Origin, moved_to: Location | None) -> Iterator[tuple[str, Path]]:
     """Where a file with the result's bytes is, and where it can be read."""
-    if origin.stream:
+    if origin.live_source:
         raise ImageError(not_kept(origin))
     names = origin.path.split("/")
     under_root = [f"{moved_to}/{'/'.join(names[start:])}" for start in range(1, len(names))] if moved_to else []
@@ -108,7 +108,7 @@ def file_of(origin: Origin, moved_to: Location | None) -> Iterator[tuple[str, Pa
 
 
 def not_kept(origin: Origin) -> str:
-    return f"{origin.stream} is live, and its frames were not kept. Export a .csv or a .parquet file"
+    return f"{origin.live_source} is live, and its frames were not kept. Export a .csv or a .parquet file"
 
 
 def where_to_look(moved_to: Location | None) -> str:

@@ -127,7 +127,7 @@ class LineIndex:
                 "kept": kept and pickle.dumps(kept),
             },
         )
-        if ((origin.ends_file or origin.stream) and not failed) or origin.is_out_of_range:
+        if ((origin.ends_file or origin.live_source) and not failed) or origin.is_out_of_range:
             self.execute("UPDATE saved SET parts = ? WHERE id = ?", (0 if failed else origin.parts or 1, saved))
 
     def names(self, path: str) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class Origin(Schema):
     path: _Text
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
     etag: str | None = None
-    live_source: _Text | None = None
+    live_source: _Text | None = None  # the stream that it is a frame of. Such frames are not kept, and have no last
     page: _Count | None = None
     frame: _Count | None = None
     seconds: Annotated[float, Field(gt=-1e9, lt=1e9)] | None = None
@@ -92,11 +92,6 @@ class Origin(Schema):
     model_variant: Variant | None = None  # beside `run`, in which version 0.1 allows no further key
     run_plan: Plan | None = None
     saved_in: _Text | None = None  # `Output.place`
-
-    @property
-    def stream(self) -> str | None:
-        """The live source that it is a frame of. Such frames are not kept, and have no last."""
-        return self.live_source
 
     @property
     def place(self) -> dict[str, Any]:
@@ -124,7 +119,7 @@ class Origin(Schema):
     def range_in_words(self) -> str:
         """The flags that chose among this file's pages or frames, if any did."""
         names = ("pages",) if self.page else ("start", "end", "fps")
-        return self.paging.range_in_words(*names) if self.place and not self.stream else ""
+        return self.paging.range_in_words(*names) if self.place and not self.live_source else ""
 
 
 def part_number(place: dict[str, Any]) -> int:
