@@ -49,8 +49,18 @@ LEFT, RIGHT = 0, 1  # tiles that share the columns from 168 to 224
             [(20, 20, 60, 60), (300, 20, 340, 60)],
         ),
         ([], [(10, 10, 350, 170)], [(10, 10, 350, 170)]),
+        ([(LEFT, (110, 20, 150, 60))], [(100, 10, 260, 70)], [(110, 20, 150, 60)]),
+        ([(LEFT, (110, 20, 150, 60))], [(10, 10, 350, 170)], [(10, 10, 350, 170), (110, 20, 150, 60)]),
+        (
+            [(LEFT, (110, 20, 150, 60)), (LEFT, (100, 10, 224, 150))],
+            [(100, 10, 260, 150)],
+            [(100, 10, 260, 150), (110, 20, 150, 60)],
+        ),
     ],
-    ids=["whole and piece", "a piece that runs on", "two pieces", "neighbours", "a crowd from afar", "only from afar"],
+    ids=[
+        *("whole and piece", "a piece that runs on", "two pieces", "neighbours", "a crowd from afar", "only from afar"),
+        *("a rough sight", "in front of one too large for a tile", "in front of one that a tile saw in part"),
+    ],
 )
 def test_seams(seen, overview, merged):
     sightings = [TileDetection(Detection("owl", place), tile) for tile, place in seen]

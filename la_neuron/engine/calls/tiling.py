@@ -154,14 +154,19 @@ def _missed_by_tiles(
         if not coincides(each, complete.near(each), SAME_OBJECT).any()
         and (
             coincides(each, pieces.near(each), SAME_OBJECT).any()
-            or not (_in_full_view(each, tiling) or _is_crowd(each, complete.near(each)))
+            or not (_in_full_view(each, tiling) or _is_rough_sight(each, complete.near(each), tiling.tile))
         )
     ]
 
 
-def _is_crowd(detection: Detection, objects: np.ndarray) -> bool:
-    """From afar, the model puts one box around many small things that the tiles have told apart."""
-    return bool((intersections(as_boxes([detection]), objects) > COVERED * areas(objects)).sum() >= CROWD)
+def _is_rough_sight(detection: Detection, objects: np.ndarray, tile: int) -> bool:
+    """From afar, the model puts a loose box around one small thing or many, which the tiles have seen sharply.
+
+    A tile may not recognise its part of something larger than itself, so only a crowd explains a box of that size.
+    """
+    box = as_boxes([detection])
+    inside = (intersections(box, objects) > COVERED * areas(objects)).sum()
+    return bool(inside >= (CROWD if (box[0, 2:] - box[0, :2]).max() > tile else 1))
 
 
 def _in_full_view(detection: Detection, tiling: Tiling) -> bool:
