@@ -56,16 +56,34 @@ LEFT, RIGHT = 0, 1  # tiles that share the columns from 168 to 224
             [(100, 10, 260, 150)],
             [(100, 10, 260, 150), (110, 20, 150, 60)],
         ),
+        (
+            [(LEFT, (110, 20, 150, 60))],
+            [(100, 10, 260, 150), (110, 20, 150, 60)],
+            [(100, 10, 260, 150), (110, 20, 150, 60)],
+        ),
+        (
+            [(LEFT, (160, 20, 180, 40)), (LEFT, (150, 10, 224, 150))],
+            [(150, 10, 370, 150)],
+            [(150, 10, 370, 150), (160, 20, 180, 40)],
+        ),
     ],
     ids=[
         *("whole and piece", "a piece that runs on", "two pieces", "neighbours", "a crowd from afar", "only from afar"),
-        *("a rough sight", "in front of one too large for a tile", "in front of one that a tile saw in part"),
+        *("a loose sight", "in front of one too large for a tile", "in front of one that a tile saw in part"),
+        *("told apart from afar", "in front of one that a tile saw little of"),
     ],
 )
 def test_seams(seen, overview, merged):
     sightings = [TileDetection(Detection("owl", place), tile) for tile, place in seen]
     found = merge_tiles(sightings, [Detection("owl", place) for place in overview], Tiling((392, 224), 224, 0.25), True)
     assert sorted(each.coordinates for each in found) == merged
+
+
+def test_a_box_from_afar_stays_if_the_deadline_cut_off_one_of_its_tiles():
+    tiling, far, near = Tiling((392, 224), 224, 0.25), (100, 10, 260, 70), (110, 20, 150, 60)
+    tiling.searched[RIGHT] = False
+    found = merge_tiles([TileDetection(Detection("owl", near), LEFT)], [Detection("owl", far)], tiling, True)
+    assert sorted(each.coordinates for each in found) == [far, near]
 
 
 @pytest.mark.parametrize(("overview", "kept"), [("<box>None</box>", 0), (box(0, 0, 400, 1000), 1)])

@@ -90,6 +90,11 @@ class Tiling:
         tiles = self._index.touching(box[0])
         return self.clearance(box, tiles[self.searched[tiles]]).min(axis=1).max(initial=-math.inf)
 
+    def would_show(self, detection: Detection) -> bool:
+        """At least in pieces. A tile may not recognise its part of something larger than itself."""
+        [box] = as_boxes([detection])
+        return bool((box[2:] - box[:2]).max() <= self.tile and self.searched[self._index.touching(box)].all())
+
 
 @dataclass(frozen=True)
 class TileDetection:
@@ -131,6 +136,7 @@ def _merge_boxes(seen: list[TileDetection], overview: list[Detection], tiling: T
     objects = _joined_objects(_without_stutters(believed), tiling)
     complete = nms([each.detection for each in objects if each.complete], STUTTER)
     pieces = [each.detection for each in objects if not each.complete]
+    overview = _without_loose_sights(overview, complete, pieces, tiling)
     large = _missed_by_tiles(overview, BoxIndex(as_boxes(complete)), BoxIndex(as_boxes(pieces)), tiling)
     owners = BoxIndex(as_boxes([*complete, *(each for each in large if not each.whole_image)]))
     loose = [each for each in pieces if not _is_covered(each, owners) and not _in_full_view(each, tiling)]
@@ -144,6 +150,20 @@ def _without_stutters(seen: list[TileDetection]) -> list[TileDetection]:
     return [TileDetection(each, tile) for tile, seen in by_tile.items() for each in nms(seen, STUTTER)]
 
 
+def _without_loose_sights(
+    overview: list[Detection], complete: list[Detection], pieces: list[Detection], tiling: Tiling
+) -> list[Detection]:
+    """From afar, a small object may get a loose box. Its tiles then saw nothing else there, and it has no other box."""
+    afar, whole = BoxIndex(as_boxes(overview)), BoxIndex(as_boxes(complete))
+    unclaimed = BoxIndex(as_boxes(each for each in complete if not coincides(each, afar.near(each), SAME_OBJECT).any()))
+    others = BoxIndex(as_boxes(each for each in pieces if not _is_covered(each, whole)))
+    return [
+        each
+        for each in overview
+        if not (tiling.would_show(each) and _count_inside(each, unclaimed) and not len(others.near(each)))
+    ]
+
+
 def _missed_by_tiles(
     overview: list[Detection], complete: BoxIndex, pieces: BoxIndex, tiling: Tiling
 ) -> list[Detection]:
@@ -154,19 +174,19 @@ def _missed_by_tiles(
         if not coincides(each, complete.near(each), SAME_OBJECT).any()
         and (
             coincides(each, pieces.near(each), SAME_OBJECT).any()
-            or not (_in_full_view(each, tiling) or _is_rough_sight(each, complete.near(each), tiling.tile))
+            or not (_in_full_view(each, tiling) or _is_crowd(each, complete))
         )
     ]
 
 
-def _is_rough_sight(detection: Detection, objects: np.ndarray, tile: int) -> bool:
-    """From afar, the model puts a loose box around one small thing or many, which the tiles have seen sharply.
+def _is_crowd(detection: Detection, objects: BoxIndex) -> bool:
+    """From afar, the model puts one box around many small things that the tiles have told apart."""
+    return _count_inside(detection, objects) >= CROWD
 
-    A tile may not recognise its part of something larger than itself, so only a crowd explains a box of that size.
-    """
-    box = as_boxes([detection])
-    inside = (intersections(box, objects) > COVERED * areas(objects)).sum()
-    return bool(inside >= (CROWD if (box[0, 2:] - box[0, :2]).max() > tile else 1))
+
+def _count_inside(detection: Detection, objects: BoxIndex) -> int:
+    near = objects.near(detection)
+    return int((intersections(as_boxes([detection]), near) > COVERED * areas(near)).sum())
 
 
 def _in_full_view(detection: Detection, tiling: Tiling) -> bool:
