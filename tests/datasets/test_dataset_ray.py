@@ -16,6 +16,7 @@ import pytest
 import yaml
 
 from la_neuron import DeviceError, LaNeuronWarning, RayPool, SettingsError, demo
+from la_neuron.datasets.runs import ray_pool
 from la_neuron.datasets.runs.ray_pool import NEURON_CORES, start_private_ray
 from la_neuron.engine.hardware import CHIPS, INSTANCES
 from tests.support.folders import read_records
@@ -110,7 +111,23 @@ def test_a_clusters_drawings_are_made_where_the_command_runs(ends):
 
 def test_what_always_fails_ends_the_run_with_its_cause(ends):
     assert ends["no start"] == "a worker cannot start. Ray says: ImportError: libnrt.so.1 is missing"
-    assert re.match(r"4 workers died on 16 files, starting with \S*16.png. Ray says: .*exit", ends["deadly file"])
+    known, unknown = "Ray says: .*exit", "They crashed, ran out of memory"  # as Ray learns why within a second, or not
+    assert re.match(rf"4 workers died on 16 files, starting with \S*16.png. ({known}|{unknown})", ends["deadly file"])
+
+
+def test_the_last_loss_gives_rays_cause_and_never_a_closed_socket():
+    import ray
+
+    def said(error):
+        dispatcher, worker = ray_pool._Dispatcher(ray, None), object()
+        dispatcher._calls = {"call": (worker, [SimpleNamespace(file=SimpleNamespace(image="a"))], ray_pool.RETRIES)}
+        with pytest.raises(DeviceError) as raised:
+            dispatcher._take_back(worker, error)
+        return str(raised.value).removeprefix("4 workers died on 1 file, starting with a. ")
+
+    assert said(ray.exceptions.RayActorError(error_msg="Worker exit type: OOM")) == "Ray says: Worker exit type: OOM"
+    closed = ray.exceptions.ActorUnavailableError("RPC error: Socket closed", None)
+    assert said(closed) == "They crashed, ran out of memory or lost their nodes"
 
 
 def test_this_machines_gpus_are_used_unless_a_device_is_named(monkeypatch):

@@ -98,7 +98,7 @@ if __name__ == "__main__":
                 ray.init(cluster.address)
             ends["midway"] = lose_a_node(cluster, folder, FILES // 2)
             ends["last chunk"] = lose_a_node(cluster, folder, FILES - 1)
-            ends["deadly file"] = run(cluster, folder, on_file=lambda number: number == 20 and os._exit(1))
             ray.shutdown()
         ends["no start"] = run(cluster, folder, on_start=lack_a_library)
+        ends["deadly file"] = run(cluster, folder, on_file=lambda number: number == 20 and os._exit(1))
     print(json.dumps(ends))

@@ -40,7 +40,6 @@ LARGEST_CHUNK = 64  # files
 CHUNKS_PER_WORKER = 4  # at least, so that the workers finish together
 CHUNKS_IN_FLIGHT = 2  # for each worker, so that it need not wait for the driver
 RETRIES = 3  # of a chunk and of a worker: one that always fails must end the run, not hold it for ever
-CAUSE_SECONDS = 20  # to wait for why a worker died, once the run has failed
 OBJECT_STORE_BYTES = 512 * 2**20  # it holds only names and lines
 STOCK_PHRASES = ("The actor died unexpectedly before", "The actor never ran")
 PRIVATE_RAY = {
@@ -252,19 +251,13 @@ class _Dispatcher:
         (chunk, losses), *behind = [self._calls.pop(call)[1:] for call in calls]
         if losses == RETRIES:
             where = f"{counted(len(chunk), 'file')}, starting with {chunk[0].file.image}"
-            cause = _cause(self._death_of(worker) or error)
-            raise DeviceError(f"{losses + 1} workers died on {where}. Ray says: {cause}") from None
+            # Until Ray has learnt why a worker died, it speaks only of a closed socket.
+            is_known = not isinstance(error, self._ray.exceptions.ActorUnavailableError)
+            why = f"Ray says: {_cause(error)}" if is_known else "They crashed, ran out of memory or lost their nodes"
+            raise DeviceError(f"{losses + 1} workers died on {where}. {why}") from None
         self._ping([worker] * len(calls) + self._free)  # the idle ones may have been on the same node
         self._free = []
         return [*behind, (chunk, losses + 1)]
-
-    def _death_of(self, worker: Any) -> Exception | None:
-        """A call may fail on a closed socket before Ray knows why. A ping waits for that, or for the restart."""
-        try:
-            self._ray.get(worker.ping.options(max_task_retries=-1).remote(), timeout=CAUSE_SECONDS)
-        except self._ray.exceptions.RayError as error:
-            return error if isinstance(error, self._ray.exceptions.RayActorError) else None
-        return None
 
     def _replace(self, worker: Any, error: Exception) -> None:
         """Ray has given it up. That is only wear, as on spot instances, if the run has moved on in its lifetime."""
