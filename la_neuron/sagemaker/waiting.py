@@ -48,6 +48,9 @@ def or_else(undo: Callable[[], str], advice: str) -> Iterator[None]:
         raise UnknownOutcomeError(f"{failure}\nNothing was stopped or removed. {advice}", failure.response) from None
     except BaseException as failure:
         if isinstance(failure, KeyboardInterrupt):
+            if isinstance(failure.__context__, KeyboardInterrupt):  # the block was already clearing up after the first
+                print(advice)
+                raise
             print(
                 "Clearing up, which may have to wait for AWS. Press Ctrl-C again to leave things as they are.",
                 flush=True,

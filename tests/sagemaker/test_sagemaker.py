@@ -261,6 +261,17 @@ def test_a_switch_that_outlives_ctrl_c_gets_its_autoscaling_target(sagemaker, ac
     assert f"now serves {account.serving('finder')}" in said
 
 
+@pytest.mark.parametrize("command", [["rollback"], ["update", "--instance", "inf2.48xlarge"]])
+def test_a_second_ctrl_c_ends_a_switch_of_instance_type(sagemaker, monkeypatch, command):
+    sagemaker("deploy", "--max-instances", 3)
+    sagemaker("update", "--instance", "inf2.24xlarge")
+    waits = []
+    monkeypatch.setattr(endpoint, "settled", lambda *_: waits.append(1) or signal.raise_signal(signal.SIGINT))
+    status, said = sagemaker(*command)
+    assert (status, len(waits)) == (130, 2)
+    assert "Autoscaling could not be put back" in said and "See where it stands" in said
+
+
 def test_an_update_at_zero_instances_starts_one(sagemaker, account):
     sagemaker("deploy", *TO_ZERO)
     sagemaker("update", weights="two")
