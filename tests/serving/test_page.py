@@ -290,6 +290,8 @@ def test_each_task_of_words_is_offered_and_saved_lists_stay_in_step(page, server
     page.click("#sample")
     says(page, "2 found")
     expect(page.locator("#found .warning")).to_have_text("Several things match, so there is no safe click.")
+    page.locator("#slider").fill(page.locator("#slider").get_attribute("max"))
+    assert len(texts(page, ".row")) == len(json.loads(download(page, "#save-json")[1])["xyxy"]) == 2
 
     points = {key: value for key, value in eager.point(SAMPLE, "circle").to_dict().items() if key.startswith("point")}
     result = eager.detect(SAMPLE, ["circle"]).to_dict() | points

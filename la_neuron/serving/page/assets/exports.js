@@ -20,7 +20,7 @@ export function save(blob, download) {
 
 function filtered(result, lowest) {
   const kept = { ...result };
-  for (const [scores, others] of Object.entries(result.error ? {} : LISTS)) {
+  for (const [scores, others] of Object.entries(result.error || result.element ? {} : LISTS)) {
     for (const key of [scores, ...others]) kept[key] = result[key].filter((_, at) => (result[scores][at] ?? 1) >= lowest);
   }
   return kept;

@@ -74,7 +74,8 @@ export class ResultsView {
     this.items.sort((first, second) => first.query - second.query);
     let count = 0;
     for (const item of this.items) {
-      item.row.hidden = item.mark.hidden = (item.confidence ?? 1) < lowest;
+      const isForClick = this.outcomes[item.query]?.element; // a doubtful match is why there is no click
+      item.row.hidden = item.mark.hidden = !isForClick && (item.confidence ?? 1) < lowest;
       const number = item.isUnmatched ? "?" : ++count;
       if (item.number === number) continue;
       item.number = item.row.firstChild.textContent = number;
