@@ -183,7 +183,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         "--retry-seconds",
         type=float,
         metavar="N",
-        help=f"how long to keep trying a busy or unreachable server (default {RETRY_SECONDS})",
+        help=f"how long to keep trying a server that is busy, or is lost during the run (default {RETRY_SECONDS})",
     )
     group.add_argument(
         "--requests-s3",

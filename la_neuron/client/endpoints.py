@@ -34,7 +34,7 @@ class EndpointError(AwsError, ServerError):
 
 
 def endpoint_transport(target: str, region: str | None, profile: str | None, s3: str | None) -> Transport:
-    if ":" in (name := target.removeprefix(SAGEMAKER)):
+    if set(":?") & set(name := target.removeprefix(SAGEMAKER)):
         shown = without_secrets(target)
         raise SettingsError(f"{shown!r:.80} is neither an endpoint's name nor a URL. A URL starts with http://")
     name, aws = checked_name(name), AwsSession(region, profile)

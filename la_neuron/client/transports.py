@@ -21,6 +21,8 @@ from la_neuron.version import __version__
 CONNECT_SECONDS = 30
 KEEP_ALIVE_SECONDS = 30  # well under the server's 75 and a load balancer's 60, so neither closes one that is in use
 SILENCE_SECONDS = 3600  # the server's deadline is what ends a request; this is for a server that has vanished
+QUOTED_LETTERS = 5000  # of a proxy's page, before its spaces are joined
+HEADERS = {"content-type": "application/json", "accept-encoding": "gzip", "user-agent": f"la-neuron/{__version__}"}
 PATIENCE = {"timeout": httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS).as_dict()}
 
 Lines = Generator[str, None, None]
@@ -45,7 +47,9 @@ class Transport(ABC):
 
 def error_of(reply: httpx.Response) -> LaNeuronError:
     """The server's own error, or else whatever stands in front of it said."""
-    record = {"error": f"the server answered {reply.status_code}: {' '.join(reply.text.split()):.500}"}
+    said = f"it redirects to {reply.headers['location']}" if reply.has_redirect_location else reply.text
+    shown = " ".join(map(without_secrets, said[:QUOTED_LETTERS].split()))  # a proxy may repeat the URL
+    record = {"error": f"the server answered {reply.status_code}: {shown:.500}"}
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         if isinstance(reply.json()["error"], str):
             record = reply.json()
@@ -95,7 +99,7 @@ class UrlTransport(Transport):
         self._url = given.copy_with(userinfo=b"", raw_path=route)
         self._name = without_secrets(url)
         self._was_reached = False
-        self._headers = {"content-type": "application/json", "user-agent": f"la-neuron/{__version__}"}
+        self._headers = dict(HEADERS)
         if api_key:
             self._headers["authorization"] = f"Bearer {checked_api_key(api_key)}"
         if given.userinfo:
@@ -103,9 +107,10 @@ class UrlTransport(Transport):
             self._headers["authorization"] = f"Basic {credentials.decode()}"
 
     def send(self, body: bytes, stream: bool, pause: Pause) -> Lines:
+        proxy = _proxy_for(self._url)
         try:
             request = httpx.Request("POST", self._url, content=body, headers=self._headers, extensions=PATIENCE)
-            reply = _connections(os.getpid(), _proxy_for(self._url)).handle_request(request)
+            reply = _connections(os.getpid(), proxy).handle_request(request)
             self._was_reached = True
             if reply.is_success:
                 return self._lines(reply)
@@ -115,7 +120,9 @@ class UrlTransport(Transport):
             # A server that has answered before may be restarting. Otherwise the address is most likely wrong.
             is_away = self._was_reached and isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)
             kind = UnavailableError if is_away else ServerError
-            raise kind(f"cannot reach {self._name}: {cause}. Is `la-neuron serve` running there?") from None
+            way = f" through the proxy {without_secrets(proxy)}" if proxy else ""
+            advice = "To go directly, add its host to no_proxy" if proxy else "Is `la-neuron serve` running there?"
+            raise kind(f"cannot reach {self._name}{way}: {cause}. {advice}") from None
         if reply.status_code == 404 and "/v1/" in self._url.path:  # not refused sooner, as a proxy's prefix may be /v1
             raise SettingsError(
                 f"there is no route /invocations under {self._name}. "

@@ -239,4 +239,7 @@ class InvocationHandler(Response):
 def check_key(key: str | None, headers: Mapping[str, str]) -> None:
     scheme, _, given = headers.get("authorization", "").partition(" ")
     if key and not (scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode(), key.encode())):
-        raise UnauthorizedError("the API key is missing or wrong. Send the header Authorization: Bearer <key>")
+        raise UnauthorizedError(
+            "the API key is missing or wrong. Send the header Authorization: Bearer <key>, "
+            "or set LA_NEURON_API_KEY for la-neuron's commands and its Client"
+        )

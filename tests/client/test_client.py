@@ -306,7 +306,7 @@ def test_proxy_variables_are_read_as_urllib_reads_them(server, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1,[::1],fd00::/8")
         assert Client(server.url).detect(SMALL, "square").labels[0] == "square"
         monkeypatch.setenv("no_proxy", "elsewhere")
-        with pytest.raises(ServerError, match="cannot reach"):
+        with pytest.raises(ServerError, match=r"cannot reach .* through the proxy http://127.*no_proxy"):
             Client(server.url).detect(SMALL, "square")
 
 

@@ -1,5 +1,6 @@
 """A password in a server's URL reaches the server, and nothing else."""
 
+import html
 import logging
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,7 +28,12 @@ from tests.support.recorded import SAMPLE
         ("rtsp://ann:hunter2@host/user=ann_pwd=hunter2", "rtsp://***@host/user=ann_pwd=***"),
         ("rtsp://ann:hunter2pass=x@host/live", "rtsp://***"),
         ("ann:hunter2@host:80", "***@host:80"),
-        *((each, each) for each in ("http://host:80/a", "s3://bucket/a@b", "org/name@main", "a@b?", r"C:\a@b")),
+        ("host:80/a?token=hunter2", "host:80/a?***"),
+        ("example.com/a?sig=hunter2", "example.com/a?***"),
+        *(
+            (each, each)
+            for each in ("http://host:80/a", "s3://bucket/a@b", "org/name@main", "a@b?", "a?.png", r"C:\a@b")
+        ),
     ],
 )
 def test_what_is_hidden(given, shown):
@@ -74,6 +80,33 @@ def test_the_password_is_sent_and_never_shown_or_saved(server, cli, tmp_path, ca
     assert saved[0] == 0 and all(status == 1 and "***@127.0.0.1" in errors for status, _, errors in failed)
     assert seen == {("/prefix/invocations?token=hunter2", "Basic YW5uOmh1bnRlcjJA")}
     assert "hunter2" not in f"{saved}{failed}{Client(url)!r}{caplog.text}{(tmp_path / 'a.jsonl').read_text()}"
+
+
+@pytest.mark.parametrize("address", ["localhost:8080/a?sig=hunter2", "example.com/a?sig=hunter2"])
+def test_an_address_without_its_scheme_is_not_quoted(cli, address):
+    with pytest.raises(LaNeuronError) as raised:
+        Client(address)
+    assert "hunter2" not in f"{raised.value}{cli('detect', address, SAMPLE, '--labels', 'circle')}"
+
+
+@pytest.mark.parametrize(
+    ("status", "words"), [(404, r"Cannot POST /invocations\?\*\*\*$"), (308, r"redirects to https://b/invocations\?\*")]
+)
+def test_a_proxy_that_repeats_the_query_is_not_quoted(status, words):
+    class Proxy(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_response_only(status)
+            self.send_header("location", f"https://b{self.path}")
+            self.end_headers()
+            self.wfile.write(f"Cannot POST {html.escape(self.path)}".encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        with pytest.raises(LaNeuronError, match=words) as raised:
+            Client(f"http://127.0.0.1:{proxy.server_port}?a=b&sig=hunter2").detect(SAMPLE, "circle")
+        proxy.shutdown()
+    assert "hunter2" not in str(raised.value)
 
 
 @pytest.mark.parametrize("name", ["http://bob:s3cret@host/la", "bob:s3cret@host/la", "bob:s3cret@host/la?a=b"])
