@@ -130,6 +130,14 @@ def test_the_last_loss_gives_rays_cause_and_never_a_closed_socket():
     assert said(closed) == "They crashed, ran out of memory or lost their nodes"
 
 
+@pytest.mark.parametrize(("losses", "steps"), [(0, ["ping"]), (1, ["pause", "ping"]), (2, ["pause", "ping"])])
+def test_a_chunk_that_is_lost_again_waits_for_the_rest_of_a_dying_node(monkeypatch, losses, steps):
+    dispatcher, worker, seen = ray_pool._Dispatcher(None, None), object(), []
+    dispatcher._calls, dispatcher._ping = {"call": (worker, ["a"], losses)}, lambda _: seen.append("ping")
+    monkeypatch.setattr(ray_pool, "time", SimpleNamespace(sleep=lambda _: seen.append("pause")))
+    assert dispatcher._take_back(worker, None) == [(["a"], losses + 1)] and seen == steps
+
+
 def test_this_machines_gpus_are_used_unless_a_device_is_named(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     assert RayPool(demo.CHECKPOINT, 4, device="cpu")._resource == "CPU"

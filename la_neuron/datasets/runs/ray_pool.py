@@ -7,6 +7,7 @@ Chunks are made as workers ask for them. Ray Data would want them all first, whi
 import logging
 import os
 import secrets
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -40,6 +41,7 @@ LARGEST_CHUNK = 64  # files
 CHUNKS_PER_WORKER = 4  # at least, so that the workers finish together
 CHUNKS_IN_FLIGHT = 2  # for each worker, so that it need not wait for the driver
 RETRIES = 3  # of a chunk and of a worker: one that always fails must end the run, not hold it for ever
+DYING_SECONDS = 2  # within which a worker notices that its node is gone
 OBJECT_STORE_BYTES = 512 * 2**20  # it holds only names and lines
 STOCK_PHRASES = ("The actor died unexpectedly before", "The actor never ran")
 PRIVATE_RAY = {
@@ -255,6 +257,8 @@ class _Dispatcher:
             is_known = not isinstance(error, self._ray.exceptions.ActorUnavailableError)
             why = f"Ray says: {_cause(error)}" if is_known else "They crashed, ran out of memory or lost their nodes"
             raise DeviceError(f"{losses + 1} workers died on {where}. {why}") from None
+        if losses:  # a lost node's workers die one by one, and each could take the chunk in its last moment
+            time.sleep(DYING_SECONDS)
         self._ping([worker] * len(calls) + self._free)  # the idle ones may have been on the same node
         self._free = []
         return [*behind, (chunk, losses + 1)]
