@@ -136,8 +136,9 @@ def _merge_boxes(seen: list[TileDetection], overview: list[Detection], tiling: T
     objects = _joined_objects(_without_stutters(believed), tiling)
     complete = nms([each.detection for each in objects if each.complete], STUTTER)
     pieces = [each.detection for each in objects if not each.complete]
-    overview = _without_loose_sights(overview, complete, pieces, tiling)
-    large = _missed_by_tiles(overview, BoxIndex(as_boxes(complete)), BoxIndex(as_boxes(pieces)), tiling)
+    whole, cut, afar = (BoxIndex(as_boxes(each)) for each in (complete, pieces, overview))
+    sharp = [each for each in overview if not _is_loose_sight(each, afar, whole, cut, tiling)]
+    large = _missed_by_tiles(sharp, whole, cut, tiling)
     owners = BoxIndex(as_boxes([*complete, *(each for each in large if not each.whole_image)]))
     loose = [each for each in pieces if not _is_covered(each, owners) and not _in_full_view(each, tiling)]
     return complete + large + loose
@@ -150,18 +151,15 @@ def _without_stutters(seen: list[TileDetection]) -> list[TileDetection]:
     return [TileDetection(each, tile) for tile, seen in by_tile.items() for each in nms(seen, STUTTER)]
 
 
-def _without_loose_sights(
-    overview: list[Detection], complete: list[Detection], pieces: list[Detection], tiling: Tiling
-) -> list[Detection]:
+def _is_loose_sight(
+    detection: Detection, overview: BoxIndex, complete: BoxIndex, pieces: BoxIndex, tiling: Tiling
+) -> bool:
     """From afar, a small object may get a loose box. Its tiles then saw nothing else there, and it has no other box."""
-    afar, whole = BoxIndex(as_boxes(overview)), BoxIndex(as_boxes(complete))
-    unclaimed = BoxIndex(as_boxes(each for each in complete if not coincides(each, afar.near(each), SAME_OBJECT).any()))
-    others = BoxIndex(as_boxes(each for each in pieces if not _is_covered(each, whole)))
-    return [
-        each
-        for each in overview
-        if not (tiling.would_show(each) and _count_inside(each, unclaimed) and not len(others.near(each)))
-    ]
+    # A box that matches an object which lies mostly inside this one overlaps this one too.
+    is_boxed = (iou(_inside(detection, complete), overview.near(detection)) >= SAME_OBJECT).any(axis=1)
+    if is_boxed.all() or not tiling.would_show(detection):
+        return False
+    return all(_is_covered(replace(detection, coordinates=tuple(each)), complete) for each in pieces.near(detection))
 
 
 def _missed_by_tiles(
@@ -181,12 +179,12 @@ def _missed_by_tiles(
 
 def _is_crowd(detection: Detection, objects: BoxIndex) -> bool:
     """From afar, the model puts one box around many small things that the tiles have told apart."""
-    return _count_inside(detection, objects) >= CROWD
+    return len(_inside(detection, objects)) >= CROWD
 
 
-def _count_inside(detection: Detection, objects: BoxIndex) -> int:
+def _inside(detection: Detection, objects: BoxIndex) -> np.ndarray:
     near = objects.near(detection)
-    return int((intersections(as_boxes([detection]), near) > COVERED * areas(near)).sum())
+    return near[intersections(as_boxes([detection]), near)[0] > COVERED * areas(near)]
 
 
 def _in_full_view(detection: Detection, tiling: Tiling) -> bool:
