@@ -17,8 +17,9 @@ from safetensors.torch import save_file
 from la_neuron import ArtifactError, CheckpointError, NeuronDetector, RayPool, StorageError, compile_model
 from la_neuron.compat import LocateAnythingWorker
 from la_neuron.core.storage import s3
+from la_neuron.core.storage.cache import S3Folder, cache_folder
 from la_neuron.core.storage.files import exclusive
-from la_neuron.core.storage.s3 import S3Folder, cache_folder, upload_folder
+from la_neuron.core.storage.s3 import upload_folder
 from la_neuron.datasets.runs.ray_pool import _Worker
 from la_neuron.datasets.runs.runner import parse_run
 from la_neuron.engine.artifact.store import Artifact
@@ -33,14 +34,14 @@ CHECKPOINT, ARTIFACT = "s3://models/checkpoint", "s3://models/artifact"
 WEIGHTS = "model.safetensors"
 KILLED_MIDWAY = """
 import os, sys
-from la_neuron.core.storage import s3
+from la_neuron.core.storage import cache, s3
 
 def get_file(address, path):
     open(path, "wb").write(b"half of it")
     os.kill(os.getpid(), 9)
 
 s3.get_file = get_file
-s3.S3Folder(sys.argv[1]).fetch_matching(["*.safetensors"])
+cache.S3Folder(sys.argv[1]).fetch_matching(["*.safetensors"])
 """
 
 
@@ -200,7 +201,7 @@ def test_a_killed_download_is_done_again_and_once_by_all_who_need_it(fetched, mo
         return exclusive(path, wait)
 
     together = Barrier(4)
-    monkeypatch.setattr("la_neuron.core.storage.s3.exclusive", all_at_once)
+    monkeypatch.setattr("la_neuron.core.storage.cache.exclusive", all_at_once)
     assert subprocess.run([sys.executable, "-c", KILLED_MIDWAY, CHECKPOINT]).returncode == -9
     assert list(cache_folder().glob("blobs/*.partial"))
     with ThreadPoolExecutor(4) as pool:

@@ -23,6 +23,7 @@ from pydantic import BaseModel
 
 from la_neuron.core.errors import InputError, LaNeuronError
 from la_neuron.core.storage import s3
+from la_neuron.core.storage.cache import cache_folder, cache_key
 from la_neuron.core.storage.files import NOT_THE_USERS, failing_as, flush, is_claimed, move_over, sha256_of, staging
 from la_neuron.core.storage.locations import Location, absolute, is_file, safe_path
 
@@ -325,7 +326,7 @@ class _Bucket(_Place):
 
     def claim(self, stack: ExitStack) -> Path:
         self.hold = stack.enter_context(s3.leased(f"{self.root}/{self.hidden}{LEASE}", self.name))
-        key = s3.cache_key(self.address, s3.s3().meta.endpoint_url, str(s3.cache_folder()))  # users share /tmp
+        key = cache_key(self.address, s3.s3().meta.endpoint_url, str(cache_folder()))  # users share /tmp
         return stack.enter_context(staging(Path(tempfile.gettempdir(), key), self.name))
 
     def version(self, name: str) -> str | None:

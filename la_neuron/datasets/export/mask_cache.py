@@ -10,7 +10,7 @@ from la_neuron.core.errors import StorageError
 from la_neuron.core.results.masks import Corners, Mask
 from la_neuron.core.results.sam import sam_identity
 from la_neuron.core.results.segmenting import RULES_VERSION
-from la_neuron.core.storage.s3 import cache_folder
+from la_neuron.core.storage.cache import cache_folder
 from la_neuron.datasets.saved.items import ImageId
 
 WAIT_SECONDS = 60  # for another export, which holds the lock only while it writes a batch

@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from la_neuron.core.errors import ArtifactError, LaNeuronWarning
+from la_neuron.core.storage.cache import S3Folder, naming_addresses
 from la_neuron.core.storage.files import flush_folder, remove_folder, swap_folder
-from la_neuron.core.storage.s3 import S3Folder, naming_addresses, s3_address
+from la_neuron.core.storage.s3 import s3_address
 from la_neuron.engine.artifact.manifest import (
     MANIFEST,
     UPLOADING,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from la_neuron.core.errors import ArtifactError, LaNeuronError
 from la_neuron.core.storage import s3
+from la_neuron.core.storage.cache import S3Folder, cache_folder, cache_key
 from la_neuron.core.storage.files import exclusive, failing_as, remove_folder
 from la_neuron.core.validation import listed, read_json_object
 from la_neuron.engine.artifact.manifest import MANIFEST, UPLOADING, is_artifact, read_manifest
@@ -17,7 +18,7 @@ from la_neuron.engine.artifact.store import Stage, staged
 
 def build_folder(address: str) -> Path:
     """One for each address, so that a compile that failed is picked up where it stopped."""
-    return s3.cache_folder() / "compiling" / s3.cache_key(address)
+    return cache_folder() / "compiling" / cache_key(address)
 
 
 @contextmanager
@@ -40,7 +41,7 @@ def staged_for_s3(address: str) -> Iterator[Stage]:
 
 def _try_writing(address: str) -> None:
     """A wrong prefix or a missing permission should not come to light after an hour of compiling."""
-    was_interrupted = UPLOADING in s3.S3Folder(address).names
+    was_interrupted = UPLOADING in S3Folder(address).names
     _mark(address, _replaceable(address))
     if not was_interrupted:
         s3.delete(f"{address}/{UPLOADING}")
@@ -64,7 +65,7 @@ def _upload(folder: Path, address: str) -> None:
 
 def _replaceable(address: str) -> set[str]:
     """The files of an earlier artifact, or of an interrupted upload. A prefix that holds anything else is refused."""
-    remote = s3.S3Folder(address)
+    remote = S3Folder(address)
     folder = remote.fetch_matching([MANIFEST, UPLOADING])
     names = set(read_json_object(folder / UPLOADING, ArtifactError)["files"]) if UPLOADING in remote.names else set()
     if is_artifact(folder):

@@ -11,7 +11,8 @@ from la_neuron.core.errors import ArtifactError, DeviceError, SettingsError, req
 from la_neuron.core.images.sizing import PATCHES_PER_TOKEN
 from la_neuron.core.results.record import Variant
 from la_neuron.core.settings import AUTO
-from la_neuron.core.storage.s3 import S3Folder, naming_addresses, s3_address
+from la_neuron.core.storage.cache import S3Folder, naming_addresses
+from la_neuron.core.storage.s3 import s3_address
 from la_neuron.engine.artifact.manifest import MANIFEST, UPLOADING, Build
 from la_neuron.engine.artifact.options import CompilerOptions
 from la_neuron.engine.artifact.store import Artifact, Stage

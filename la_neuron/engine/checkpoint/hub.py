@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from la_neuron.core.errors import CheckpointError, LaNeuronError, require_engine
-from la_neuron.core.storage.s3 import S3Folder, is_object, s3_address
+from la_neuron.core.storage.cache import S3Folder
+from la_neuron.core.storage.s3 import is_object, s3_address
 from la_neuron.core.urls import without_secrets
 
 PathLike = str | os.PathLike[str]

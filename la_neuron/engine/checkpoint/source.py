@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from la_neuron.core.errors import CheckpointError, require_engine
-from la_neuron.core.storage.s3 import naming_addresses, s3_address
+from la_neuron.core.storage.cache import naming_addresses
+from la_neuron.core.storage.s3 import s3_address
 from la_neuron.core.validation import read_json_object
 from la_neuron.engine.checkpoint.config import WEIGHT_INDEX, ModelConfig, read_config, refuse_mlx
 from la_neuron.engine.checkpoint.hub import PathLike, locate
