@@ -9,7 +9,6 @@ import pickle
 import socket
 import subprocess
 import sys
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -36,7 +35,7 @@ from la_neuron.core.queries.tasks import parse_query
 from tests.support.front import PAYLOAD_LIMIT
 from tests.support.media import with_sample, write_pages, write_video
 from tests.support.recorded import FIXTURES, SAMPLE, SHAPES
-from tests.support.running import saved, wait_for
+from tests.support.running import in_thread, saved, wait_for
 
 SMALL = FIXTURES / "images" / "01.png"
 CALLS = {
@@ -217,11 +216,9 @@ def test_retries_wait_as_long_as_the_server_asks_on_one_connection(server, monke
             self.wfile.write(reply)
 
     monkeypatch.setattr(RemoteCall, "pause", lambda _, seconds: pauses.append(seconds))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+    with in_thread(ThreadingHTTPServer(("127.0.0.1", 0), Proxy)) as proxy:
         client = Client(f"http://127.0.0.1:{proxy.server_port}")
         results = [each.detect(SMALL, "square") for each in (client, pickle.loads(pickle.dumps(client)))]
-        proxy.shutdown()
     assert essence(results[0]) == essence(results[1]) and ports == ports[:1] * 4
     assert [int(pause) for pause in pauses if pause] == [7, 7]
 

@@ -2,7 +2,6 @@
 
 import html
 import logging
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -12,6 +11,7 @@ from la_neuron.client import Client
 from la_neuron.core.images.picture import as_picture
 from la_neuron.core.urls import without_secrets
 from tests.support.recorded import SAMPLE
+from tests.support.running import in_thread
 
 
 @pytest.mark.parametrize(
@@ -69,14 +69,12 @@ def test_the_password_is_sent_and_never_shown_or_saved(server, cli, tmp_path, ca
                 self.wfile.write(server.http.post("/invocations", content=body).content)
 
     caplog.set_level(logging.DEBUG)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+    with in_thread(ThreadingHTTPServer(("127.0.0.1", 0), Proxy)) as proxy:
         url = f"http://ann:hunter2%40@127.0.0.1:{proxy.server_port}/prefix/?token=hunter2"
         detect = ("detect", url, SAMPLE, "--labels", "circle")
         saved = cli(*detect, "--out", tmp_path / "a.jsonl")
         is_up = False
         failed = [cli(*detect), cli(*detect, "--device", "cpu"), cli("eval", url), cli("plan", url)]
-        proxy.shutdown()
     assert saved[0] == 0 and all(status == 1 and "***@127.0.0.1" in errors for status, _, errors in failed)
     assert seen == {("/prefix/invocations?token=hunter2", "Basic YW5uOmh1bnRlcjJA")}
     assert "hunter2" not in f"{saved}{failed}{Client(url)!r}{caplog.text}{(tmp_path / 'a.jsonl').read_text()}"
@@ -101,11 +99,9 @@ def test_a_proxy_that_repeats_the_query_is_not_quoted(status, words):
             self.end_headers()
             self.wfile.write(f"Cannot POST {html.escape(self.path)}".encode())
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
-        with pytest.raises(LaNeuronError, match=words) as raised:
-            Client(f"http://127.0.0.1:{proxy.server_port}?a=b&sig=hunter2").detect(SAMPLE, "circle")
-        proxy.shutdown()
+    proxy = ThreadingHTTPServer(("127.0.0.1", 0), Proxy)
+    with in_thread(proxy), pytest.raises(LaNeuronError, match=words) as raised:
+        Client(f"http://127.0.0.1:{proxy.server_port}?a=b&sig=hunter2").detect(SAMPLE, "circle")
     assert "hunter2" not in str(raised.value)
 
 

@@ -23,7 +23,7 @@ from la_neuron.datasets.runs import server_job
 from tests.support.folders import read_records, write_grey
 from tests.support.media import write_pages, write_video
 from tests.support.recorded import FIXTURES, TINY
-from tests.support.running import encoded, wait_for
+from tests.support.running import encoded, in_thread, wait_for
 
 LABELS = "circle,square"
 SCORES = ("confidence", "certainty")
@@ -95,12 +95,10 @@ def proxy(server, monkeypatch):
 
     for module in (client_module, server_job):
         monkeypatch.setattr(module, "FIRST_PAUSE", 0.001)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+    with in_thread(ThreadingHTTPServer(("127.0.0.1", 0), Proxy)) as proxy:
         proxy.socket.listen(64)
         proxy.url, proxy.forward, proxy.answer = f"http://127.0.0.1:{proxy.server_port}", forward, forward
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
         yield proxy
-        proxy.shutdown()
 
 
 def holds(body, path):

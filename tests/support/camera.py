@@ -1,21 +1,20 @@
 """A network camera on loopback. It sends MJPEG, and can stall, break off, ask for a password and serve files."""
 
 import base64
-import io
-import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from PIL import Image
 
+from tests.support.running import in_thread, saved
+
 PASSWORD = "hunter2"
 RATE = 30
 
 
 def jpeg(level, size=(64, 48)):
-    Image.new("RGB", size, (20 * level,) * 3).save(buffer := io.BytesIO(), "JPEG")
-    return buffer.getvalue()
+    return saved(Image.new("RGB", size, (20 * level,) * 3), "JPEG")
 
 
 class Camera(ThreadingHTTPServer):
@@ -77,8 +76,6 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def running_camera():
-    with Camera() as camera:
-        threading.Thread(target=camera.serve_forever, args=[0.01], daemon=True).start()
+    with in_thread(Camera()) as camera:
         yield camera
         camera.break_off()
-        camera.shutdown()

@@ -2,11 +2,12 @@
 
 import json
 import struct
-import threading
 import uuid
 import zlib
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.running import in_thread
 
 PAYLOAD_LIMIT = 6_291_456
 CARRIED = ("Content-Type", "X-Amzn-SageMaker-Accept", "X-Amzn-SageMaker-Custom-Attributes")
@@ -116,11 +117,7 @@ class Front(ThreadingHTTPServer):
 
 @contextmanager
 def front_of(container, monkeypatch):
-    with Front(container) as front:
+    with in_thread(Front(container)) as front:
         front.url = f"http://127.0.0.1:{front.server_port}"
         monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME", front.url)
-        threading.Thread(target=front.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield front
-        finally:
-            front.shutdown()
+        yield front

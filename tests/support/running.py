@@ -1,4 +1,4 @@
-"""A real server in a process of its own."""
+"""A real server in a process of its own, and a stand-in in a thread."""
 
 import base64
 import io
@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 
@@ -26,6 +27,16 @@ def wait_for(condition):
         assert time.monotonic() < give_up, "it never happened"
         time.sleep(0.03)
     return outcome
+
+
+@contextmanager
+def in_thread(server):
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 def encoded(image):

@@ -93,7 +93,7 @@ class _Recorder(TorchDispatchMode):
         if func._schema.is_mutable and id(args[0]) in self.held:
             raise RuntimeError(f"{func} changes a buffer or a parameter in place")
         recorded = tree_map_only(torch.Tensor, lambda tensor: self.values.get(id(tensor), tensor), list(args))
-        made = (_operation(str(func)) if str(func) in PRODUCTS else func)(*args, **(kwargs or {}))
+        made = _operation(str(func))(*args, **(kwargs or {}))
         results = [self.name(tensor) for tensor in tree_leaves(made)]
         self.operations.append((str(func), recorded, kwargs or {}, results))
         self.sources.update(
